@@ -1,0 +1,124 @@
+"""Run one function on several local ranks, for commands, benchmarks and tests."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from multiprocessing.connection import Connection, wait
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+# NCCL refuses two ranks on one GPU unless they look like different hosts on a network.
+_SHARED_GPU_ENVIRONMENT = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+}
+
+
+class RankFailure(RuntimeError):
+    """A rank raised, died or ran out of time."""
+
+
+def run_ranks(
+    function: Callable[..., Result],
+    world_size: int,
+    *args: Any,
+    device: str = "cpu",
+    timeout: float | None = 120.0,
+) -> list[Result]:
+    """Call `function(*args)` in `world_size` processes and return each one's result.
+
+    Each process has a default process group on loopback: gloo for "cpu", NCCL for "cuda", with
+    its current device set. The first failure, or `timeout` seconds, ends them all.
+    """
+    context: Any
+    if device == "cpu":
+        # Importing TorchRec takes seconds, so ranks fork from a server that did it once.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch", "torch._dynamo", "torchrec"])
+    else:
+        context = multiprocessing.get_context("spawn")
+    call = pickle.dumps((function, args))
+    with tempfile.TemporaryDirectory() as folder:
+        processes, pipes = [], []
+        try:
+            for rank in range(world_size):
+                receiver, sender = context.Pipe(duplex=False)
+                setup = (rank, world_size, device, f"{folder}/store", dict(os.environ), timeout)
+                process = context.Process(target=_run_rank, args=(call, sender, *setup))
+                process.start()
+                sender.close()
+                processes.append(process)
+                pipes.append(receiver)
+            results = _collect(pipes, timeout)
+            for process in processes:
+                process.join(10)
+            return results
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _collect(pipes: list[Connection], timeout: float | None) -> list[Any]:
+    deadline = None if timeout is None else time.monotonic() + timeout
+    results: dict[int, Any] = {}
+    while waiting := [rank for rank in range(len(pipes)) if rank not in results]:
+        left = None if deadline is None else max(deadline - time.monotonic(), 0)
+        ready = wait([pipes[rank] for rank in waiting], left)
+        if not ready:
+            raise RankFailure(f"ranks {waiting} did not finish within {timeout} s")
+        for rank in (rank for rank in waiting if pipes[rank] in ready):
+            try:
+                succeeded, results[rank] = pickle.loads(pipes[rank].recv_bytes())
+            except EOFError:
+                raise RankFailure(f"rank {rank} died without a result") from None
+            if not succeeded:
+                raise RankFailure(f"rank {rank} failed:\n{results[rank]}")
+    return [results[rank] for rank in range(len(pipes))]
+
+
+def _run_rank(
+    call: bytes,
+    pipe: Connection,
+    rank: int,
+    world_size: int,
+    device: str,
+    store_path: str,
+    environment: dict[str, str],
+    timeout: float | None,
+) -> None:
+    os.environ.clear()
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size))
+    try:
+        import torch
+        import torch.distributed as dist
+
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // world_size))
+        if device == "cuda":
+            if torch.cuda.device_count() < world_size:
+                os.environ.update(_SHARED_GPU_ENVIRONMENT, NCCL_HOSTID=f"rank{rank}")
+            torch.cuda.set_device(rank % torch.cuda.device_count())
+        dist.init_process_group(
+            "nccl" if device == "cuda" else "gloo",
+            store=dist.FileStore(store_path, world_size),
+            rank=rank,
+            world_size=world_size,
+            timeout=None if timeout is None else timedelta(seconds=timeout),
+        )
+        function, args = pickle.loads(call)
+        pipe.send_bytes(pickle.dumps((True, function(*args))))
+    except BaseException:
+        pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
+        return
+    if dist.is_initialized():
+        dist.destroy_process_group()
