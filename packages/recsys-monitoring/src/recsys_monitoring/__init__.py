@@ -1,6 +1,40 @@
 """Embedding statistics that reach a dashboard, and loggers that speak once."""
 
+import importlib.util as _importlib_util
+import sys as _sys
+import typing as _typing
+
+from recsys_monitoring._event import Event
 from recsys_monitoring._loggers import one_time_logger, one_time_rank0_logger
+from recsys_monitoring._sinks.json_lines import JsonLinesSink
+from recsys_monitoring._sinks.log import LoggingSink
+from recsys_monitoring._sinks.prometheus import PrometheusSink
+from recsys_monitoring._sinks.tensorboard import TensorBoardSink
 from recsys_monitoring._text import LazyStr, format_size
 
-__all__ = ["LazyStr", "format_size", "one_time_logger", "one_time_rank0_logger"]
+__all__ = [
+    "Event",
+    "JsonLinesSink",
+    "LazyStr",
+    "LoggingSink",
+    "PrometheusSink",
+    "StatsReporterConfig",
+    "TensorBoardSink",
+    "format_size",
+    "one_time_logger",
+    "one_time_rank0_logger",
+]
+
+# The reporter subclasses FBGEMM's, so it is imported on first use: the loggers need nothing.
+if _typing.TYPE_CHECKING:
+    from recsys_monitoring._reporter import StatsReporterConfig
+else:
+    if "fbgemm_gpu" not in _sys.modules and _importlib_util.find_spec("fbgemm_gpu") is None:
+        __all__.remove("StatsReporterConfig")
+
+    def __getattr__(name: str) -> object:
+        if name == "StatsReporterConfig":
+            from recsys_monitoring._reporter import StatsReporterConfig
+
+            return StatsReporterConfig
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,56 @@
+"""What this package knows of FBGEMM: where its base classes live, and how it words a report."""
+
+import ast
+import re
+from functools import lru_cache
+
+try:
+    try:
+        from fbgemm_gpu.tbe.monitoring import TBEStatsReporter, TBEStatsReporterConfig
+    except ModuleNotFoundError:
+        # Newer releases keep this module too, but warn that it is deprecated.
+        from fbgemm_gpu.runtime_monitor import TBEStatsReporter, TBEStatsReporterConfig
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"StatsReporterConfig needs torch and FBGEMM (fbgemm-gpu or fbgemm-gpu-cpu): {error}",
+        name=error.name,
+    ) from error
+
+__all__ = ["TBEStatsReporter", "TBEStatsReporterConfig", "parse_report"]
+
+_SEVERAL_TABLES = re.compile(r"<(\d+) tables>: (\[.*\])")
+_NAME_WITH_FEATURE = re.compile(r"([\w.]+)\[(.*)\]", re.DOTALL)
+_COUNT_SUFFIXES = ("_count", "ids", "_rows")
+
+
+@lru_cache(maxsize=65536)
+def parse_report(
+    event_name: str, embedding_id: str, tbe_id: str
+) -> tuple[str, str, str, tuple[str, ...], str | None]:
+    """A report's name, unit (were it an amount), module, tables and feature."""
+    name, feature = _encodable(event_name), None
+    if match := _NAME_WITH_FEATURE.fullmatch(name):
+        name, feature = match.groups()
+    # `report_data_amount` carries counts as well as bytes, and only the name tells which.
+    unit = "count" if name.endswith(_COUNT_SUFFIXES) else "bytes"
+    tables = tuple(map(_encodable, _parse_tables(str(embedding_id))))
+    return name, unit, _encodable(tbe_id), tables, feature
+
+
+def _parse_tables(embedding_id: str) -> list[str]:
+    """Undo `get_table_name_for_logging`, which folds a module's table names into one string."""
+    if embedding_id in ("", "<Unknown>"):
+        return []
+    if match := _SEVERAL_TABLES.fullmatch(embedding_id):
+        try:
+            names = ast.literal_eval(match[2])
+        except (ValueError, TypeError, SyntaxError, RecursionError):
+            return [embedding_id]
+        if str(len(names)) == match[1] and all(isinstance(name, str) for name in names):
+            return names
+    return [embedding_id]
+
+
+def _encodable(text: str) -> str:
+    """Spell out lone surrogates, which undecodable file names leave and UTF-8 cannot hold."""
+    return str(text).encode(errors="backslashreplace").decode()
