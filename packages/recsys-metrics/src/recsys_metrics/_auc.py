@@ -1,0 +1,173 @@
+"""The area under the ROC curve, from two histograms of the scores."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from recsys_metrics import _torchmetrics
+from recsys_metrics._entries import overridden
+from recsys_metrics._sync import Sync
+
+_MIN_BINS, _MAX_BINS = 64, 2**24
+
+
+@functools.lru_cache(maxsize=16)
+def _edges(num_bins: int, device: torch.device) -> Tensor:
+    """The bins' inner edges. Saved histograms depend on them: a change needs a new `_version`.
+
+    Seven eighths are evenly spaced in log-odds from 1e-6 to 1 - 1e-6, which treats scores near
+    0.001 like those near 0.5. The others cover both tails, and scores outside [0, 1].
+    """
+    spaced = functools.partial(torch.linspace, dtype=torch.float64, device="cpu")
+    tail, outside = num_bins // 64, 3 * num_bins // 64
+    middle = num_bins - 1 - 2 * (tail + outside)
+    log_odds = [
+        spaced(-88, -14, tail + 1)[:-1],
+        spaced(-14, 14, middle),
+        spaced(14, 30, tail + 1)[1:],
+    ]
+    negative, above_one = -(10 ** spaced(3, -3, outside)), 10 ** spaced(0, 3, outside)
+    return torch.cat([negative, torch.cat(log_odds).sigmoid(), above_one]).to(device)
+
+
+class BinnedAUC(Metric):
+    """Area under the ROC curve over all updates, in constant memory. Ties count as one half.
+
+    The value is NaN, with a warning, if only one class was seen or any row was invalid.
+
+    Args:
+        num_bins: the resolution. The state takes 16 bytes a bin.
+        report_error_bound: make `compute` return `{"auc": ..., "error_bound": ...}`.
+        kwargs: as for `torchmetrics.Metric`.
+    """
+
+    is_differentiable = False
+    higher_is_better = True
+    full_state_update = False
+    _version = 1
+
+    histogram: Tensor  # the weight of negatives (row 0) and positives (row 1) in each bin
+    invalid_rows: Tensor
+
+    def __init__(
+        self, num_bins: int = 65_536, *, report_error_bound: bool = False, **kwargs: Any
+    ) -> None:
+        # With a cached value, a rank that saw no new rows would leave the others waiting.
+        super().__init__(**{"compute_with_cache": False, **kwargs})
+        if not isinstance(num_bins, int) or not _MIN_BINS <= num_bins <= _MAX_BINS:
+            raise ValueError(
+                f"num_bins must be an integer from {_MIN_BINS} to {_MAX_BINS}, not {num_bins!r}"
+            )
+        self.num_bins = num_bins
+        self.report_error_bound = report_error_bound
+        histogram = torch.zeros(2, num_bins, dtype=torch.float64)
+        self.add_state("histogram", histogram, "sum", persistent=True)
+        self.add_state("invalid_rows", torch.tensor(0), "sum", persistent=True)
+
+    def update(self, predictions: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
+        """Add rows, without waiting on the device. Rows of weight zero are ignored.
+
+        Predictions are finite scores, best given as probabilities. Labels lie in [0, 1], where
+        a fraction splits the row's weight between the classes. Weights are finite and not negative.
+        """
+        scores = self._flatten("predictions", predictions, predictions)
+        positive = self._flatten("labels", labels, predictions)
+        if weights is None:
+            mass = torch.stack([1 - positive, positive])
+        else:
+            weights = self._flatten("weights", weights, predictions)
+            positive = positive * weights
+            mass = torch.stack([weights - positive, positive])
+        # Bad labels or weights make a mass negative or NaN, and `x - x` is NaN unless x is finite.
+        valid = mass.amin(0) + (scores - scores) >= 0
+        self.invalid_rows += (~valid if weights is None else ~valid & (weights != 0)).sum()
+        bins = torch.bucketize(scores, _edges(self.num_bins, scores.device), right=True)
+        self.histogram.index_add_(1, bins, mass.masked_fill_(~valid, 0))
+
+    def compute(self) -> Any:
+        auc, bound = self._estimate()
+        return {"auc": auc, "error_bound": bound} if self.report_error_bound else auc
+
+    def error_bound(self) -> Tensor:
+        """How far the exact AUC can be from ours. Like `compute`, every rank must call it."""
+        with self.sync_context(dist_sync_fn=self.dist_sync_fn, should_sync=self.sync_on_compute):
+            return self._estimate()[1]
+
+    def _flatten(self, name: str, values: Tensor, predictions: Tensor) -> Tensor:
+        if not isinstance(values, Tensor):
+            raise TypeError(f"{name} must be a tensor, not a {type(values).__name__}")
+        if (
+            values.shape != predictions.shape
+            and values.squeeze().shape != predictions.squeeze().shape
+        ):
+            raise ValueError(
+                f"{name} have shape {list(values.shape)}, but predictions have shape "
+                f"{list(predictions.shape)}"
+            )
+        if values.device != self.histogram.device:
+            raise ValueError(
+                f"{name} are on {values.device}, but BinnedAUC is on {self.histogram.device}: "
+                "move it with .to(device)"
+            )
+        return values.detach().reshape(-1).double().contiguous()
+
+    def _estimate(self) -> tuple[Tensor, Tensor]:
+        totals = self.histogram.sum(1, keepdim=True)
+        negatives, positives = self.histogram / totals
+        # Only pairs within one bin have an unknown order. Counting half is off by at most half.
+        bound = (positives * negatives).sum() / 2
+        auc = ((positives * negatives.cumsum(0)).sum() - bound).clamp(0, 1)
+
+        *classes, invalid = torch.cat([totals.view(2), self.invalid_rows.view(1)]).tolist()
+        if invalid:
+            cause = (
+                f"{int(invalid)} rows had a NaN or infinite score, a label outside [0, 1], or a "
+                "negative or non-finite weight"
+            )
+        elif not all(classes):
+            cause = "it has seen only one class" if any(classes) else "it has seen no rows"
+        else:
+            return auc, bound
+        warnings.warn(f"BinnedAUC is NaN: {cause}", RuntimeWarning, stacklevel=2)
+        return torch.full_like(auc, torch.nan), torch.full_like(bound, torch.nan)
+
+    def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
+        """All-reduce the histograms, which torchmetrics would gather from every rank."""
+        if not _torchmetrics.is_default_gather(dist_sync_fn):
+            return super()._sync_dist(dist_sync_fn, process_group)
+        label = type(self).__name__
+        with overridden([(self, {"process_group": process_group or self.process_group})]):
+            states = Sync([(label, self, True)], None, listen=True).finish()
+        vars(self).update(states[label])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        """Follow moves between devices but not casts: half-precision counts stop growing."""
+        device = fn(torch.zeros(1, device=self.histogram.device)).device
+        _edges(self.num_bins, device)  # copied now, so that no update waits for it
+        return super()._apply(lambda tensor: tensor.to(device), *args, **kwargs)
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
+    ) -> None:
+        if local_metadata.get("version", self._version) > self._version:
+            raise ValueError("this BinnedAUC state was saved by a newer recsys-metrics")
+        # torchmetrics would adopt the saved tensors as they are: any shape, any device, no copy.
+        for name in ("histogram", "invalid_rows"):
+            state, saved = getattr(self, name), state_dict.get(prefix + name)
+            if saved is None:
+                continue
+            if saved.shape != state.shape:
+                raise ValueError(
+                    f"{prefix + name} was saved with shape {list(saved.shape)}, but this "
+                    f"BinnedAUC of {self.num_bins} bins needs {list(state.shape)}"
+                )
+            state_dict[prefix + name] = saved.to(state, copy=True)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
+
+
+_torchmetrics.KNOWN_SYNCS[BinnedAUC._sync_dist] = None

@@ -1,0 +1,203 @@
+"""One exchange of metric states between the ranks of a group.
+
+Every rank opens with the collectives that the group last agreed on, whatever it holds now, so
+sizes always match. The gather starts with a header that carries the digest of the rank's plan.
+Usually the digests are equal, the states came along, and that is all.
+
+Anything more (agreeing on a new layout, a plan too large for the opening, list states) takes
+further collectives. A rank that has gone on training cannot join those, so they happen only if
+every header says that its rank is still listening. A rank that could need them always listens.
+"""
+
+import struct
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from recsys_metrics import _layout, _transport
+from recsys_metrics._channel import Schedule, channel_of
+from recsys_metrics._layout import Layout, MetricMismatchError
+from recsys_metrics._lists import pack_lists, unpack_lists
+from recsys_metrics._plan import Plan, Reduction
+
+_HEADER = struct.Struct("<qq??14x")
+
+
+class _Header(NamedTuple):
+    digest: int  # zero: no agreed plan fits, and the body says what changed
+    list_bytes: int
+    listening: bool
+    exact: bool  # the rank's states have the plan's forms without being converted
+
+
+class Exchange:
+    """Starts when made, having copied the states. `finish` starts no collective.
+
+    `states`, `reductions` and `devices` run through the layout's states in order, and `idle`
+    labels the metrics that this rank never updated.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        layout: Layout,
+        idle: Collection[str],
+        states: Sequence[Any],
+        reductions: Sequence[Reduction],
+        devices: Sequence[torch.device],
+        *,
+        listen: bool,
+    ) -> None:
+        self._group = group
+        self._channel = channel_of(group)
+        self._known_plans = dict(self._channel.plans)
+        self._layout = layout
+        self._reductions = reductions
+        self._devices = devices
+        self._devices_in_use = dict.fromkeys(devices)
+        self._works: list[dist.Work] = []
+        self._list_rows: Tensor | None = None
+        self._error: MetricMismatchError | None = None
+        self._checked = False
+
+        schedule = self._channel.schedule
+        self._device = _transport.pick_device(schedule.device_type, self._devices_in_use)
+        lists = [state for state in states if isinstance(state, list)]
+        message = pack_lists(lists, self._device) if lists else None
+        self._plan = plan = self._channel.find(layout, idle)
+        fits = plan is not None and schedule.holds(plan)
+        self._header = _Header(
+            digest=plan.digest if plan else 0,
+            list_bytes=0 if message is None else len(message),
+            listening=listen or not fits or bool(lists) or bool(idle),
+            exact=plan is not None and (not idle or plan.layout == layout),
+        )
+        self._send(schedule, plan if fits else None, states)
+        if self._header.listening:
+            try:
+                self._follow_up(idle, states, message, fits)
+            except MetricMismatchError as error:
+                self._error = error
+            self._checked = True
+
+    def done(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def check(self) -> None:
+        """Raise if the ranks disagree."""
+        if not self._checked:
+            headers = self._read_headers()
+            if not self._agree(headers):
+                self._error = self._explain(headers)
+            self._checked = True
+        if self._error is not None:
+            raise self._error
+
+    @torch.no_grad()
+    def finish(self) -> list[Any]:
+        """The states as reduced over all ranks, each on the device that it came from."""
+        self.check()
+        self._wait()
+        assert self._plan is not None
+        reduced = self._plan.unpack(self._rows[:, _HEADER.size :], self._sums, self._reductions)
+        if self._list_rows is not None:
+            merged = unpack_lists(self._list_rows)
+            for position, tensors in zip(self._plan.list_positions, merged, strict=True):
+                tensors = [tensor.to(self._devices[position]) for tensor in tensors]
+                reduction = self._reductions[position]
+                reduced[position] = reduction(tensors) if tensors and reduction else tensors
+        if any(device != self._device for device in self._devices_in_use):
+            for position, device in enumerate(self._devices):
+                if isinstance(reduced[position], Tensor):
+                    reduced[position] = reduced[position].to(device)
+        return reduced
+
+    def _send(self, schedule: Schedule, plan: Plan | None, states: Sequence[Any]) -> None:
+        """Start the collectives of `schedule`, which carry the states if there is a `plan`."""
+        self._device = device = _transport.pick_device(schedule.device_type, self._devices_in_use)
+        note = b"" if self._plan else self._describe_change().encode()
+        opening = _HEADER.pack(*self._header) + note[: schedule.body_bytes]
+        frame = torch.zeros(_HEADER.size + schedule.body_bytes, dtype=torch.uint8, device=device)
+        frame[: len(opening)] = _transport.to_device(opening, device)
+        self._sums = {
+            dtype: torch.zeros(numel, dtype=dtype, device=device)
+            for dtype, numel in schedule.reduced_numel.items()
+        }
+        if plan is not None:
+            states = states if self._header.exact else plan.conform(states)
+            plan.pack(states, frame[_HEADER.size :], self._sums)
+        self._rows, self._works = _transport.start_gather(frame, self._group)
+        for values in self._sums.values():
+            self._works += _transport.start_sum(values, self._group)
+
+    def _follow_up(
+        self, idle: Collection[str], states: Sequence[Any], message: Tensor | None, sent: bool
+    ) -> None:
+        headers = self._read_headers()
+        agreed = self._agree(headers)
+        if not all(header.listening for header in headers):
+            if not agreed:
+                raise self._explain(headers)
+            return
+        if not agreed:
+            self._plan, sent = self._negotiate(idle), False
+            self._header = self._header._replace(exact=self._plan.layout == self._layout)
+        assert self._plan is not None
+        if not sent:
+            self._send(Schedule.of(self._plan), self._plan, states)
+        if message is not None:
+            longest = max(header.list_bytes for header in headers)
+            padded = torch.nn.functional.pad(message.to(self._device), (0, longest - len(message)))
+            self._list_rows, works = _transport.start_gather(padded, self._group)
+            self._works += works
+        self._channel.record(self._plan)
+
+    def _wait(self) -> None:
+        for work in self._works:
+            work.wait()
+
+    def _read_headers(self) -> list[_Header]:
+        self._wait()
+        rows = _transport.from_device(self._rows[:, : _HEADER.size])
+        return [_Header(*_HEADER.unpack(row)) for row in rows]
+
+    @staticmethod
+    def _agree(headers: list[_Header]) -> bool:
+        same_plan = all(header.digest == headers[0].digest for header in headers)
+        return same_plan and any(header.exact for header in headers)
+
+    def _negotiate(self, idle: Collection[str]) -> Plan:
+        choices = self._channel.device_types
+        on_accelerator = any(device.type == choices[-1] for device in self._devices_in_use)
+        offer = bytes([on_accelerator]) + _layout.encode(self._layout, idle)
+        offers = _transport.gather_bytes(offer, self._group, self._device)
+        first_rank: dict[bytes, int] = {}
+        for rank, offer in zip(dist.get_process_group_ranks(self._group), offers, strict=True):
+            first_rank.setdefault(offer[1:], rank)
+        layout = _layout.reconcile({rank: _layout.decode(o) for o, rank in first_rank.items()})
+        return Plan(layout, choices[-1] if all(offer[0] for offer in offers) else choices[0])
+
+    def _describe_change(self) -> str:
+        """How this rank's layout differs from the nearest agreed one."""
+        now = f"on rank {dist.get_rank()}"
+        changes = [
+            _layout.differences(self._layout, plan.layout, now, "in the agreed layout")
+            for plan in reversed(self._known_plans.values())
+        ]
+        return "; ".join(min(changes, key=len, default=[]))
+
+    def _explain(self, headers: list[_Header]) -> MetricMismatchError:
+        """Word a disagreement from the opening alone, for want of another collective."""
+        digests = [header.digest for header in headers]
+        if 0 in digests:
+            (note,) = _transport.from_device(self._rows[None, digests.index(0), _HEADER.size :])
+            return _layout.mismatch([note.rstrip(b"\0").decode(errors="ignore")])
+        other = next(index for index, digest in enumerate(digests) if digest != digests[0])
+        ranks = dist.get_process_group_ranks(self._group)
+        first, second = (self._known_plans[digests[index]].layout for index in (0, other))
+        sides = (f"on rank {ranks[0]}", f"on rank {ranks[other]}")
+        return _layout.mismatch(_layout.differences(first, second, *sides))

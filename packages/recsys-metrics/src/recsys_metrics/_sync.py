@@ -1,0 +1,70 @@
+"""The states of many metrics, on their way through one exchange for each process group."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch.distributed as dist
+from torchmetrics import Metric
+
+from recsys_metrics import _torchmetrics
+from recsys_metrics._exchange import Exchange
+from recsys_metrics._torchmetrics import Snapshot
+
+
+class Sync:
+    """Starts when made. Members are (label, metric, whether its states travel).
+
+    `group` serves the metrics that name none, and a rank that has no metrics.
+    """
+
+    def __init__(
+        self,
+        members: Iterable[tuple[str, Metric, bool]],
+        group: dist.ProcessGroup | None,
+        *,
+        listen: bool,
+    ) -> None:
+        default = dist.group.WORLD if group is None else group
+        parts: dict[Any, list[Snapshot]] = defaultdict(list)
+        labels = set()
+        for label, metric, packed in sorted(members, key=lambda member: member[0]):
+            if label in labels:
+                raise ValueError(f"two metrics are both named {label!r}")
+            labels.add(label)
+            _torchmetrics.require_unsynced(metric, label)
+            take = _torchmetrics.snapshot if packed else _torchmetrics.describe_unpacked
+            parts[metric.process_group or default].append(take(metric, label))
+        self._parts = parts or {default: []}
+        for key, snapshots in self._parts.items():
+            if not isinstance(key, dist.ProcessGroup):
+                owner = repr(snapshots[0].spec.label) if snapshots else "these metrics"
+                raise ValueError(f"rank {dist.get_rank()} is not in the process group of {owner}")
+        self._exchanges = [
+            Exchange(
+                key,
+                tuple(part.spec for part in snapshots),
+                {part.spec.label for part in snapshots if part.idle},
+                [state for part in snapshots for state in part.states],
+                [reduction for part in snapshots for reduction in part.reductions],
+                [device for part in snapshots for device in part.devices],
+                listen=listen,
+            )
+            for key, snapshots in self._parts.items()
+        ]
+
+    def done(self) -> bool:
+        return all(exchange.done() for exchange in self._exchanges)
+
+    def check(self) -> None:
+        for exchange in self._exchanges:
+            exchange.check()
+
+    def finish(self) -> dict[str, dict[str, Any]]:
+        """The reduced states, by label and name."""
+        states = {}
+        for snapshots, exchange in zip(self._parts.values(), self._exchanges, strict=True):
+            reduced = iter(exchange.finish())
+            for part in snapshots:
+                states[part.spec.label] = {state.name: next(reduced) for state in part.spec.states}
+        return states
