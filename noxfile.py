@@ -1,4 +1,4 @@
-"""Checks for the whole workspace. `nox` runs all that need no GPU."""
+"""Checks for the whole workspace. `nox` runs all but `gpu` and the slow `installs`."""
 
 from pathlib import Path
 
@@ -30,7 +30,7 @@ def lint(session: nox.Session) -> None:
 @nox.session(python=False)
 def types(session: nox.Session) -> None:
     """Mypy, on the source."""
-    run_on_stack(session, "current", "mypy", *SOURCES)
+    run_on_stack(session, "current", "mypy", *SOURCES, "tools/release.py")
 
 
 @nox.session(python=False)
@@ -43,6 +43,12 @@ def tests(session: nox.Session) -> None:
 def floor(session: nox.Session) -> None:
     """The same tests, on the oldest supported torch and TorchRec."""
     run_on_stack(session, "floor", "pytest", "-n", "auto", "-m", "not gpu", *session.posargs)
+
+
+@nox.session(python=False)
+def installs(session: nox.Session) -> None:
+    """Install from wheels and a git URL, outside the checkout, and run what was installed."""
+    run_on_stack(session, "current", "pytest", "tools/tests/check_installs.py", *session.posargs)
 
 
 @nox.session(python=False)

@@ -1,0 +1,147 @@
+"""Install the packages as users do, each time into a new environment outside the checkout.
+
+`nox -s installs` runs this file, which pytest does not collect by itself: it needs uv, git and a
+package index. The commands come from the install page, so that page is what is checked.
+"""
+
+import json
+import os
+import random
+import re
+import shutil
+import subprocess
+import zipfile
+from email import message_from_bytes
+
+import pytest
+from markdown_examples import LIBRARIES, ROOT, code_blocks, run, run_readme
+
+pytestmark = pytest.mark.timeout(1800)
+
+INSTALL_PAGE = ROOT / "tools/docs/install.md"
+PACKAGES = {library.name: library for library in LIBRARIES} | {"recsys-tools": ROOT / "tools"}
+ISOLATED = {"PYTHONPATH": None, "UV_PROJECT_ENVIRONMENT": None}
+
+
+def documented(heading):
+    [block] = code_blocks(INSTALL_PAGE, "sh", heading)
+    return block
+
+
+class Environment:
+    def __init__(self, folder):
+        self.folder = folder
+        self.prefix = folder / "venv"
+        self.python = self.prefix / "bin/python"
+        run(["uv", "venv", self.prefix], folder, **ISOLATED)
+
+    def shell(self, script, **variables):
+        path = f"{self.prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"
+        variables |= {**ISOLATED, "PATH": path, "VIRTUAL_ENV": self.prefix}
+        return run(["bash", "-euo", "pipefail", "-c", script], self.folder, 1500, **variables)
+
+    def installed(self):
+        return {entry["name"] for entry in json.loads(self.shell("uv pip list -q --format json"))}
+
+    def assert_packages_came_from(self, source):
+        records = self.prefix.glob("lib/*/site-packages/recsys_*.dist-info/direct_url.json")
+        urls = [json.loads(record.read_text())["url"] for record in records]
+        assert [url.startswith(source.as_uri()) for url in urls] == [True] * len(PACKAGES), urls
+
+    def assert_it_trains(self):
+        rng = random.Random(0)
+        items = [rng.randrange(20) for _ in range(20_000)]
+        rows = [f"{int(item < 10)},{rng.random():.3f},item{item}\n" for item in items]
+        (self.folder / "clicks.csv").write_text("label,price,item\n" + "".join(rows))
+        assert "All is well" in self.shell("recsys doctor")
+        assert "AUC" in self.shell("recsys train clicks.csv --out run")
+
+
+@pytest.fixture
+def environment(tmp_path):
+    yield Environment(tmp_path)
+    shutil.rmtree(tmp_path / "venv")
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """A git repository of the working tree's files, with their wheels in `dist`."""
+    folder = tmp_path_factory.mktemp("source")
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0"):
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    commit = "git -c user.name=check -c user.email= -c commit.gpgsign=false commit -qm Snapshot"
+    script = f"git init -q; git add .; {commit}\n{documented('From wheels')}"
+    run(["bash", "-ec", script], folder, **ISOLATED)
+    return folder
+
+
+def wheel_of(source, name):
+    [wheel] = source.glob(f"dist/{name.replace('-', '_')}-*.whl")
+    return wheel
+
+
+def metadata_of(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        [name] = [name for name in archive.namelist() if name.endswith("/METADATA")]
+        return message_from_bytes(archive.read(name))
+
+
+@pytest.mark.parametrize("name", PACKAGES)
+def test_the_wheel_holds_the_whole_package_and_its_types(name, source):
+    folder = source / PACKAGES[name].relative_to(ROOT) / "src"
+    with zipfile.ZipFile(wheel_of(source, name)) as archive:
+        files = {file for file in archive.namelist() if ".dist-info/" not in file}
+    assert f"{name.replace('-', '_')}/py.typed" in files
+    assert files == {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("name", [library.name for library in LIBRARIES])
+def test_a_library_alone_runs_its_readme(name, source, environment):
+    wheel = wheel_of(source, name)
+    metadata = metadata_of(wheel)
+    needs_monitoring = "recsys-monitoring" in " ".join(metadata.get_all("Requires-Dist", []))
+    siblings = wheel_of(source, "recsys-monitoring") if needs_monitoring else ""
+    pins = re.findall(r"\S+==\S+", documented("uv, CPU"))
+    (environment.folder / "pins.txt").write_text("\n".join(pins))
+
+    def install(requirement):
+        command = "echo fbgemm-gpu | uv pip install --excludes - -c pins.txt"
+        environment.shell(f"{command} '{requirement}' {siblings}")
+        if "torchrec" in environment.installed():
+            environment.shell(f"{command} fbgemm-gpu-cpu")
+
+    install(wheel)
+    environment.shell(f"python -c 'import {name.replace('-', '_')}'")
+    if extras := metadata.get_all("Provides-Extra"):
+        install(f"{wheel}[{','.join(extras)}]")
+    run_readme(PACKAGES[name], environment.python, environment.folder, **ISOLATED)
+    ours = environment.installed() & PACKAGES.keys()
+    assert ours == ({name, "recsys-monitoring"} if needs_monitoring else {name})
+
+
+@pytest.mark.parametrize("origin", ["wheels", "git"], ids="recsys-tools-{}".format)
+def test_the_command_trains(origin, source, environment):
+    naming = documented("From git") if origin == "git" else f"recsys=({source}/dist/*.whl)\n"
+    environment.shell(naming + documented("uv, CPU"), url=source.as_uri())
+    environment.assert_packages_came_from(source)
+    environment.assert_it_trains()
+
+
+@pytest.mark.skipif(shutil.which("nvidia-smi") is not None, reason="needs a machine with no driver")
+def test_the_doctor_mends_a_cuda_install_without_a_driver(source, environment):
+    environment.shell(f"recsys=({source}/dist/*.whl)\n{documented('uv, CUDA')}")
+    environment.assert_packages_came_from(source)
+    advice = environment.shell("! recsys doctor")
+    assert "without an NVIDIA driver" in advice
+    environment.shell(advice.strip().splitlines()[-1])
+    assert "All is well" in environment.shell("recsys doctor")
+
+
+def test_pip_installs_the_command(source, environment):
+    environment.shell("uv pip install pip")
+    environment.shell(documented("From git") + documented("pip, CPU"), url=source.as_uri())
+    environment.assert_packages_came_from(source)
+    environment.assert_it_trains()

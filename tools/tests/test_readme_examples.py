@@ -1,0 +1,27 @@
+import re
+import sys
+
+import pytest
+from markdown_examples import LIBRARIES, ROOT, code_blocks, run_readme
+
+
+@pytest.mark.parametrize("library", LIBRARIES, ids=lambda library: library.name)
+def test_the_readme_examples_run(library, tmp_path):
+    run_readme(library, sys.executable, tmp_path)
+
+
+def test_a_broken_example_fails(tmp_path):
+    readme = "```python\n# A comment\nx = 0\n```\n\n```py\nfragment\n```\n\n```python\n1 / x\n```\n"
+    (tmp_path / "README.md").write_text(readme)
+    assert len(code_blocks(tmp_path / "README.md", "python")) == 2
+    with pytest.raises(AssertionError, match="ZeroDivisionError"):
+        run_readme(tmp_path, sys.executable, tmp_path)
+
+
+def test_no_document_installs_a_package_by_bare_name():
+    patterns = ["*.md", ".github/*.md", "*/*/*.md", "packages/*/docs/*.md", "tools/*.md"]
+    documents = {path for pattern in patterns for path in ROOT.glob(pattern)}
+    assert ROOT / "tools/docs/install.md" in documents
+    bare_name = re.compile(r"(?:pip install|uv add)[^`\n]* ['\"]?recsys-\w+\b(?!(\[.*\])? ?@)")
+    for document in documents:
+        assert not bare_name.search(document.read_text().replace("\\\n", " ")), document
