@@ -3,13 +3,17 @@
 import multiprocessing
 import os
 import pickle
+import signal
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
+
+from recsys_tools.errors import UserError
 
 Result = TypeVar("Result")
 
@@ -24,6 +28,10 @@ _SHARED_GPU_ENVIRONMENT = {
 
 class RankFailure(RuntimeError):
     """A rank raised, died or ran out of time."""
+
+    def __init__(self, message: str, user_error: str | None = None) -> None:
+        super().__init__(message)
+        self.user_error = user_error  # The message alone, if the rank raised a `UserError`.
 
 
 def run_ranks(
@@ -67,6 +75,23 @@ def run_ranks(
                 process.join()
 
 
+def choose_gpu(rank: int, local_rank: int, local_ranks: int, world_size: int) -> None:
+    """Set this rank's current device. On one host, ranks may outnumber the GPUs."""
+    import torch
+
+    if torch.cuda.device_count() < local_ranks == world_size:
+        os.environ.update(_SHARED_GPU_ENVIRONMENT, NCCL_HOSTID=f"rank{rank}")
+    torch.cuda.set_device(local_rank % torch.cuda.device_count())
+
+
+def _end_with_parent() -> None:
+    """A rank must not go on training, or writing, after `kill -9` of its launcher."""
+    parent = multiprocessing.parent_process()
+    if parent is not None:
+        parent.join()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 def _collect(pipes: list[Connection], timeout: float | None) -> list[Any]:
     deadline = None if timeout is None else time.monotonic() + timeout
     results: dict[int, Any] = {}
@@ -81,7 +106,8 @@ def _collect(pipes: list[Connection], timeout: float | None) -> list[Any]:
             except EOFError:
                 raise RankFailure(f"rank {rank} died without a result") from None
             if not succeeded:
-                raise RankFailure(f"rank {rank} failed:\n{results[rank]}")
+                trace, user_error = results[rank]
+                raise RankFailure(f"rank {rank} failed:\n{trace}", user_error)
     return [results[rank] for rank in range(len(pipes))]
 
 
@@ -95,6 +121,8 @@ def _run_rank(
     environment: dict[str, str],
     timeout: float | None,
 ) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the launcher ends its ranks.
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
@@ -105,9 +133,7 @@ def _run_rank(
 
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // world_size))
         if device == "cuda":
-            if torch.cuda.device_count() < world_size:
-                os.environ.update(_SHARED_GPU_ENVIRONMENT, NCCL_HOSTID=f"rank{rank}")
-            torch.cuda.set_device(rank % torch.cuda.device_count())
+            choose_gpu(rank, rank, world_size, world_size)
         dist.init_process_group(
             "nccl" if device == "cuda" else "gloo",
             store=dist.FileStore(store_path, world_size),
@@ -117,8 +143,9 @@ def _run_rank(
         )
         function, args = pickle.loads(call)
         pipe.send_bytes(pickle.dumps((True, function(*args))))
-    except BaseException:
-        pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
+    except BaseException as error:
+        user_error = str(error) if isinstance(error, UserError) else None
+        pipe.send_bytes(pickle.dumps((False, (traceback.format_exc(), user_error))))
         return
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -1,0 +1,42 @@
+"""Errors that the user can mend: the command prints them as one line, with no traceback."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+
+class UserError(Exception):
+    """Bad input, bad options or a full disk."""
+
+
+def quoted(text: object, limit: int = 40) -> str:
+    """A user's value, short enough for a one-line message."""
+    text = str(text)
+    return repr(text if len(text) <= limit else text[:limit] + "...")
+
+
+def describe(error: BaseException) -> str:
+    """An exception's cause in a few words."""
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
+    return " ".join(str(error).split())[:200] or type(error).__name__
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with nothing that a terminal would act on."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str) -> None:
+    """Tell the user something. Standard output is kept for results."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        say(f"error: {error}")
+        raise SystemExit(1) from None
