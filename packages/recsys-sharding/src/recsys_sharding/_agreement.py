@@ -1,0 +1,71 @@
+"""Turn one rank's bad set-up into an error on every rank, in place of a hang."""
+
+import contextlib
+import enum
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+Value = TypeVar("Value")
+
+
+def gather(value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
+    """Every rank's `value`."""
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+@contextlib.contextmanager
+def failing_together(group: dist.ProcessGroup | None = None) -> Iterator[None]:
+    """If the block, which runs no collective, raises on any rank, raise on all of them."""
+    try:
+        yield
+    except Exception as error:
+        gather((isinstance(error, TypeError), f"{type(error).__name__}: {error}"), group)
+        raise
+    for rank, failure in enumerate(gather(None, group)):
+        if failure is not None:
+            is_type_error, message = failure
+            raise (TypeError if is_type_error else ValueError)(f"rank {rank} failed: {message}")
+
+
+def from_first_rank(compute: Callable[[], Value], group: dist.ProcessGroup | None = None) -> Value:
+    """The result of `compute` on the group's first rank."""
+    with failing_together(group):
+        box: list[Any] = [compute() if dist.get_rank(group) == 0 else None]
+    dist.broadcast_object_list(box, group=group, group_src=0)
+    return box[0]
+
+
+def require_same(settings: Mapping[str, Any], group: dist.ProcessGroup | None = None) -> None:
+    """Raise on every rank, naming a setting, unless all ranks have the same ones."""
+    mine = {name: _describe(value) for name, value in settings.items()}
+    # Only differences are gathered: a thousand ranks' full lists would be large.
+    first = from_first_rank(lambda: mine, group)
+    differing = next((name for name in first | mine if first.get(name) != mine.get(name)), None)
+    difference = None if differing is None else (differing, mine.get(differing, "none"))
+    for rank, found in enumerate(gather(difference, group)):
+        if found is not None:
+            name, value = found
+            raise ValueError(
+                f"ranks disagree on {name}: rank 0 has {first.get(name, 'none')}, "
+                f"rank {rank} has {value}"
+            )
+
+
+def _describe(value: Any) -> str:
+    """Like repr, but other objects show only their type: theirs may hold an address or a rank."""
+    if isinstance(value, Mapping):
+        items = sorted(f"{key}: {_describe(item)}" for key, item in value.items())
+        return "{" + ", ".join(items) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_describe, value)) + "]"
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, type):
+        return value.__name__
+    if value is None or isinstance(value, str | int | float):
+        return str(value)
+    return type(value).__name__

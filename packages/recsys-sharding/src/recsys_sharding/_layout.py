@@ -1,0 +1,67 @@
+"""Arrange the world's ranks into sharding groups and groups of replicas."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torchrec.distributed.comm import get_local_size
+
+from recsys_sharding import _adapter
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The two layouts of `DMPCollection`: each sharding group consecutive, or each replica set."""
+
+    world_size: int
+    group_size: int
+    inter_host: bool
+
+    def __post_init__(self) -> None:
+        size = self.group_size
+        if isinstance(size, bool) or not isinstance(size, int) or size < 1:
+            raise ValueError(f"sharding_group_size must be a positive integer, not {size!r}")
+        if self.world_size % size:
+            fits = [n for n in range(1, self.world_size + 1) if self.world_size % n == 0]
+            raise ValueError(
+                f"sharding_group_size {size} does not divide the world size {self.world_size}; "
+                f"choose from {fits}"
+            )
+
+    @property
+    def replicas(self) -> int:
+        return self.world_size // self.group_size
+
+    @property
+    def ranks(self) -> torch.Tensor:
+        """Global ranks, with one sharding group in each row."""
+        ranks = torch.arange(self.world_size, device="cpu")
+        return ranks.view(self.replicas, -1) if self.inter_host else ranks.view(-1, self.replicas).T
+
+    def ranks_per_host(self) -> int:
+        """How many ranks of one sharding group share a host."""
+        local = get_local_size(self.world_size)
+        count = min(local, self.group_size) if self.inter_host else max(local // self.replicas, 1)
+        return count if self.group_size % count == 0 else 1
+
+    def make_mesh(self, device: torch.device) -> DeviceMesh:
+        """Create the process groups, with the world's timeout. Collective."""
+        timeout = _adapter.world_timeout(device)
+
+        def own_group(rows: torch.Tensor, description: str) -> Any:
+            group, _ = dist.new_subgroups_by_enumeration(
+                rows.tolist(), timeout=timeout, group_desc=description
+            )
+            return group
+
+        replica_group = own_group(self.ranks.T, "replicas")
+        alone = self.replicas == 1
+        sharding_group = dist.group.WORLD if alone else own_group(self.ranks, "sharding")
+        return DeviceMesh.from_group(
+            [replica_group, sharding_group],
+            device.type,
+            self.ranks.contiguous(),
+            mesh_dim_names=("replicate", "shard"),
+        )

@@ -1,0 +1,188 @@
+"""Make, check and place the sharding plan of one sharding group."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.types import PlannerError
+from torchrec.distributed.types import ShardedModule, ShardingPlan
+
+from recsys_sharding import _adapter
+from recsys_sharding._layout import Layout
+
+_PER_HOST_TYPES = ("table_row_wise", "grid_shard")
+
+
+def shardable_modules(module: nn.Module, sharders: list, path: str = "") -> Iterator[tuple]:
+    """The path, module and sharder of each module that a sharder accepts."""
+    if isinstance(module, ShardedModule):
+        raise ValueError(f"module {path!r} is sharded already; pass a model that is not")
+    sharder = next((s for s in reversed(sharders) if s.module_type is type(module)), None)
+    if sharder is not None:
+        yield path, module, sharder
+        return
+    for name, child in module.named_children():
+        yield from shardable_modules(child, sharders, f"{path}.{name}" if path else name)
+
+
+def describe_model(module: nn.Module, sharders: list) -> dict[str, Any]:
+    """What all ranks' models and sharders must have in common."""
+    description: dict[str, Any] = {
+        f"parameter {name!r}": (tuple(p.shape), str(p.dtype), *_adapter.attached_optimizer(p))
+        for name, p in module.named_parameters()
+        if not nn.parameter.is_lazy(p)
+    }
+    for path, child, sharder in shardable_modules(module, sharders):
+        description[f"the fused_params for {path!r}"] = getattr(sharder, "fused_params", None) or {}
+        for method in ("embedding_bag_configs", "embedding_configs"):
+            for position, table in enumerate(getattr(child, method, list)()):
+                pooling = getattr(table, "pooling", None)
+                details = (table.name, table.feature_names, table.data_type, pooling)
+                description[f"table {position} of {path!r}"] = details
+    return description
+
+
+def describe_plan(plan: Any) -> dict[str, Any]:
+    description: dict[str, Any] = {"whether a plan is given": plan is not None}
+    for path, name, table in _tables(plan) if plan is not None else ():
+        shards = [(shard.shard_offsets, shard.shard_sizes) for shard in _shards(table)]
+        details = (table.sharding_type, table.compute_kernel, table.ranks, shards)
+        description[f"the plan for table {name!r} of {path!r}"] = details
+    return description
+
+
+def make_plan(
+    module: nn.Module, sharders: list, device: torch.device, layout: Layout, fully_sharded: bool
+) -> Any:
+    """Plan one sharding group, splitting columns only if the tables fit in no other way.
+
+    No table is made data-parallel. That would hand it from the fused optimizer to the dense one,
+    and a column split changes row-wise optimizers: either makes results depend on the plan.
+    """
+    modules = list(shardable_modules(module, sharders))
+    if not modules:
+        return ShardingPlan({})
+    memory = (
+        torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    )
+
+    def plan_with(preferred: set[str]) -> Any:
+        constraints = {}
+        for _, child, sharder in modules:
+            offered = sharder.sharding_types(device.type)
+            for name, weight in sharder.shardable_parameters(child).items():
+                types = preferred
+                if len(weight) < layout.group_size**2 or "FeatureProcessed" in type(child).__name__:
+                    types = types - {"row_wise"}  # an empty shard, or weights that need whole bags
+                constraints[name] = ParameterConstraints(
+                    sharding_types=[kind for kind in offered if kind in types] or None,
+                    compute_kernels=["fused"] if fully_sharded else None,
+                )
+        topology = Topology(
+            world_size=layout.group_size,
+            local_world_size=layout.ranks_per_host(),
+            compute_device=device.type,
+            hbm_cap=memory,
+        )
+        return EmbeddingShardingPlanner(topology, constraints=constraints).plan(module, sharders)
+
+    try:
+        return plan_with({"table_wise", "row_wise"})
+    except PlannerError:
+        return plan_with({"table_wise", "row_wise", "column_wise"})
+
+
+def check_plan(plan: Any, module: nn.Module, sharders: list, group_size: int) -> None:
+    if not isinstance(plan, ShardingPlan):
+        raise TypeError(
+            f"plan must be a ShardingPlan({{module path: module plan}}), not {type(plan).__name__}"
+        )
+    modules = {
+        path: (child, sharder) for path, child, sharder in shardable_modules(module, sharders)
+    }
+    for path, tables in plan.plan.items():
+        if path not in modules:
+            raise ValueError(
+                f"the plan names module {path!r}, but the sharders accept only {sorted(modules)}"
+            )
+        child, sharder = modules[path]
+        for name, weight in sharder.shardable_parameters(child).items():
+            if name not in tables:
+                raise ValueError(f"the plan has nothing for table {name!r} of {path!r}")
+            _check_table(name, tables[name], list(weight.shape), group_size)
+    node_group_size(plan, group_size)
+
+
+def _check_table(name: str, table: Any, shape: list[int], group_size: int) -> None:
+    if table.sharding_type == "data_parallel":
+        return
+    shards = _shards(table)
+    advice = f"plan for one sharding group (sharding_group_size is {group_size}), not for the world"
+    if table.sharding_type == "row_wise" and len(shards) != group_size:
+        raise ValueError(f"the plan splits table {name!r} over {len(shards)} ranks; {advice}")
+    for rank in [*(table.ranks or []), *_shard_ranks(table)]:
+        if not 0 <= rank < group_size:
+            raise ValueError(f"the plan puts table {name!r} on rank {rank}; {advice}")
+    planned = [
+        max((shard.shard_offsets[axis] + shard.shard_sizes[axis] for shard in shards), default=0)
+        for axis in (0, 1)
+    ]
+    if planned != shape:
+        raise ValueError(f"the plan takes table {name!r} to be {planned}, but it is {shape}")
+
+
+def node_group_size(plan: Any, group_size: int) -> int:
+    """The ranks to a host that the plan's table-row-wise and grid tables assume."""
+    sizes = {
+        sum(shard.shard_offsets[1] == 0 for shard in _shards(table))
+        for _, _, table in _tables(plan)
+        if table.sharding_type in _PER_HOST_TYPES
+    }
+    if len(sizes) > 1 or any(group_size % size for size in sizes):
+        raise ValueError(
+            f"the plan splits rows over hosts of {sorted(sizes)} ranks; it must be one size that "
+            f"divides sharding_group_size {group_size}"
+        )
+    return sizes.pop() if sizes else group_size
+
+
+def shards_without_collectives(plan: Any) -> bool:
+    """Whether TorchRec can build every planned table without the other ranks."""
+    collective_types = ("data_parallel", *_PER_HOST_TYPES)
+    return all(table.sharding_type not in collective_types for _, _, table in _tables(plan))
+
+
+def place_plan(plan: Any, group_ranks: list[int], devices: list[str]) -> Any:
+    """A copy of the plan in global ranks, for the sharding group of `group_ranks`."""
+    placed = ShardingPlan({path: copy.copy(tables) for path, tables in plan.plan.items()})
+    for path, name, original in _tables(plan):
+        # One table at a time, since a plan may use the same object for several.
+        table = placed.plan[path][name] = copy.deepcopy(original)
+        if table.sharding_type == "data_parallel":
+            continue
+        for shard, rank in zip(_shards(table), _shard_ranks(original), strict=True):
+            shard.placement = _adapter.placement(group_ranks[rank], devices[group_ranks[rank]])
+        table.ranks = [group_ranks[rank] for rank in table.ranks or _shard_ranks(original)]
+    return placed
+
+
+def _tables(plan: Any) -> Iterator[tuple[str, str, Any]]:
+    for path, tables in plan.plan.items():
+        for name, table in tables.items():
+            yield path, name, table
+
+
+def _shards(table: Any) -> list[Any]:
+    return getattr(table.sharding_spec, "shards", [])
+
+
+def _shard_ranks(table: Any) -> list[int]:
+    shards = _shards(table)
+    if table.sharding_type == "row_wise":
+        return list(range(len(shards)))
+    if table.ranks is not None and len(table.ranks) == len(shards):
+        return list(table.ranks)
+    return [shard.placement.rank() for shard in shards]
