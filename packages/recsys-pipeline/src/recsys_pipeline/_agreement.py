@@ -1,0 +1,68 @@
+"""Small votes among ranks, held on the host so that they never queue behind GPU work."""
+
+import pickle
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from recsys_pipeline import _adapter
+
+_agreements: "weakref.WeakKeyDictionary[dist.ProcessGroup, Agreement]" = weakref.WeakKeyDictionary()
+
+
+class Ballot:
+    """A vote under way. Its result is each value's maximum over the ranks."""
+
+    def __init__(self, values: Sequence[int], backend: Any) -> None:
+        self._values = list(values)
+        self._work = None
+        if backend is not None:
+            self._tensor = torch.tensor(self._values, dtype=torch.int64, device="cpu")
+            options = dist.AllreduceOptions()
+            options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+            self._work = backend.allreduce([self._tensor], options)
+
+    def result(self) -> list[int]:
+        if self._work is not None:
+            self._work.wait()
+            self._values, self._work = self._tensor.tolist(), None
+        return self._values
+
+
+class Agreement:
+    """Every rank of the group must cast the same votes in the same order."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self._backend = _adapter.gloo_beside(group) if group and self.size > 1 else None
+
+    def cast(self, *values: int) -> Ballot:
+        return Ballot(values, self._backend)
+
+    def everyone(self, agrees: bool) -> bool:
+        return agrees if self._backend is None else not self.cast(not agrees).result()[0]
+
+    def gather(self, count: int) -> list[int]:
+        """Each rank's `count`, which must not be negative."""
+        return self.cast(*(count * (rank == self.rank) for rank in range(self.size))).result()
+
+    def broadcast(self, value: Any, source: int) -> Any:
+        assert self._backend is not None
+        sending = self.rank == source
+        data = bytearray(pickle.dumps(value) if sending else b"")
+        (size,) = self.cast(len(data)).result()
+        data = data if sending else bytearray(size)
+        self._backend.broadcast(torch.frombuffer(data, dtype=torch.uint8), source).wait()
+        return value if sending else pickle.loads(data)
+
+
+def agreement_among(group: dist.ProcessGroup | None) -> Agreement:
+    """The group's one `Agreement`. The first call waits for every rank of the group."""
+    if group is None:
+        return Agreement(None)
+    if group not in _agreements:
+        _agreements[group] = Agreement(group)
+    return _agreements[group]

@@ -1,0 +1,293 @@
+"""One CUDA graph of a model's dense forward and backward, for one shape of batch.
+
+Sharded modules and id transforms stay outside it. They run first, as ordinary Python with all
+their hooks, and their results are copied in. The graph then joins autograd as a single node, so
+DDP, gradient hooks and the embedding backward work as they do without it.
+"""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec.distributed.types import Awaitable
+from torchrec.sparse.jagged_tensor import KeyedTensor
+
+from recsys_pipeline import _adapter, _batch
+from recsys_pipeline._batch import Kind
+from recsys_pipeline._lookahead import Call, Prefetch
+from recsys_pipeline._probe import PooledSpec
+
+
+class Uncapturable(Exception):
+    """Its message completes "CUDA graphs are not in use: ..."."""
+
+
+def split_result(result: Any, training: bool) -> tuple[Any, Any]:
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        raise TypeError(f"the model must return (loss, output), not a {type(result).__name__}")
+    if training and not isinstance(result[0], torch.Tensor):
+        raise TypeError(f"the model's loss must be a tensor, not a {type(result[0]).__name__}")
+    return result[0], result[1]
+
+
+def _fixed_tensors(nodes: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The inputs that a graph may read: all but the ids and weights of jagged tensors."""
+    tensors = {}
+    for path, node in nodes.items():
+        kind = _batch.kind_of(node)
+        tensor = _adapter.kjt_bag_sizes(node) if kind is Kind.KJT else node
+        if kind in (Kind.TENSOR, Kind.KJT) and tensor is not None:
+            tensors[path] = tensor
+    return tensors
+
+
+def _static_twin(node: Any) -> Any:
+    kind = _batch.kind_of(node)
+    if kind is Kind.TENSOR:
+        return node.clone()
+    return _adapter.kjt_sealed(node) if kind is Kind.KJT else _batch.DESCEND
+
+
+class _Inlet(torch.autograd.Function):
+    """Pooled embeddings as the graph sees them: memory that is filled before each replay.
+
+    Unlike a leaf, it is freed after its last use, so the rest of the graph can reuse the memory.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, spec: PooledSpec, grad: list[Any]) -> torch.Tensor:
+        ctx.grad = grad
+        return torch.empty(spec.shape, dtype=spec.dtype, device=anchor.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, None, None]:
+        ctx.grad.append(grad)
+        return None, None, None
+
+
+class _Replayed(torch.autograd.Function):
+    """Hands autograd the gradients that the replay has already computed."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: torch.Tensor, grads: list[torch.Tensor], *inputs: Any) -> Any:
+        ctx.grads = grads
+        return loss.detach()
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> Any:
+        # New tensor objects, which autograd takes as `.grad` without copying.
+        return None, None, *[grad.detach() for grad in ctx.grads]
+
+
+class DenseGraph:
+    def __init__(
+        self,
+        root: nn.Module,
+        dense_modules: Sequence[nn.Module],
+        prefetch: Prefetch,
+        specs: Sequence[PooledSpec | None],
+        training: bool,
+        stream: torch.cuda.Stream,
+        pool: Any,
+    ) -> None:
+        """Capture `root` for batches shaped like `prefetch`'s. No kernel of the model runs."""
+        self._training = training
+        batch = _batch.rebuild(prefetch.nodes["batch"], _static_twin)
+        nodes = _batch.walk(batch)
+        results: dict[str, Any] = {}
+        for name, output in prefetch.transformed.items():
+            results[name] = _batch.rebuild(output, _static_twin)
+            nodes.update(_batch.walk(results[name], f"{name}()"))
+        self._inputs = _fixed_tensors(nodes)
+        self._inlets: dict[str, tuple[PooledSpec, torch.Tensor]] = {}
+        self._grads: list[torch.Tensor] = []
+        self._trained_lookups: list[str] = []
+        self._parameters: list[nn.Parameter] = []
+        self._graph = torch.cuda.CUDAGraph()
+
+        anchor = torch.zeros((), device=stream.device, requires_grad=True)
+        lookups = [call.name for call in prefetch.calls if call.is_lookup]
+        inlet_grads: dict[str, list[torch.Tensor]] = {name: [] for name in lookups}
+        with (
+            _aliased_parameters(dense_modules) as aliases,
+            _standing_in(prefetch.calls, nodes, results),
+            _capturing(self._graph, stream, pool),
+        ):
+            # Allocated first, so that no kernel of the graph writes there before they are read.
+            for name, spec in zip(lookups, specs, strict=True):
+                results[name] = spec and self._open_inlet(name, spec, anchor, inlet_grads[name])
+            loss, self._output = split_result(root.forward(batch), training)
+            if training:
+                loss = loss.sum() if loss.dim() else loss
+                self._capture_backward(loss, anchor, aliases, inlet_grads)
+        self._loss = loss.detach() if training else None
+        _check_output(self._output)
+        self._output = _batch.map_tensors(self._output, torch.Tensor.detach)
+        self._grad_addresses = {grad.data_ptr() for grad in self._grads}
+
+    def _open_inlet(
+        self, name: str, spec: PooledSpec, anchor: torch.Tensor, grad: list[Any]
+    ) -> Any:
+        values = _Inlet.apply(anchor if spec.requires_grad else anchor.detach(), spec, grad)
+        self._inlets[name] = (spec, _adapter.unowned_alias(values.detach()))
+        return _adapter.ReadyOutput(KeyedTensor(spec.keys, spec.widths, values))
+
+    def _capture_backward(
+        self,
+        loss: torch.Tensor,
+        anchor: torch.Tensor,
+        aliases: dict[nn.Parameter, torch.Tensor],
+        inlet_grads: dict[str, list[torch.Tensor]],
+    ) -> None:
+        leaves = [*aliases.values(), anchor]
+        if not _leaves_of(loss) <= {id(leaf) for leaf in leaves}:
+            raise Uncapturable("the loss depends on a trainable tensor that no dense module owns")
+        with (
+            torch.autocast("cuda", enabled=False),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            grads = torch.autograd.grad(loss, leaves, allow_unused=True)
+        self._trained_lookups = [name for name, grad in inlet_grads.items() if grad]
+        found = [inlet_grads[name].pop() for name in self._trained_lookups]
+        for parameter, grad in zip(aliases, grads, strict=False):
+            if grad is not None:
+                self._parameters.append(parameter)
+                found.append(grad)
+        storages: set[int] = set()
+        for grad in found:
+            if grad.is_sparse:
+                raise Uncapturable("a dense module has sparse gradients")
+            # Clipping changes gradients in place, so no two may share memory.
+            storage = grad.untyped_storage().data_ptr()
+            self._grads.append(grad.clone() if storage in storages else grad)
+            storages.add(storage)
+
+    def replay(self, prefetch: Prefetch) -> tuple[torch.Tensor | None, Any]:
+        for parameter in self._parameters:
+            # A gradient that was not cleared is being accumulated: move it out of the way.
+            if parameter.grad is not None and parameter.grad.data_ptr() in self._grad_addresses:
+                parameter.grad = parameter.grad.clone()
+        pending = {}
+        for call in prefetch.calls:
+            args, kwargs = call.resolve(prefetch.nodes)
+            pending[call.name] = call.module(*args, **kwargs)
+        with torch.no_grad():
+            for path, tensor in _fixed_tensors(prefetch.nodes).items():
+                self._inputs[path].copy_(tensor)
+        pooled = {name: self._fill_inlet(name, pending.pop(name)) for name in self._inlets}
+        self._graph.replay()
+        output = _batch.map_tensors(self._output, torch.clone)
+        if not self._training:
+            return None, output
+        trained = [pooled[name] for name in self._trained_lookups]
+        return _Replayed.apply(self._loss, self._grads, *trained, *self._parameters), output
+
+    def _fill_inlet(self, name: str, result: Any) -> torch.Tensor:
+        spec, inlet = self._inlets[name]
+        values = (result.wait() if isinstance(result, Awaitable) else result).values()
+        if values.shape != spec.shape:
+            raise RuntimeError(f"{name} returned {values.shape}, but {spec.shape} was captured")
+        inlet.copy_(values.detach())
+        return values
+
+
+def _check_output(output: Any) -> None:
+    for path, node in _batch.walk(output, "output").items():
+        if _batch.kind_of(node) in (Kind.OPAQUE, Kind.KJT):
+            raise Uncapturable(f"{path} is a {type(node).__name__}, which a replay cannot refill")
+
+
+def _leaves_of(loss: torch.Tensor) -> set[int]:
+    leaves, seen, pending = set(), set(), [loss.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [each for each, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                leaves.add(id(node.variable))
+    return leaves
+
+
+@contextlib.contextmanager
+def _aliased_parameters(modules: Sequence[nn.Module]) -> Iterator[dict[nn.Parameter, torch.Tensor]]:
+    """Swap each trainable parameter for a new leaf over the same memory.
+
+    The real ones' gradient accumulators belong to the compute stream and carry DDP's hooks, and a
+    capture may touch neither.
+    """
+    aliases: dict[nn.Parameter, torch.Tensor] = {}
+    swapped = []
+    for slots in map(_adapter.parameter_slots, modules):
+        for name, parameter in slots.items():
+            if parameter is not None and parameter.requires_grad:
+                slots[name] = aliases.setdefault(parameter, nn.Parameter(parameter.detach()))
+                swapped.append((slots, name, parameter))
+    try:
+        yield aliases
+    finally:
+        for slots, name, parameter in swapped:
+            slots[name] = parameter
+
+
+@contextlib.contextmanager
+def _standing_in(
+    calls: Sequence[Call], nodes: dict[str, Any], results: dict[str, Any]
+) -> Iterator[None]:
+    """Answer `calls` from `results`, provided that the model makes exactly those."""
+    expected = list(calls)
+    different = Uncapturable("forward calls its sharded modules differently from step to step")
+
+    def answer(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        call = expected.pop(0) if expected else None
+        if call is None or call.module is not module or not call.matches(nodes, args, kwargs):
+            raise different
+        return results.pop(call.name)
+
+    modules = dict.fromkeys(call.module for call in calls)
+    answers = [(module, functools.partial(answer, module)) for module in modules]
+    with _adapter.overriding(_adapter.WHOLE_CALL, answers):
+        yield
+    if expected:
+        raise different
+
+
+@contextlib.contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, pool: Any) -> Iterator[None]:
+    """Like `torch.cuda.graph`, but a failure leaves CUDA usable and raises the first error."""
+    torch.cuda.synchronize(stream.device)
+    torch.cuda.empty_cache()
+    torch.clear_autocast_cache()
+    collecting = gc.isenabled()
+    gc.disable()  # a collection could destroy another graph, which a capture forbids
+    try:
+        with torch.cuda.stream(stream):
+            # Thread-local, so that data loading and NCCL's watchdog may go on using CUDA.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                yield
+            except BaseException:
+                with contextlib.suppress(RuntimeError):
+                    _end_capture(graph, stream, pool)
+                raise
+            _end_capture(graph, stream, pool)
+    finally:
+        torch.clear_autocast_cache()
+        if collecting:
+            gc.enable()
+
+
+def _end_capture(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, pool: Any) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        _adapter.stop_allocating_to_pool(stream.device, pool)
+        # The random generator still thinks it is being captured, until a capture ends well.
+        spare = torch.cuda.CUDAGraph()
+        spare.capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device=stream.device)
+        spare.capture_end()
+        raise

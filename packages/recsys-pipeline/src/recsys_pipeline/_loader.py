@@ -1,0 +1,194 @@
+"""Loading, pinning and copying batches in the background."""
+
+import atexit
+import logging
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from recsys_monitoring import one_time_rank0_logger
+from recsys_pipeline._transfer import Staged, Transfer, resolve_device
+
+Batch = TypeVar("Batch")
+
+# How long a stop waits for a `next` or a copy that is under way.
+_GRACE_SECONDS = 1.0
+
+_running: "weakref.WeakSet[DataLoadingThread[Any]]" = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_all() -> None:
+    # A daemon thread that is inside torch when the interpreter ends aborts the process.
+    threads = list(_running)
+    for thread in threads:
+        thread.stop()
+    for thread in threads:
+        thread.join()
+
+
+class DataLoadingThread(threading.Thread, Generic[Batch]):
+    """Loads batches, pins them and copies them to `device`, at most `queue_size` ahead.
+
+    Iterate over it, or call `get_next_batch`. It starts on first use if `start` was not called.
+    An exception in the iterator or in `batch.to` is raised after the batches that preceded it.
+    """
+
+    def __init__(
+        self,
+        device: torch.device | str,
+        dataloader_iter: Iterable[Batch],
+        to_device_non_blocking: bool = True,
+        memcpy_stream_priority: int = 0,
+        memcpy_stream: torch.cuda.Stream | None = None,
+        *,
+        queue_size: int = 2,
+    ) -> None:
+        if not isinstance(queue_size, int) or queue_size < 1:
+            raise ValueError(f"queue_size must be a positive integer, not {queue_size!r}")
+        super().__init__(name=type(self).__name__, daemon=True)
+        self._device = resolve_device(device)
+        self._iterator = iter(dataloader_iter)
+        stream, origin, priority = None, "none", memcpy_stream_priority
+        if memcpy_stream is not None:
+            origin, priority = "given", getattr(memcpy_stream, "priority", priority)
+        if self._device.type == "cuda" and memcpy_stream is None:
+            stream, origin = torch.cuda.Stream(self._device, priority=priority), "made"
+        elif self._device.type == "cuda" and memcpy_stream is not None:
+            if memcpy_stream.device != self._device:
+                raise ValueError(f"memcpy_stream is on {memcpy_stream.device}, not {self._device}")
+            stream = memcpy_stream
+        self._transfer = Transfer(self._device, stream, None, to_device_non_blocking)
+        self._queue_size = queue_size
+        self._queue: deque[Staged] = deque()
+        self._error: BaseException | None = None
+        self._changed = threading.Condition()
+        self._launched = self._stopping = self._loaded_all = self._ended = False
+        self._logger_name = f"recsys_pipeline.{type(self).__name__}"
+        one_time_rank0_logger(self._logger_name).info(
+            "%s: device=%s, non_blocking=%s, stream_priority=%s, stream=%s, queue_size=%d",
+            type(self).__name__,
+            self._device,
+            to_device_non_blocking,
+            priority,
+            origin,
+            queue_size,
+        )
+
+    def start(self) -> None:
+        """Start loading, unless that has begun or been stopped."""
+        with self._changed:
+            if self._launched or self._stopping:
+                return
+            self._launched = True
+            _running.add(self)
+            super().start()
+
+    def run(self) -> None:
+        # Nothing can interrupt an iterator that blocks. It runs one thread further away, which
+        # a stop can leave behind.
+        worker = threading.Thread(target=self._load, name=f"{self.name}-worker", daemon=True)
+        worker.start()
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopping or self._loaded_all)
+        worker.join(_GRACE_SECONDS)
+        _running.discard(self)
+        one_time_rank0_logger(self._logger_name).info("%s stopped", type(self).__name__)
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()
+
+    def _load(self) -> None:
+        try:
+            if self._device.type == "cuda":
+                torch.cuda.set_device(self._device)
+            while self._wait_for_room():
+                self._transfer.finish_reading()
+                try:
+                    batch = next(self._iterator)
+                except StopIteration:
+                    break
+                if not self._stopping:
+                    self._put(self._transfer.stage(batch))
+                del batch
+        except StopIteration as error:  # from `batch.to`: it must not pass for the end of data
+            self._error = RuntimeError("batch.to raised StopIteration")
+            self._error.__cause__ = error
+        except BaseException as error:
+            self._error = error
+        with self._changed:
+            self._loaded_all = True
+            self._changed.notify_all()
+
+    def _is_full(self) -> bool:
+        return len(self._queue) >= self._queue_size
+
+    def _wait_for_room(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopping or not self._is_full())
+            return not self._stopping
+
+    def _put(self, staged: Staged) -> None:
+        with self._changed:
+            if not self._stopping:
+                self._queue.append(staged)
+                self._changed.notify_all()
+
+    def _next_staged(self) -> Staged:
+        self.start()
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._stopping or self._loaded_all)
+            if self._queue:
+                self._changed.notify_all()
+                return self._queue.popleft()
+            error, self._error = self._error, None
+        raise StopIteration if error is None else error
+
+    def __iter__(self) -> "DataLoadingThread[Batch]":
+        return self
+
+    def __next__(self) -> Batch:
+        staged = self._next_staged()
+        if self._device.type == "cuda":
+            staged.hand_to(torch.cuda.current_stream(self._device))
+        return staged.batch
+
+    def get_next_batch(self, none_throws: bool = False) -> Batch | None:
+        """The next batch, ready for the current stream. At the end: None, or StopIteration."""
+        return next(self) if none_throws else next(self, None)
+
+    def stop(self) -> None:
+        """Stop loading and drop the queued batches. It does not block."""
+        with self._changed:
+            self._stopping = True
+            self._queue.clear()
+            self._changed.notify_all()
+
+    def join(self, timeout: float | None = None) -> None:
+        """Wait for the thread to end, which after `stop` takes at most a second.
+
+        Without a timeout it also returns, with a warning, when nothing drains a full queue.
+        """
+        if not self._launched:
+            return
+        while timeout is None and not self._ended:
+            with self._changed:
+                if not self._changed.wait(_GRACE_SECONDS) and self._is_full():
+                    logging.getLogger(self._logger_name).warning(
+                        "%s is still running, as nothing takes its batches: call stop() first",
+                        type(self).__name__,
+                    )
+                    return
+        super().join(timeout)
+
+    def __enter__(self) -> "DataLoadingThread[Batch]":
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+        self.join()

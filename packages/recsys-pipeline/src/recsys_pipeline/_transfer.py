@@ -1,0 +1,205 @@
+"""Copying a batch to the device, on a stream of its own and into reused buffers."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from recsys_pipeline import _adapter, _batch
+from recsys_pipeline._batch import Kind
+
+# Three batches are in flight, and a caller often holds the last output or two.
+_BUFFERS_PER_TENSOR = 6
+
+
+def resolve_device(device: torch.device | str | int) -> torch.device:
+    device = torch.device(device)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise ValueError(f"device must be a CPU or CUDA device, not {device}")
+    if not torch.cuda.is_available():
+        raise ValueError(f"device is {device}, but torch sees no CUDA device")
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+def on_stream(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if stream is None else stream
+
+
+@dataclass
+class Staged:
+    """A batch on the device, which a stream may read once it has waited for `ready`."""
+
+    batch: Any
+    nodes: dict[str, Any]
+    ready: torch.cuda.Event | None = None
+
+    def hand_to(self, stream: torch.cuda.Stream) -> None:
+        if self.ready is not None:
+            stream.wait_event(self.ready)
+        _batch.record_stream(self.nodes, stream)
+
+
+class _Buffer:
+    def __init__(self, size: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.size = size
+        self.tensor = torch.empty(size, dtype=dtype, device=device)
+        self.free = False
+        self._storage = self.tensor.untyped_storage()
+        self._own_users = _adapter.storage_users(self._storage)
+
+    def is_unused(self) -> bool:
+        return _adapter.storage_users(self._storage) == self._own_users
+
+
+class BufferPool:
+    """Device buffers, each reused only when no tensor anywhere still points into it.
+
+    So an output that aliases its batch, as DLRM's labels do, is never overwritten.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._buffers: dict[tuple[int, torch.dtype], list[_Buffer]] = {}
+
+    def reclaim(self) -> None:
+        for buffers in self._buffers.values():
+            for buffer in buffers:
+                buffer.free = buffer.free or buffer.is_unused()
+
+    def clear(self) -> None:
+        self._buffers.clear()
+
+    def take(self, position: int, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Room for the batch's `position`-th tensor, which must be contiguous."""
+        buffers = self._buffers.setdefault((position, dtype), [])
+        size = like.numel()
+        buffer = next((each for each in buffers if each.free and each.size >= size), None)
+        if buffer is None:
+            sizes = {each.size for each in buffers}
+            if sizes - {size}:
+                # Sizes vary, so leave room: otherwise every new largest batch would allocate.
+                size = max(sizes) if size <= max(sizes) else size + size // 16
+            buffers[:] = [each for each in buffers if not each.free][1 - _BUFFERS_PER_TENSOR :]
+            buffer = _Buffer(size, dtype, self._device)
+            buffers.append(buffer)
+        buffer.free = False
+        return buffer.tensor.as_strided(like.shape, like.stride())
+
+
+class _Copies(TorchFunctionMode):
+    """Carries out the `Tensor.to(device)` calls that a batch's own `to` makes.
+
+    The batch still decides what moves and what is cast, as it does in a plain loop.
+    """
+
+    def __init__(self, device: torch.device, pool: BufferPool | None, non_blocking: bool) -> None:
+        super().__init__()
+        self.origins: dict[int, torch.Tensor] = {}
+        self._copies: list[torch.Tensor] = []  # kept alive, so that their ids stay theirs
+        self._device, self._pool, self._non_blocking = device, pool, non_blocking
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.Tensor.to and _is_plain(args[0]):
+            device, dtype = _adapter.parse_to(args[1:], kwargs) or (None, None)
+            if device is not None and self._is_ours(device):
+                return self._copy(args[0], dtype or args[0].dtype)
+        return func(*args, **kwargs)
+
+    def _is_ours(self, device: torch.device) -> bool:
+        return device.type == self._device.type and device.index in (None, self._device.index)
+
+    def _copy(self, source: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        uploading = source.is_cpu and self._device.type == "cuda"
+        # A copy from pageable memory would hold the host until the stream reached it.
+        sent = source.pin_memory() if uploading and self._non_blocking else source
+        if self._pool is not None and source.is_contiguous() and source.numel():
+            copy = self._pool.take(len(self._copies), source, dtype)
+            copy.copy_(sent, non_blocking=self._non_blocking)
+        else:
+            # Always a copy: the batch waits in a queue while its iterator may reuse the memory.
+            copy = sent.to(self._device, dtype, non_blocking=self._non_blocking, copy=True)
+        self._copies.append(copy)
+        if uploading:
+            self.origins[id(copy)] = source
+        return copy
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _takes_non_blocking(cls: Any) -> bool:
+    try:
+        parameters = inspect.signature(cls.to).parameters.values()
+    except (TypeError, ValueError):  # built in, as `Tensor.to` is
+        return True
+    return any(each.name == "non_blocking" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+class Transfer:
+    """Stages batches on `device`, through `stream` and into `pool` where they are given."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        stream: torch.cuda.Stream | None,
+        pool: BufferPool | None,
+        non_blocking: bool = True,
+    ) -> None:
+        self._device, self._stream, self._pool = device, stream, pool
+        self._non_blocking = non_blocking and device.type == "cuda"
+        self._last_copy: torch.cuda.Event | None = None
+
+    def finish_reading(self) -> None:
+        """Wait for the last copy, after which the iterator may overwrite what it gave."""
+        if self._last_copy is not None:
+            self._last_copy.synchronize()
+            self._last_copy = None
+
+    def stage(self, batch: Any) -> Staged:
+        if batch is None or _batch.kind_of(batch) is Kind.OPAQUE:
+            raise TypeError(
+                f"the iterator gave a {type(batch).__name__}, but a batch must be a tensor, have a"
+                " `to` method, or be a dataclass, dict, list, tuple or registered pytree"
+            )
+        if self._stream is not None:
+            sources = _batch.walk(batch)
+            if any(tensor.is_cuda for tensor in _batch.tensors_in(sources)):
+                self._stream.wait_stream(torch.cuda.current_stream(self._device))
+                _batch.record_stream(sources, self._stream)
+        copies = _Copies(self._device, self._pool, self._non_blocking)
+        with on_stream(self._stream), copies:
+            moved = _batch.rebuild(batch, self._move)
+        if self._stream is not None:
+            self._last_copy = self._stream.record_event()
+        nodes = _batch.walk(moved)
+        kjts = [node for node in nodes.values() if _batch.kind_of(node) is Kind.KJT]
+        for kjt in kjts:
+            _adapter.kjt_after_copy(kjt, copies.origins)
+        return Staged(moved, nodes, self._last_copy)
+
+    def _move(self, node: Any) -> Any:
+        cls = node.__class__
+        if not callable(getattr(cls, "to", None)) or isinstance(node, nn.Module):
+            return _batch.DESCEND
+        options = {"non_blocking": self._non_blocking} if _takes_non_blocking(cls) else {}
+        moved = node.to(self._device, **options)
+        if moved is None:
+            raise TypeError(f"{cls.__name__}.to returned None; it must return the moved batch")
+        return moved

@@ -1,0 +1,55 @@
+"""Run many scenarios in one launch of ranks, and report each as a test of its own."""
+
+import tempfile
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from pipeline_kit import Setup
+
+from recsys_tools.ranks import RankFailure, run_ranks
+
+_PASSED = "passed"
+
+
+def scenarios_in(module):
+    return [value for name, value in vars(module).items() if name.startswith("check_")]
+
+
+def _run_on_rank(scenarios, kind, options, folder):
+    torch.set_num_threads(1)
+    device = torch.device(kind, torch.cuda.current_device() if kind == "cuda" else None)
+    for scenario in scenarios:
+        result = Path(folder, f"{scenario.__name__}.{dist.get_rank()}")
+        try:
+            scenario(Setup(device, options))
+            result.write_text(_PASSED)
+        except (Exception, pytest.fail.Exception):
+            result.write_text(traceback.format_exc())
+            print(
+                f"{scenario.__name__} on rank {dist.get_rank()}: {result.read_text()}", flush=True
+            )
+        dist.barrier()
+
+
+def launch(scenarios, kind, ranks, timeout=100, **options):
+    """Run them all, and return a function that fails if the scenario it is given did."""
+    failure = None
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            run_ranks(
+                _run_on_rank, ranks, scenarios, kind, options, folder, device=kind, timeout=timeout
+            )
+        except RankFailure as error:
+            failure = error
+        results = {path.name: path.read_text() for path in Path(folder).iterdir()}
+
+    def verify(scenario):
+        for rank in range(ranks):
+            result = results.get(f"{scenario.__name__}.{rank}", f"it did not finish: {failure}")
+            if result != _PASSED:
+                pytest.fail(f"rank {rank}: {result}", pytrace=False)
+
+    return verify
