@@ -2,9 +2,18 @@
 
 import typer
 
-from recsys_tools import bench
+from recsys_tools import bench, doctor, predict
+from recsys_tools.train import command as train
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    help="Train and use a DLRM with the recsys libraries, and time them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("train")(train.command)
+app.command("predict")(predict.command)
+app.command("doctor")(doctor.command)
 app.add_typer(bench.app, name="bench")
 
 

@@ -1,0 +1,62 @@
+"""What every kind of input is read into."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from recsys_tools.data.names import find_name, listed
+from recsys_tools.errors import UserError, quoted
+
+Note = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """How text files are written. What is left as None is detected in each file."""
+
+    header: bool | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+
+
+class CellError(Exception):
+    """A cell that cannot be used, by its position in a chunk."""
+
+    def __init__(self, row: int, reason: str) -> None:
+        super().__init__(reason)
+        self.row = row
+
+
+@dataclass
+class Chunk:
+    """Consecutive rows of one file, with the line or row number that each has there."""
+
+    source: str
+    cells: pa.RecordBatch
+    positions: np.ndarray
+    unit: str = "row"
+    has_header: bool = True
+    delimiter: str = ""
+    decimals: dict[str, str] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @property
+    def names(self) -> list[str]:
+        return self.cells.schema.names
+
+    def place(self, row: int) -> str:
+        return f"{self.source}: {self.unit} {self.positions[row]}"
+
+    def column(self, name: str) -> tuple[pa.Array, str]:
+        """A column's cells and its decimal mark, however this file spells the name."""
+        found = name if name in self.decimals else find_name(self.names, name)
+        if found is None:
+            raise UserError(
+                f"{self.source}: no column {quoted(name)}; its columns are {listed(self.names)}"
+            )
+        return self.cells.column(found), self.decimals.get(found, "")

@@ -1,0 +1,204 @@
+"""Find the table in the first lines of a text file: its separator, its header, where rows start."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from recsys_tools.data.chunk import TextOptions
+from recsys_tools.data.lines import MAX_LINE_BYTES
+from recsys_tools.data.names import CRITEO_CATEGORICAL, CRITEO_DENSE, LABEL_NAMES, name_key
+from recsys_tools.data.numbers import is_missing, is_number
+from recsys_tools.errors import UserError, quoted
+
+# In order of preference: a comma is often a decimal mark and a bar often joins a list.
+DELIMITERS = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}
+_LINES_EXAMINED = 200
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    names: list[str]
+    header_line: int | None
+    first_line: int  # Where rows may start.
+    title_lines: int  # Lines with text above the table.
+
+
+class _Record(NamedTuple):
+    first_line: int
+    last_line: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> list[str]:
+        return [cell for cell in self.cells if cell]
+
+
+def find_layout(
+    name: str, start: bytes, options: TextOptions, known_names: Sequence[Sequence[str]]
+) -> Layout:
+    """`known_names` are lists of names that a file without a header may take, by its width."""
+    blank_lines = start[: len(start) - len(start.lstrip())].count(b"\n")
+    lines = [line.decode() for line in start.split(b"\n", blank_lines + _LINES_EXAMINED)[:-1]]
+    delimiter = options.delimiter
+    if lines and (declared := re.fullmatch(r'"?sep=([\t -~])"?[,;\s]*', lines[0], re.IGNORECASE)):
+        delimiter, lines[0] = delimiter or declared[1], ""
+    delimiter = delimiter or max(DELIMITERS, key=lambda mark: _fit(_records(lines, mark)))
+    records = _records(lines, delimiter)
+    if not records:
+        raise UserError(f"{name}: line 1: the file is empty")
+
+    width = _usual_width(records)
+    if width == 1 and not any(len(names) == 1 for names in known_names):
+        raise UserError(
+            f"{name}: line {records[0].first_line}: found no tab, semicolon, comma or bar between "
+            f"columns in {quoted(records[0].cells[0])}; name the separator with --delimiter"
+        )
+    header = None
+    if options.header is not False:
+        header = _find_header(records, width, known_names, required=bool(options.header))
+    if header is not None:
+        names = _header_names(name, header, width if len(records) > 1 else len(header.cells))
+        return Layout(
+            delimiter, names, header.first_line, header.last_line + 1, records.index(header)
+        )
+    titles = next((n for n, record in enumerate(records) if not _is_title(record, width)), 0)
+    rows = [record.cells for record in records[titles:] if len(record.cells) == width]
+    return Layout(
+        delimiter, _default_names(rows, known_names), None, records[titles].first_line, titles
+    )
+
+
+def _records(lines: list[str], delimiter: str) -> list[_Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_LINE_BYTES))
+    text = (line.replace("\0", "") + " " * (line.count('"') % 2) for line in lines)
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=delimiter != " ")
+    records, line = [], 1
+    for cells in reader:
+        record = _Record(line, reader.line_num, [cell.strip() for cell in cells])
+        if record.filled:
+            records.append(record)
+        line = reader.line_num + 1
+    return records
+
+
+def _fit(records: list[_Record]) -> tuple[int, int]:
+    """How many records a separator splits, then how many into the same number of cells."""
+    widths = Counter(len(record.cells) for record in records if len(record.cells) > 1)
+    return widths.total(), max(widths.values(), default=0)
+
+
+def _usual_width(records: list[_Record]) -> int:
+    widths = Counter(len(record.cells) for record in records)
+    return max(widths, key=lambda width: (width > 1, widths[width]))
+
+
+def _is_title(record: _Record, width: int) -> bool:
+    first = record.cells[0]
+    alone = len(record.filled) == 1 and width > 1 and bool(re.search(r"[^\W\d_]{3}", first))
+    return first.startswith("#") or (alone and (len(record.cells) == 1 or " " in first))
+
+
+def _find_header(
+    records: list[_Record], width: int, known_names: Sequence[Sequence[str]], required: bool
+) -> _Record | None:
+    body = [record.cells for record in records if len(record.cells) == width]
+    columns = list(zip(*body[len(body) // 2 :][:50], strict=True))
+    numeric = [index for index, cells in enumerate(columns) if _holds_numbers(cells)]
+    known = LABEL_NAMES - {"y"} | {name_key(name) for names in known_names for name in names}
+
+    def spans_table(record: _Record) -> bool:
+        # A separator at the end of the header alone, or of the rows alone, is harmless.
+        cells = record.cells
+        if len(cells) == width - 1:
+            return not any(columns[-1])
+        return len(cells) >= width and not any(cells[width:])
+
+    def names_columns(record: _Record) -> bool:
+        cells = record.cells[:width]
+        if width > 2 and cells in (_counting(width), ["", *_counting(width - 1)]):
+            return True  # pandas writes this for a frame without names.
+        above_numbers = [cells[i] for i in numeric if i < len(cells) and not is_missing(cells[i])]
+        numbers = sum(map(is_number, above_numbers))
+        words = len(above_numbers) - numbers
+        # A value such as "click" may be a name too, but a name is not among its column's values.
+        fresh = [
+            cell
+            for i, cell in enumerate(cells)
+            if not any(row[i] == cell for row in body if row != record.cells)
+        ]
+        if any(name_key(cell) in known for cell in fresh) and (words or not numbers):
+            return True
+        if numeric:
+            return words > numbers
+        all_fresh = len(fresh) == len(cells) and (len(body) > 1 or not known_names)
+        return record.cells is body[0] and all_fresh and not any(map(is_number, cells))
+
+    candidates = []
+    for record in records:
+        if spans_table(record) and not _is_padded_remark(record, width):
+            if not names_columns(record):
+                return _fullest(candidates) or (record if required else None)
+            candidates.append(record)
+    return _fullest(candidates) or (records[0] if required else None)
+
+
+def _fullest(candidates: list[_Record]) -> _Record | None:
+    """Group names above a header have gaps or repeats; so do units below it."""
+    return max(candidates, key=lambda record: len(set(record.filled)), default=None)
+
+
+def _is_padded_remark(record: _Record, width: int) -> bool:
+    """A title or a `name, value` pair that a spreadsheet filled up with separators."""
+    first = record.cells[0]
+    kept = 2 if width > 2 else 1
+    return width > 1 and bool(first) and not is_number(first) and not any(record.cells[kept:])
+
+
+def _holds_numbers(cells: Sequence[str]) -> bool:
+    present = [cell for cell in cells if not is_missing(cell)]
+    return bool(present) and sum(map(is_number, present)) >= 0.9 * len(present)
+
+
+def _counting(count: int) -> list[str]:
+    return [str(number) for number in range(count)]
+
+
+def _header_names(name: str, header: _Record, width: int) -> list[str]:
+    cells = [*header.cells, ""][:width]
+    names = [cell or f"column_{number}" for number, cell in enumerate(cells, 1)]
+    repeated, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise UserError(
+            f"{name}: line {header.first_line}: {count} columns are named {quoted(repeated)}; "
+            "rename them, or pass --no-header if this line is a row"
+        )
+    return names
+
+
+def _default_names(rows: list[list[str]], known_names: Sequence[Sequence[str]]) -> list[str]:
+    width = len(rows[0])
+    numbered = [f"column_{number}" for number in range(1, width + 1)]
+    widths = [width] if any(row[-1] for row in rows) else [width, width - 1]
+    criteo = CRITEO_DENSE + CRITEO_CATEGORICAL
+    for used in widths:
+        for names in known_names:
+            if len(names) == used:
+                return [*names, *numbered[used:]]
+    for used in widths:
+        # Criteo's unlabelled files have 39 columns.
+        for names in (["label", *criteo], criteo):
+            if len(names) == used and _is_criteo(rows, first_id=used - len(CRITEO_CATEGORICAL)):
+                return [*names, *numbered[used:]]
+    return numbered
+
+
+def _is_criteo(rows: list[list[str]], first_id: int) -> bool:
+    """Numbers, then a column of hexadecimal ids where Criteo's start."""
+    ids = [cell for row in rows for cell in row[first_id:] if cell]
+    hexadecimal = sum(bool(re.fullmatch(r"[0-9a-fA-F]{5,16}", cell)) for cell in ids)
+    numbers = [cell for row in rows for cell in row[:first_id]]
+    return bool(ids) and hexadecimal >= 0.9 * len(ids) and _holds_numbers(numbers)

@@ -1,0 +1,154 @@
+"""A text file as blocks of whole UTF-8 lines, whatever its compression, encoding and line ends."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from recsys_tools.errors import UserError
+
+BLOCK_BYTES = 4 << 20
+MAX_LINE_BYTES = 8 << 20
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+]
+_OTHER_FORMATS = [
+    (rb"PK\x03\x04", "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV"),
+    (rb"\xd0\xcf\x11\xe0", "an Excel workbook; save the sheet as CSV"),
+    (rb"PAR1", "compressed Parquet; unpack it first"),
+    (rb"(?s).{257}ustar[\0 ]", "a tar archive; unpack it first"),
+    (rb'[\s\[]*\{\s*"', "JSON; convert it to CSV or Parquet"),
+    (rb"version https://git-lfs", "a Git LFS pointer; fetch the data with `git lfs pull`"),
+    (rb"(?i)\s*<(!doctype|html|\?xml)", "a web page or XML, not a table"),
+]
+
+
+def read_lines(name: str, file: io.BufferedReader, encoding: str | None) -> Iterator[bytes]:
+    """Yield blocks of lines that each end in one line feed."""
+    line, rest = 1, b""
+
+    def fail(reason: str, read: bytes) -> UserError:
+        breaks = _unify_line_ends(rest + read).count(b"\n")
+        return UserError(f"{name}: line {line + breaks}: {reason}")
+
+    try:
+        for block in _as_utf8(_blocks(file), encoding):
+            data = rest + block
+            # A carriage return at the end may be the first half of a CRLF.
+            held = b"\r" if data.endswith(b"\r") else b""
+            data = _unify_line_ends(data.removesuffix(held))
+            end = data.rfind(b"\n") + 1
+            if (data.find(b"\n") if end else len(data)) > MAX_LINE_BYTES:
+                raise UserError(
+                    f"{name}: line {line}: the line is longer than {MAX_LINE_BYTES >> 20} MiB"
+                )
+            rest = data[end:] + held
+            if end:
+                yield data[:end]
+                line += data.count(b"\n")
+    except _Unreadable as problem:
+        raise fail(problem.reason, problem.read) from None
+    if rest:
+        yield rest.removesuffix(b"\r") + b"\n"
+
+
+class _Unreadable(Exception):
+    def __init__(self, reason: str, read: bytes = b"") -> None:
+        self.reason = reason
+        self.read = read  # The good text between the last block and the fault.
+
+
+def _unify_line_ends(data: bytes) -> bytes:
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+
+
+def _decompressed(file: io.BufferedReader) -> tuple[Any, str]:
+    start = file.peek(10)
+    if start.startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=file), "gzip"
+    if re.match(rb"BZh[1-9]1AY&SY", start):
+        return bz2.BZ2File(file), "bzip2"
+    if start.startswith(b"\xfd7zXZ\0"):
+        return lzma.LZMAFile(file), "xz"
+    if start.startswith(b"\x28\xb5\x2f\xfd"):
+        return pa.CompressedInputStream(file, "zstd"), "zstd"
+    return file, ""
+
+
+def _blocks(file: io.BufferedReader) -> Iterator[bytes]:
+    stream, compression = _decompressed(file)
+    block = bytearray()
+    try:
+        # Small reads keep what came before a fault, so that its line is known.
+        while piece := stream.read1(1 << 18):
+            block += piece
+            if len(block) >= BLOCK_BYTES:
+                yield bytes(block)
+                block.clear()
+    except EOFError:
+        reason = f"the {compression} data is truncated here; copy or download the file again"
+    except (OSError, zlib.error, lzma.LZMAError) as error:
+        reason = f"the {compression} data is damaged" if compression else "cannot read further"
+        reason += f" ({error})"
+    else:
+        reason = ""
+    if block:
+        yield bytes(block)
+    if reason:
+        raise _Unreadable(reason)
+
+
+def _as_utf8(blocks: Iterator[bytes], encoding: str | None) -> Iterator[bytes]:
+    block = next(blocks, b"")
+    for pattern, what in _OTHER_FORMATS:
+        if re.match(pattern, block[:1024]):
+            raise _Unreadable(f"this is {what}")
+    encoding, block = _detect_encoding(block, encoding)
+    decoder = codecs.getincrementaldecoder(encoding)()
+    try:
+        while True:
+            if encoding == "utf-8" and block.isascii() and not decoder.getstate()[0]:
+                yield block
+            else:
+                yield decoder.decode(block).encode()
+            if not (block := next(blocks, b"")):
+                break
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError as error:
+        if b"\0\0" in block[:4096] and encoding == "utf-8":
+            raise _Unreadable("this is binary data, not CSV, TSV or Parquet") from None
+        raise _Unreadable(
+            f"byte 0x{error.object[error.start]:02x} is not {encoding} text; "
+            "name the file's encoding, such as --encoding cp1252",
+            error.object[: error.start].decode(encoding, "replace").encode(),
+        ) from None
+    except UnicodeError as error:
+        raise _Unreadable(f"this is not {encoding} text ({error})") from None
+
+
+def _detect_encoding(block: bytes, given: str | None) -> tuple[str, bytes]:
+    """The encoding, and the block without its byte-order mark."""
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if block.startswith(mark):
+            return encoding, block[len(mark) :]
+    if given:
+        return codecs.lookup(given).name, block
+    # UTF-16 with no mark: digits and separators have a zero in every other byte.
+    start = block[:1024]
+    even, odd = start[::2].count(0), start[1::2].count(0)
+    if max(even, odd) > len(start) // 4 and min(even, odd) <= len(start) // 50:
+        return ("utf-16-le" if odd > even else "utf-16-be"), block
+    return "utf-8", block

@@ -1,0 +1,210 @@
+"""The options of `recsys train`. Nothing heavy is imported until they are checked."""
+
+import codecs
+import json
+import math
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from recsys_tools.errors import UserError, one_line_errors, quoted
+
+
+class Split(str, Enum):
+    tail = "tail"
+    random = "random"
+
+
+class Device(str, Enum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+class Kernel(str, Enum):
+    triton = "triton"
+    fbgemm = "fbgemm"
+
+
+def _option(panel: str, text: str, *names: str, default: str = "", **options: Any) -> Any:
+    return typer.Option(
+        *names, help=text, rich_help_panel=panel, show_default=default or False, **options
+    )
+
+
+def _columns(text: str) -> Any:
+    return _option("Columns", text, metavar="COLUMNS")
+
+
+Header = Annotated[
+    bool | None, _option("Text files", "Whether a line names the columns.", "--header/--no-header")
+]
+Delimiter = Annotated[str | None, _option("Text files", "The character between cells, or 'tab'.")]
+Decimal = Annotated[str | None, _option("Text files", "The decimal mark: '.' or ','.")]
+Encoding = Annotated[str | None, _option("Text files", "Such as cp1252, if not UTF-8 or UTF-16.")]
+
+
+def command(
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[FILE]...",
+            help="Criteo TSV, CSV, TSV or Parquet files, or folders of them. Text may be "
+            "compressed. Without any, a click log is generated.",
+            show_default=False,
+        ),
+    ] = None,
+    label: Annotated[
+        str | None, _option("Columns", "A column of 0 and 1, or a test such as 'rating>=4'.")
+    ] = None,
+    dense: Annotated[
+        list[str] | None, _columns("Numbers. Give names, positions or patterns: price,4,'I*'.")
+    ] = None,
+    categorical: Annotated[list[str] | None, _columns("Columns with one id a row.")] = None,
+    multi_hot: Annotated[list[str] | None, _columns("Columns with lists, such as a|b|c.")] = None,
+    ignore: Annotated[list[str] | None, _columns("Row ids and others to leave out.")] = None,
+    keep_case: Annotated[
+        bool | None, _option("Columns", "Treat 'aB' and 'Ab' as different ids.", "--keep-case")
+    ] = None,
+    header: Header = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    split: Annotated[
+        Split | None, _option("Training", "Test on the last rows or random ones.", default="tail")
+    ] = None,
+    test_fraction: Annotated[
+        float | None, _option("Training", "The share of rows to test on.", default="0.2")
+    ] = None,
+    epochs: Annotated[
+        int | None, _option("Training", "Passes over the rows.", default="1", min=1, max=10_000)
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        _option("Training", "Rows a step, over all ranks.", default="32 to 4096", min=1, max=2**22),
+    ] = None,
+    learning_rate: Annotated[
+        float | None, _option("Training", "Of Adam, for the dense layers.", default="0.003")
+    ] = None,
+    embedding_learning_rate: Annotated[
+        float | None, _option("Training", "Of row-wise Adagrad, for the tables.", default="0.1")
+    ] = None,
+    embedding_dim: Annotated[
+        int | None, _option("Training", "A multiple of 4.", default="16", min=4, max=1024)
+    ] = None,
+    table_rows: Annotated[
+        int | None,
+        _option("Training", "The most rows in one table.", default="262144", min=64, max=2**30),
+    ] = None,
+    seed: Annotated[
+        int | None,
+        _option("Training", "For weights, order and split.", default="0", min=0, max=2**32 - 1),
+    ] = None,
+    device: Annotated[Device, _option("Hardware", "auto takes a GPU if there is one.")] = (
+        Device.auto
+    ),
+    kernel: Annotated[
+        Kernel, _option("Hardware", "Ours (plain PyTorch on a CPU) or FBGEMM.", default="triton")
+    ] = Kernel.triton,
+    ranks: Annotated[
+        int | None, _option("Hardware", "Local ranks to start.", default="1", min=1, max=256)
+    ] = None,
+    sharding_group_size: Annotated[
+        int | None, _option("Hardware", "Ranks that share one copy of the tables.", min=1)
+    ] = None,
+    fully_sharded: Annotated[
+        bool, _option("Hardware", "Free other groups' part of each table.", "--fully-sharded")
+    ] = False,
+    out: Annotated[
+        Path | None,
+        _option("Output", "Keep settings, curves, statistics and checkpoints.", metavar="DIR"),
+    ] = None,
+    resume: Annotated[
+        bool, _option("Output", "Continue the run in --out, with its settings.", "--resume")
+    ] = False,
+    checkpoint_every: Annotated[
+        int | None,
+        _option("Output", "Steps between checkpoints.", default="a fifth of the run", min=1),
+    ] = None,
+    as_json: Annotated[bool, _option("Output", "Print one JSON object.", "--json")] = False,
+) -> None:
+    """Train a DLRM on a click log, and test it on rows that were held out."""
+    given = {
+        "files": files or None,
+        "label": label,
+        "dense": dense or None,
+        "categorical": categorical or None,
+        "multi_hot": multi_hot or None,
+        "ignore": ignore or None,
+        "keep_case": keep_case or None,
+        "split": split and split.value,
+        "test_fraction": test_fraction,
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "learning_rate": learning_rate,
+        "embedding_learning_rate": embedding_learning_rate,
+        "embedding_dim": embedding_dim,
+        "table_rows": table_rows,
+        "seed": seed,
+    }
+    with one_line_errors():
+        given |= text_options(header, delimiter, decimal, encoding)
+        given = {name: value for name, value in given.items() if value is not None}
+        _check(given)
+        if out is None and (resume or checkpoint_every):
+            raise UserError(f"{'--resume' if resume else '--checkpoint-every'} needs --out DIR")
+
+        from recsys_tools.train.launch import launch
+        from recsys_tools.train.settings import Execution
+
+        execution = Execution(
+            device.value, kernel.value, ranks, sharding_group_size, fully_sharded, checkpoint_every
+        )
+        result = launch(given, execution, out, resume)
+    if result is not None:
+        print(json.dumps(result) if as_json else _summary(result))
+
+
+def text_options(
+    header: bool | None, delimiter: str | None, decimal: str | None, encoding: str | None
+) -> dict[str, Any]:
+    delimiter = {"tab": "\t", "\\t": "\t", "space": " "}.get(delimiter or "", delimiter)
+    if delimiter is not None and (
+        len(delimiter) != 1 or not delimiter.isascii() or delimiter in '\0\r\n"'
+    ):
+        raise UserError(f"--delimiter takes one ASCII character or 'tab', not {quoted(delimiter)}")
+    if decimal not in (None, ".", ","):
+        raise UserError(f"--decimal takes '.' or ',', not {quoted(decimal)}")
+    if encoding is not None:
+        try:
+            "".encode(encoding)
+            codecs.getincrementaldecoder(encoding)
+        except (LookupError, ValueError):
+            raise UserError(f"--encoding: {quoted(encoding)} is not a text encoding") from None
+    return {"header": header, "delimiter": delimiter, "decimal": decimal, "encoding": encoding}
+
+
+def _check(given: dict[str, Any]) -> None:
+    if not 0 < given.get("test_fraction", 0.5) < 1:
+        raise UserError("--test-fraction must lie between 0 and 1, such as 0.2")
+    for name in ("learning_rate", "embedding_learning_rate"):
+        if not 0 <= given.get(name, 0) < math.inf:
+            raise UserError(f"--{name.replace('_', '-')} must be a finite number, 0 or more")
+    if given.get("embedding_dim", 4) % 4:
+        raise UserError("--embedding-dim must be a multiple of 4, as FBGEMM's tables are")
+
+
+def _summary(result: dict[str, Any]) -> str:
+    ranks = f"{result['ranks']} rank{'s' * (result['ranks'] > 1)}"
+    lines = {
+        "AUC": f"{result['auc']:.4f}",
+        "Log loss": f"{result['log_loss']:.4f}",
+        "Normalised entropy": f"{result['normalized_entropy']:.4f}",
+        "Calibration": f"{result['calibration']:.4f}",
+        "Samples per second": f"{result['samples_per_second']:,.0f}",
+        "Rows": f"{result['train_rows']:,} trained on, {result['test_rows']:,} tested on",
+        "Ran on": f"{result['device']}, {result['kernel']} kernel, {ranks}",
+    }
+    return "\n".join(f"{name:<19} {value}" for name, value in lines.items())

@@ -1,0 +1,174 @@
+"""Start the trainer: in this process, on local ranks, or as one of torchrun's."""
+
+import contextlib
+import functools
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from recsys_tools.doctor import require_working_stack
+from recsys_tools.errors import UserError, say
+from recsys_tools.ranks import RankFailure, choose_gpu, run_ranks
+from recsys_tools.train.job import Job, prepare_job
+from recsys_tools.train.settings import Execution
+
+Result = dict[str, Any]
+
+
+def launch(
+    given: dict[str, Any], execution: Execution, out: Path | None, resume: bool
+) -> Result | None:
+    """The run's result; under torchrun, None on all ranks but the first."""
+    if all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")):
+        return _join_torchrun(given, execution, out, resume)
+    ranks = execution.ranks or 1
+    _check_groups(execution, ranks)
+    # Importing torch takes seconds, so faults in a file are looked for first.
+    find_device = functools.cache(lambda: start_torch(execution.device))
+    with prepare_job(given, out, resume, when_slow=find_device) as job:
+        execution = replace(execution, device=find_device())
+        if ranks == 1:
+            with _group_of_one(execution.device):
+                return _train(job, execution)
+        try:
+            results = run_ranks(
+                _train, ranks, job, execution, device=execution.device, timeout=None
+            )
+        except RankFailure as failure:
+            if failure.user_error:
+                raise UserError(failure.user_error) from None
+            raise
+        return results[0]
+
+
+def start_torch(device: str) -> str:
+    """Import the stack, or exit with the doctor's advice. Returns "cpu" or "cuda"."""
+    require_working_stack(device)
+    import torch
+
+    _hide_third_party_notices()
+    return "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def _hide_third_party_notices() -> None:
+    """Deprecations and advice that a user of this command cannot act on. Errors still show."""
+    libraries = ("torch", "torchrec", "torchmetrics", "fbgemm_gpu", "triton")
+    warnings.filterwarnings("ignore", module=rf"({'|'.join(libraries)})(\.|$)")
+    for category in (DeprecationWarning, FutureWarning):
+        warnings.filterwarnings("ignore", category=category)
+    # FBGEMM logs through the root logger, so the level is raised there and lowered for ours.
+    for name in ("", *libraries):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    for name in ("kernels", "metrics", "monitoring", "pipeline", "sharding"):
+        logging.getLogger(f"recsys_{name}").setLevel(logging.WARNING)
+
+
+def _train(job: Job, execution: Execution) -> Result:
+    start_torch(execution.device)
+    import torch.distributed as dist
+
+    from recsys_tools.train.trainer import train
+
+    result = train(job, execution)
+    if job.folder and dist.get_rank() == 0:
+        job.folder.write("results.json", result)
+    return result
+
+
+def _check_groups(execution: Execution, ranks: int) -> None:
+    size = execution.sharding_group_size
+    if size and ranks % size:
+        raise UserError(
+            f"--sharding-group-size {size} does not divide the {ranks} rank(s) into equal groups"
+        )
+    if execution.fully_sharded and (size or ranks) == ranks:
+        raise UserError(
+            "--fully-sharded needs at least two groups, such as --ranks 4 --sharding-group-size 2"
+        )
+
+
+@contextlib.contextmanager
+def _group_of_one(device: str) -> Iterator[None]:
+    import torch
+    import torch.distributed as dist
+
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if device == "cuda":
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        torch.cuda.set_device(0)
+    dist.init_process_group(_backend(device), store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _backend(device: str) -> str:
+    return "nccl" if device == "cuda" else "gloo"
+
+
+def _join_torchrun(
+    given: dict[str, Any], execution: Execution, out: Path | None, resume: bool
+) -> Result | None:
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    local_rank = int(os.environ["LOCAL_RANK"])
+    if execution.ranks not in (None, ranks):
+        raise UserError(f"torchrun has started {ranks} rank(s) already; leave out --ranks")
+    _check_groups(execution, ranks)
+    execution = replace(execution, device=start_torch(execution.device))
+    import torch.distributed as dist
+
+    if execution.device == "cuda":
+        choose_gpu(rank, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)), ranks)
+    dist.init_process_group(_backend(execution.device))
+    # The first rank of each host reads the files, which may take far longer than any collective.
+    patient = dist.new_group(backend="gloo", timeout=timedelta(days=2))
+
+    def exchange(value: object) -> list[Any]:
+        values: list[Any] = [None] * ranks
+        dist.all_gather_object(values, value, group=patient)
+        return values
+
+    with contextlib.ExitStack() as stack:
+        mine: Job | UserError | None = None
+        if local_rank == 0:
+            try:
+                mine = stack.enter_context(prepare_job(given, out, resume, leader=rank == 0))
+            except UserError as error:
+                mine = UserError(f"{error} (on the host of rank {rank})") if rank else error
+        jobs = exchange(mine)
+        problem = _disagreement([job for job in jobs if job is not None])
+        if len(set(exchange(execution))) > 1:
+            problem = "the ranks have different devices or options; give each the same command"
+        if not problem and out and not all(exchange(jobs[0].folder.has_run())):
+            problem = f"{out} is not visible on every host; --out needs a shared file system"
+        if problem:
+            # torchrun ends every rank once one exits, so each host's first rank speaks before that.
+            if local_rank == 0:
+                say(f"error: {problem}")
+            exchange(None)
+            dist.destroy_process_group()
+            raise SystemExit(1)
+        result = _train(jobs[rank - local_rank], execution)
+        exchange(None)  # The encoded rows must outlive every rank that reads them.
+    dist.destroy_process_group()
+    return result if rank == 0 else None
+
+
+def _disagreement(jobs: list[Job | UserError]) -> str | None:
+    """Why the hosts cannot train together, if so."""
+    seen = set()
+    for job in jobs:
+        if isinstance(job, UserError):
+            return str(job)
+        settings = replace(job.recipe.settings, files=[])
+        step = job.checkpoint and job.checkpoint.step
+        seen.add(repr((settings, job.recipe.checksum, job.recipe.rows, step, job.folder is None)))
+    if len(seen) > 1:
+        return "the hosts read different rows, options or checkpoints; each needs the same"
+    return None

@@ -1,0 +1,47 @@
+"""The options of `recsys train`, and their defaults."""
+
+from dataclasses import dataclass, field
+
+from recsys_tools.data.chunk import TextOptions
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What decides a run's result. A run folder keeps these, and a resumed run uses the same."""
+
+    files: list[str] = field(default_factory=list)
+    label: str | None = None
+    dense: list[str] = field(default_factory=list)
+    categorical: list[str] = field(default_factory=list)
+    multi_hot: list[str] = field(default_factory=list)
+    ignore: list[str] = field(default_factory=list)
+    keep_case: bool = False
+    header: bool | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    split: str = "tail"
+    test_fraction: float = 0.2
+    epochs: int = 1
+    batch_size: int = 0  # Over all ranks; 0 until it is chosen from the number of rows.
+    learning_rate: float = 0.003
+    embedding_learning_rate: float = 0.1
+    embedding_dim: int = 16
+    table_rows: int = 1 << 18
+    seed: int = 0
+
+    @property
+    def text_options(self) -> TextOptions:
+        return TextOptions(self.header, self.delimiter, self.decimal, self.encoding)
+
+
+@dataclass(frozen=True)
+class Execution:
+    """Where and how a run executes. These may change when it resumes."""
+
+    device: str = "auto"
+    kernel: str = "triton"
+    ranks: int | None = None
+    sharding_group_size: int | None = None
+    fully_sharded: bool = False
+    checkpoint_every: int | None = None

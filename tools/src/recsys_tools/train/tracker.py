@@ -1,0 +1,66 @@
+"""The loss and the speed of a run, for the progress display and TensorBoard."""
+
+import time
+
+import torch
+import torch.distributed as dist
+
+from recsys_tools.errors import say
+from recsys_tools.progress import Progress
+from recsys_tools.train.curves import Curves
+from recsys_tools.train.job import Job
+from recsys_tools.train.quality import require_finite
+
+# The first steps compile kernels and capture graphs, so the speed is taken after them.
+_WARM_UP_STEPS = 10
+
+
+class Tracker:
+    """Waits for the device and the other ranks once in `interval` steps, not on every step."""
+
+    def __init__(self, job: Job, steps: int, device: torch.device) -> None:
+        first_step = job.checkpoint.step if job.checkpoint else 0
+        leader = dist.get_rank() == 0
+        self.interval = min(max(steps // 50, 1), 100)
+        self.samples_per_second = job.checkpoint.samples_per_second if job.checkpoint else 0.0
+        self._steps = steps
+        self._step_rows = job.train.rows * job.recipe.settings.epochs / steps
+        self._warm_step = first_step + min(_WARM_UP_STEPS, (steps - first_step) // 2)
+        self._clock_step = self._checked_step = first_step
+        self._loss_sum = torch.zeros((), device=device)
+        self._progress = Progress("Training", "steps", steps, shown=leader)
+        self._curves = Curves(job.folder.tensorboard, first_step) if job.folder and leader else None
+        if leader and first_step == steps:
+            say("The run has finished already: testing its last checkpoint")
+        elif leader and first_step:
+            say(f"Resuming after step {first_step:,} of {steps:,}")
+
+    def __enter__(self) -> "Tracker":
+        self._progress.__enter__()
+        self._clock_start = time.perf_counter()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._progress.__exit__(*error)
+
+    def add(self, step: int, loss: torch.Tensor, check_now: bool = False) -> None:
+        """Collective. Raises on all ranks if the loss is not finite when it is checked."""
+        self._loss_sum += loss
+        if not check_now and step % self.interval and step not in (self._warm_step, self._steps):
+            return
+        dist.all_reduce(self._loss_sum)
+        mean = self._loss_sum.item() / dist.get_world_size() / (step - self._checked_step)
+        require_finite(mean)
+        self._loss_sum.zero_()
+        self._checked_step, now = step, time.perf_counter()
+        rows = (step - self._clock_step) * self._step_rows
+        self.samples_per_second = speed = rows / (now - self._clock_start)
+        if step == self._warm_step:
+            self._clock_step, self._clock_start = step, now
+        self._progress.update(step, f", loss {mean:.4f}, {speed:,.0f} samples/s")
+        if self._curves:
+            self._curves.add(step, {"train/loss": mean, "train/samples_per_second": speed})
+
+    def add_test_scores(self, scores: dict[str, float]) -> None:
+        if self._curves:
+            self._curves.add(self._steps, {f"test/{name}": value for name, value in scores.items()})

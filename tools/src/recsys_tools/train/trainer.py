@@ -1,0 +1,128 @@
+"""One rank's training run, with all five libraries. Start here to copy it into your own code."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.sharding_plan import construct_module_sharding_plan, table_wise
+from torchrec.distributed.types import ShardingPlan
+from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+from recsys_kernels import accelerate
+from recsys_monitoring import JsonLinesSink, StatsReporterConfig
+from recsys_pipeline import DataLoadingThread, TrainPipeline
+from recsys_sharding import ModelParallel2D, fused_params
+from recsys_tools.errors import UserError
+from recsys_tools.train import checkpoints, quality
+from recsys_tools.train.job import Job
+from recsys_tools.train.model import Batcher, ClickModel, table_sizes
+from recsys_tools.train.settings import Execution
+from recsys_tools.train.tracker import Tracker
+
+
+def train(job: Job, execution: Execution) -> dict[str, Any]:
+    """Train, save and test. Every rank of the default process group calls this."""
+    settings, rank, ranks = job.recipe.settings, dist.get_rank(), dist.get_world_size()
+    on_gpu = execution.device == "cuda"
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    steps = job.train.steps(settings.batch_size, settings.epochs)
+    first_step = job.checkpoint.step if job.checkpoint else 0
+    tracker = Tracker(job, steps, device)
+
+    stats = None
+    if job.folder:
+        stats = StatsReporterConfig(tracker.interval, [JsonLinesSink(job.folder.tbe_stats)])
+    model = shard_model(job, execution, device, stats)
+    if execution.kernel == "triton":
+        for table, reason in accelerate(model).skipped.items():
+            raise UserError(f"our kernels cannot run table {table}: {reason}; use --kernel fbgemm")
+
+    dense_optimizer = KeyedOptimizerWrapper(
+        dict(in_backward_optimizer_filter(model.named_parameters())),
+        lambda parameters: torch.optim.Adam(parameters, settings.learning_rate, fused=True),
+    )
+    optimizer = CombinedOptimizer([model.fused_optimizer, dense_optimizer])
+
+    def state() -> dict[str, Any]:
+        return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+    def decay_learning_rate(steps_done: int) -> None:
+        dense_optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 - steps_done / steps)
+
+    if job.checkpoint:
+        dense_optimizer.init_state()  # Adam has no tensors to load into before its first step.
+        checkpoints.load(job.checkpoint, state())
+        decay_learning_rate(first_step)
+
+    pipeline = TrainPipeline(model, optimizer, device, cuda_graphs=on_gpu)
+    batcher = Batcher(job.recipe, settings.batch_size, ranks)
+    save_every = execution.checkpoint_every or -(-steps // 5)
+    shares = job.train.shares(settings.batch_size, rank, ranks, settings.epochs, first_step)
+    with tracker, DataLoadingThread(device, map(batcher, shares)) as batches:
+        for step, output in enumerate(pipeline.train(batches), first_step + 1):
+            decay_learning_rate(step)
+            saving = job.folder is not None and (step % save_every == 0 or step == steps)
+            tracker.add(step, output.loss, check_now=saving)
+            if job.folder and saving:
+                checkpoints.save(job.folder, state(), step, steps, tracker.samples_per_second)
+
+    shares = job.test.shares(settings.batch_size, rank, ranks)
+    with DataLoadingThread(device, map(batcher, shares)) as batches:
+        scores = quality.measure(pipeline.evaluate(batches), device)
+    tracker.add_test_scores(scores)
+    if stats:
+        stats.flush()
+    our_kernel = "triton" if on_gpu else "torch"
+    return scores | {
+        "train_rows": job.train.rows,
+        "samples_per_second": tracker.samples_per_second,
+        "device": device.type,
+        "kernel": our_kernel if execution.kernel == "triton" else "fbgemm",
+        "ranks": ranks,
+        "steps": steps,
+    }
+
+
+def shard_model(
+    job: Job, execution: Execution, device: torch.device, stats: StatsReporterConfig | None
+) -> DistributedModelParallel:
+    ranks = dist.get_world_size()
+    group_size = execution.sharding_group_size or ranks
+    model = ClickModel(job.recipe, table_device=torch.device("meta"))
+    sharder = EmbeddingBagCollectionSharder(
+        fused_params=fused_params(
+            optimizer="exact_rowwise_adagrad",
+            learning_rate=job.recipe.settings.embedding_learning_rate,
+            stats_reporter_config=stats,
+        )
+    )
+    # Whole tables, dealt out largest first, train alike on any number of ranks.
+    sizes = table_sizes(job.recipe)
+    owners = {
+        name: table_wise(rank=place % group_size, compute_kernel="fused")
+        for place, name in enumerate(sorted(sizes, key=sizes.__getitem__, reverse=True))
+    }
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    tables = construct_module_sharding_plan(
+        model.dlrm.sparse_arch.embedding_bag_collection,
+        owners,
+        sharder,
+        local_size=min(local_ranks, torch.cuda.device_count() or local_ranks),
+        world_size=group_size,
+        device_type=device.type,
+    )
+    plan = ShardingPlan({"dlrm.sparse_arch.embedding_bag_collection": tables})
+    if group_size == ranks:
+        return DistributedModelParallel(model, device=device, plan=plan, sharders=[sharder])
+    return ModelParallel2D(
+        model,
+        device=device,
+        sharding_group_size=group_size,
+        plan=plan,
+        sharders=[sharder],
+        fully_sharded=execution.fully_sharded,
+    )
