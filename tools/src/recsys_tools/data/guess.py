@@ -38,7 +38,11 @@ _MEASURE_NAME = re.compile(
     r"|clicks|^age|age$|^(i|int|dense|ts)[0-9]*$"
 )
 _ROW_ID_NAME = re.compile(r"(row|line|record|sample)(id|no|num|number)?|unnamed0|indexlevel0")
-_DATE = r"^\s*(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})($|[ T])"
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = (
+    r"^\s*(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}"
+    rf"|\d\d?[- ]{_MONTH}[- ]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})($|[ T])"
+)
 
 
 def take_sample(chunks: Iterator[Chunk]) -> tuple[list[Chunk], Iterator[Chunk]]:
@@ -147,7 +151,8 @@ def _guess_role(name: str, sample: list[Chunk]) -> str:
         return DENSE
     if _ID_NAME.search(key):
         return _ROW_ID if unique else CATEGORICAL
-    if _MEASURE_NAME.search(key):
+    # A column with a few unreadable cells stays dense, so that they are reported.
+    if _MEASURE_NAME.search(key) or np.isinf(values).any():
         return DENSE
     # Beyond 2**53 a whole number is a hash, not a measurement.
     hashed = np.abs(values).max() > 2.0**53
@@ -184,8 +189,7 @@ def _numbers(text: pa.Array, columns: list[tuple[pa.Array, str]]) -> np.ndarray 
     values = values[~np.isnan(values)]
     if (values == NOT_A_NUMBER).sum() > max(1, 0.05 * len(values)):
         return None
-    # Fractions keep a column dense, so that its unreadable cells are reported.
-    return np.where(np.isinf(values), 0.5, values)
+    return values
 
 
 def _spread_like_ids(values: np.ndarray) -> bool:

@@ -92,8 +92,9 @@ def split_lists(column: pa.Array, separator: str) -> tuple[pa.Array, np.ndarray]
 
 
 def _respell(text: str, decimal: str, keep_case: bool) -> str:
-    text = unicodedata.normalize("NFC", text if keep_case else text.casefold())
-    spellings = readings(unicodedata.normalize("NFKC", text).replace("−", "-"))
+    text = unicodedata.normalize("NFKC", text)
+    text = text if keep_case else unicodedata.normalize("NFKC", text.casefold())
+    spellings = readings(text.replace("−", "-"))
     if not spellings:
         return text
     plain = spellings.get(decimal) or next(iter(spellings.values()))

@@ -86,9 +86,12 @@ def _records(lines: list[str], delimiter: str) -> list[_Record]:
 
 
 def _fit(records: list[_Record]) -> tuple[int, int]:
-    """How many records a separator splits, then how many into the same number of cells."""
-    widths = Counter(len(record.cells) for record in records if len(record.cells) > 1)
-    return widths.total(), max(widths.values(), default=0)
+    """How many lines a separator splits, then how many records into the same number of cells."""
+    split = [record for record in records if len(record.cells) > 1]
+    widths = Counter(len(record.cells) for record in split)
+    # Lines, since under the right separator one stray quote makes a record of all that follow.
+    lines = sum(record.last_line - record.first_line + 1 for record in split)
+    return lines, max(widths.values(), default=0)
 
 
 def _usual_width(records: list[_Record]) -> int:
@@ -99,7 +102,9 @@ def _usual_width(records: list[_Record]) -> int:
 def _is_title(record: _Record, width: int) -> bool:
     first = record.cells[0]
     alone = len(record.filled) == 1 and width > 1 and bool(re.search(r"[^\W\d_]{3}", first))
-    return first.startswith("#") or (alone and (len(record.cells) == 1 or " " in first))
+    # A whole row may start with a spreadsheet's #DIV/0! or with a hashtag.
+    comment = first.startswith("#") and (len(record.cells) != width or first.startswith("# "))
+    return comment or (alone and (len(record.cells) == 1 or " " in first))
 
 
 def _find_header(
@@ -137,7 +142,7 @@ def _find_header(
         all_fresh = len(fresh) == len(cells) and (len(body) > 1 or not known_names)
         return record.cells is body[0] and all_fresh and not any(map(is_number, cells))
 
-    candidates = []
+    candidates: list[_Record] = []
     for record in records:
         if spans_table(record) and not _is_padded_remark(record, width):
             if not names_columns(record):

@@ -1,7 +1,7 @@
 """Numbers as people write them.
 
 A column's decimal mark is "." or ",", or undecided: `POINT_BY_DEFAULT` reads 1.234 as a fraction
-and refuses 1,234, while `UNKNOWN`, for semicolon-separated files, refuses both.
+and refuses 1,234, while `UNKNOWN`, as in semicolon-separated files, refuses both.
 """
 
 import contextlib
@@ -102,15 +102,24 @@ def find_decimal_marks(chunk: Chunk, given: str | None) -> dict[str, str]:
     """Each column's mark: the one its own numbers show, or else the one the other columns share."""
     if given:
         return dict.fromkeys(chunk.names, given)
-    shown = {}
+    shown, doubtful = {}, {}
     for name, column in zip(chunk.names, chunk.cells.columns, strict=True):
         if is_text(column) and (mark := _shown_mark(as_text(column))):
             shown[name] = mark
+        elif is_text(column) and _points_may_group(as_text(column)):
+            doubtful[name] = UNKNOWN
     marks = set(shown.values())
     undecided = UNKNOWN if chunk.delimiter == ";" else POINT_BY_DEFAULT
     # Where commas separate cells, one quoted "1,5" says little about other columns' 1.234.
     shared = marks.pop() if len(marks) == 1 and (chunk.delimiter != "," or "." in marks) else None
-    return {name: shown.get(name, shared or undecided) for name in chunk.names}
+    return {name: shown.get(name, shared or doubtful.get(name, undecided)) for name in chunk.names}
+
+
+def _points_may_group(text: pa.Array) -> bool:
+    """As in 17 and 2.382. A program that rounds to three decimals would have written 17.000."""
+    return b"." in text_bytes(text)[0] and bool(
+        pc.any(pc.match_substring_regex(text, r"^\s*-?[0-9]{1,3}\s*$")).as_py()
+    )
 
 
 def _shown_mark(text: pa.Array) -> str | None:

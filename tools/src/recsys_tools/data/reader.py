@@ -71,7 +71,8 @@ def _folder_files(folder: str, note: Note) -> list[str]:
     def refuse(error: OSError) -> None:
         raise UserError(f"{error.filename}: {error.strerror}")
 
-    files, others = [], []
+    files: list[str] = []
+    others: list[str] = []
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         # Spark and Hadoop keep their markers and checksums under these prefixes.
         folders[:] = [name for name in folders if not name.startswith((".", "_"))]

@@ -29,7 +29,8 @@ class Schema:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Schema":
-        return cls(**fields | {"label": Label(**fields["label"])})
+        fields = fields | {"label": Label(**fields["label"])}
+        return cls(**fields)
 
     @property
     def sparse(self) -> list[str]:

@@ -15,7 +15,8 @@ import pyarrow.csv
 from recsys_tools.data.chunk import Chunk, Note, TextOptions
 from recsys_tools.data.layout import Layout, find_layout
 from recsys_tools.data.lines import MAX_LINE_BYTES, read_lines
-from recsys_tools.errors import UserError
+from recsys_tools.data.numbers import is_number
+from recsys_tools.errors import UserError, quoted
 
 _BLANK = "blank lines skipped"
 _REPEATED_HEADER = "repeats of the header skipped"
@@ -41,12 +42,22 @@ def read_text(
     *above, rows = start.split(b"\n", layout.first_line - 1)
     header = above[layout.header_line - 1] + b"\n" if layout.header_line else None
     parser = _Parser(name, layout, header)
+    last = None
     for block in itertools.chain([rows], blocks):
         if chunk := parser.parse(block):
-            yield chunk
+            yield (last := chunk)
     parser.finish()
+    if last:
+        _refuse_totals(last)
     for what, count in parser.oddities.items():
         note(f"{name}: {what}: {count:,}, the first at line {parser.first_oddity[what]}")
+
+
+def _refuse_totals(last: Chunk) -> None:
+    """A spreadsheet's closing sums would pass for one more row."""
+    *above, cell = (cell or "" for cell in last.cells.column(0)[-20:].to_pylist())
+    if re.fullmatch(r"(?i)\s*((grand )?totals?|sum):?\s*", cell) and all(map(is_number, above)):
+        raise UserError(f"{last.place(-1)}: this row holds totals ({quoted(cell)}); remove it")
 
 
 class _Parser:

@@ -41,7 +41,7 @@ def save(folder: RunFolder, state: dict[str, Any], step: int, steps: int, speed:
         metadata = dcp.save(state, storage_writer=dcp.FileSystemWriter(folder.staging))
         files = {name: value for part in _on_every_rank(checksums) for name, value in part.items()}
         checkpoint = Checkpoint(folder.checkpoint_path(step), step, steps, speed, _index(metadata))
-        _on_every_rank(lambda: rank or folder.commit_checkpoint(checkpoint, files))
+        _on_every_rank(lambda: None if rank else folder.commit_checkpoint(checkpoint, files))
     except (dcp.CheckpointException, OSError) as error:
         _on_every_rank(clear_staging)
         raise UserError(
@@ -96,7 +96,7 @@ def _index(metadata: Metadata) -> dict[str, Any]:
 
 
 def _on_every_rank(action: Callable[[], Any]) -> list[Any]:
-    """Each rank's result. A file error on one rank is raised on all, so that none is left waiting."""
+    """Each rank's result. A file error on one rank is raised on all, so none is left waiting."""
     try:
         result = action()
     except OSError as error:

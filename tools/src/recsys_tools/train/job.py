@@ -69,6 +69,8 @@ def prepare_job(
         with Progress("Reading", "rows", shown=leader) as progress:
             watched = extent.watch(chunks, progress, when_slow)
             spool = stack.enter_context(write_spool(map(schema.encode, watched)))
+        if progress.seconds > 2:
+            note(f"Read {spool.rows:,} rows in {progress.seconds:.1f} s")
         train, test = (
             Part(spool, is_test, settings.test_fraction, settings.split == "random", settings.seed)
             for is_test in (False, True)

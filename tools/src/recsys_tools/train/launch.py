@@ -127,7 +127,7 @@ def _join_torchrun(
         choose_gpu(rank, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)), ranks)
     dist.init_process_group(_backend(execution.device))
     # The first rank of each host reads the files, which may take far longer than any collective.
-    patient = dist.new_group(backend="gloo", timeout=timedelta(days=2))
+    patient: Any = dist.new_group(backend="gloo", timeout=timedelta(days=2))
 
     def exchange(value: object) -> list[Any]:
         values: list[Any] = [None] * ranks

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable
 
 import torch
-from recsys_metrics import BinnedAUC, compute_all
 from torchmetrics import Metric
 
+from recsys_metrics import BinnedAUC, compute_all
 from recsys_tools.errors import UserError
 from recsys_tools.train.model import Output
 

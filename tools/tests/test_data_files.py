@@ -1,0 +1,208 @@
+"""Files as people save them give the clean file's rows, or one line that names the fault."""
+
+import bz2
+import gzip
+import lzma
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+from click_files import HEADER, as_text, click_rows, criteo_rows, read, write
+
+from recsys_tools.data import lines
+from recsys_tools.errors import UserError
+
+ROWS = click_rows()
+TABLE = [HEADER, *ROWS]
+CLEAN = as_text(TABLE)
+
+
+def with_column(index, change, rows=ROWS):
+    return [[*row[:index], row[index] and change(row[index]), *row[index + 1 :]] for row in rows]
+
+
+def with_cell(line, index, cell):
+    table = [list(row) for row in TABLE]
+    table[line - 1][index] = cell
+    return as_text(table)
+
+
+def with_line(line, text):
+    return as_text([*TABLE[: line - 1], [text], *TABLE[line - 1 :]])
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
+SAVED_AS = {
+    "tabs": as_text(TABLE, "\t"),
+    "semicolons": as_text(TABLE, ";"),
+    "decimal commas": as_text(TABLE, ";").replace(".", ","),
+    "quoted decimal commas": as_text(
+        [HEADER, *with_column(1, lambda cell: f'"{cell.replace(".", ",")}"')]
+    ),
+    "thousands": as_text([HEADER, *with_column(2, lambda cell: f'"{int(cell):,}"')]),
+    "BOM": CLEAN.encode("utf-8-sig"),
+    "CRLF": as_text(TABLE, end="\r\n"),
+    "CR": as_text(TABLE, end="\r"),
+    "no last line end": CLEAN[:-1],
+    "UTF-16": as_text(TABLE, "\t", "\r\n").encode("utf-16"),
+    "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
+    "quoted cells": as_text([[f'"{cell}"' for cell in row] for row in TABLE]),
+    "spaces after commas": as_text(TABLE, ", "),
+    "upper case": CLEAN.upper(),
+    "decomposed accents": CLEAN.replace("ã", "a\u0303"),
+    "no-break spaces": CLEAN.replace(" ", "\xa0"),
+    "blank rows": "\n" + as_text([*TABLE[:9], [""], [""] * 6, *TABLE[9:], [""]]),
+    "title": "Clicks, March 2024\n\n" + CLEAN,
+    "padded title": "Click report,,,,,\n" + CLEAN,
+    "comments": "# exported today\n" + CLEAN,
+    "Excel's sep line": "sep=;\n" + as_text(TABLE, ";"),
+    "header again": as_text([*TABLE[:100], HEADER, *TABLE[100:]]),
+    "260.0 for 260": as_text(
+        [HEADER, *with_column(0, "{}.0".format, with_column(3, "{}.0".format))]
+    ),
+    "true and false": as_text([HEADER, *with_column(0, lambda cell: str(cell == "1"))]),
+    "other column order": as_text([row[::-1] for row in TABLE]),
+    "pandas index": as_text([[str(n - 1) if n else "", *row] for n, row in enumerate(TABLE)]),
+    "trailing separator": as_text(TABLE, end=",\n"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "zstd": zstd(CLEAN.encode()),
+}
+
+FAULTS = {
+    "empty": ("", "line 1: the file is empty"),
+    "header only": (as_text([HEADER]), "line 2: .* no rows"),
+    "short row": (with_line(120, "1,2.5,3"), r"line 120: the row has 3 cell\(s\) .* 6 columns"),
+    "long row": (with_line(3, "1,2.5,3,4,a,b,c"), r"line 3: the row has 7 cell\(s\)"),
+    "label 2": (with_cell(77, 0, "2"), "line 77: column 'click': the label '2' is not 0 or 1"),
+    "no label": (with_cell(301, 0, ""), "line 301: column 'click': the label is missing"),
+    "one class": (as_text([HEADER, *with_column(0, lambda _: "0")]), "line 2 to 301: .*single"),
+    "word for a number": (with_cell(9, 1, "free"), "line 9: column 'price': 'free' is not a"),
+    "infinity": (with_cell(9, 1, "inf"), "line 9: column 'price': 'inf' is infinite"),
+    "open quote": (with_cell(40, 4, '"oslo'), "line 40: a quote opens"),
+    "long line": (with_line(250, "x" * (9 << 20)), "line 250: the line is longer than 8 MiB"),
+    "truncated gzip": (gzip.compress(CLEAN.encode())[:-500], r"line 2\d\d: .* truncated"),
+    "cp1252": (CLEAN.encode("cp1252"), r"line \d+: byte 0xe3 .* --encoding cp1252"),
+    "workbook": (b"PK\x03\x04" + bytes(99), "line 1: .*Excel workbook"),
+    "same name twice": (CLEAN.replace("views", "price"), "line 1: 2 columns are named 'price'"),
+    "rounded id": (with_cell(5, 3, "1.23457E+15"), "line 5: column 'user_id': .* lost digits"),
+    "totals": (CLEAN + "Total,1,1,,,\n", "line 302: .*'Total'"),
+    "cut Parquet": (b"PAR1\x15" + bytes(99), "row 1: the Parquet file is truncated"),
+}
+
+
+@pytest.fixture
+def clean(tmp_path):
+    return read(write(tmp_path / "clean.csv", CLEAN))[1]
+
+
+def test_the_clean_file_gives_its_own_values(clean):
+    assert [row["label"] for row in clean] == [row[0] == "1" for row in ROWS]
+    assert [row["dense"] for row in clean] == [
+        [np.float32(row[1]), float(row[2]) if row[2] else None] for row in ROWS
+    ]
+    assert [len(row["bag0"]) for row in clean] == [len(re.findall(r"\w+", row[5])) for row in ROWS]
+    pairs = {(row[3], encoded["ids"][1]) for row, encoded in zip(ROWS, clean, strict=True)}
+    assert len(pairs) == len({row[3] for row in ROWS}) == len({hashed for _, hashed in pairs})
+
+
+@pytest.mark.parametrize("way", SAVED_AS)
+def test_another_way_of_saving_gives_the_same_rows(way, clean, tmp_path):
+    assert read(write(tmp_path / "saved", SAVED_AS[way]))[1] == clean
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_named_with_its_file_and_line(fault, tmp_path):
+    content, message = FAULTS[fault]
+    with pytest.raises(UserError, match=rf"^{re.escape(str(tmp_path))}/bad.csv: {message}"):
+        read(write(tmp_path / "bad.csv", content))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_rows_and_line_numbers_survive_block_edges(encoding, tmp_path, monkeypatch):
+    rows = with_column(4, lambda city: f'"{city}\r\nnorth"', click_rows(16_000))
+    text = as_text([HEADER, *rows], end="\r\n")
+    path = write(tmp_path / "log.csv", text.encode(encoding))
+    whole = read(path)[1]
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 1)
+    assert read(path)[1] == whole
+    assert len(whole) == 16_000
+    with pytest.raises(UserError, match="line 32002: the row has 2 cell"):
+        read(write(tmp_path / "log.csv", (text + "1,2\r\n").encode(encoding)))
+
+
+def test_what_is_skipped_is_counted(tmp_path, capsys):
+    read(write(tmp_path / "log.csv", "Report\n" + as_text([*TABLE[:9], [""], [""], *TABLE[9:]])))
+    notes = capsys.readouterr().err
+    assert "skipped 1 line(s) of text above the table" in notes
+    assert "blank lines skipped: 2, the first at line 11" in notes
+
+
+def test_options_settle_what_cannot_be_detected(clean, tmp_path):
+    path = write(tmp_path / "log", as_text(TABLE, "^").encode("cp1252"))
+    assert read(path, delimiter="^", encoding="cp1252")[1] == clean
+
+
+@pytest.mark.parametrize("mark", ".,")
+def test_an_ambiguous_thousands_mark_needs_an_option(mark, tmp_path):
+    rows = criteo_rows()
+    grouped = with_column(2, lambda cell: f"{int(cell):,}".replace(",", mark), rows)
+    path = write(tmp_path / "grouped.tsv", as_text(grouped, "\t"))
+    with pytest.raises(UserError, match=r"line \d+: column 'I2': .* could be .* --decimal"):
+        read(path)
+    plain = read(write(tmp_path / "plain.tsv", as_text(rows, "\t")))[1]
+    assert read(path, decimal="," if mark == "." else ".")[1] == plain
+
+
+def test_criteo_is_read_alike_with_and_without_a_header(tmp_path):
+    rows = criteo_rows()
+    schema, bare = read(write(tmp_path / "train.txt", as_text(rows, "\t")))
+    assert (len(schema.dense), len(schema.categorical), len(bare)) == (13, 26, 200)
+    assert bare[0]["dense"] == [float(cell) if cell else None for cell in rows[0][1:14]]
+    assert read(write(tmp_path / "named.csv", as_text([schema.columns, *rows])))[1] == bare
+
+
+def test_a_first_row_that_starts_with_a_hash_is_no_comment(tmp_path):
+    rows = criteo_rows()
+    rows[0][0] = "#DIV/0!"
+    with pytest.raises(UserError, match="line 1: column 'label': the label '#DIV/0!'"):
+        read(write(tmp_path / "train.tsv", as_text(rows, "\t")))
+
+
+def test_parquet_gives_the_rows_of_the_text(clean, tmp_path):
+    click, price, views, user, city, tags = zip(*ROWS, strict=True)
+    table = {
+        "click": [cell == "1" for cell in click],
+        "price": list(map(float, price)),
+        "views": [int(cell) if cell else None for cell in views],
+        "user_id": list(map(float, user)),
+        "city": pa.array(city).dictionary_encode(),
+        "tags": [cell.split("|") if cell else None for cell in tags],
+    }
+    pyarrow.parquet.write_table(pa.table(table), tmp_path / "log.parquet", row_group_size=70)
+    assert read(tmp_path / "log.parquet")[1] == clean
+
+
+def test_a_folder_is_read_in_natural_order(clean, tmp_path, capsys):
+    folder = tmp_path / "days"
+    write(folder / "day_2.csv", as_text(TABLE[:101]))
+    write(folder / "day_9.tsv.gz", gzip.compress(as_text(ROWS[100:200], "\t").encode()))
+    write(folder / "day_10.csv", as_text([row[::-1] for row in [HEADER, *ROWS[200:]]]))
+    write(folder / "_SUCCESS", "")
+    write(folder / "notes.pdf", "")
+    assert read(folder)[1] == clean
+    assert "notes.pdf" in capsys.readouterr().err
+
+
+def test_a_later_file_must_have_the_columns(tmp_path):
+    first = write(tmp_path / "a.csv", CLEAN)
+    with pytest.raises(UserError, match=r"b\.csv: no column 'tags'"):
+        read(first, write(tmp_path / "b.csv", as_text([row[:5] for row in TABLE])))
+    with pytest.raises(UserError, match=r"c\.csv: no such file"):
+        read(first, tmp_path / "c.csv")

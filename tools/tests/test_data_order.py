@@ -1,0 +1,51 @@
+"""Ranks split the rows into equal numbers of steps, without overlap or loss."""
+
+import pytest
+from click_files import numbered_spool
+
+from recsys_tools.data import order, spool
+from recsys_tools.data.order import Part
+
+
+@pytest.fixture(autouse=True)
+def several_windows(monkeypatch):
+    monkeypatch.setattr(order, "_WINDOW_BLOCKS", 2)
+
+
+def steps_of(part, *arguments, **options):
+    shares = part.shares(*arguments, **options)
+    return [spool.matrix(share.rows, "ids").ravel().tolist() for share in shares]
+
+
+@pytest.mark.parametrize("random_split", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "batch_size", "ranks"), [(5, 32, 4), (1024, 64, 2), (1025, 2, 3), (7001, 100, 7)]
+)
+def test_each_row_is_used_once(rows, batch_size, ranks, random_split):
+    used = []
+    with numbered_spool(rows) as numbers:
+        for test in (False, True):
+            part = Part(numbers, test, 0.2, random_split)
+            by_rank = [steps_of(part, batch_size, rank, ranks) for rank in range(ranks)]
+            assert {len(steps) for steps in by_rank} == {part.steps(batch_size)}
+            assert max(len(step) for steps in by_rank for step in steps) <= -(-batch_size // ranks)
+            together = [sorted(sum(shares, [])) for shares in zip(*by_rank, strict=True)]  # noqa: RUF017
+            assert together == [sorted(step) for step in steps_of(part, batch_size)]
+            used.append(sorted(row for step in together for row in step))
+            assert len(used[-1]) == part.rows
+    assert sorted(used[0] + used[1]) == list(range(rows))
+    assert len(used[1]) == round(0.2 * rows)
+    if rows > 5:
+        assert (used[1] == list(range(len(used[0]), rows))) != random_split
+
+
+def test_epochs_differ_and_any_step_can_be_the_first():
+    with numbered_spool(6000) as numbers:
+        part = Part(numbers, False, 0.2)
+        steps = steps_of(part, 256, epochs=2)
+        assert len(steps) == part.steps(256, 2)
+        rows = [row for step in steps for row in step]
+        assert sorted(rows[:4800]) == sorted(rows[4800:]) == list(range(4800))
+        assert rows[:4800] != rows[4800:]
+        for first in range(len(steps) + 1):
+            assert steps_of(part, 256, epochs=2, first_step=first) == steps[first:]
