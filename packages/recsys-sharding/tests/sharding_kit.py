@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.remote_device import _remote_device
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchrec import (
@@ -20,6 +21,7 @@ from torchrec import (
 from torchrec.distributed import sharding_plan
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.model_parallel import DistributedModelParallel, DMPCollection
 from torchrec.distributed.types import ShardingPlan
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
@@ -84,10 +86,10 @@ def sum_bags(rows, lengths):
     return rows.new_zeros(len(lengths), rows.shape[1]).index_add(0, bag, rows)
 
 
-def make_batch(step, rank, empty=False, out_of_range=False):
+def make_batch(step, rank, empty=False, out_of_range=False, longest_bag=3):
     generator = torch.Generator().manual_seed(1000 * step + rank)
     lengths = torch.randint(
-        0, 1 if empty else 4, (len(ROWS_OF_FEATURE), BATCH), generator=generator
+        0, 1 if empty else longest_bag + 1, (len(ROWS_OF_FEATURE), BATCH), generator=generator
     )
     values = []
     for rows, count in zip(ROWS_OF_FEATURE.values(), lengths.sum(1).tolist(), strict=True):
@@ -128,7 +130,7 @@ def make_plan(module, group_size, kind="cpu", column_shards=2, local_size=None, 
         "seq_whole": sharding_plan.table_wise(0, **fused),
         "seq_rows": sharding_plan.row_wise(**fused),
     } | overrides
-    return ShardingPlan(
+    plan = ShardingPlan(
         {
             path: sharding_plan.construct_module_sharding_plan(
                 getattr(module, path),
@@ -143,9 +145,13 @@ def make_plan(module, group_size, kind="cpu", column_shards=2, local_size=None, 
             )
         }
     )
+    for table in plan.plan["bags"].values():
+        if table.sharding_type == "table_row_wise":  # its helper takes no compute_kernel
+            table.compute_kernel = "fused"
+    return plan
 
 
-def build(kind, group_size, optimizer="exact_row_wise_adagrad", plan=(), seed=0, **options):
+def build(kind, group_size=2, optimizer="exact_row_wise_adagrad", plan=(), seed=0, **options):
     """`plan` is arguments for `make_plan`, or None to let the library plan."""
     torch.manual_seed(seed + dist.get_rank())
     module = Model()
@@ -157,6 +163,84 @@ def build(kind, group_size, optimizer="exact_row_wise_adagrad", plan=(), seed=0,
         sharders=make_sharders(optimizer),
         **options,
     )
+
+
+class _PlacedOnCpu(DistributedModelParallel):
+    def __init__(self, module, env, _device, plan, *args, **kwargs):
+        for tables in plan.plan.values():
+            for shard in (s for table in tables.values() for s in table.sharding_spec.shards):
+                shard.placement = _remote_device(f"rank:{shard.placement.rank()}/cpu")
+        super().__init__(module, env, torch.device("cpu"), plan, *args, **kwargs)
+
+
+class _StockOnCpu(DMPCollection, _PlacedOnCpu):
+    """DMPCollection, told that its device is CUDA and then given the CPU."""
+
+    _device = property(lambda _: torch.device("cpu"), lambda *_: None)
+
+
+def build_stock(kind, optimizer="exact_row_wise_adagrad", seed=0, **options):
+    torch.manual_seed(seed + dist.get_rank())
+    module = Model()
+    return (DMPCollection if kind == "cuda" else _StockOnCpu)(
+        module,
+        device=my_device(kind) if kind == "cuda" else torch.device("cuda"),
+        plan=make_plan(module, 2, kind),
+        world_size=dist.get_world_size(),
+        sharding_group_size=2,
+        global_pg=dist.group.WORLD,
+        sharders=make_sharders(optimizer),
+        **options,
+    )
+
+
+def build_1d(kind, optimizer="exact_row_wise_adagrad", seed=0):
+    torch.manual_seed(seed + dist.get_rank())
+    module = Model()
+    plan = make_plan(module, dist.get_world_size(), kind)
+    return DistributedModelParallel(
+        module, device=my_device(kind), plan=plan, sharders=make_sharders(optimizer)
+    )
+
+
+class Bags(nn.Module):
+    def __init__(self, sizes, **options):
+        super().__init__()
+        configs = [
+            EmbeddingBagConfig(rows, 8, f"t{i}", feature_names=[f"f{i}"], **options)
+            for i, rows in enumerate(sizes)
+        ]
+        self.bags = EmbeddingBagCollection(configs, device=torch.device("meta"))
+
+    def forward(self, batch):
+        return (self.bags(batch).values() - 1).square().sum()
+
+
+def build_bags(kind, sizes, group_size=1, place=None, fused=(), table=(), **options):
+    module = Bags(sizes, **dict(table))
+    sharder = make_sharders(**dict(fused))[0]
+    place = place or sharding_plan.table_wise(0, compute_kernel="fused")
+    tables = {f"t{i}": place for i in range(len(sizes))}
+    plan = sharding_plan.construct_module_sharding_plan(
+        module.bags, tables, sharder, group_size, group_size, kind
+    )
+    return ModelParallel2D(
+        module,
+        device=my_device(kind),
+        sharding_group_size=group_size,
+        plan=ShardingPlan({"bags": plan}),
+        sharders=[sharder],
+        **options,
+    )
+
+
+def look_up(model, ids, dtype=torch.int64):
+    """The loss of a bag for each id; `ids` has a row for each table."""
+    ids = torch.as_tensor(ids)
+    keys = [f"f{i}" for i in range(len(ids))]
+    lengths = torch.ones(ids.numel(), dtype=dtype)
+    batch = KeyedJaggedTensor(keys, ids.flatten().to(dtype), lengths=lengths)
+    return model(batch.to(model.device))
 
 
 def dense_optimizer(model, kind=torch.optim.SGD):
@@ -175,8 +259,8 @@ def train_step(model, optimizer, step, **batch_options):
 def embedding_modules(model):
     return [
         kernel.emb_module
-        for sharded in (model.module.bags, model.module.seq)
-        for lookup in sharded._lookups
+        for child in model.module.children()
+        for lookup in getattr(child, "_lookups", [])
         for kernel in getattr(lookup, "_emb_modules", [])
     ]
 
@@ -191,27 +275,29 @@ def local_tensors(model):
     return tensors
 
 
+def flat(model):
+    return torch.cat([tensor.double().flatten() for tensor in local_tensors(model)])
+
+
 def replica_group(model):
     return model.device_mesh.get_group("replicate")
 
 
 def dense_average(model):
     group = replica_group(model)
-    averages = [tensor.double().clone() for tensor in local_tensors(model)]
-    for average in averages:
-        dist.all_reduce(average, group=group)
-    return [average / group.size() for average in averages]
+    total = flat(model)
+    dist.all_reduce(total, group=group)
+    return total / group.size()
 
 
-def assert_sync_gives_dense_average(model, sync=None):
+def assert_sync_gives_dense_average(model, sync=None, rtol=1e-6):
     """Sync, compare with a float64 average of every row, and return what the sync returned."""
     expected = dense_average(model)
     stats = (sync or model.sync)()
-    for tensor, average in zip(local_tensors(model), expected, strict=True):
-        torch.testing.assert_close(tensor, average.to(tensor.dtype), rtol=None, atol=None)
-        first = tensor.clone()
-        dist.broadcast(first, group=replica_group(model), group_src=0)
-        assert torch.equal(first, tensor)
+    torch.testing.assert_close(flat(model), expected, rtol=rtol, atol=rtol / 10)
+    first = flat(model)
+    dist.broadcast(first, group=replica_group(model), group_src=0)
+    assert torch.equal(first, flat(model))
     return stats
 
 
@@ -286,10 +372,3 @@ def logged_messages():
         yield messages
     finally:
         logging.getLogger("recsys_sharding").removeHandler(handler)
-
-
-def run_all(kind, checks):
-    """Several checks in one launch, since a CUDA rank takes many seconds to start."""
-    for check, *args in checks:
-        print(f"rank {dist.get_rank()}: {check.__name__}{tuple(args)}", flush=True)
-        check(kind, *args)

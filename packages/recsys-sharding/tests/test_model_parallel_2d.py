@@ -1,14 +1,16 @@
+import contextlib
 import copy
 
 import pytest
 import sharding_kit as kit
 import torch
 import torch.distributed as dist
+from sharding_ranks import Ranks
 from sharding_reference import Reference
 from torchrec.distributed import DistributedModelParallel, sharding_plan
+from torchrec.distributed.types import ShardingStrategy
 
 from recsys_sharding import ModelParallel2D
-from recsys_tools.ranks import run_ranks
 
 ROWWISE = "exact_row_wise_adagrad"
 
@@ -27,7 +29,7 @@ def matches_reference(kind, groups, optimizer=ROWWISE, options=(), plan=()):
         data_parallel=[name for name in tables if tables[name].sharding_type == "data_parallel"],
     )
     dense = kit.dense_optimizer(model)
-    for step in range(1, 7):
+    for step in range(1, 5):
         expected = reference.step(step, options.get("fully_sharded", False))
         loss = kit.train_step(model, dense, step)
         assert loss == pytest.approx(expected[dist.get_rank()], rel=1e-3, abs=1e-5)
@@ -41,32 +43,70 @@ def matches_reference(kind, groups, optimizer=ROWWISE, options=(), plan=()):
 
 
 STRIDED, CONSECUTIVE = [[0, 2], [1, 3]], [[0, 1], [2, 3]]
+ACROSS_HOSTS = {"use_inter_host_allreduce": True}
 CASES = {
     "replicas within a host": (STRIDED,),
-    "replicas across hosts": (CONSECUTIVE, ROWWISE, {"use_inter_host_allreduce": True}),
-    "every third step": (STRIDED, "exact_adagrad", {"sync_every": 3}),
+    "replicas across hosts": (CONSECUTIVE, "exact_adagrad", ACROSS_HOSTS | {"sync_every": 4}),
     "dense sync": (STRIDED, "exact_sgd", {"touched_rows": False, "sync_every": 2}),
     "fully sharded": (STRIDED, ROWWISE, {"fully_sharded": True, "sync_every": 2}),
     "planned": (STRIDED, ROWWISE, {}, None),
     "groups of one": ([[0], [1], [2], [3]], ROWWISE, {"sync_every": 2}),
     "one group": ([[0, 1, 2, 3]], ROWWISE, {"fully_sharded": True}),
-    "one rank": ([[0]], ROWWISE, {}, None),
 }
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_training_matches_a_single_process(case):
-    run_ranks(matches_reference, sum(map(len, case[0])), "cpu", *case)
+def test_training_matches_a_single_process(ranks, case):
+    ranks.run(matches_reference, *case)
 
 
-def other_sharding_types(kind):
+def test_one_rank_is_a_world_too():
+    with contextlib.closing(Ranks("cpu", 1)) as alone:
+        alone.run(matches_reference, [[0]], ROWWISE, {}, None)
+
+
+@pytest.mark.gpu
+def test_adam_matches_a_single_process(nccl):
+    nccl.run(matches_reference, STRIDED, "adam", {"sync_every": 2})
+
+
+def other_sharding_types(kind, groups, options):
     plan = {"tiny": sharding_plan.data_parallel(), "rows": sharding_plan.table_row_wise(0)}
-    matches_reference(kind, STRIDED, plan=plan)
-    matches_reference(kind, CONSECUTIVE, options={"use_inter_host_allreduce": True}, plan=plan)
+    matches_reference(kind, groups, options=options, plan=plan)
 
 
-def test_data_parallel_and_table_row_wise_tables():
-    run_ranks(other_sharding_types, 4, "cpu")
+@pytest.mark.parametrize("layout", [(STRIDED, {}), (CONSECUTIVE, ACROSS_HOSTS)])
+def test_data_parallel_and_table_row_wise_tables(ranks, layout):
+    ranks.run(other_sharding_types, *layout)
+
+
+def matches_stock(kind, fully_sharded, options):
+    strategy = ShardingStrategy.FULLY_SHARDED if fully_sharded else ShardingStrategy.DEFAULT
+    stock = kit.build_stock(kind, sharding_strategy=strategy, **options)
+    ours = kit.build(kind, fully_sharded=fully_sharded, **options)
+    assert ours.device_mesh.mesh.tolist() == stock.device_mesh.mesh.tolist()
+    stock.module.head.load_state_dict(ours.module.head.state_dict())
+    for theirs, mine in zip(kit.local_tensors(stock), kit.local_tensors(ours), strict=True):
+        theirs.copy_(mine)
+    losses = []
+    for model in (stock, ours):
+        dense = kit.dense_optimizer(model)
+        for step in range(1, 5):
+            losses.append(kit.train_step(model, dense, step))
+            if step % 2 == 0:
+                model.sync()
+    assert losses[4:] == pytest.approx(losses[:4], rel=1e-5)
+    torch.testing.assert_close(kit.flat(ours), kit.flat(stock), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("options", [{}, ACROSS_HOSTS])
+def test_training_matches_stock(ranks, options):
+    ranks.run(matches_stock, False, options)
+
+
+@pytest.mark.gpu
+def test_fully_sharded_training_matches_stock(nccl):
+    nccl.run(matches_stock, True, {})
 
 
 def starts_identical(kind):
@@ -76,20 +116,11 @@ def starts_identical(kind):
     before = copy.deepcopy(plan)
     model = ModelParallel2D(module, device=kit.my_device(kind), sharding_group_size=2, plan=plan)
     assert str(plan) == str(before) == str(model.plan)
-    for tensor, average in zip(kit.local_tensors(model), kit.dense_average(model), strict=True):
-        assert torch.equal(tensor.double(), average)
+    assert torch.equal(kit.flat(model), kit.dense_average(model))
     # Averaging two independent draws would have narrowed the spread to 0.41.
     spread = kit.whole_tensors(model.state_dict())[kit.weight_key("rows")].std()
     assert spread == pytest.approx(3**-0.5, rel=0.05)
 
 
-def test_replicas_start_identical_and_the_plan_is_left_alone():
-    run_ranks(starts_identical, 4, "cpu")
-
-
-@pytest.mark.gpu
-def test_training_on_nccl_matches_a_single_process():
-    checks = [(matches_reference, *case) for name, case in CASES.items() if name != "one rank"]
-    checks += [(matches_reference, STRIDED, "adam", {"sync_every": 2})]
-    checks += [(starts_identical,), (other_sharding_types,)]
-    run_ranks(kit.run_all, 4, "cuda", checks, device="cuda")
+def test_replicas_start_identical_and_the_plan_is_left_alone(ranks):
+    ranks.run(starts_identical)

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    ComputeDevice,
     DenseTableBatchedEmbeddingBagsCodegen,
+    EmbeddingLocation,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
 from torch import Tensor, nn
@@ -28,6 +30,7 @@ from torchrec.distributed.itep_embeddingbag import (
 )
 from torchrec.distributed.mc_modules import ShardedManagedCollisionCollection
 from torchrec.distributed.types import KeyValueParams, ShardedModule, ShardingEnv2D
+from torchrec.distributed.utils import convert_to_fbgemm_types, optimizer_type_to_emb_opt_type
 
 AllReduceHook = Callable[[dist.ProcessGroup, list[Tensor]], object]
 
@@ -55,6 +58,11 @@ SET_BY_TORCHREC = frozenset(
         "weights_precision",
     }
 )
+_READ_BY_TORCHREC = [USE_ONE_TBE_PER_TABLE] + [
+    value
+    for name, value in vars(batched_embedding_kernel).items()
+    if name.startswith(("RES_", "ENABLE_")) and name.endswith("_STR")
+]
 
 
 class Kernel:
@@ -75,6 +83,10 @@ class Kernel:
         """Whether backward updates the looked-up rows, and nothing else trains the tables."""
         fused = isinstance(self.module, SplitTableBatchedEmbeddingBagsCodegen)
         return fused and self.module.optimizer.value != "none"
+
+    @property
+    def is_fully_sharded(self) -> bool:
+        return hasattr(self._wrapper, "get_rs_awaitable")
 
     @property
     def feature_tables(self) -> list[int]:
@@ -224,13 +236,7 @@ def before_load_state_dict(module: nn.Module, callback: Callable[[], None]) -> N
 def fused_param_defaults() -> dict[str, Any]:
     """The fused parameters that the installed stack accepts, with FBGEMM's defaults."""
     names = [field.name for field in dataclasses.fields(KeyValueParams)]
-    names += [USE_ONE_TBE_PER_TABLE]
-    names += [
-        value
-        for name, value in vars(batched_embedding_kernel).items()
-        if name.startswith(("RES_", "ENABLE_")) and name.endswith("_STR")
-    ]
-    defaults: dict[str, Any] = dict.fromkeys(names)
+    defaults: dict[str, Any] = dict.fromkeys([*names, *_READ_BY_TORCHREC])
     for name, option in inspect.signature(SplitTableBatchedEmbeddingBagsCodegen).parameters.items():
         if name not in SET_BY_TORCHREC:
             defaults[name] = option.default
@@ -241,6 +247,28 @@ def attached_optimizer(parameter: Tensor) -> tuple[Any, Any]:
     """The classes and arguments that `apply_optimizer_in_backward` left on a parameter."""
     classes = getattr(parameter, "_optimizer_classes", None)
     return classes, getattr(parameter, "_optimizer_kwargs", None)
+
+
+def kernel_options(sharder: Any, weight: Tensor) -> dict[str, Any]:
+    """The options that TorchRec will hand FBGEMM for a table, without those that have effects."""
+    classes, arguments = attached_optimizer(weight)
+    attached = dict(arguments[0]) if arguments else {}
+    if classes and classes[0] and "optimizer" not in attached:
+        attached["optimizer"] = optimizer_type_to_emb_opt_type(classes[0])
+    if "lr" in attached:
+        attached["learning_rate"] = attached.pop("lr")
+    options = (getattr(sharder, "fused_params", None) or {}) | attached
+    left_out = (*_READ_BY_TORCHREC, "stats_reporter_config")
+    return convert_to_fbgemm_types(
+        {name: value for name, value in options.items() if name not in left_out and name[0] != "_"}
+    )
+
+
+def try_kernel(options: dict[str, Any], device: torch.device) -> None:
+    """Build a one-row table, so that FBGEMM raises if it refuses the options."""
+    on_cuda = (EmbeddingLocation.DEVICE, ComputeDevice.CUDA)
+    place = on_cuda if device.type == "cuda" else (EmbeddingLocation.HOST, ComputeDevice.CPU)
+    SplitTableBatchedEmbeddingBagsCodegen([(1, 4, *place)], device=device, **options)
 
 
 def world_timeout(device: torch.device) -> timedelta | None:

@@ -137,7 +137,8 @@ def reduce_pieces(
     for (device, _), alike in by_kind.items():
         nccl = _adapter.uses_nccl(group, device)
         large = min(scratch_bytes, _NCCL_IN_PLACE_BYTES) if nccl else scratch_bytes
-        in_place, to_pack = [], []
+        in_place: list[Tensor] = []
+        to_pack: list[Piece] = []
         for piece in alike:
             if piece.is_contiguous and piece.nbytes >= large:
                 in_place.append(piece.tensor)

@@ -5,7 +5,8 @@ Format 1 is a checkpoint of this dictionary:
     model            model.state_dict()
     fused_optimizer  model.fused_optimizer.state_dict()
     optimizer        {parameter name: {state name: value}}, for the dense optimizer
-    recsys_sharding  {"format": 1, "steps": {table: the fused optimizer's step count}}
+    recsys_sharding  {"format": 1, "steps": {table: the fused optimizer's step count},
+                      "optimizer": the dense optimizer's class names, or ""}
 """
 
 import os
@@ -66,7 +67,7 @@ def save_checkpoint(
         "model": weights,
         "fused_optimizer": model.fused_optimizer.state_dict(),
         "optimizer": dense,
-        _HEADER: {"format": _FORMAT, "steps": steps},
+        _HEADER: {"format": _FORMAT, "steps": steps, "optimizer": _kind(model, optimizer)},
     }
     dcp.save(state, checkpoint_id=path)
 
@@ -111,7 +112,15 @@ def load_checkpoint(
             state["fused_optimizer"] = model.fused_optimizer.state_dict()
             _check_fused_state(model.fused_optimizer, metadata)
             state["optimizer"] = _dense_template(model, optimizer, metadata)
-    dcp.load(state, checkpoint_id=path)
+            if (kind := _kind(model, optimizer)) not in ("", header.get("optimizer", "")):
+                raise ValueError(
+                    f"the checkpoint was saved with {header.get('optimizer') or 'no optimizer'}, "
+                    f"so it has no state for {kind}; leave out optimizer= to start that afresh"
+                )
+    # Flattening drops the tables that this rank holds no shard of, and the planner then takes the
+    # checkpoint for one of torch 2.3, whose keys differ.
+    planner = dcp.DefaultLoadPlanner(flatten_sharded_tensors=False)
+    dcp.load(state, checkpoint_id=path, planner=planner)
     model.load_state_dict(state["model"])
     if weights_only:
         return
@@ -213,6 +222,11 @@ def _dense_parameters(model: Any, optimizer: Any) -> Iterator[tuple[str, Tensor,
                     yield names[id(parameter)], parameter, owner
 
 
+def _kind(model: Any, optimizer: Any) -> str:
+    kinds = {type(owner).__name__ for _, _, owner in _dense_parameters(model, optimizer)}
+    return " and ".join(sorted(kinds))
+
+
 def _refuse_state_of_shards(model: Any, dense: dict[str, Any]) -> None:
     for name in _adapter.sharded_parameter_names(model) & dense.keys():
         raise ValueError(
@@ -242,6 +256,7 @@ def _dense_template(model: Any, optimizer: Any, metadata: Metadata) -> dict[str,
 def _install_dense_state(model: Any, optimizer: Any, loaded: dict[str, Any]) -> None:
     for name, parameter, owner in _dense_parameters(model, optimizer):
         if name not in loaded:
+            owner.state.pop(parameter, None)  # it had not been trained when it was saved
             continue
         # torch.optim keeps step counts on the CPU unless its update runs wholly on the device.
         on_device = any(g.get("capturable") or g.get("fused") for g in owner.param_groups)

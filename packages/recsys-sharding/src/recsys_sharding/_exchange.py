@@ -15,6 +15,7 @@ from torch import Tensor
 from recsys_sharding import _adapter
 from recsys_sharding._adapter import AllReduceHook, Kernel
 from recsys_sharding._all_reduce import SCRATCH_BYTES, Piece, reduce_pieces
+from recsys_sharding._spot_check import SpotCheck
 from recsys_sharding._touched_rows import TouchedRows
 
 # A chosen row is copied out and back as well as sent, so it costs about two rows sent in place.
@@ -67,6 +68,8 @@ class RowExchange:
         self._sizes = [end - start for start, end in itertools.pairwise(self._bounds)]
         self._bounds_on_device = torch.tensor(self._bounds, device=device)
         self._row_dtype = torch.int32 if self._bounds[-1] < 2**31 else torch.int64
+        # Fully sharded tables change in every row at every step, and are averaged whole as they do.
+        self._checks_spots = touched_rows and not any(k.is_fully_sharded for k in kernels)
         self._find_runs()
 
     def sync(self, with_state: bool, hook: AllReduceHook | None) -> SyncStats:
@@ -76,11 +79,19 @@ class RowExchange:
             self._find_runs()
             self.touched.follow_new_buffers()
         try:
-            return self._average(*self.touched.take(), with_state, hook)
+            stats = self._average(*self.touched.take(), with_state, hook)
         except BaseException:
             self.touched.mark_whole()  # the record of changed rows is spent
             self.touched.trained = True
             raise
+        if self._spots:
+            self._spots.remember()
+        return stats
+
+    def assume_replicas_equal(self) -> None:
+        self.touched.forget()
+        if self._spots:
+            self._spots.remember()
 
     def copy_first_replica(self) -> None:
         """Give every replica the weights of the first. Optimizer state starts equal."""
@@ -89,6 +100,7 @@ class RowExchange:
         for run in self._runs:
             if not run.is_state and run.tensor.numel():
                 dist.broadcast(run.tensor, group=self._group, group_src=0)
+        self.assume_replicas_equal()
 
     def mark_differences(self) -> None:
         """Count each table that differs from the first replica's as changed."""
@@ -111,9 +123,12 @@ class RowExchange:
         mine = torch.searchsorted(rows, self._bounds_on_device).diff()
         if whole:
             mine[sorted(whole)] = -1
-        gathered = self._gather(mine)
-        counts = gathered.cpu()
-        nbytes = counts.nbytes
+        if self._spots:
+            mine.masked_fill_(self._spots.overwritten(rows), -1)
+        gathered = self._gather(torch.nn.functional.pad(mine, (0, 1), value=with_state)).cpu()
+        counts, nbytes = gathered[:, :-1], gathered.nbytes
+        if len(set(gathered[:, -1].tolist())) > 1:
+            raise ValueError("the replicas disagree on include_optimizer_state")
 
         dense = self._choose_dense(counts)
         counts[:, sorted(dense)] = 0
@@ -201,10 +216,12 @@ class RowExchange:
                     # Writes through .data are hidden from autograd, as the kernels' own are.
                     latest[slot] = _Run(view.data, range(table, table + 1), is_state=slot > 0)
                     self._runs.append(latest[slot])
+        weights = [(run.tensor, run.tables) for run in self._runs if not run.is_state]
+        self._spots = SpotCheck(weights, self._bounds, self._device) if self._checks_spots else None
 
 
 def _follows(earlier: Tensor, later: Tensor) -> bool:
-    return (
+    return bool(
         _adapter.storage_id(earlier) == _adapter.storage_id(later)
         and earlier.shape[1:] == later.shape[1:]
         and earlier.storage_offset() + earlier.numel() == later.storage_offset()

@@ -58,7 +58,7 @@ class Layout:
 
         replica_group = own_group(self.ranks.T, "replicas")
         alone = self.replicas == 1
-        sharding_group = dist.group.WORLD if alone else own_group(self.ranks, "sharding")
+        sharding_group: Any = dist.group.WORLD if alone else own_group(self.ranks, "sharding")
         return DeviceMesh.from_group(
             [replica_group, sharding_group],
             device.type,

@@ -1,6 +1,5 @@
 """`ModelParallel2D`: tables sharded inside groups of ranks, and the groups kept as replicas."""
 
-import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -90,25 +89,24 @@ class ModelParallel2D(DistributedModelParallel):
             plan = _agreement.from_first_rank(
                 lambda: _plan.make_plan(module, sharders, device, layout, fully_sharded)
             )
+        with _agreement.failing_together():
+            _plan.check_kernels(plan, module, sharders, device)
 
         mesh = layout.make_mesh(device)
         hosts = _plan.node_group_size(plan, sharding_group_size)
         env = _adapter.make_environment(mesh, hosts, layout.inter_host)
         group_ranks = dist.get_process_group_ranks(mesh.get_group("shard"))
         placed = _plan.place_plan(plan, group_ranks, _agreement.gather(str(device)))
-        # FBGEMM refuses a bad table or optimizer only on the ranks that hold it.
-        local = _plan.shards_without_collectives(plan)
-        with _agreement.failing_together() if local else contextlib.nullcontext():
-            super().__init__(
-                module,
-                env=env,
-                device=device,
-                plan=placed,
-                sharders=sharders,
-                init_data_parallel=False,
-                init_parameters=init_parameters,
-                data_parallel_wrapper=data_parallel_wrapper,
-            )
+        super().__init__(
+            module,
+            env=env,
+            device=device,
+            plan=placed,
+            sharders=sharders,
+            init_data_parallel=False,
+            init_parameters=init_parameters,
+            data_parallel_wrapper=data_parallel_wrapper,
+        )
         with _agreement.failing_together():
             kernels = replicated_kernels(self)
             self._shares = [_shard_fully(kernel) for kernel in kernels if fully_sharded]
@@ -189,7 +187,7 @@ class ModelParallel2D(DistributedModelParallel):
 
     def _assume_replicas_equal(self) -> None:
         for exchange in self._syncer.exchanges:
-            exchange.touched.forget()
+            exchange.assume_replicas_equal()
 
 
 class _SyncingOptimizer(CombinedOptimizer):

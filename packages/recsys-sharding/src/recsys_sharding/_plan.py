@@ -149,10 +149,29 @@ def node_group_size(plan: Any, group_size: int) -> int:
     return sizes.pop() if sizes else group_size
 
 
-def shards_without_collectives(plan: Any) -> bool:
-    """Whether TorchRec can build every planned table without the other ranks."""
-    collective_types = ("data_parallel", *_PER_HOST_TYPES)
-    return all(table.sharding_type not in collective_types for _, _, table in _tables(plan))
+def check_kernels(plan: Any, module: nn.Module, sharders: list, device: torch.device) -> None:
+    """Raise what FBGEMM would raise only on the ranks that hold a table, with the rest waiting."""
+    accepted: list[dict[str, Any]] = []
+    for path, child, sharder in shardable_modules(module, sharders):
+        for name, weight in sharder.shardable_parameters(child).items():
+            table = plan.plan[path][name] if path in plan.plan else None
+            if table is None or not table.compute_kernel.startswith("fused"):
+                continue
+            for shard in _shards(table):
+                if shard.shard_sizes[1] % 4:
+                    raise ValueError(
+                        f"table {name!r} has a shard {shard.shard_sizes[1]} wide; FBGEMM needs a "
+                        "multiple of 4"
+                    )
+            if (options := _adapter.kernel_options(sharder, weight)) in accepted:
+                continue
+            try:
+                _adapter.try_kernel(options, device)
+            except (AssertionError, TypeError, ValueError) as error:
+                raise ValueError(
+                    f"FBGEMM refuses the fused parameters of table {name!r}: {error}"
+                ) from error
+            accepted.append(options)
 
 
 def place_plan(plan: Any, group_ranks: list[int], devices: list[str]) -> Any:

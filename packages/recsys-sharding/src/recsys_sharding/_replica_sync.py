@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import torch
+from torchrec.distributed.model_parallel import DMPCollection
 
 from recsys_sharding import _adapter, _agreement
 from recsys_sharding._adapter import AllReduceHook, Kernel
@@ -91,7 +92,7 @@ class ReplicaSync:
 
     def __init__(
         self,
-        model: torch.nn.Module,
+        model: DMPCollection,
         *,
         sync_every: int = 1,
         touched_rows: bool = True,
@@ -108,7 +109,7 @@ class ReplicaSync:
             settings = sync_settings(sync_every, touched_rows, all_reduce_hook)
             kernels = replicated_kernels(model)
         _agreement.require_same(settings, env.process_group)
-        self._model: Any = model
+        self._model = model
         self._hook = all_reduce_hook
         for kernel in kernels:
             kernel.expose_tables()

@@ -65,7 +65,8 @@ class TouchedRows:
         sizes = [table[0].shape[0] for kernel in kernels for table in kernel.tensors()]
         self.bounds = list(itertools.accumulate(sizes, initial=0))
         self.trained = False
-        self._record_ids = record_ids
+        self._record_ids = record_ids = record_ids and self.bounds[-1] > 0
+        self._in_a_graph = False
         self._mask = torch.zeros(self.bounds[-1] * record_ids, dtype=torch.bool, device=device)
         self._mask_in_use = False
         self._whole_tables: set[int] = set()
@@ -99,7 +100,7 @@ class TouchedRows:
             self._move_log_to_mask()
             rows = self._mask.nonzero().squeeze(1)
         else:
-            logged = [_rows(watch) for watch in self._watches if watch.log]
+            logged = [self._rows(watch, watch.log) for watch in self._watches if watch.log]
             rows = torch.cat(logged or [self._mask.new_empty(0, dtype=torch.int64)]).unique()
         whole_tables = self._whole_tables
         self.forget()
@@ -114,7 +115,7 @@ class TouchedRows:
             watch.accept_writes()
         self._whole_tables = set()
         self._logged_ids = self._logged_lookups = 0
-        self._mask_in_use = self.trained = False
+        self._mask_in_use = self.trained = self._in_a_graph
 
     def distinct(self, rows: Tensor) -> Tensor:
         """The distinct `rows`, ascending. It borrows the mask, so call it right after `take`."""
@@ -138,6 +139,10 @@ class TouchedRows:
 
     def _before_update(self, watch: _Watch, inputs: list[Any] | None, _gradients: Any) -> None:
         self.trained = True
+        capturing = self._mask.is_cuda and torch.cuda.is_current_stream_capturing()
+        if capturing:
+            # A replay runs no Python, so from now on any moment may follow an update.
+            self._in_a_graph = self._mask_in_use = True
         if inputs is None:
             return
         if watch.was_written():
@@ -151,6 +156,9 @@ class TouchedRows:
             starts = offsets[: -1 : (offsets.numel() - 1) // len(watch.features)].clone()
         else:
             starts = offsets[list(itertools.accumulate(map(sum, batch_sizes[:-1]), initial=0))]
+        if capturing:
+            self._mask.index_fill_(0, self._rows(watch, [_Lookup(ids, starts)]), True)
+            return
         self._logged_ids += ids.numel()
         self._logged_lookups += 1
         full = self._logged_ids >= _LOG_IDS or self._logged_lookups >= _LOG_LOOKUPS
@@ -167,26 +175,29 @@ class TouchedRows:
                 for lookup in watch.log:
                     _mark_by_feature(self._mask, watch.features, lookup)
             elif watch.log:
-                self._mask.index_fill_(0, _rows(watch), True)
+                self._mask.index_fill_(0, self._rows(watch, watch.log), True)
             watch.log.clear()
         self._logged_ids = self._logged_lookups = 0
+
+    def _rows(self, watch: _Watch, lookups: list[_Lookup]) -> Tensor:
+        return _rows(watch, lookups).clamp_(0, self.bounds[-1] - 1)
 
 
 def _trained_rows(ids: Tensor, sizes: Any, first_rows: Any) -> Tensor:
     """Out-of-range ids train a table's row 0, except that FBGEMM lets -1 reach the row before."""
-    return torch.where((ids < sizes) & (ids >= -1), ids, 0).add_(first_rows).clamp_(min=0)
+    return torch.where((ids < sizes) & (ids >= -1), ids, 0).add_(first_rows)
 
 
-def _rows(watch: _Watch) -> Tensor:
-    """The row of every id in a kernel's log, without waiting for the device."""
-    ids, starts = watch.log[0].ids, watch.log[0].feature_starts
+def _rows(watch: _Watch, lookups: list[_Lookup]) -> Tensor:
+    """The row of every id in a kernel's lookups, without waiting for the device."""
+    ids, starts = lookups[0].ids, lookups[0].feature_starts
     sizes, first_rows = watch.sizes, watch.first_rows
-    if len(watch.log) > 1:
-        ids = torch.cat([lookup.ids for lookup in watch.log])
-        positions = itertools.accumulate((lookup.ids.numel() for lookup in watch.log), initial=0)
+    if len(lookups) > 1:
+        ids = torch.cat([lookup.ids for lookup in lookups])
+        positions = itertools.accumulate((lookup.ids.numel() for lookup in lookups), initial=0)
         shifts = torch.tensor(list(positions)[:-1]).to(ids.device, non_blocking=True)
-        starts = torch.stack([lookup.feature_starts for lookup in watch.log]) + shifts[:, None]
-        sizes, first_rows = sizes.repeat(len(watch.log)), first_rows.repeat(len(watch.log))
+        starts = torch.stack([lookup.feature_starts for lookup in lookups]) + shifts[:, None]
+        sizes, first_rows = sizes.repeat(len(lookups)), first_rows.repeat(len(lookups))
     if len(watch.tables) == 1:
         start, end = watch.features[0]
         return _trained_rows(ids.long(), end - start, start)
@@ -206,4 +217,5 @@ def _mark_by_feature(mask: Tensor, features: list[tuple[int, int]], lookup: _Loo
         if lowest >= 0 and highest < end - start:
             mask[start:end].index_fill_(0, ids, True)
         else:
-            mask.index_fill_(0, _trained_rows(ids, end - start, start), True)
+            rows = _trained_rows(ids, end - start, start)
+            mask.index_fill_(0, rows.clamp_(0, len(mask) - 1), True)

@@ -1,0 +1,43 @@
+"""Notice tables that were overwritten behind torch's back, as through `weight.data`."""
+
+import torch
+from torch import Tensor
+
+_SPOTS = 8
+
+
+class SpotCheck:
+    """Remembers one value in a few rows of each table, and finds changes that no id explains."""
+
+    def __init__(
+        self, runs: list[tuple[Tensor, range]], bounds: list[int], device: torch.device
+    ) -> None:
+        """`runs` holds the weights of every table in order, as (tensor, its tables)."""
+        self._columns = []
+        numbered = []
+        for tensor, tables in runs:
+            start = bounds[tables.start]
+            rows = [
+                bounds[table] + (bounds[table + 1] - bounds[table]) * spot // _SPOTS
+                for table in tables
+                for spot in range(_SPOTS)
+            ]
+            numbered += rows
+            # Row-wise sharding can leave a shard with no rows.
+            column = tensor[:, 0] if len(tensor) else tensor.new_zeros(1)
+            within = (torch.tensor(rows, device=device) - start).clamp_(max=len(column) - 1)
+            self._columns.append((column, within))
+        self._rows = torch.tensor(numbered, device=device)
+        self.remember()
+
+    def remember(self) -> None:
+        self._values = self._read()
+
+    def overwritten(self, touched_rows: Tensor) -> Tensor:
+        """For each table, whether it changed outside the ascending `touched_rows`."""
+        before = torch.searchsorted(touched_rows, self._rows)
+        untouched = before == torch.searchsorted(touched_rows, self._rows, right=True)
+        return ((self._read() != self._values) & untouched).view(-1, _SPOTS).any(1)
+
+    def _read(self) -> Tensor:
+        return torch.cat([column[rows] for column, rows in self._columns])
