@@ -125,10 +125,12 @@ def make_plan(module, ranks, device, **overrides):
         **overrides,
     }
     tables = {"bags": places, "sequence": {"s": sharding_plan.row_wise(**fused)}}
+    # Ranks may outnumber the GPUs, and the plan puts rank r on GPU r % local_size.
+    local_size = torch.cuda.device_count() if device.type == "cuda" else ranks
     return ShardingPlan(
         {
             name: sharding_plan.construct_module_sharding_plan(
-                getattr(module, name), tables[name], sharder, ranks, ranks, device.type
+                getattr(module, name), tables[name], sharder, local_size, ranks, device.type
             )
             for name, sharder in zip(tables, make_sharders(), strict=True)
             if hasattr(module, name)

@@ -128,6 +128,9 @@ class DenseGraph:
         _check_output(self._output)
         self._output = _batch.map_tensors(self._output, torch.Tensor.detach)
         self._grad_addresses = {grad.data_ptr() for grad in self._grads}
+        # The embeddings' gradients are spent within their step, so other graphs may reuse the room.
+        trained = len(self._trained_lookups)
+        self._grads[:trained] = map(_adapter.unowned_alias, self._grads[:trained])
 
     def _open_inlet(
         self, name: str, spec: PooledSpec, anchor: torch.Tensor, grad: list[Any]
@@ -152,7 +155,7 @@ class DenseGraph:
         ):
             grads = torch.autograd.grad(loss, leaves, allow_unused=True)
         self._trained_lookups = [name for name, grad in inlet_grads.items() if grad]
-        found = [inlet_grads[name].pop() for name in self._trained_lookups]
+        found = [inlet_grads[name].pop().contiguous() for name in self._trained_lookups]
         for parameter, grad in zip(aliases, grads, strict=False):
             if grad is not None:
                 self._parameters.append(parameter)
@@ -166,17 +169,20 @@ class DenseGraph:
             self._grads.append(grad.clone() if storage in storages else grad)
             storages.add(storage)
 
-    def replay(self, prefetch: Prefetch) -> tuple[torch.Tensor | None, Any]:
+    def move_gradients_out(self) -> None:
+        """Copy any gradient that was not cleared, since the next replay of any graph spoils it."""
         for parameter in self._parameters:
-            # A gradient that was not cleared is being accumulated: move it out of the way.
             if parameter.grad is not None and parameter.grad.data_ptr() in self._grad_addresses:
                 parameter.grad = parameter.grad.clone()
+
+    def replay(self, prefetch: Prefetch) -> tuple[torch.Tensor | None, Any]:
+        inputs = _fixed_tensors(prefetch.nodes)
         pending = {}
         for call in prefetch.calls:
             args, kwargs = call.resolve(prefetch.nodes)
             pending[call.name] = call.module(*args, **kwargs)
         with torch.no_grad():
-            for path, tensor in _fixed_tensors(prefetch.nodes).items():
+            for path, tensor in inputs.items():
                 self._inputs[path].copy_(tensor)
         pooled = {name: self._fill_inlet(name, pending.pop(name)) for name in self._inlets}
         self._graph.replay()

@@ -69,8 +69,15 @@ class DenseGraphs:
         self._stream: torch.cuda.Stream | None = None
         self._pool: Any = None
         self._warned: set[str] = set()
+        self._last_replayed: DenseGraph | None = None
+
+    def _vacate_pool(self) -> None:
+        if self._last_replayed is not None:
+            self._last_replayed.move_gradients_out()
+            self._last_replayed = None
 
     def clear(self) -> None:
+        self._vacate_pool()
         self._modes = {True: _Mode(), False: _Mode()}
 
     def forward(
@@ -97,6 +104,8 @@ class DenseGraphs:
         # A replay orders DDP's and the embeddings' collectives differently, so all replay or none.
         if agreement.everyone(graph is not None):
             assert graph is not None
+            self._vacate_pool()
+            self._last_replayed = graph
             self.replays += 1
             with _adapter.overriding("forward", [(self._root, lambda _: graph.replay(prefetch))]):
                 return self._model(staged.batch)
@@ -159,6 +168,7 @@ class DenseGraphs:
         change = mode.snapshot and mode.snapshot.what_changed()
         if mode.snapshot is None or change:
             mode.changes = mode.changes + 1 if change and mode.quiet_steps < _FEW_STEPS else 0
+            self._vacate_pool()
             mode.shapes, mode.quiet_steps, mode.snapshot = {}, 0, None
             if mode.changes >= _MOST_CHANGES:
                 mode.obstacle = f"{change} keeps changing, and a replay runs no Python"
