@@ -93,6 +93,8 @@ FAULTS = {
     "same name twice": (CLEAN.replace("views", "price"), "line 1: 2 columns are named 'price'"),
     "rounded id": (with_cell(5, 3, "1.23457E+15"), "line 5: column 'user_id': .* lost digits"),
     "totals": (CLEAN + "Total,1,1,,,\n", "line 302: .*'Total'"),
+    "too wide": ("1," * 20_000 + "\n", "line 1: 20,001 columns are more than the limit"),
+    "too many ids": (as_text([["1", *"a" * 600], ["0", *"b" * 600]]), "600 columns of ids"),
     "cut Parquet": (b"PAR1\x15" + bytes(99), "row 1: the Parquet file is truncated"),
 }
 
@@ -198,6 +200,9 @@ def test_a_folder_is_read_in_natural_order(clean, tmp_path, capsys):
     write(folder / "notes.pdf", "")
     assert read(folder)[1] == clean
     assert "notes.pdf" in capsys.readouterr().err
+    (folder / "again").symlink_to(folder)
+    with pytest.raises(UserError, match="are the same folder"):
+        read(folder)
 
 
 def test_a_later_file_must_have_the_columns(tmp_path):

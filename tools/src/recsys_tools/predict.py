@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
@@ -35,20 +36,21 @@ def command(
     encoding: Encoding = None,
 ) -> None:
     """Write each row's probability of a positive label: one a line, in the rows' order."""
-    from recsys_tools.data.chunk import TextOptions
     from recsys_tools.data.reader import list_files, read_files
     from recsys_tools.data.spool import write_spool
     from recsys_tools.train.launch import start_torch
     from recsys_tools.train.run_folder import RunFolder
 
     with one_line_errors():
-        options = TextOptions(**text_options(header, delimiter, decimal, encoding))
+        given = text_options(header, delimiter, decimal, encoding)
         run = RunFolder(folder)
         recipe, checkpoint = run.read_recipe(), run.latest_checkpoint(say)
         if checkpoint is None:
             raise UserError(f"{folder} has no checkpoint yet; continue its run with --resume")
         if checkpoint.step < checkpoint.steps:
             say(f"The run is unfinished: using step {checkpoint.step:,} of {checkpoint.steps:,}")
+        given = {name: value for name, value in given.items() if value is not None}
+        options = replace(recipe.settings.text_options, **given)
         files = list_files(files, say)
         if output and output.is_file() and any(map(output.samefile, files)):
             raise UserError(f"{output} is an input too; give --output another file")

@@ -31,7 +31,7 @@ class RankFailure(RuntimeError):
 
     def __init__(self, message: str, user_error: str | None = None) -> None:
         super().__init__(message)
-        self.user_error = user_error  # The message alone, if the rank raised a `UserError`.
+        self.user_error = user_error  # One line for the user, unless the fault is a bug.
 
 
 def run_ranks(
@@ -104,7 +104,8 @@ def _collect(pipes: list[Connection], timeout: float | None) -> list[Any]:
             try:
                 succeeded, results[rank] = pickle.loads(pipes[rank].recv_bytes())
             except EOFError:
-                raise RankFailure(f"rank {rank} died without a result") from None
+                died = f"rank {rank} died without a result"
+                raise RankFailure(died, f"{died}; it may have run out of memory") from None
             if not succeeded:
                 trace, user_error = results[rank]
                 raise RankFailure(f"rank {rank} failed:\n{trace}", user_error)

@@ -28,6 +28,8 @@ from recsys_tools.errors import UserError, quoted
 DENSE, CATEGORICAL, MULTI_HOT, IGNORE = "dense", "categorical", "multi-hot", "ignore"
 _ROW_ID = "row id"
 _SAMPLE_ROWS, _SAMPLE_BYTES = 50_000, 128 << 20
+# DLRM multiplies every pair of tables, so a step's memory grows with the square of their number.
+_MAX_TABLES = 512
 
 _ID_NAME = re.compile(
     r"(?<!pa)(?<!^b)(?<!val)(?<!gr)id[0-9]*$|^id(?!le)|(idx|index|key|code|hash|zip|sku|type)$"
@@ -87,6 +89,11 @@ def guess_schema(
         raise UserError(
             f"{first.source}: no column is left to learn from ({reasons or 'only a label'}); "
             "name some with --dense or --categorical"
+        )
+    if (tables := len(by_role[CATEGORICAL] + by_role[MULTI_HOT])) > _MAX_TABLES:
+        raise UserError(
+            f"{first.source}: {tables:,} columns of ids are more than the limit of {_MAX_TABLES}; "
+            "name some in --ignore or --dense"
         )
     separators = [_chosen_separator(name, sample) for name in by_role[MULTI_HOT]]
     dense, categorical, multi_hot = by_role.values()

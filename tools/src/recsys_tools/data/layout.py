@@ -15,6 +15,7 @@ from recsys_tools.errors import UserError, quoted
 
 # In order of preference: a comma is often a decimal mark and a bar often joins a list.
 DELIMITERS = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}
+MAX_COLUMNS = 10_000
 _LINES_EXAMINED = 200
 
 
@@ -56,6 +57,11 @@ def find_layout(
         raise UserError(
             f"{name}: line {records[0].first_line}: found no tab, semicolon, comma or bar between "
             f"columns in {quoted(records[0].cells[0])}; name the separator with --delimiter"
+        )
+    if width > MAX_COLUMNS:
+        raise UserError(
+            f"{name}: line {records[0].first_line}: {width:,} columns are more than the limit of "
+            f"{MAX_COLUMNS:,}"
         )
     header = None
     if options.header is not False:

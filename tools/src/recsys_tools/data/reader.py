@@ -73,7 +73,10 @@ def _folder_files(folder: str, note: Note) -> list[str]:
 
     files: list[str] = []
     others: list[str] = []
+    visited: dict[str, str] = {}
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if (first := visited.setdefault(os.path.realpath(parent), parent)) != parent:
+            raise UserError(f"{parent} and {first} are the same folder; name the files to read")
         # Spark and Hadoop keep their markers and checksums under these prefixes.
         folders[:] = [name for name in folders if not name.startswith((".", "_"))]
         for name in (name for name in names if not name.startswith((".", "_"))):

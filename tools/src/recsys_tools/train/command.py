@@ -86,7 +86,7 @@ def command(
         _option("Training", "Rows a step, over all ranks.", default="32 to 4096", min=1, max=2**22),
     ] = None,
     learning_rate: Annotated[
-        float | None, _option("Training", "Of Adam, for the dense layers.", default="0.003")
+        float | None, _option("Training", "Adam's first, for the layers.", default="0.003")
     ] = None,
     embedding_learning_rate: Annotated[
         float | None, _option("Training", "Of row-wise Adagrad, for the tables.", default="0.1")

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -74,7 +75,15 @@ def _train(job: Job, execution: Execution) -> Result:
 
     from recsys_tools.train.trainer import train
 
-    result = train(job, execution)
+    try:
+        result = train(job, execution)
+    except RuntimeError as error:
+        if not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        raise UserError(
+            f"the {execution.device} device is out of memory; lower --batch-size, --table-rows or "
+            "--embedding-dim, or spread the tables over more ranks"
+        ) from None
     if job.folder and dist.get_rank() == 0:
         job.folder.write("results.json", result)
     return result

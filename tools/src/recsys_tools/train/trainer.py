@@ -59,7 +59,7 @@ def train(job: Job, execution: Execution) -> dict[str, Any]:
         decay_learning_rate(first_step)
 
     pipeline = TrainPipeline(model, optimizer, device, cuda_graphs=on_gpu)
-    batcher = Batcher(job.recipe, settings.batch_size, ranks)
+    batcher = Batcher(job.recipe, min(settings.batch_size, job.recipe.rows), ranks)
     save_every = execution.checkpoint_every or -(-steps // 5)
     shares = job.train.shares(settings.batch_size, rank, ranks, settings.epochs, first_step)
     with tracker, DataLoadingThread(device, map(batcher, shares)) as batches:
