@@ -151,7 +151,7 @@ class BinnedAUC(Metric):
         _edges(self.num_bins, device)  # copied now, so that no update waits for it
         return super()._apply(lambda tensor: tensor.to(device), *args, **kwargs)
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
     ) -> None:
         if local_metadata.get("version", self._version) > self._version:

@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
 
 from recsys_metrics import _torchmetrics
-from recsys_metrics._entries import Entry, entry_of, overridden
+from recsys_metrics._entries import Entry, detached, entry_of, overridden
 from recsys_metrics._layout import MetricMismatchError
 from recsys_metrics._sync import Sync
 
@@ -53,7 +52,7 @@ def compute_all(
     """
     entries = _entries(metrics)
     if local:
-        return {name: detached(entry.compute_local()) for name, entry in entries.items()}
+        return {name: entry.compute_local() for name, entry in entries.items()}
     values = Evaluation(list(entries.values()), process_group, listen=True).values()
     return dict(zip(entries, values, strict=True))
 
@@ -118,7 +117,7 @@ class Evaluation:
                 for label, metric in entry.members.items()
             ]
             with overridden([*synced, *overrides]):
-                self._ready[entry] = entry.module.compute()
+                self._ready[entry] = entry.compute()
         return [self._ready[entry] for entry in self._entries]
 
 
@@ -127,18 +126,7 @@ def _compute_unpacked(entry: Entry, group: dist.ProcessGroup | None) -> Any:
     with overridden(
         (metric, {"process_group": metric.process_group or group}) for metric in members
     ):
-        value = detached(entry.module.compute())
+        value = detached(entry.compute())
     for metric in members:
         _torchmetrics.forget_value(metric)
-    return value
-
-
-def detached(value: Any) -> Any:
-    """A metric may return its own state, which the next update would change under the caller."""
-    if isinstance(value, Tensor):
-        return value.clone()
-    if type(value) is dict:
-        return {key: detached(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(detached(item) for item in value)
     return value

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from recsys_metrics import _torchmetrics
@@ -23,14 +23,20 @@ class Entry:
         self.members = members
         self.packable = packable
 
+    def flush(self) -> None:
+        """Apply any updates that are being held back."""
+
     def prepare(self) -> Overrides:
-        """Bring the states up to date. The result applies, last, while the value is computed."""
+        """Get the states ready to send. The result applies, last, while the value is computed."""
         return []
+
+    def compute(self) -> Any:
+        return self.module.compute()
 
     def compute_local(self) -> Any:
         members = self.members.values()
         with overridden((metric, _torchmetrics.unsynced_compute(metric)) for metric in members):
-            return self.module.compute()
+            return detached(self.module.compute())
 
 
 def entry_of(name: object, module: nn.Module) -> Entry:
@@ -41,7 +47,7 @@ def entry_of(name: object, module: nn.Module) -> Entry:
         from recsys_metrics import _torchrec
 
         if isinstance(module, _torchrec.RecMetric):
-            return _torchrec.RecEntry(module, str(name))
+            return _torchrec.entry_to_compute(module, str(name))
     raise TypeError(
         f"{name!r} is a {type(module).__name__}, not a torchmetrics Metric or MetricCollection "
         "or a TorchRec RecMetric"
@@ -65,3 +71,14 @@ def overridden(overrides: Iterable[tuple[object, dict[str, Any]]]) -> Iterator[N
                     del attributes[name]
                 else:
                     attributes[name] = value
+
+
+def detached(value: Any) -> Any:
+    """A metric may return its own state, which the next update would change under the caller."""
+    if isinstance(value, Tensor):
+        return value.clone()
+    if type(value) is dict:
+        return {key: detached(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(detached(item) for item in value)
+    return value

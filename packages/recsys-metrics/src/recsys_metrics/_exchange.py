@@ -188,7 +188,8 @@ class Exchange:
             _layout.differences(self._layout, plan.layout, now, "in the agreed layout")
             for plan in reversed(self._known_plans.values())
         ]
-        return "; ".join(min(changes, key=len, default=[]))
+        fewest: list[str] = min(changes, key=len, default=[])
+        return "; ".join(fewest)
 
     def _explain(self, headers: list[_Header]) -> MetricMismatchError:
         """Word a disagreement from the opening alone, for want of another collective."""

@@ -98,8 +98,37 @@ def _is_state(value: Any) -> bool:
     return isinstance(value, Tensor)
 
 
+def side_by_side(metrics: list[Any]) -> Any:
+    """A copy of the first metric, in which each state has one element from every metric.
+
+    None unless all of them are packable, in one group, and have states of shape (1,).
+    """
+    first = metrics[0]
+    if not all(
+        is_packable(metric)
+        and not metric._is_synced
+        and metric.process_group is first.process_group
+        for metric in metrics
+    ):
+        return None
+    states = {}
+    for name in first._defaults:
+        column = [vars(metric)[name] for metric in metrics]
+        dtype, device = column[0].dtype, column[0].device
+        if any(s.shape != (1,) or s.dtype != dtype or s.device != device for s in column):
+            return None
+        states[name] = torch.cat(column)
+    joined = object.__new__(type(first))
+    vars(joined).update(vars(first), **states, _defaults=states, _update_count=1)
+    return joined
+
+
+def is_synced(metric: Metric) -> bool:
+    return metric._is_synced
+
+
 def require_unsynced(metric: Metric, label: str) -> None:
-    if metric._is_synced:
+    if is_synced(metric):
         raise TorchMetricsUserError(f"{label!r} has already been synced: call unsync() first")
 
 
@@ -162,6 +191,15 @@ def unsynced_compute(metric: Metric) -> dict[str, Any]:
 def forget_value(metric: Metric) -> None:
     """A cached value makes `compute` skip its collectives, which the other ranks then wait for."""
     vars(metric)["_computed"] = None
+
+
+def count_updates(metric: Metric, count: int) -> None:
+    """Note updates that were added to the states from outside."""
+    vars(metric).update(_update_count=metric._update_count + count, _computed=None)
+
+
+def state_devices(metric: Metric) -> set[torch.device]:
+    return {getattr(metric, name).device for name in metric._defaults}
 
 
 def enter_synced(metric: Metric, states: dict[str, Any]) -> None:

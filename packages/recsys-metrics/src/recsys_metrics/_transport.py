@@ -1,6 +1,7 @@
 """Bytes to and from a device, and across the ranks of a group."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -43,7 +44,7 @@ def start_gather(message: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, lis
         return message[None], []
     rows = message.new_empty(group.size(), len(message))
     # Newer torch deprecates the older name.
-    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     return rows, [gather(rows.view(-1), message, group=group, async_op=True)]
 
 

@@ -1,0 +1,174 @@
+"""`PackedMetricModule`: TorchRec's metric module with one exchange and cheap updates."""
+
+import math
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.profiler import record_function
+from torchmetrics import MaxMetric, Metric
+from torchrec.metrics.metric_module import RecMetricModule
+from torchrec.metrics.metrics_config import RecTaskInfo
+from torchrec.metrics.metrics_namespace import compose_customized_metric_key
+from torchrec.metrics.rec_metric import RecMetricList
+
+from recsys_metrics import _torchmetrics, _torchrec
+from recsys_metrics._compute import Evaluation, PendingMetrics, compute_all
+from recsys_metrics._deferred import Updater
+from recsys_metrics._entries import Entry, detached, overridden
+from recsys_metrics._sync import Sync
+from recsys_metrics._task_metric import TaskMetric
+
+
+class PackedMetricModule(RecMetricModule):
+    """A `RecMetricModule` with the same keys, values and state dict, and far fewer collectives.
+
+    Pass it as `generate_metric_module(metric_class=PackedMetricModule, ...)`. Every rank of the
+    metrics' group must call `compute`, `async_compute` and `sync` at the same points.
+    """
+
+    last_compute_time: float
+    compute_interval_steps: int
+    min_compute_interval: float
+    max_compute_interval: float
+    _updater: Updater | None = None
+
+    def add_metric(self, name: str, metric: Metric, task: str | RecTaskInfo | None = None) -> None:
+        """Feed a torchmetrics metric, such as `BinnedAUC`, from one task's outputs.
+
+        It gets `update(predictions, labels)`, with `weights=` if it has that parameter, and is
+        reported as `{name}-{task}|lifetime_{name}`. `task` is optional if there is only one.
+        """
+        if not isinstance(metric, Metric):
+            raise TypeError(f"{name!r} is a {type(metric).__name__}, not a torchmetrics Metric")
+        tasks = {info.name: info for info in self.rec_tasks}
+        if task is None and len(tasks) == 1:
+            (task,) = tasks
+        info = tasks.get(getattr(task, "name", task))
+        if info is None:
+            raise ValueError(f"task must be one of {list(tasks)}, not {task!r}")
+        metrics = self._metrics()
+        stock = [other for other in metrics if not isinstance(other, TaskMetric)]
+        reports_here = not stock or any(map(_torchrec.reports_here, stock))
+        added = TaskMetric(name, info, metric, reports_here)
+        for other in metrics:
+            if isinstance(other, TaskMetric) and other.metric is metric:
+                raise ValueError(f"this metric was already added as {other.label!r}: make another")
+            if isinstance(other, TaskMetric) and other.label == added.label:
+                raise ValueError(f"task {info.name!r} already has a metric named {name!r}")
+            if other in stock and _torchrec.namespace(other) == name:
+                raise ValueError(f"{name!r} is the name of one of the module's TorchRec metrics")
+        metric.process_group = metric.process_group or self._group()
+        self.rec_metrics.rec_metrics.append(added.to(_torchrec.device_of(self)))
+
+    @torch.compiler.disable
+    def update(self, model_out: dict[str, Tensor], **kwargs: Any) -> None:
+        """Add a batch. Its tensors may be reused afterwards as freely as with TorchRec's module."""
+        if type(self.rec_metrics).update is not RecMetricList.update:
+            return super().update(model_out, **kwargs)
+        metrics = self._metrics()
+        if self._updater is None or self._updater.metrics != metrics:
+            self._updater = Updater(metrics)
+        with overridden([(self.rec_metrics, {"update": self._updater.update})]):
+            super().update(model_out, **kwargs)
+
+    def compute(self) -> Any:
+        """The values over all ranks, as `RecMetricModule.compute` returns them."""
+        with record_function("## PackedMetricModule:compute ##"):
+            return self._start(listen=True).result()
+
+    def async_compute(self) -> PendingMetrics:
+        """Start `compute`. Later updates and resets do not reach the result."""
+        with record_function("## PackedMetricModule:async_compute ##"):
+            return self._start(listen=False)
+
+    def sync(self) -> None:
+        """Replace the local states with those of all ranks, until `unsync`."""
+        if not self._takes_part():
+            return
+        entries = self._entries("sync")
+        for entry in entries:
+            entry.flush()
+        members = [(*member, e.packable) for e in entries for member in e.members.items()]
+        states = Sync(members, None, listen=True).finish()
+        for label, metric, packed in members:
+            if packed:
+                _torchmetrics.enter_synced(metric, detached(states[label]))
+        for entry in sorted(entries, key=lambda entry: list(entry.members)):
+            if not entry.packable:
+                entry.module.sync()
+
+    def _metrics(self) -> list[Any]:
+        return list(self.rec_metrics.rec_metrics)
+
+    def _group(self) -> dist.ProcessGroup | None:
+        parts = (part for metric in self._metrics() for part in _torchrec.computations(metric))
+        return next((part.process_group for part in parts), None)
+
+    def _takes_part(self) -> bool:
+        """Without metrics a module is not told its group, but its size shows if that is all."""
+        if not _torchmetrics.is_distributed():
+            return False
+        return len(self.rec_metrics) > 0 or self.world_size == dist.get_world_size()
+
+    def _entries(self, method: str) -> list[Entry]:
+        metrics = self._metrics()
+        names = _torchrec.numbered([_torchrec.namespace(metric) for metric in metrics])
+        usual = getattr(type(self.rec_metrics), method) is getattr(RecMetricList, method)
+        make = _torchrec.entry_to_compute if usual and method == "compute" else _torchrec.RecEntry
+        entries = [
+            metric.entry() if isinstance(metric, TaskMetric) else make(metric, name)
+            for name, metric in zip(names, metrics, strict=True)
+        ]
+        if usual:
+            return entries
+        members = {label: metric for entry in entries for label, metric in entry.members.items()}
+        return [Entry(self.rec_metrics, members, packable=False)]
+
+    def _start(self, *, listen: bool) -> PendingMetrics:
+        self.compute_count += 1
+        evaluation = None
+        if len(self.rec_metrics) > 0:
+            self._retune_interval()
+        if len(self.rec_metrics) > 0 or self._takes_part():
+            evaluation = Evaluation(self._entries("compute"), None, listen=listen)
+        throughput = self.throughput_metric
+        if throughput is not None and not listen:
+            throughput = _torchrec.frozen_throughput(throughput)
+        of_components = {
+            compose_customized_metric_key(namespace, name): value if listen else detached(value)
+            for namespace, component in self.state_metrics.items()
+            for name, value in component.get_metrics().items()
+        }
+
+        def finish() -> Any:
+            parts = evaluation.values() if evaluation else []
+            parts += [{} if throughput is None else throughput.compute(), of_components]
+            return _torchrec.as_result({key: part[key] for part in parts for key in part})
+
+        return PendingMetrics(finish, evaluation.done if evaluation else lambda: True)
+
+    def _retune_interval(self) -> None:
+        """Fit `compute_interval_steps` to the configured seconds, once, at the second compute.
+
+        TorchRec's version all-reduces over the world, and only on ranks whose own clock is out of
+        range, which leaves those waiting for the rest.
+        """
+        shortest, longest = self.min_compute_interval, self.max_compute_interval
+        if self.last_compute_time > 0 and shortest >= 0:
+            elapsed = max(time.time() - self.last_compute_time, 1e-6)
+            if math.isinf(longest):
+                target = shortest + 1
+            elif shortest == 0:
+                target = longest - 1 if longest > 1 else longest
+            else:
+                target = (shortest + longest) / 2
+            proposal = MaxMetric(process_group=self._group())
+            fitted = max(int(self.compute_interval_steps * target / elapsed), 1)
+            proposal.update(0 if shortest <= elapsed <= longest else fitted)
+            (steps,) = compute_all({"compute_interval_steps": proposal}).values()
+            self.compute_interval_steps = int(steps) or self.compute_interval_steps
+            self.min_compute_interval = self.max_compute_interval = -1.0
+        self.last_compute_time = time.time()
