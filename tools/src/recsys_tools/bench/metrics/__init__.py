@@ -1,0 +1,1 @@
+"""`recsys bench metrics`: recsys-metrics beside TorchRec's RecMetricModule."""
