@@ -1,7 +1,13 @@
 """Pytest plugin: tests marked `gpu` are skipped without a GPU, unless `--require-gpu` is given."""
 
+import os
+
 import pytest
 import torch
+
+# Triton reads this as it is imported. Without a GPU, the kernels' tests run in its interpreter.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_addoption(parser):

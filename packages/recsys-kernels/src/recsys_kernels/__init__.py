@@ -1,0 +1,6 @@
+"""Table-batched embeddings in Triton, a drop-in for FBGEMM's training module."""
+
+from recsys_kernels._accelerate import accelerate
+from recsys_kernels._module import TableBatchedEmbeddingBags
+
+__all__ = ["TableBatchedEmbeddingBags", "accelerate"]

@@ -1,0 +1,43 @@
+"""Switches a sharded TorchRec model to these kernels."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from recsys_kernels._options import UnsupportedOption
+
+
+@dataclass(frozen=True)
+class Report:
+    """What became of the tables that have a shard on this rank."""
+
+    switched: tuple[str, ...]
+    skipped: dict[str, str]  # Why each of the others stays as it was.
+
+    def __str__(self) -> str:
+        total = len(self.switched) + len(self.skipped)
+        lines = [f"{len(self.switched)} of {total} tables on this rank use recsys-kernels"]
+        return "\n".join(lines + [f"  {name!r}: {why}" for name, why in self.skipped.items()])
+
+
+def accelerate(model: nn.Module) -> Report:
+    """Switch the fused tables of an already sharded model to these kernels, in place.
+
+    No table is copied, and no rank waits for another. State dicts, the fused optimizer and
+    learning-rate schedules work as before. A table that needs an option these kernels lack stays
+    on FBGEMM: the report's `skipped` says why, and its `switched` names the rest.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
+    from recsys_kernels import _fbgemm  # The rest of the package works without FBGEMM.
+
+    switched: dict[str, None] = {}
+    skipped: dict[str, str] = {}
+    for group in _fbgemm.find_groups(model):
+        try:
+            _fbgemm.switch(group)
+        except UnsupportedOption as reason:
+            skipped.update(dict.fromkeys(group.tables, str(reason)))
+        else:
+            switched.update(dict.fromkeys(group.tables))
+    return Report(tuple(switched), skipped)

@@ -1,0 +1,62 @@
+"""What the Triton kernels and the CPU path have in common."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from recsys_kernels._batch import Shape
+
+# Room for `Rates` and the two bias corrections.
+SCALARS = 16
+
+
+class Storage(NamedTuple):
+    """A module's flat tensors. Fully sharded tables move, so each pass asks for them again."""
+
+    weights: Tensor
+    momentum1: Tensor | None
+    momentum2: Tensor | None
+    step: Tensor
+
+
+class Saved(NamedTuple):
+    """What a forward leaves for its backward, which reads neither the caller's ids nor offsets."""
+
+    offsets: Tensor  # Repaired.
+    scalars: Tensor  # The optimizer's numbers, as they were at this forward.
+    keys: Tensor  # The row of each id.
+    counts: Tensor  # Histograms of the small tables' bags.
+
+
+class Backend(Protocol):
+    def allocate(self, shape: Shape, weighted: bool, training: bool) -> tuple[Tensor, Saved]:
+        """An empty output, and what `forward` will fill. Must work on fake tensors."""
+
+    def forward(
+        self,
+        storage: Storage,
+        shape: Shape,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None,
+        rates: Tensor,
+        faults: Tensor,
+        output: Tensor,
+        saved: Saved,
+    ) -> None:
+        """Advance the step, look up, and set `faults` to the number of bad ids and offsets."""
+
+    def weight_gradient(
+        self, storage: Storage, shape: Shape, saved: Saved, grad: Tensor, wanted: Tensor | None
+    ) -> Tensor:
+        """The gradient of the per-sample weights; zero for the features not `wanted`."""
+
+    def update(
+        self,
+        storage: Storage,
+        shape: Shape,
+        saved: Saved,
+        grad: Tensor,
+        per_sample_weights: Tensor | None,
+    ) -> None:
+        """Apply the optimizer once to each row that the forward read."""

@@ -1,0 +1,162 @@
+"""Checks the shapes and types of a call's arguments, and lays out variable batches."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from recsys_kernels._geometry import Geometry
+
+# Positions are int32, and a tile may reach a little past the last one.
+MAX_IDS = 2_000_000_000
+_ID_TYPES = (torch.int32, torch.int64)
+
+# For each feature, the batch size on each rank.
+VariableSizes = tuple[tuple[int, ...], ...]
+
+
+class VariableLayout(NamedTuple):
+    first_bags: Tensor  # Each feature's first bag, then the number of bags.
+    bag_outputs: Tensor  # Each bag's first element in the flat output.
+
+
+class Shape(NamedTuple):
+    """What the host knows of a batch."""
+
+    ids: int
+    bags: int
+    samples: int  # Bags per feature; the most that any has, in a variable batch.
+    output: tuple[int, ...]
+    sizes: VariableSizes | None
+
+    def bags_per_feature(self, features: int) -> list[int]:
+        return [self.samples] * features if self.sizes is None else list(map(sum, self.sizes))
+
+
+def check_tensors(
+    device: torch.device,
+    features: int,
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None,
+    feature_requires_grad: Tensor | None,
+) -> None:
+    for name, tensor in (("indices", indices), ("offsets", offsets)):
+        _check_vector(name, tensor, device)
+        if tensor.dtype not in _ID_TYPES:
+            raise TypeError(f"{name} must be int32 or int64, not {tensor.dtype}")
+    if per_sample_weights is not None:
+        _check_vector("per_sample_weights", per_sample_weights, device)
+        if not per_sample_weights.is_floating_point():
+            raise TypeError(f"per_sample_weights must be floats, not {per_sample_weights.dtype}")
+        if per_sample_weights.numel() != indices.numel():
+            raise ValueError(
+                f"per_sample_weights has {per_sample_weights.numel()} entries "
+                f"for {indices.numel()} indices"
+            )
+    if feature_requires_grad is not None:
+        _check_vector("feature_requires_grad", feature_requires_grad, device)
+        if feature_requires_grad.numel() != features:
+            raise ValueError(
+                f"feature_requires_grad has {feature_requires_grad.numel()} entries "
+                f"for {features} features"
+            )
+
+
+def _check_vector(name: str, tensor: Tensor, device: torch.device) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dim() != 1:
+        raise ValueError(f"{name} must have one dimension, but has shape {tuple(tensor.shape)}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the tables are on {device}")
+
+
+def flatten_sizes(sizes: Sequence[Sequence[int]], features: int) -> list[int]:
+    if len(sizes) != features:
+        raise ValueError(
+            f"batch_size_per_feature_per_rank has {len(sizes)} entries for {features} features"
+        )
+    if not len(sizes[0]) or any(len(per_rank) != len(sizes[0]) for per_rank in sizes):
+        raise ValueError("batch_size_per_feature_per_rank needs the same ranks for every feature")
+    return [size for per_rank in sizes for size in per_rank]
+
+
+def shape_of(
+    geometry: Geometry, pooled: bool, ids: int, offsets: int, flat_sizes: Sequence[int] | None
+) -> Shape:
+    """The shape of a batch with this many ids and offsets. Any of the numbers may be symbolic."""
+    features, bags = len(geometry.feature_tables), offsets - 1
+    if ids > MAX_IDS or bags > MAX_IDS:
+        raise ValueError(f"a batch holds at most {MAX_IDS:,} ids and as many bags")
+    if flat_sizes is None:
+        if bags < 0 or bags % features:
+            raise ValueError(
+                f"offsets has {offsets} entries; {features} features need {features} × batch + 1"
+            )
+        samples = bags // features
+        output = (samples, geometry.first_columns[-1]) if pooled else (ids, geometry.dims[0])
+        return Shape(ids, bags, samples, output, None)
+
+    if not pooled:
+        raise ValueError("batch_size_per_feature_per_rank needs sum or mean pooling")
+    if any(size < 0 for size in flat_sizes):
+        raise ValueError("batch_size_per_feature_per_rank has a negative size")
+    if sum(flat_sizes) != bags:
+        raise ValueError(
+            f"batch_size_per_feature_per_rank describes {sum(flat_sizes)} bags, "
+            f"but offsets has {offsets} entries"
+        )
+    ranks = len(flat_sizes) // features
+    sizes = tuple(tuple(flat_sizes[f * ranks : (f + 1) * ranks]) for f in range(features))
+    totals = list(map(sum, sizes))
+    elements = sum(total * dim for total, dim in zip(totals, geometry.feature_dims, strict=True))
+    return Shape(ids, bags, max(totals), (elements,), sizes)
+
+
+def variable_layout(geometry: Geometry, shape: Shape, device: torch.device) -> VariableLayout:
+    """Bags come ordered by feature, rank and sample; outputs by rank, feature and sample."""
+    assert shape.sizes is not None
+    blocks = _upload(_blocks(geometry.feature_dims, shape.sizes, device.type == "cuda"), device)
+    counts, first_bags, first_outputs, dims = blocks
+    block = torch.repeat_interleave(counts, output_size=shape.bags)
+    samples = torch.arange(shape.bags, device=device) - first_bags[block]
+    feature_first_bags = first_bags[:: len(shape.sizes[0])].int()
+    return VariableLayout(feature_first_bags, first_outputs[block] + samples * dims[block])
+
+
+def output_positions(geometry: Geometry, shape: Shape, block_offsets: Tensor) -> Tensor:
+    """Where each output element goes, given the start of each [rank, feature] block."""
+    assert shape.sizes is not None
+    device = block_offsets.device
+    blocks = _upload(_blocks(geometry.feature_dims, shape.sizes, device.type == "cuda"), device)
+    counts, _, first_outputs, dims = blocks[:, :-1].view(4, len(shape.sizes), -1).mT.flatten(1)
+    (elements,) = shape.output
+    shifts = block_offsets.flatten() - first_outputs
+    positions = shifts.repeat_interleave(counts * dims, output_size=elements)
+    return positions + torch.arange(elements, device=device)
+
+
+# Cached so that a graph capture finds the pinned tensor of its warm-up: it may not pin memory.
+@lru_cache(maxsize=64)
+def _blocks(feature_dims: tuple[int, ...], sizes: VariableSizes, pinned: bool) -> Tensor:
+    """Bags, first bag, first output and width of each (feature, rank), then of an empty block."""
+    counts = torch.tensor(sizes, dtype=torch.int64, device="cpu")
+    dims = torch.tensor(feature_dims, device="cpu")[:, None].expand_as(counts)
+    by_rank = (counts * dims).T
+    first_outputs = (by_rank.flatten().cumsum(0).view_as(by_rank) - by_rank).T
+    blocks = torch.stack([counts, counts, first_outputs, dims]).flatten(1)
+    blocks = torch.nn.functional.pad(blocks, (0, 1))
+    blocks[1] = blocks[0].cumsum(0) - blocks[0]
+    return blocks.pin_memory() if pinned else blocks
+
+
+_read_by_graphs: dict[int, Tensor] = {}
+
+
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        _read_by_graphs[id(tensor)] = tensor  # Every replay copies from it again.
+    return tensor.to(device, non_blocking=True)

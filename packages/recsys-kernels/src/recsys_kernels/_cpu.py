@@ -1,0 +1,237 @@
+"""The lookup and its update in PyTorch operations, for tables on the CPU."""
+
+from collections.abc import Iterator
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from recsys_kernels._backend import SCALARS, Saved, Storage
+from recsys_kernels._batch import Shape, variable_layout
+from recsys_kernels._geometry import Geometry
+from recsys_kernels._optimizers import Hyper, StateKind, limit_norm, on_torch
+from recsys_kernels._options import Options, Rates
+
+_CPU = torch.device("cpu")
+# A float32 sum taken in order loses digits on longer runs than this.
+_LONGEST_FLOAT32_RUN = 4096
+
+
+class _Block(NamedTuple):
+    """Neighbouring tables of one width, which form one matrix."""
+
+    dim: int
+    rows: slice
+    elements: slice
+    features: list[int]
+
+    def view(self, flat: Tensor, kind: StateKind = "element") -> Tensor:
+        flat = flat.detach()
+        return flat[self.rows, None] if kind == "row" else flat[self.elements].view(-1, self.dim)
+
+
+class _Lookups(NamedTuple):
+    """The ids of one block that read a row, in the order of their bags."""
+
+    positions: Tensor
+    rows: Tensor
+    bags: Tensor  # Numbered within the block.
+    scales: Tensor | None
+    outputs: Tensor  # Each bag's first element in the output.
+
+
+class CpuBackend:
+    def __init__(self, geometry: Geometry, options: Options) -> None:
+        self._geometry = geometry
+        self._options = options
+        tables = geometry.feature_tables
+        self._limits = torch.tensor([0, *(geometry.rows[t] for t in tables)], device=_CPU)
+        self._bases = torch.tensor([0, *(geometry.first_rows[t] for t in tables)], device=_CPU)
+        self._columns = torch.tensor(geometry.first_columns[:-1], device=_CPU)
+        self._blocks = []
+        for dim, neighbours in groupby(range(len(geometry.dims)), geometry.dims.__getitem__):
+            members = list(neighbours)
+            first, stop = members[0], members[-1] + 1
+            rows = slice(geometry.first_rows[first], geometry.first_rows[stop])
+            elements = slice(geometry.first_elements[first], geometry.first_elements[stop])
+            features = [feature for feature, table in enumerate(tables) if first <= table < stop]
+            self._blocks.append(_Block(dim, rows, elements, features))
+
+    def allocate(self, shape: Shape, weighted: bool, training: bool) -> tuple[Tensor, Saved]:
+        saved = Saved(
+            offsets=torch.empty(shape.bags + 1, dtype=torch.int64, device=_CPU),
+            scalars=torch.empty(SCALARS, dtype=torch.float32, device=_CPU),
+            keys=torch.empty(shape.ids, dtype=torch.int64, device=_CPU),
+            counts=torch.empty(0, dtype=torch.int32, device=_CPU),
+        )
+        return torch.empty(shape.output, dtype=self._options.output_dtype, device=_CPU), saved
+
+    def forward(
+        self,
+        storage: Storage,
+        shape: Shape,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None,
+        rates: Tensor,
+        faults: Tensor,
+        output: Tensor,
+        saved: Saved,
+    ) -> None:
+        step = int(storage.step.add_(1))
+        given = Rates(*rates.tolist())
+        unbias = [1 / (1 - beta ** max(step, 1)) for beta in (given.beta1, given.beta2)]
+        saved.scalars[: len(given) + 2] = rates.new_tensor([*given, *unbias])
+        bad_bags = _repair(offsets, shape.ids, saved.offsets)
+        faults.fill_(bad_bags + self._find_keys(shape, indices, saved))
+
+        output.zero_()
+        for block, lookups in self._split(shape, saved, per_sample_weights):
+            table, rows = block.view(storage.weights), lookups.rows
+            if table.dtype != torch.float32:
+                distinct, rows = rows.unique(return_inverse=True)
+                table = table[distinct].float()
+            lengths = torch.bincount(lookups.bags, minlength=len(lookups.outputs))
+            pooled = _sum_runs(table, rows, lengths, lookups.scales)
+            _rows_of(output, block.dim)[lookups.outputs] = pooled.to(output.dtype)
+
+    def weight_gradient(
+        self, storage: Storage, shape: Shape, saved: Saved, grad: Tensor, wanted: Tensor | None
+    ) -> Tensor:
+        result = torch.zeros(shape.ids, dtype=torch.float32, device=_CPU)
+        for block, lookups in self._split(shape, saved, None):
+            rows = block.view(storage.weights)[lookups.rows].float()
+            grads = _rows_of(grad.contiguous(), block.dim)[lookups.outputs[lookups.bags]]
+            dots = (rows * grads.float()).sum(1)
+            result[lookups.positions] = dots if lookups.scales is None else dots * lookups.scales
+        if wanted is not None:
+            unwanted = torch.cat([wanted.new_zeros(1), wanted]) == 0
+            result.masked_fill_(unwanted.repeat_interleave(self._ids_per_slot(shape, saved)), 0)
+        return result
+
+    def update(
+        self,
+        storage: Storage,
+        shape: Shape,
+        saved: Saved,
+        grad: Tensor,
+        per_sample_weights: Tensor | None,
+    ) -> None:
+        options, grad = self._options, grad.contiguous()
+        kinds = (options.optimizer.momentum1, options.optimizer.momentum2)
+        scalars = saved.scalars[: len(Hyper._fields) - 1].tolist()
+        for block, lookups in self._split(shape, saved, per_sample_weights):
+            rows, order = lookups.rows.sort(stable=True)
+            rows, lengths = rows.unique_consecutive(return_counts=True)
+            bag_grads = _rows_of(grad, block.dim).index_select(0, lookups.outputs).float()
+            scales = None if lookups.scales is None else lookups.scales[order]
+            summed = _sum_runs(bag_grads, lookups.bags[order], lengths, scales)
+
+            table = block.view(storage.weights)
+            states = [
+                None if flat is None else block.view(flat, kind)
+                for flat, kind in zip((storage.momentum1, storage.momentum2), kinds, strict=True)
+            ]
+            hyper = Hyper(*scalars, 1 / block.dim)  # type: ignore[call-arg]
+            old = [None if state is None else state.index_select(0, rows) for state in states]
+            weights = table.index_select(0, rows).float()
+            weights, *new = on_torch(options.rule)(weights, summed, *old, hyper)
+            if options.limits_norm:
+                weights = on_torch(limit_norm)(weights, hyper)
+            if options.stochastic_rounding:
+                weights = _round_stochastically(weights, table.dtype)
+            for target, values in zip((table, *states), (weights, *new), strict=True):
+                if target is not None:
+                    target.index_copy_(0, rows, values.to(target.dtype))
+
+    def _first_bags(self, shape: Shape) -> list[int]:
+        return list(accumulate(shape.bags_per_feature(len(self._columns)), initial=0))
+
+    def _ids_per_slot(self, shape: Shape, saved: Saved) -> Tensor:
+        """How many ids lie before the first bag, then how many each feature has."""
+        starts = saved.offsets[self._first_bags(shape)]
+        return starts.diff(prepend=starts.new_zeros(1))
+
+    def _find_keys(self, shape: Shape, indices: Tensor, saved: Saved) -> int:
+        """Write each id's row among all tables' rows, or -1. Returns the number of bad ids."""
+        counts = self._ids_per_slot(shape, saved)
+        slots = torch.repeat_interleave(counts, output_size=shape.ids)
+        limits = self._limits.index_select(0, slots)
+        bad = (indices < -1) | (indices >= limits)
+        torch.add(indices.masked_fill(bad, 0), self._bases.index_select(0, slots), out=saved.keys)
+        saved.keys.masked_fill_((indices == -1) | (limits == 0), -1)
+        return int(bad[int(counts[0]) :].sum())
+
+    def _split(
+        self, shape: Shape, saved: Saved, per_sample_weights: Tensor | None
+    ) -> Iterator[tuple[_Block, _Lookups]]:
+        first_bags, lengths = self._first_bags(shape), saved.offsets.diff()
+        first_ids = saved.offsets[first_bags].tolist()
+        pooling = self._options.pooling
+        if shape.sizes is not None:
+            outputs = variable_layout(self._geometry, shape, _CPU).bag_outputs
+        else:
+            samples = torch.arange(shape.samples, device=_CPU)
+            outputs = (self._columns[:, None] + samples * shape.output[1]).flatten()
+
+        for block in self._blocks:
+            positions = _ranges(first_ids, block.features)
+            scales = None if per_sample_weights is None else per_sample_weights[positions]
+            if pooling == "none":
+                bags = torch.arange(len(positions), device=_CPU)
+                block_outputs = positions * block.dim
+            else:
+                members = _ranges(first_bags, block.features)
+                bags = torch.repeat_interleave(lengths[members], output_size=len(positions))
+                block_outputs = outputs[members]
+                if pooling == "mean":
+                    shares = lengths[members].float().reciprocal()[bags]
+                    scales = shares if scales is None else scales * shares
+            keys = saved.keys.index_select(0, positions)
+            if not (reads := keys >= 0).all():
+                positions, keys, bags = positions[reads], keys[reads], bags[reads]
+                scales = None if scales is None else scales[reads]
+            if len(keys):
+                rows = keys - block.rows.start
+                yield block, _Lookups(positions, rows, bags, scales, block_outputs)
+
+
+def _repair(offsets: Tensor, ids: int, repaired: Tensor) -> int:
+    """Repair offsets as FBGEMM's CPU check does, and count the same faults."""
+    given = offsets.to(torch.int64, copy=True)
+    wrong_end = int(given[-1]) != ids
+    given[-1] = ids
+    repaired.copy_(given.clamp(0, ids).cummax(0).values)
+    changed = given != repaired
+    changed[1:2] |= changed[0]
+    return int(changed[1:].sum()) + wrong_end
+
+
+def _ranges(bounds: list[int], members: list[int]) -> Tensor:
+    if members[-1] - members[0] == len(members) - 1:
+        return torch.arange(bounds[members[0]], bounds[members[-1] + 1], device=_CPU)
+    return torch.cat([torch.arange(bounds[i], bounds[i + 1], device=_CPU) for i in members])
+
+
+def _rows_of(contiguous: Tensor, dim: int) -> Tensor:
+    """A view whose row i is the `dim` elements that start at element i."""
+    return contiguous.view(-1).unfold(0, dim, 1)
+
+
+def _sum_runs(matrix: Tensor, picks: Tensor, lengths: Tensor, scales: Tensor | None) -> Tensor:
+    """Sum the picked rows of a float32 matrix, in consecutive runs of the given lengths."""
+    if int(lengths.max()) > _LONGEST_FLOAT32_RUN:
+        distinct, picks = picks.unique(return_inverse=True)
+        matrix, scales = matrix[distinct].double(), None if scales is None else scales.double()
+    starts = lengths.cumsum(0) - lengths
+    return embedding_bag(picks, matrix, starts, mode="sum", per_sample_weights=scales).float()
+
+
+def _round_stochastically(values: Tensor, dtype: torch.dtype) -> Tensor:
+    nearest = values.to(dtype)
+    error = values - nearest.float()
+    other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
+    chance = error / (other.float() - nearest.float())
+    return torch.where(torch.rand_like(values) < chance, other, nearest)

@@ -1,0 +1,157 @@
+"""One module's forward and backward, on whichever backend suits its device."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recsys_kernels._backend import Backend, Saved, Storage
+from recsys_kernels._batch import Shape, shape_of
+from recsys_kernels._cpu import CpuBackend
+from recsys_kernels._geometry import Geometry
+from recsys_kernels._options import Options, Rates
+from recsys_kernels._triton import TritonBackend, alarm
+
+_logger = logging.getLogger("recsys_kernels")
+_BAD_INPUT = "an id is outside its table, or the offsets do not describe the ids"
+_has_warned = False
+
+
+class Engine:
+    """Holds no table: its module passes the storage in at each call."""
+
+    def __init__(self, geometry: Geometry, options: Options) -> None:
+        if options.pooling == "none" and geometry.shared_dim is None:
+            widths = sorted(set(geometry.dims))
+            raise ValueError(f"without pooling all tables need one width, but they have {widths}")
+        self.geometry = geometry
+        self.options = options
+        self.pooled = options.pooling != "none"
+        self._device = torch.device("meta")
+        self._backend: Backend
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, (self.geometry, self.options)
+
+    def move_to(self, device: torch.device) -> None:
+        """Upload the plans now, so that no step has to."""
+        if device == self._device or device.type == "meta":
+            return
+        with torch.inference_mode(False):
+            self._backend = self._make_backend(device)
+            self._rates = torch.zeros(len(Rates._fields), dtype=torch.float32, device=device)
+            self._unreported_faults = torch.zeros(1, dtype=torch.int64, device=device)
+        self._written_rates: Sequence[float] = [0.0] * len(Rates._fields)
+        self._device = device
+
+    def _make_backend(self, device: torch.device) -> Backend:
+        if device.type == "cpu":
+            return CpuBackend(self.geometry, self.options)
+        return TritonBackend(self.geometry, self.options, device)
+
+    def set_rates(self, rates: Rates) -> None:
+        """Kernels read the rates from device memory, so a replayed graph sees the current ones."""
+        if self._device.type == "meta" or rates == self._written_rates:
+            return
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "the learning rate or another optimizer setting changed during CUDA graph "
+                "capture, and every replay would set it again; change it outside the capture"
+            )
+        for slot, (new, old) in enumerate(zip(rates, self._written_rates, strict=True)):
+            if new != old:
+                self._rates[slot].fill_(new)
+        self._written_rates = rates
+
+    def shape_of(self, ids: int, offsets: int, sizes: Sequence[int] | None) -> Shape:
+        return shape_of(self.geometry, self.pooled, ids, offsets, sizes)
+
+    def allocate(self, shape: Shape, weighted: bool, training: bool) -> tuple[Tensor, Saved]:
+        return self._backend.allocate(shape, weighted, training)
+
+    def forward(
+        self,
+        storage: Storage,
+        rates: Rates,
+        warning_counter: Tensor,
+        shape: Shape,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None,
+        training: bool,
+    ) -> tuple[Tensor, Saved]:
+        self._check_storage(storage)
+        self.move_to(storage.weights.device)
+        self.set_rates(rates)
+        mode = self.options.bounds_check
+        faults = warning_counter if mode == "warning" else self._unreported_faults
+        with self._on_device():
+            output, saved = self.allocate(shape, per_sample_weights is not None, training)
+            inputs = indices.contiguous(), offsets.contiguous(), per_sample_weights
+            self._backend.forward(storage, shape, *inputs, self._rates, faults, output, saved)
+            if mode == "fatal":
+                torch._assert_async(faults == 0, f"bounds_check_mode is FATAL, and {_BAD_INPUT}")
+        if mode == "warning" and not _has_warned and (alarm.rang() if faults.is_cuda else faults):
+            _warn()
+        return output, saved
+
+    def backward(
+        self,
+        storage: Storage,
+        shape: Shape,
+        saved: Saved,
+        grad: Tensor,
+        per_sample_weights: Tensor | None,
+        feature_requires_grad: Tensor | None,
+        needs_weight_gradient: bool,
+    ) -> Tensor | None:
+        """Update the tables, and return the gradient of the per-sample weights if it is needed."""
+        if shape.ids == 0 or shape.bags == 0:
+            return torch.zeros_like(per_sample_weights) if needs_weight_gradient else None  # type: ignore[arg-type]
+        self._check_storage(storage)
+        if (limit := self.options.max_gradient) is not None:
+            grad = grad.float().clamp(-limit, limit)
+        weight_gradient = None
+        with self._on_device():
+            if needs_weight_gradient:
+                weight_gradient = self._backend.weight_gradient(
+                    storage, shape, saved, grad, feature_requires_grad
+                )
+            self._backend.update(storage, shape, saved, grad, per_sample_weights)
+        return weight_gradient
+
+    def _check_storage(self, storage: Storage) -> None:
+        weights, elements = storage.weights, self.geometry.first_elements[-1]
+        if weights.dtype != self.options.weights_dtype:
+            raise TypeError(
+                f"the tables were made as {self.options.weights_dtype} and are now {weights.dtype}"
+            )
+        for state in (storage.momentum1, storage.momentum2):
+            if state is not None and state.dtype != torch.float32:
+                raise TypeError(f"optimizer state must stay float32, but is now {state.dtype}")
+        # Fully sharded training frees the storage and keeps the tensor's shape.
+        held = min(weights.numel(), weights.untyped_storage().nbytes() // weights.element_size())
+        if held < elements:
+            raise RuntimeError(
+                f"the tables need {elements} elements, but their storage holds {held}; "
+                "were they freed and not gathered again?"
+            )
+
+    def _on_device(self) -> AbstractContextManager[Any]:
+        # Triton launches on the current device, wherever its arguments are.
+        if self._device.type == "cuda" and self._device.index != torch.cuda.current_device():
+            return torch.cuda.device(self._device)
+        return nullcontext()
+
+
+def _warn() -> None:
+    global _has_warned
+    _has_warned = True
+    _logger.warning(
+        "In a recent batch %s. Bad ids read row 0 and bad offsets are repaired. Each module's "
+        "bounds_check_warning counts those of its last batch; this is the only warning.",
+        _BAD_INPUT,
+    )

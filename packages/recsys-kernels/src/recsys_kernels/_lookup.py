@@ -1,0 +1,246 @@
+"""The `forward` that our module and an accelerated FBGEMM module share."""
+
+import itertools
+import zlib
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.fx import Proxy
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+
+from recsys_kernels import _compile
+from recsys_kernels._backend import Saved, Storage
+from recsys_kernels._batch import Shape, check_tensors, flatten_sizes
+from recsys_kernels._engine import Engine
+from recsys_kernels._options import Rates
+from recsys_kernels._stats import StepProbe, StepReporter
+
+_serial_numbers = itertools.count()
+
+
+class LookupModule(nn.Module):
+    """Subclasses own the tables, and give access to them through `_storage` and `_rates`."""
+
+    placeholder_autograd_tensor: nn.Parameter
+    bounds_check_warning: Tensor
+    _engine: Engine
+    _step_reporter: StepReporter | None
+
+    def _storage(self) -> Storage:
+        raise NotImplementedError
+
+    def _rates(self) -> Rates:
+        raise NotImplementedError
+
+    def _start(
+        self,
+        engine: Engine,
+        reporter: Any,
+        module_id: str,
+        table_names: Sequence[str] | None,
+        feature_names: Sequence[str] | None = None,
+    ) -> None:
+        self._engine = engine
+        self._step_reporter = None
+        if reporter is not None:
+            geometry, optimizer = engine.geometry, engine.options.optimizer
+            shapes = list(zip(geometry.rows, geometry.dims, strict=True))
+            kinds = (optimizer.momentum1, optimizer.momentum2)
+            self._step_reporter = StepReporter(
+                reporter,
+                module_id=module_id,
+                table_names=table_names or [f"table_{table}" for table in range(len(shapes))],
+                rows=geometry.rows,
+                feature_table_map=geometry.feature_tables,
+                table_bytes=[r * d * engine.options.weights_dtype.itemsize for r, d in shapes],
+                optimizer_bytes=[
+                    4 * r * (kinds.count("row") + kinds.count("element") * d) for r, d in shapes
+                ],
+                feature_names=feature_names,
+            )
+        self._register()
+
+    def _register(self) -> None:
+        # Compiled graphs are cached on disk by their text, so the handle also names the shapes.
+        signature = zlib.crc32(repr((self._engine.geometry, self._engine.options)).encode())
+        self._handle = f"{next(_serial_numbers)}:{signature:08x}"
+        self._feature_count = len(self._engine.geometry.feature_tables)
+        _compile.modules[self._handle] = self
+        self._follow_storage()
+
+    def _follow_storage(self) -> None:
+        self._engine.move_to(self._storage().weights.device)
+        self._engine.set_rates(self._rates())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._register()
+
+    def forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        feature_requires_grad: Tensor | None = None,
+        batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
+        total_unique_indices: int | None = None,
+        hash_zch_identities: Tensor | None = None,
+        hash_zch_runtime_meta: Tensor | None = None,
+        vbe_output: Tensor | None = None,
+        vbe_output_offsets: Tensor | None = None,
+    ) -> Tensor:
+        """Look up and pool. The backward of the result updates the tables in place.
+
+        Bag `b` of feature `f` is `indices[offsets[f * B + b] : offsets[f * B + b + 1]]`. The result
+        is `[B, sum of widths]`; `[len(indices), width]` without pooling; and flat, ordered by rank,
+        feature and sample, when `batch_size_per_feature_per_rank` is given.
+
+        FBGEMM reads `total_unique_indices` and the `hash_zch` tensors only under options that the
+        constructor refuses, so here, as there, they change nothing.
+        """
+        if not torch.compiler.is_compiling() and is_fx_symbolic_tracing():
+            arguments = (indices, offsets, per_sample_weights, feature_requires_grad)
+            arguments += (batch_size_per_feature_per_rank, None, None, None)  # type: ignore[assignment]
+            if (leaf := self._as_fx_leaf(*arguments, vbe_output, vbe_output_offsets)) is not None:
+                return leaf
+
+        placeholder = self.placeholder_autograd_tensor
+        features = self._feature_count
+        device = self.bounds_check_warning.device
+        check_tensors(device, features, indices, offsets, per_sample_weights, feature_requires_grad)
+        sizes = None
+        if batch_size_per_feature_per_rank is not None:
+            sizes = flatten_sizes(batch_size_per_feature_per_rank, features)
+        if vbe_output is not None or vbe_output_offsets is not None:
+            _check_shared_output(self._engine, device, sizes, vbe_output, vbe_output_offsets)
+        if per_sample_weights is not None:
+            pooled = self._engine.pooled
+            per_sample_weights = per_sample_weights.float().contiguous() if pooled else None
+        weighted_grad = per_sample_weights is not None and per_sample_weights.requires_grad
+        training = torch.is_grad_enabled() and (placeholder.requires_grad or weighted_grad)
+
+        tensors = (indices, offsets, per_sample_weights, feature_requires_grad)
+        if torch.compiler.is_compiling():
+            output = _compile.lookup(self._handle, placeholder, *tensors, sizes, training)[0]
+        else:
+            shape = self._engine.shape_of(indices.numel(), offsets.numel(), sizes)
+            if device.type == "meta":
+                return torch.empty(
+                    shape.output, dtype=self._engine.options.output_dtype, device=device
+                )
+            if training:
+                output = _Lookup.apply(placeholder, *tensors, self, shape)
+            else:
+                output = self._look_up(shape, indices, offsets, per_sample_weights, False)[0]
+        if vbe_output is None:
+            return output
+        positions = _compile.shared_positions(self._handle, vbe_output_offsets, sizes)
+        return _FillSharedOutput.apply(vbe_output, output, positions)
+
+    def _look_up(
+        self,
+        shape: Shape,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None,
+        training: bool,
+    ) -> tuple[Tensor, Saved, StepProbe | None]:
+        probe = None
+        reporter = self._step_reporter
+        if reporter and not (indices.is_cuda and torch.cuda.is_current_stream_capturing()):
+            probe = reporter.begin(indices, offsets, shape.bags_per_feature(self._feature_count))
+        state = self._storage(), self._rates(), self.bounds_check_warning
+        with probe.forward() if probe else nullcontext():
+            output, saved = self._engine.forward(
+                *state, shape, indices, offsets, per_sample_weights, training
+            )
+        return output, saved, probe
+
+    def _as_fx_leaf(self, *arguments: Any) -> Any:
+        proxy = next((argument for argument in arguments if isinstance(argument, Proxy)), None)
+        if proxy is None:
+            return None
+        tracer: Any = proxy.tracer
+        if tracer.root is not self:
+            return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
+
+        def table_batched_lookup(*arguments: Any) -> Tensor:
+            return self.forward(*arguments)
+
+        return tracer.create_proxy("call_function", table_batched_lookup, arguments, {})
+
+
+class _Lookup(torch.autograd.Function):
+    """The tables take no part in autograd: an empty parameter makes it call the backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        placeholder: Tensor,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None,
+        feature_requires_grad: Tensor | None,
+        module: LookupModule,
+        shape: Shape,
+    ) -> Tensor:
+        output, saved, probe = module._look_up(shape, indices, offsets, per_sample_weights, True)
+        ctx.save_for_backward(per_sample_weights, feature_requires_grad, *saved)
+        ctx.call = module, shape, probe
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        module, shape, probe = ctx.call
+        weights, wanted, *saved = ctx.saved_tensors
+        needed = ctx.needs_input_grad[3]
+        with probe.backward() if probe else nullcontext():
+            weight_gradient = module._engine.backward(
+                module._storage(), shape, Saved(*saved), grad, weights, wanted, needed
+            )
+        return None, None, None, weight_gradient, None, None, None
+
+
+def _check_shared_output(
+    engine: Engine,
+    device: torch.device,
+    sizes: list[int] | None,
+    output: Tensor | None,
+    block_offsets: Tensor | None,
+) -> None:
+    if sizes is None or output is None or block_offsets is None:
+        raise ValueError(
+            "vbe_output, vbe_output_offsets and batch_size_per_feature_per_rank go together"
+        )
+    if output.dtype != engine.options.output_dtype or not output.is_contiguous():
+        raise TypeError(f"vbe_output must be a contiguous {engine.options.output_dtype} tensor")
+    if output.device != device or block_offsets.device != device:
+        raise ValueError(f"vbe_output and vbe_output_offsets must be on {device}")
+    if block_offsets.numel() != len(sizes):
+        raise ValueError(
+            f"vbe_output_offsets has {block_offsets.numel()} entries "
+            f"for {len(sizes)} pairs of rank and feature"
+        )
+
+
+class _FillSharedOutput(torch.autograd.Function):
+    """Writes into an output that several modules share, as TorchRec does for variable batches."""
+
+    @staticmethod
+    def forward(ctx: Any, shared: Tensor, values: Tensor, positions: Tensor) -> Tensor:
+        ctx.save_for_backward(positions)
+        # Through `.data`, so that the other modules' results do not look modified to autograd.
+        result = shared.data
+        result.view(-1).index_copy_(0, positions, values)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (positions,) = ctx.saved_tensors
+        passed_on = grad if ctx.needs_input_grad[0] else None
+        return passed_on, grad.reshape(-1).index_select(0, positions), None

@@ -1,0 +1,183 @@
+"""The update rules. Triton compiles them, and the CPU path runs the same code on torch tensors.
+
+A rule takes a tile of rows `w`, their summed gradients `g`, the two states and the hyperparameters
+`h`, all float32, and returns the new `w` and states. A state kept per row is a single column.
+Columns past a row's width are zero. A rule may use arithmetic and the four helpers below.
+
+To add an optimizer, write its rule and give it a line in `OPTIMIZERS`.
+"""
+
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+Tile = Any
+Update = tuple[Tile, Tile, Tile]
+
+
+class Hyper(NamedTuple):
+    """What a rule may read. The first eight are the user's; the rest follow from the step."""
+
+    lr: Any
+    eps: Any
+    decay: Any
+    beta1: Any
+    beta2: Any
+    momentum: Any
+    eta: Any
+    max_norm: Any
+    unbias1: Any  # 1 / (1 − beta1 ** step)
+    unbias2: Any
+    per_column: Any  # 1 / the row's width
+
+
+@triton.jit
+def row_sum(x: Tile) -> Tile:
+    return tl.sum(x, 1, keep_dims=True)
+
+
+@triton.jit
+def sqrt(x: Tile) -> Tile:
+    return tl.sqrt(x)
+
+
+@triton.jit
+def ratio(a: Tile, b: Tile) -> Tile:
+    """a / b, and 0 where b is 0: a zero norm or a zero epsilon must not turn a row into NaN."""
+    return tl.where(b == 0, 0.0, a / tl.where(b == 0, 1.0, b))
+
+
+@triton.jit
+def where(condition: Tile, a: Tile, b: Tile) -> Tile:
+    return tl.where(condition, a, b)
+
+
+@triton.jit
+def sgd(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+    return w - h.lr * g, m, v
+
+
+@triton.jit
+def adagrad(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+    m = m + g * g
+    return w - h.lr * ratio(g, sqrt(m) + h.eps), m, v
+
+
+@triton.jit
+def rowwise_adagrad(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+    m = m + row_sum(g * g) * h.per_column
+    return w - ratio(h.lr, sqrt(m) + h.eps) * g, m, v
+
+
+@triton.jit
+def rowwise_adagrad_l2(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+    return rowwise_adagrad(w, g + h.decay * w, m, v, h)
+
+
+@triton.jit
+def rowwise_adagrad_decoupled(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+    return rowwise_adagrad((1 - h.lr * h.decay) * w, g, m, v, h)
+
+
+@triton.jit
+def adam_direction(w: Tile, g: Tile, square: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+    m = h.beta1 * m + (1 - h.beta1) * g
+    v = h.beta2 * v + (1 - h.beta2) * square
+    return ratio(m * h.unbias1, sqrt(v * h.unbias2) + h.eps) + h.decay * w, m, v
+
+
+@triton.jit
+def adam(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+    u, m, v = adam_direction(w, g, g * g, m, v, h)
+    return w - h.lr * u, m, v
+
+
+@triton.jit
+def partial_rowwise_adam(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+    u, m, v = adam_direction(w, g, row_sum(g * g) * h.per_column, m, v, h)
+    return w - h.lr * u, m, v
+
+
+@triton.jit
+def norm(x: Tile) -> Tile:
+    return sqrt(row_sum(x * x))
+
+
+@triton.jit
+def lamb(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+    u, m, v = adam_direction(w, g, g * g, m, v, h)
+    return w - h.lr * ratio(norm(w), norm(u)) * u, m, v
+
+
+@triton.jit
+def partial_rowwise_lamb(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+    u, m, v = adam_direction(w, g, row_sum(g * g) * h.per_column, m, v, h)
+    return w - h.lr * ratio(norm(w), norm(u)) * u, m, v
+
+
+@triton.jit
+def lars(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+    size = norm(w)
+    m = h.momentum * m + h.lr * h.eta * ratio(size, norm(g) + h.decay * size) * (g + h.decay * w)
+    return w - m, m, v
+
+
+@triton.jit
+def limit_norm(w: Tile, h: Hyper) -> Tile:
+    size = norm(w)
+    return where(size > h.max_norm, ratio(h.max_norm, size), 1.0) * w
+
+
+StateKind = Literal["row", "element", None]
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    rule: Any
+    momentum1: StateKind = None
+    momentum2: StateKind = None
+    state_names: tuple[str, ...] = ()
+    # Rules for FBGEMM's weight decay modes, where the optimizer reads the mode and `max_norm`.
+    l2_rule: Any = None
+    decoupled_rule: Any = None
+
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+# Keyed by the values of FBGEMM's `EmbOptimType`.
+OPTIMIZERS = {
+    "exact_sgd": Optimizer(sgd),
+    "exact_adagrad": Optimizer(adagrad, "element", None, ("sum",)),
+    "exact_row_wise_adagrad": Optimizer(
+        rowwise_adagrad, "row", None, ("sum",), rowwise_adagrad_l2, rowwise_adagrad_decoupled
+    ),
+    "adam": Optimizer(adam, "element", "element", _MOMENTS),
+    "partial_row_wise_adam": Optimizer(partial_rowwise_adam, "element", "row", _MOMENTS),
+    "lamb": Optimizer(lamb, "element", "element", _MOMENTS),
+    "partial_row_wise_lamb": Optimizer(partial_rowwise_lamb, "element", "row", _MOMENTS),
+    "lars_sgd": Optimizer(lars, "element", None, ("momentum_buffer",)),
+}
+
+
+def on_torch(function: Any) -> Callable[..., Any]:
+    """The same function of this module, with torch's operations in place of the four helpers."""
+    return _torch_scope[function.fn.__name__]
+
+
+_torch_scope: dict[str, Any] = {}
+_torch_scope.update(
+    {
+        name: types.FunctionType(value.fn.__code__, _torch_scope)
+        for name, value in list(globals().items())
+        if isinstance(value, type(sgd))
+    },
+    row_sum=lambda x: x.sum(1, keepdim=True),
+    sqrt=torch.sqrt,
+    ratio=lambda a, b: torch.where(b == 0, 0.0, a / b),
+    where=torch.where,
+)

@@ -1,0 +1,133 @@
+"""Which kernels a forward and a backward launch, and in what order."""
+
+import torch
+from torch import Tensor
+
+from recsys_kernels._backend import SCALARS, Saved, Storage
+from recsys_kernels._batch import Shape, VariableLayout, variable_layout
+from recsys_kernels._geometry import Geometry
+from recsys_kernels._options import Options
+from recsys_kernels._triton import alarm, tiles
+from recsys_kernels._triton.bounds import begin_forward, check_sequence_ids
+from recsys_kernels._triton.gather import pool
+from recsys_kernels._triton.histogram import count_and_pool, update_from_counts
+from recsys_kernels._triton.plan import Route, make_plan
+from recsys_kernels._triton.reduce import reduce_and_update
+from recsys_kernels._triton.rows import Tables
+from recsys_kernels._triton.sequence import copy_rows
+from recsys_kernels._triton.sources import find_sources
+from recsys_kernels._triton.weight_grad import row_products
+
+
+class TritonBackend:
+    def __init__(self, geometry: Geometry, options: Options, device: torch.device) -> None:
+        self._geometry = geometry
+        self._options = options
+        self._device = device
+        self._pooled = options.pooling != "none"
+        self._plan = make_plan(geometry, options, device)
+        if options.bounds_check == "warning" and device.type == "cuda":
+            self._alarm = alarm.flag()
+        else:
+            self._alarm = torch.zeros(1, dtype=torch.int64, device=device)
+
+    def _route(self, shape: Shape, weighted: bool) -> Route:
+        """Counts carry no weights, and take the same room for every feature's batch."""
+        if weighted or shape.sizes is not None or not self._pooled:
+            return self._plan.routes[0]
+        if self._plan.routes[-1].histogram is None:
+            return self._plan.routes[0]
+        return self._plan.routes[tiles.histogram_tier(shape.ids, shape.bags)]
+
+    def _layout(self, shape: Shape) -> VariableLayout | None:
+        return None if shape.sizes is None else variable_layout(self._geometry, shape, self._device)
+
+    def allocate(self, shape: Shape, weighted: bool, training: bool) -> tuple[Tensor, Saved]:
+        route, device = self._route(shape, weighted), self._device
+        keys = shape.ids if route.gather and (training or not self._pooled) else 0
+        counts = shape.samples * route.histogram.bins if route.histogram else 0
+        saved = Saved(
+            offsets=torch.empty(shape.bags + 1, dtype=torch.int32, device=device),
+            scalars=torch.empty(SCALARS, dtype=torch.float32, device=device),
+            keys=torch.empty(keys, dtype=self._plan.key_dtype, device=device),
+            counts=torch.empty(counts, dtype=torch.int32, device=device),
+        )
+        return torch.empty(shape.output, dtype=self._options.output_dtype, device=device), saved
+
+    def forward(
+        self,
+        storage: Storage,
+        shape: Shape,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None,
+        rates: Tensor,
+        faults: Tensor,
+        output: Tensor,
+        saved: Saved,
+    ) -> None:
+        plan, route = self._plan, self._route(shape, per_sample_weights is not None)
+        weights, checks = storage.weights, (faults, self._alarm)
+        begin_forward(plan, shape, offsets, rates, storage.step, *checks, saved)
+        if not output.numel():
+            return
+        if not self._pooled:
+            assert route.gather is not None
+            check_sequence_ids(route.gather.records, plan, shape, indices, *checks, saved)
+            copy_rows(plan, weights, saved.keys, output)
+            return
+        if route.gather:
+            inputs = self._layout(shape), weights, indices, per_sample_weights
+            pool(plan, route.gather, shape, *inputs, *checks, output, saved)
+        if route.histogram:
+            count_and_pool(plan, route.histogram, shape, weights, indices, *checks, output, saved)
+
+    def weight_gradient(
+        self, storage: Storage, shape: Shape, saved: Saved, grad: Tensor, wanted: Tensor | None
+    ) -> Tensor:
+        plan, gather, grad = self._plan, self._plan.routes[0].gather, self._readable(grad)
+        assert gather is not None
+        wanted = None if wanted is None else wanted.contiguous()
+        sources, factors = find_sources(
+            plan, gather, shape, self._layout(shape), saved.offsets, grad, None, wanted
+        )
+        tables = self._tables(storage, saved, seed=None)
+        return row_products(plan, tables, saved.keys, sources, factors, grad)
+
+    def update(
+        self,
+        storage: Storage,
+        shape: Shape,
+        saved: Saved,
+        grad: Tensor,
+        per_sample_weights: Tensor | None,
+    ) -> None:
+        plan, route = self._plan, self._route(shape, per_sample_weights is not None)
+        seed = None
+        if plan.style.stochastic_rounding:
+            # Drawn on the device from torch's generator, which a replayed graph advances too.
+            seed = torch.empty(1, dtype=torch.int64, device=self._device).random_()
+        grad, rule = self._readable(grad), self._options.rule
+        tables = self._tables(storage, saved, seed)
+        if route.histogram:
+            update_from_counts(plan, route.histogram, shape, rule, tables, saved, grad)
+        if route.gather:
+            keys, order = saved.keys.sort(stable=True)
+            # Found after the sort, whose scratch is the peak of the step's memory.
+            sources = factors = None
+            if self._pooled:
+                inputs = self._layout(shape), saved.offsets, grad, per_sample_weights
+                sources, factors = find_sources(plan, route.gather, shape, *inputs)
+            for classes in route.gather.passes:
+                reduce_and_update(plan, classes, rule, tables, keys, order, sources, factors, grad)
+
+    def _tables(self, storage: Storage, saved: Saved, seed: Tensor | None) -> Tables:
+        state = storage.weights, storage.momentum1, storage.momentum2
+        return Tables(*state, self._plan.pages, self._plan.page_shift, saved.scalars, seed)
+
+    def _readable(self, grad: Tensor) -> Tensor:
+        """A slice of a wider gradient is read where it lies, if its rows allow wide loads."""
+        rows_are_aligned = grad.dim() == 1 or grad.stride(0) % self._plan.style.align == 0
+        if grad.stride(-1) == 1 and rows_are_aligned and grad.data_ptr() % 16 == 0:
+            return grad
+        return grad.new_empty(grad.shape).copy_(grad)

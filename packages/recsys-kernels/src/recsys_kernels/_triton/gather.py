@@ -1,0 +1,207 @@
+"""Pooled forward: one warp sums several bags of one feature, checking ids as it loads them."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from recsys_kernels._backend import Saved
+from recsys_kernels._batch import Shape, VariableLayout
+from recsys_kernels._triton import tiles
+from recsys_kernels._triton.common import (
+    Value,
+    aligned,
+    check_ids,
+    feature_bags,
+    feature_dim,
+    report,
+)
+from recsys_kernels._triton.plan import (
+    COLUMN,
+    FEATURE,
+    FIRST_ELEMENT,
+    FIRST_KEY,
+    RECORD,
+    ROWS,
+    GatherPlan,
+    Plan,
+)
+
+
+def pool(
+    plan: Plan,
+    gather: GatherPlan,
+    shape: Shape,
+    layout: VariableLayout | None,
+    weights: Tensor,
+    indices: Tensor,
+    per_sample_weights: Tensor | None,
+    faults: Tensor,
+    alarm: Tensor,
+    output: Tensor,
+    saved: Saved,
+) -> None:
+    elements = tiles.WARP_BYTES // weights.element_size()
+    # The grid suits the widest class. Narrower ones take more bags a program, and leave some idle.
+    bags_per_group = elements // gather.widths[-1]
+    groups = tiles.forward_groups(shape.samples * gather.features, bags_per_group)
+    grid = (triton.cdiv(shape.samples, groups * bags_per_group), gather.features)
+    _pool[grid](
+        *(gather.records, weights, indices, saved.offsets, per_sample_weights, output),
+        *(saved.keys if saved.keys.numel() else None, *(layout or (None, None)), faults, alarm),
+        *(shape.samples, shape.output[-1], groups, plan.no_key),
+        STYLE=plan.style,
+        WIDE_KEYS=plan.no_key >= 2**31,
+        WIDTHS=gather.widths,
+        ELEMENTS=elements,
+        TOO_WIDE=plan.widest > elements,
+        MAX_GROUPS=tiles.MAX_GROUPS,
+        SHORT_DEPTH=tiles.SHORT_BAG_DEPTH,
+        LONG_DEPTH=tiles.LONG_BAG_DEPTH,
+        num_warps=1,
+    )
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("indices", "scales", "faults", "alarm"),
+        *("samples", "output_width", "groups", "no_key"),
+    ]
+)
+def _pool(
+    records: Value,
+    weights: Value,
+    indices: Value,
+    offsets: Value,
+    scales: Value,
+    output: Value,
+    keys: Value,
+    first_bags: Value,
+    bag_outputs: Value,
+    faults: Value,
+    alarm: Value,
+    samples: Value,
+    output_width: Value,
+    groups: Value,
+    no_key: Value,
+    STYLE: tl.constexpr,
+    WIDE_KEYS: tl.constexpr,
+    WIDTHS: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+    TOO_WIDE: tl.constexpr,
+    MAX_GROUPS: tl.constexpr,
+    SHORT_DEPTH: tl.constexpr,
+    LONG_DEPTH: tl.constexpr,
+) -> None:
+    key_type: tl.constexpr = tl.int64 if WIDE_KEYS else tl.int32
+    record = records + tl.program_id(1) * RECORD
+    first_bag, bags = feature_bags(tl.load(record + FEATURE), samples, first_bags)
+    dim = feature_dim(record, STYLE)
+    table = (
+        weights + aligned(tl.load(record + FIRST_ELEMENT), STYLE),
+        tl.load(record + ROWS).to(key_type),
+        tl.load(record + FIRST_KEY).to(key_type),
+        no_key,
+    )
+    batch = (indices, offsets + first_bag, scales, keys, faults, alarm)
+    target = (output, bag_outputs, first_bag, output_width, tl.load(record + COLUMN))
+
+    for c in tl.static_range(len(WIDTHS)):
+        first = tl.program_id(0) * groups * (ELEMENTS // WIDTHS[c])
+        in_class = first < bags
+        if c > 0:
+            in_class &= dim > WIDTHS[c - 1]
+        if c < len(WIDTHS) - 1:
+            in_class &= dim <= WIDTHS[c]
+        if in_class:
+            stop = tl.minimum(first + groups * (ELEMENTS // WIDTHS[c]), bags)
+            for column in range(0, dim if TOO_WIDE else 1, WIDTHS[c]):
+                _pool_groups(
+                    *(table, batch, target, dim, column, first, stop, groups, STYLE),
+                    *(WIDTHS[c], ELEMENTS // WIDTHS[c], MAX_GROUPS, SHORT_DEPTH, LONG_DEPTH),
+                )
+
+
+@triton.jit
+def _pool_groups(
+    table: Value,
+    batch: Value,
+    target: Value,
+    dim: Value,
+    column: Value,
+    first: Value,
+    stop: Value,
+    groups: Value,
+    STYLE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    MAX_GROUPS: tl.constexpr,
+    SHORT_DEPTH: tl.constexpr,
+    LONG_DEPTH: tl.constexpr,
+) -> None:
+    """Keep eight loads in flight: across all groups if bags are short, else along each bag."""
+    samples = first + tl.arange(0, MAX_GROUPS * GROUP)
+    starts, lengths = _bags(batch[1], samples, stop)
+    if tl.max(lengths) <= SHORT_DEPTH * groups:
+        bags = (samples, stop, starts, lengths)
+        _pool_bags(table, batch, target, dim, column, bags, STYLE, WIDTH, SHORT_DEPTH)
+    else:
+        for group in range(first, stop, GROUP):
+            members = group + tl.arange(0, GROUP)
+            group_starts, group_lengths = _bags(batch[1], members, stop)
+            group_bags = (members, stop, group_starts, group_lengths)
+            _pool_bags(table, batch, target, dim, column, group_bags, STYLE, WIDTH, LONG_DEPTH)
+
+
+@triton.jit
+def _bags(offsets: Value, samples: Value, stop: Value) -> tuple[Value, Value]:
+    starts = tl.load(offsets + samples, samples < stop, 0)
+    return starts, tl.load(offsets + samples + 1, samples < stop, 0) - starts
+
+
+@triton.jit
+def _pool_bags(
+    table: Value,
+    batch: Value,
+    target: Value,
+    dim: Value,
+    column: Value,
+    bags: Value,
+    STYLE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    weights, rows, first_key, no_key = table
+    samples, stop, starts, lengths = bags
+    columns = column + tl.arange(0, WIDTH)
+    places = tl.arange(0, DEPTH)[:, None]
+    at = starts[None, :] + places
+    left = lengths[None, :] - places
+    total = tl.zeros([samples.shape[0], WIDTH], tl.float32)
+    bad_ids = tl.zeros(at.shape, tl.int32)
+
+    ids = tl.load(batch[0] + at, left > 0, -1)
+    for _ in range(0, tl.max(lengths), DEPTH):
+        next_ids = tl.load(batch[0] + at + DEPTH, left > DEPTH, -1)
+        row, reads, bad = check_ids(ids, rows)
+        row = tl.where(reads, row.to(rows.dtype), -1)
+        pointers = weights + row[:, :, None].to(tl.int64) * dim + columns
+        values = tl.load(pointers, (row >= 0)[:, :, None] & (columns < dim), 0.0).to(tl.float32)
+        if batch[2] is not None:
+            values *= tl.load(batch[2] + at, reads, 0.0)[:, :, None]
+        if batch[3] is not None:
+            tl.store(batch[3] + at, tl.where(reads, first_key + row, no_key), left > 0)
+        total += tl.sum(values, 0)
+        bad_ids += bad.to(tl.int32)
+        ids = next_ids
+        at += DEPTH
+        left -= DEPTH
+
+    if STYLE.mean:
+        total /= tl.maximum(lengths, 1)[:, None].to(tl.float32)
+    if target[1] is None:
+        first_outputs = samples.to(tl.int64) * target[3] + target[4]
+    else:
+        first_outputs = tl.load(target[1] + target[2] + samples, samples < stop, 0)
+    outputs = target[0] + aligned(first_outputs, STYLE)[:, None] + columns
+    tl.store(outputs, total, (samples < stop)[:, None] & (columns < dim))
+    report(batch[4], batch[5], tl.where(column == 0, tl.sum(bad_ids), 0))

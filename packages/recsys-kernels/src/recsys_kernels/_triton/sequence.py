@@ -1,0 +1,40 @@
+"""Forward without pooling: copy the row of each checked id."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from recsys_kernels._triton import tiles
+from recsys_kernels._triton.common import Value
+from recsys_kernels._triton.plan import Plan
+
+_ELEMENTS = 4096
+_WIDEST_TILE = 256
+
+
+def copy_rows(plan: Plan, weights: Tensor, keys: Tensor, output: Tensor) -> None:
+    ids, dim = output.shape
+    width = min(tiles.width_class(dim), _WIDEST_TILE)
+    rows = _ELEMENTS // width
+    grid = (triton.cdiv(ids, rows), triton.cdiv(dim, width))
+    _copy_rows[grid](weights, keys, output, ids, plan.no_key, DIM=dim, ROWS=rows, WIDTH=width)
+
+
+@triton.jit(do_not_specialize=["ids", "no_key"])
+def _copy_rows(
+    weights: Value,
+    keys: Value,
+    output: Value,
+    ids: Value,
+    no_key: Value,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    at = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    key = tl.load(keys + at, at < ids, no_key)
+    row = tl.load(weights + key.to(tl.int64) * DIM + columns, (key < no_key) & (columns < DIM), 0.0)
+    pointers = output + at.to(tl.int64) * DIM + columns
+    # The output streams through the cache once, and must not push the hot rows out.
+    tl.store(pointers, row.to(tl.float32), (at < ids) & (columns < DIM), cache_modifier=".cs")

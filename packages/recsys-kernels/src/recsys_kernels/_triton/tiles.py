@@ -1,0 +1,70 @@
+"""Every tile size and threshold, as a rule of the shapes. Nothing is tuned at run time."""
+
+from dataclasses import dataclass
+
+import triton
+
+# One warp's load: 32 threads, 16 bytes each. Narrow rows share it, so no thread idles.
+WARP_BYTES = 512
+NARROWEST_TILE = 8
+
+# Forward. A group is the bags that fill one load of a warp.
+MAX_GROUPS = 4
+LONG_BAG_DEPTH = 8
+SHORT_BAG_DEPTH = 2
+# Several waves of one-warp programs on a large GPU. More would be bound by their launch rate.
+ENOUGH_PROGRAMS = 16_384
+
+# Backward. Loads in flight per chunk: state that is as wide as the row takes the registers.
+REDUCE_DEPTH = 4
+REDUCE_DEPTH_WITH_WIDE_STATE = 2
+LONGEST_WINDOW = 256
+FIX_UP_WARPS = 4
+# A run that spans more chunks than this is summed by a whole program.
+LOCKSTEP_CHUNKS = 4
+
+# (mean bag length, rows): counting pays where a bag has at least a quarter as many ids as bins.
+HISTOGRAM_TIERS = ((16, 64), (32, 128), (64, 256))
+COUNTED_BAGS_PER_PROGRAM = 4
+BAGS_PER_SPLIT = 256
+MAX_SPLITS = 32
+
+
+def width_class(dim: int) -> int:
+    """The tile that holds a row of this width."""
+    return max(triton.next_power_of_2(dim), NARROWEST_TILE)
+
+
+def forward_groups(bags: int, bags_per_group: int) -> int:
+    """Groups that one program takes: as many as leave the GPU enough programs."""
+    return max(1, min(MAX_GROUPS, bags // (bags_per_group * ENOUGH_PROGRAMS)))
+
+
+def window(ids: int, elements: int) -> int:
+    """Sorted positions per program. Each leaves two tiles of partial sums, so at least half a
+    tile's elements keep those under 16 bytes an id."""
+    shortest = min(elements // 2, LONGEST_WINDOW)
+    return min(2 * shortest, LONGEST_WINDOW) if ids >= shortest * ENOUGH_PROGRAMS else shortest
+
+
+def histogram_tier(ids: int, bags: int) -> int:
+    """How many of `HISTOGRAM_TIERS` a batch reaches."""
+    return sum(1 for length, _ in HISTOGRAM_TIERS if bags > 0 and ids >= length * bags)
+
+
+def splits(samples: int) -> int:
+    """Programs that share a small table's gradient."""
+    return min(MAX_SPLITS, triton.cdiv(samples, BAGS_PER_SPLIT))
+
+
+@dataclass(frozen=True)
+class Style:
+    """What a module's kernels are compiled for, beyond its tensors' types."""
+
+    dim: int  # Every table's width, or 0 if they differ.
+    align: int  # A power of two that divides every width. Without it loads are one element wide.
+    mean: bool
+    momentum1: str
+    momentum2: str
+    limits_norm: bool
+    stochastic_rounding: bool
