@@ -89,6 +89,20 @@ def a_started_compute_keeps_the_values_of_its_start(device):
             assert_same(pending.result(), expected, device)
 
 
+def a_started_compute_with_auc_does_not_wait_for_late_ranks(device):
+    ours, stock = pair = make_pair(["ne", "auc", "rauc"], device=device)
+    store = dist.distributed_c10d._get_default_store()
+    for step in range(3):  # the windows fill at different rates, and then overflow
+        feed(pair, [step], device=device, rows=10 + 7 * dist.get_rank())
+        if step and dist.get_rank():
+            store.wait([f"started {step}"])
+        with Traffic() as traffic:
+            pending = ours.async_compute()
+        store.set(f"started {step}", "yes")
+        assert_same(pending.result(), stock.compute(), device)
+    assert traffic.collectives == 1
+
+
 def synced_states_and_checkpoints_equal_stocks(device):
     ours, stock = pair = make_pair(["ne", "calibration", "auc"], 2, device=device)
     feed(pair, range(4), 2, device=device)
@@ -194,6 +208,7 @@ SCENARIOS = [
     differences_are_named_on_every_rank,
     idle_ranks_take_part,
     a_started_compute_keeps_the_values_of_its_start,
+    a_started_compute_with_auc_does_not_wait_for_late_ranks,
     synced_states_and_checkpoints_equal_stocks,
     grouping_keys_are_gathered_like_stocks,
     unusual_options_keep_stocks_values,

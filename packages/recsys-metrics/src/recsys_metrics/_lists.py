@@ -1,7 +1,8 @@
 """List states, whose lengths and shapes differ between ranks, as one message for each rank.
 
 A message is the length of its index (8 bytes), the index (JSON: every tensor's dtype and shape),
-and then the tensors' elements, grouped by dtype.
+and then the tensors' elements, grouped by dtype. Its size must be exchanged first, which makes the
+ranks wait for each other. A list of limited length can avoid that by travelling padded.
 """
 
 import itertools
@@ -9,6 +10,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,3 +63,22 @@ def _read(data: Tensor, index: list[list[tuple[str, list[int]]]]) -> list[list[T
         pieces[name] = iter(data[start : start + nbytes].view(dtype).split(numels))
         start += aligned(nbytes)
     return [[next(pieces[name]).view(shape) for name, shape in state] for state in index]
+
+
+def can_pad(state: list[Tensor], limit: int) -> bool:
+    if len(state) != 1:
+        return False
+    return state[0].dtype == torch.float32 and state[0].dim() == 2 and state[0].shape[1] <= limit
+
+
+def pad(rows: Tensor, limit: int) -> Tensor:
+    """The bits of float32 `rows`, filled up past `limit` columns with their number of columns."""
+    count = rows.shape[1]
+    return torch.nn.functional.pad(rows.view(torch.int32), (0, limit + 1 - count), value=count)
+
+
+def reduce_padded(reduction: Any, device: torch.device, stack: Tensor) -> Any:
+    """Apply a list state's reduction to every rank's result of `pad`."""
+    counts = stack[:, 0, -1].tolist()
+    ranks = stack.to(device).view(torch.float32)
+    return reduction([rows[:, :count] for rows, count in zip(ranks, counts, strict=True)])

@@ -33,8 +33,11 @@ class Sync:
                 raise ValueError(f"two metrics are both named {label!r}")
             labels.add(label)
             _torchmetrics.require_unsynced(metric, label)
-            take = _torchmetrics.snapshot if packed else _torchmetrics.describe_unpacked
-            parts[metric.process_group or default].append(take(metric, label))
+            if packed:
+                part = _torchmetrics.snapshot(metric, label, pad_lists=not listen)
+            else:
+                part = _torchmetrics.describe_unpacked(metric, label)
+            parts[metric.process_group or default].append(part)
         self._parts = parts or {default: []}
         for key, snapshots in self._parts.items():
             if not isinstance(key, dist.ProcessGroup):

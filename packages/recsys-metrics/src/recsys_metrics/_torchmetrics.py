@@ -15,6 +15,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from torchmetrics.wrappers import ClasswiseWrapper, MultioutputWrapper, MultitaskWrapper
 
+from recsys_metrics import _lists
 from recsys_metrics._layout import SUM, MetricSpec, StateSpec
 from recsys_metrics._plan import Reduction
 
@@ -23,6 +24,8 @@ Join = Callable[[list[Tensor]], Tensor]
 # Versions of `_sync_dist` that an exchange reproduces, with how each first joins a list state.
 KNOWN_SYNCS: dict[Callable[..., None], Join | None] = {Metric._sync_dist: None}
 SUMS: set[Callable[..., Tensor]] = {dim_zero_sum}
+# Classes whose joined list states stay within some length, and how to ask a metric for it.
+ROW_LIMITS: dict[type, Callable[[Any], int | None]] = {}
 
 # These only combine their children's values. Other wrappers may rewrite their children's states.
 _CONTAINERS = (
@@ -132,20 +135,27 @@ def require_unsynced(metric: Metric, label: str) -> None:
         raise TorchMetricsUserError(f"{label!r} has already been synced: call unsync() first")
 
 
-def snapshot(metric: Metric, label: str) -> Snapshot:
+def snapshot(metric: Metric, label: str, *, pad_lists: bool) -> Snapshot:
+    """With `pad_lists`, lists of limited length become fixed-shape states."""
+    limit = ROW_LIMITS[type(metric)](metric) if pad_lists and type(metric) in ROW_LIMITS else None
     attributes, defaults = vars(metric), metric._defaults
     specs, states, reductions, devices = [], [], [], []
     for name, reduction in sorted(metric._reductions.items()):
         state, default = attributes[name], defaults[name]
         declared = None if isinstance(default, list) else (default.dtype, default.shape)
+        reduction_name = _reduction_name(reduction)
         if isinstance(state, list):
             join = KNOWN_SYNCS[type(metric)._sync_dist]
             join = join or (dim_zero_cat if reduction is dim_zero_cat else None)
             state = [join(state)] if join and len(state) > 1 else state
             form, device = None, state[0].device if state else metric.device
+            if limit is not None and _lists.can_pad(state, limit):
+                state = _lists.pad(state[0], limit)
+                reduction = functools.partial(_lists.reduce_padded, reduction, device)
+                declared = form = (state.dtype, state.shape)
         else:
             form, device = (state.dtype, state.shape), state.device
-        specs.append(StateSpec(name, _reduction_name(reduction), declared, form))
+        specs.append(StateSpec(name, reduction_name, declared, form))
         states.append(state)
         reductions.append(reduction)
         devices.append(device)

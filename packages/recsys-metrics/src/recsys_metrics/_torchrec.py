@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torchmetrics import Metric
 from torchrec.metrics import auc, metric_module, rauc, segmented_ne
@@ -30,6 +31,21 @@ _torchmetrics.KNOWN_SYNCS.update(
     }
 )
 _torchmetrics.SUMS.add(segmented_ne._state_reduction_sum)
+
+# The rows of all ranks and tasks up to which a window is worth sending before it is full.
+_MAX_PADDED_ROWS = 2**24
+
+
+def _window_rows(computation: RecMetricComputation) -> int | None:
+    ranks = dist.get_world_size(computation.process_group)
+    small = computation._window_size * computation._n_tasks * ranks <= _MAX_PADDED_ROWS
+    grouped = auc.GROUPING_KEYS in computation._defaults
+    return computation._window_size if small and not grouped else None
+
+
+_torchmetrics.ROW_LIMITS.update(
+    dict.fromkeys([auc.AUCMetricComputation, rauc.RAUCMetricComputation], _window_rows)
+)
 
 # Metrics whose update adds sums over the last dimension to its states and their windows, and does
 # nothing else. The last four are newer than TorchRec 1.6.
@@ -99,14 +115,12 @@ class _AllTasksEntry(Entry):
     def compute(self) -> dict[str, Tensor]:
         reports = type(self._joined).compute(self._joined)
         columns = [report.value.split(1) for report in reports]
-        space = self.module._namespace
-        return {
-            _key(space, task, report.name, report.metric_prefix.value, report.description): values[
-                i
-            ]
-            for i, task in enumerate(task_names(self.module))
-            for report, values in zip(reports, columns, strict=True)
-        }
+        space, values = self.module._namespace, {}
+        for index, task in enumerate(task_names(self.module)):
+            for report, column in zip(reports, columns, strict=True):
+                key = _key(space, task, report.name, report.metric_prefix.value, report.description)
+                values[key] = column[index]
+        return values
 
     def compute_local(self) -> Any:
         return self.module.local_compute()
