@@ -9,7 +9,7 @@ from torch import nn
 from torchrec import DataType, KeyedJaggedTensor
 from torchrec.distributed import sharding_plan
 
-from recsys_sharding import ReplicaSync, _touched_rows
+from recsys_sharding import ReplicaSync, SyncStats, _touched_rows
 
 
 def trainer(model):
@@ -118,6 +118,15 @@ def traffic(kind):
         assert stats.nbytes == sum(call.nbytes for call in seen.calls)
         counts.append(len(seen.calls))
     assert counts == [3, 3]
+
+    # Four lists of 1,000 row numbers would cost more than a byte for each of 5,000 rows.
+    model = kit.build_bags(kind, [5000])
+    train_on(model, torch.arange(1000)[None] + 100 * rank)
+    stats = kit.assert_sync_gives_dense_average(model)
+    assert stats == SyncStats(rows=1300, dense_tables=0, nbytes=4 * 2 * 8 + 5000 + 1300 * 36)
+    # Each replica's rows are few, but their union is not.
+    train_on(model, torch.arange(1000)[None] + 1000 * rank)
+    assert kit.assert_sync_gives_dense_average(model).dense_tables == 1
 
 
 def test_only_updated_rows_move_in_three_collectives(ranks):

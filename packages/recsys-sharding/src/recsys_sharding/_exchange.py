@@ -1,7 +1,7 @@
 """Average one rank's tables with its replicas', moving only the rows that changed.
 
-The replicas gather each table's count of changed rows, then the row numbers, and all-reduce the
-union of those rows. Every choice rests on gathered numbers, so all replicas choose alike.
+The replicas gather each table's count of changed rows, agree on the union of those rows, and
+all-reduce it. Every choice rests on gathered numbers, so all replicas choose alike.
 """
 
 import itertools
@@ -138,8 +138,14 @@ class RowExchange:
             if dense:
                 keep = torch.tensor([table not in dense for table in tables], device=self._device)
                 rows = rows[keep[torch.bucketize(rows, self._bounds_on_device[1:], right=True)]]
-            rows = self._union(rows, counts.sum(1).tolist())
-            nbytes += len(counts) * longest * self._row_dtype.itemsize
+            listed = len(counts) * longest * self._row_dtype.itemsize
+            # An all-gather sends each byte once where an all-reduce sends it twice.
+            if listed <= 2 * self._bounds[-1]:
+                rows = self._union_of_lists(rows, counts.sum(1).tolist())
+                nbytes += listed
+            else:
+                rows = self._union_of_masks(rows)
+                nbytes += self._bounds[-1]
             cuts = torch.searchsorted(rows, self._bounds_on_device).tolist()
             dense |= {t for t in tables if (cuts[t + 1] - cuts[t]) * _PACKING_COST > self._sizes[t]}
 
@@ -155,16 +161,19 @@ class RowExchange:
     def _choose_dense(self, counts: Tensor) -> set[int]:
         """Tables that go whole even if all replicas changed the same rows, the best case."""
         lowest, highest = (column.tolist() for column in counts.aminmax(dim=0))
-        # An all-gather sends each byte once where an all-reduce sends it twice.
-        numbers = len(counts) * self._row_dtype.itemsize / 2
         return {
             table
-            for table, (size, width) in enumerate(zip(self._sizes, self._row_bytes, strict=True))
-            if lowest[table] < 0
-            or highest[table] * (numbers + width * _PACKING_COST) > size * width
+            for table, size in enumerate(self._sizes)
+            if lowest[table] < 0 or highest[table] * _PACKING_COST > size
         }
 
-    def _union(self, rows: Tensor, lengths: list[int]) -> Tensor:
+    def _union_of_masks(self, rows: Tensor) -> Tensor:
+        """A byte a row, however many replicas there are."""
+        mask = rows.new_zeros(self._bounds[-1], dtype=torch.uint8).index_fill_(0, rows, 1)
+        dist.all_reduce(mask, dist.ReduceOp.MAX, self._group)
+        return mask.nonzero().squeeze(1)
+
+    def _union_of_lists(self, rows: Tensor, lengths: list[int]) -> Tensor:
         padded = rows.new_zeros(max(lengths), dtype=self._row_dtype)
         padded[: len(rows)] = rows
         gathered = self._gather(padded)
@@ -201,11 +210,9 @@ class RowExchange:
         """Join tables that lie end to end in a buffer, so that one copy serves them all."""
         self._storages = self._current_storages()
         self._runs: list[_Run] = []
-        self._row_bytes: list[int] = []
         latest: dict[int, _Run] = {}
         tables = itertools.chain.from_iterable(kernel.tensors() for kernel in self._kernels)
         for table, views in enumerate(tables):
-            self._row_bytes.append(sum(v.shape[1:].numel() * v.element_size() for v in views))
             for slot, view in enumerate(views):
                 run = latest.get(slot)
                 if run and run.tables.stop == table and _follows(run.tensor, view):
