@@ -1,0 +1,147 @@
+"""Run a benchmark on local ranks, or as one of torchrun's, and name what carried its bytes."""
+
+import contextlib
+import logging
+import os
+import re
+import socket
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from enum import Enum
+from pathlib import Path
+from typing import Any, TypeVar
+
+from recsys_tools.doctor import require_working_stack
+from recsys_tools.errors import UserError
+from recsys_tools.ranks import RankFailure, choose_gpu, run_ranks
+
+Result = TypeVar("Result")
+
+MAX_LOCAL_RANKS = 64
+
+
+class Device(str, Enum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+def world_size(ranks: int | None, group_size: int) -> int:
+    """The number of ranks that will run, checked to hold at least two sharding groups."""
+    if _under_torchrun():
+        if ranks not in (None, started := int(os.environ["WORLD_SIZE"])):
+            raise UserError(f"torchrun has started {started} rank(s) already; leave out --ranks")
+        ranks = started
+    ranks = ranks or 4
+    if ranks % group_size or ranks == group_size:
+        raise UserError(
+            f"--sharding-group-size {group_size} must divide the {ranks} rank(s) into two or more "
+            "equal groups"
+        )
+    return ranks
+
+
+def require_memory(bytes_a_rank: int, ranks: int, device: Device, advice: str) -> None:
+    """Refuse a run that cannot fit in this host, before it starts to swap."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if _under_torchrun() else ranks
+    if device is Device.cuda:
+        require_working_stack(device.value)
+        import torch
+
+        memory = torch.cuda.get_device_properties(0).total_memory * torch.cuda.device_count()
+    else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if bytes_a_rank * ranks > memory:
+        raise UserError(
+            f"{ranks} rank(s) would need about {bytes_a_rank * ranks / 1e9:,.0f} GB, and this host "
+            f"has {memory / 1e9:,.0f} GB; {advice}"
+        )
+
+
+def launch(
+    measure: Callable[[Any], Result], settings: Any, ranks: int, device: Device
+) -> tuple[Result, str] | None:
+    """The first rank's result and a description of the machine; None on torchrun's other ranks."""
+    with _nccl_log(device) as log:
+        if _under_torchrun():
+            return _join_torchrun(measure, settings, device, log)
+        try:
+            arguments = (measure, settings, device, log)
+            return run_ranks(_run, ranks, *arguments, device=device.value, timeout=3600)[0]
+        except RankFailure as failure:
+            if failure.user_error:
+                raise UserError(failure.user_error) from None
+            raise
+
+
+def _under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
+def _join_torchrun(
+    measure: Callable[[Any], Result], settings: Any, device: Device, log: Path | None
+) -> tuple[Result, str] | None:
+    import torch.distributed as dist
+
+    rank, local_rank = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
+    if device is Device.cuda:
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
+        choose_gpu(rank, local_rank, local_ranks, int(os.environ["WORLD_SIZE"]))
+    dist.init_process_group("nccl" if device is Device.cuda else "gloo")
+    result = _run(measure, settings, device, log)
+    dist.destroy_process_group()
+    return result if rank == 0 else None
+
+
+def _run(
+    measure: Callable[[Any], Result], settings: Any, device: Device, log: Path | None
+) -> tuple[Result, str]:
+    # TorchRec's deprecations are nothing that a user of this command can act on.
+    warnings.simplefilter("ignore")
+    for name in ("", "torch", "torchrec"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    return measure(settings), _describe_machine(device, log)
+
+
+@contextlib.contextmanager
+def _nccl_log(device: Device) -> Iterator[Path | None]:
+    """A folder for NCCL's log, the only place where it says which links it chose."""
+    wanted_by_user = os.environ.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE")
+    if device is Device.cpu or wanted_by_user or "NCCL_DEBUG_FILE" in os.environ:
+        yield None
+        return
+    before = os.environ.get("NCCL_DEBUG")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=f"{folder}/%p")
+        try:
+            yield Path(folder)
+        finally:
+            del os.environ["NCCL_DEBUG"], os.environ["NCCL_DEBUG_FILE"]
+            os.environ.update({} if before is None else {"NCCL_DEBUG": before})
+
+
+def _describe_machine(device: Device, log: Path | None) -> str:
+    import torch
+    import torch.distributed as dist
+    import torchrec
+
+    text = "".join(file.read_text(errors="replace") for file in log.iterdir()) if log else ""
+    links = set(re.findall(r" via (P2P|SHM|NET/\w+)", text))
+    gpu = torch.cuda.current_device() if device is Device.cuda else None
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, (socket.gethostname(), gpu, links))
+    hosts = len({host for host, _, _ in everyone})
+    if device is Device.cuda:
+        used = " and ".join(sorted(set().union(*(links for _, _, links in everyone))))
+        gpus = len({(host, gpu) for host, gpu, _ in everyone})
+        transport = f"NCCL via {used or 'the links in its log'}"
+        hardware = f"{gpus} × {torch.cuda.get_device_name()}"
+        if gpus < len(everyone):
+            transport += " (loopback, not NVLink, as ranks share a GPU)"
+    else:
+        transport = "gloo via TCP" + (" loopback" if hosts == 1 else "")
+        hardware = f"{len(os.sched_getaffinity(0))} cores" + (" each" if hosts > 1 else "")
+    return (
+        f"{transport}; {len(everyone)} ranks on {hosts} host(s), {hardware}; "
+        f"torch {torch.__version__}, TorchRec {torchrec.__version__}"
+    )

@@ -1,0 +1,1 @@
+"""`recsys bench sync`: the touched-rows sync beside a dense all-reduce."""
