@@ -1,0 +1,1 @@
+"""`recsys bench monitoring`: what the loggers and the statistics cost."""

@@ -1,0 +1,72 @@
+"""The `recsys bench monitoring` command."""
+
+import dataclasses
+import json
+import os
+import platform
+from enum import Enum
+from typing import Annotated
+
+import typer
+
+from recsys_tools.bench.monitoring.loggers import measure_calls
+
+_MAX_IDS = 2**28
+
+
+class Device(str, Enum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+def command(
+    device: Annotated[
+        Device | None, typer.Option(show_default="cuda if there is one", help="Where to train.")
+    ] = None,
+    tables: Annotated[int, typer.Option(min=1, max=100)] = 26,
+    batch_size: Annotated[
+        list[int] | None,
+        typer.Option(min=1, show_default="512, and 8192 on a GPU", help="May be repeated."),
+    ] = None,
+    bag: Annotated[int, typer.Option(min=1, help="Ids in each bag.")] = 10,
+    interval: Annotated[int, typer.Option(min=1, max=10_000, help="Steps per report.")] = 100,
+    repeats: Annotated[int, typer.Option(min=2, max=1000, help="Timed rounds.")] = 15,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
+) -> None:
+    """The cost of a suppressed log call, and of embedding statistics in a training step."""
+    if tables * max(batch_size or [8192]) * bag > _MAX_IDS:
+        raise typer.BadParameter(f"a batch may have at most {_MAX_IDS:,} ids")
+    import torch
+
+    from recsys_tools.bench.monitoring.overhead import DIM, ROWS, measure_overhead
+
+    if device is Device.cuda and not torch.cuda.is_available():
+        raise typer.BadParameter("torch sees no CUDA device", param_hint="--device")
+    on_gpu = device is not Device.cpu and torch.cuda.is_available()
+    hardware = torch.cuda.get_device_name() if on_gpu else f"{len(os.sched_getaffinity(0))} cores"
+    machine = f"{hardware}, Python {platform.python_version()}, torch {torch.__version__}"
+    calls = measure_calls()
+    overheads = [
+        measure_overhead("cuda" if on_gpu else "cpu", tables, size, bag, interval, repeats)
+        for size in batch_size or ([512, 8192] if on_gpu else [512])
+    ]
+    if as_json:
+        report = {"machine": machine, "call_nanoseconds": calls, "statistics": overheads}
+        typer.echo(json.dumps(report, default=dataclasses.asdict, indent=2))
+        return
+
+    typer.echo(f"{machine}\n\nA log call that emits nothing")
+    for case, nanoseconds in calls.items():
+        typer.echo(f"  {case:<46}{nanoseconds:>7,.0f} ns")
+    typer.echo(
+        f"\nStatistics every {interval} steps, to a JSON Lines file. A step is a lookup and its"
+        f" update alone:\n{tables} tables of {ROWS:,} × {DIM}, {bag} ids a bag.\n"
+        f"  {'batch':>7}{'step ms':>9}{'report ms':>11}{'its share':>11}   overhead (quartiles)"
+    )
+    for row in overheads:
+        low, median, high = row.overhead_quartiles
+        share = row.report_ms / (interval * row.step_ms)
+        typer.echo(
+            f"  {row.batch_size:>7,}{row.step_ms:>9.3f}{row.report_ms:>11.3f}{share:>11.2%}"
+            f"   {median:+.2%} ({low:+.2%} to {high:+.2%})"
+        )
