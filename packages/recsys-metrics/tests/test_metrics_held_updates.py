@@ -102,6 +102,19 @@ def test_bad_input_fails_at_its_own_update_and_loses_no_other():
     assert_agree(pair)
 
 
+def test_running_out_of_memory_loses_no_held_batch(monkeypatch):
+    def no_memory(*args):
+        raise torch.OutOfMemoryError
+
+    pair = make_pair(["ctr", "ne"])
+    feed(pair, range(3))
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "log2", no_memory)
+        with pytest.raises(torch.OutOfMemoryError):
+            pair[0].compute()
+    assert_agree(pair)
+
+
 def test_an_update_runs_a_fraction_of_the_operators():
     pair, batch, operators = make_pair(FOUR), make_batch(0), []
     for module in pair:

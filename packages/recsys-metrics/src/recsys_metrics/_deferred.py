@@ -111,7 +111,6 @@ class _Queue:
         if self._batches and not _is_capturing(self._batches[0].kind.device):
             with torch.no_grad():
                 self._apply(self._batches)
-            self._batches, self._predictions = [], 0
 
     def _column(self, by_task: Any) -> list[Tensor]:
         if isinstance(by_task, Mapping) and all(task in by_task for task in self._tasks):
@@ -150,6 +149,8 @@ class _Queue:
                 lifetimes.append(getattr(part, name))
         # One row for each state tensor, then one for each batch, then the tensor's own elements.
         terms = torch.cat(runs, dim=2).view(len(lifetimes), -1, len(batches)).transpose(1, 2)
+        # Only now, so that running out of memory above loses no batch and none is added twice.
+        self._batches, self._predictions = [], 0
         _add_in_order(lifetimes, terms)
         for group in groups:
             _advance(group, terms if len(groups) == 1 else _select(terms, 0, group.rows))
