@@ -125,16 +125,20 @@ def make_plan(module, ranks, device, **overrides):
         **overrides,
     }
     tables = {"bags": places, "sequence": {"s": sharding_plan.row_wise(**fused)}}
-    # Ranks may outnumber the GPUs, and the plan puts rank r on GPU r % local_size.
-    local_size = torch.cuda.device_count() if device.type == "cuda" else ranks
     return ShardingPlan(
         {
-            name: sharding_plan.construct_module_sharding_plan(
-                getattr(module, name), tables[name], sharder, local_size, ranks, device.type
-            )
+            name: plan_for(getattr(module, name), tables[name], sharder, ranks, device)
             for name, sharder in zip(tables, make_sharders(), strict=True)
             if hasattr(module, name)
         }
+    )
+
+
+def plan_for(module, places, sharder, ranks, device):
+    # Ranks may outnumber the GPUs, and the plan puts rank r on GPU r % local_size.
+    local_size = torch.cuda.device_count() if device.type == "cuda" else ranks
+    return sharding_plan.construct_module_sharding_plan(
+        module, places, sharder, local_size, ranks, device.type
     )
 
 

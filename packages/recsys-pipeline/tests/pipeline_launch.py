@@ -14,8 +14,9 @@ from recsys_tools.ranks import RankFailure, run_ranks
 _PASSED = "passed"
 
 
-def scenarios_in(module):
-    return [value for name, value in vars(module).items() if name.startswith("check_")]
+def scenarios_in(*modules):
+    members = [member for module in modules for member in vars(module).items()]
+    return [value for name, value in members if name.startswith("check_")]
 
 
 def _run_on_rank(scenarios, kind, options, folder):
@@ -28,9 +29,7 @@ def _run_on_rank(scenarios, kind, options, folder):
             result.write_text(_PASSED)
         except (Exception, pytest.fail.Exception):
             result.write_text(traceback.format_exc())
-            print(
-                f"{scenario.__name__} on rank {dist.get_rank()}: {result.read_text()}", flush=True
-            )
+        print(f"{result.name}: {result.read_text()}", flush=True)
         dist.barrier()
 
 

@@ -4,9 +4,8 @@ import dataclasses
 import functools
 import gc
 import itertools
-import logging
-import warnings
 import weakref
+from unittest import mock
 
 import torch
 from pipeline_kit import (
@@ -14,7 +13,6 @@ from pipeline_kit import (
     Model,
     WithSequence,
     assert_same,
-    logged,
     make_batch,
     make_batches,
     rank,
@@ -80,11 +78,15 @@ def check_python_that_fx_cannot_trace(setup):
             scale = 2 if batch.dense.sum() > 0 else len(batch.labels) / 10
             return torch.cat(parts, 1) * scale
 
-    with warnings.catch_warnings(record=True) as caught, logged("torch.fx", logging.DEBUG) as logs:
-        warnings.simplefilter("always")
-        assert train_both(setup, Untraceable).overlapped == {"bags": "batch.ids"}
-    messages = [str(each.message) for each in caught] + [each.getMessage() for each in logs]
-    assert not [message for message in messages if "fx_tracing" in message]
+    pipeline, _, plain = setup.pair(Untraceable)
+    batches = make_batches(7)
+    # Torch 2.11 asks whenever a KeyedJaggedTensor is made, and warns only once: count the calls.
+    with mock.patch("torch.fx._symbolic_trace.is_fx_tracing_warning") as warn:
+        expected = plain.train(batches)
+        torchrecs_own = warn.call_count
+        assert_same(pipeline.train(batches), expected)
+    assert warn.call_count <= 2 * torchrecs_own
+    assert pipeline.report().overlapped == {"bags": "batch.ids"}
 
 
 def check_one_module_called_twice(setup):

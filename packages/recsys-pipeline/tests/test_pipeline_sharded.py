@@ -1,11 +1,14 @@
 """The scenarios, with sharded models on real ranks."""
 
+import pipeline_module_scenarios
 import pipeline_order_scenarios
 import pipeline_overlap_scenarios
 import pytest
 from pipeline_launch import launch, scenarios_in
 
-SCENARIOS = scenarios_in(pipeline_overlap_scenarios) + scenarios_in(pipeline_order_scenarios)
+SCENARIOS = scenarios_in(
+    pipeline_overlap_scenarios, pipeline_order_scenarios, pipeline_module_scenarios
+)
 
 
 @pytest.fixture(

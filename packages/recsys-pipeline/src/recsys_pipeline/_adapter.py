@@ -174,7 +174,7 @@ _SEALED = ("_values", "_weights", "_length_per_key", "_offset_per_key", "_jt_dic
 
 def kjt_sealed(kjt: KeyedJaggedTensor) -> KeyedJaggedTensor:
     """A copy with keys, stride and lengths of its own, whose ids raise `IdsWereRead`."""
-    sealed = object.__new__(_SealedKJT)
+    sealed: Any = object.__new__(_SealedKJT)
     vars(sealed).update({name: value for name, value in vars(kjt).items() if name not in _SEALED})
     sealed._lengths = sealed._offsets = None
     if (sizes := kjt_bag_sizes(kjt)) is not None:
@@ -210,6 +210,19 @@ def model_group(module: nn.Module) -> dist.ProcessGroup | None:
 def sharding_group(module: ShardedModule) -> dist.ProcessGroup | None:
     """The ranks that exchange ids for `module`: under 2D parallelism, one replica's."""
     return getattr(getattr(module, "_env", None), "sharding_pg", None) or model_group(module)
+
+
+def replicated_parameters(module: ShardedModule) -> list[nn.Parameter]:
+    """`sharded_parameter_names` alone will not do: it lists data-parallel tables too."""
+    whole = tuple(f".{table}.weight" for table in _data_parallel_tables(module))
+    sharded = {name for name in module.sharded_parameter_names() if not name.endswith(whole)}
+    return [each for name, each in module.named_parameters() if name not in sharded]
+
+
+def _data_parallel_tables(module: nn.Module) -> list[str]:
+    plan = getattr(module, "module_sharding_plan", None) or {}
+    own = [name for name, table in plan.items() if table.sharding_type == "data_parallel"]
+    return own + [name for _, child in children(module) for name in _data_parallel_tables(child)]
 
 
 def gloo_beside(group: dist.ProcessGroup) -> Any:

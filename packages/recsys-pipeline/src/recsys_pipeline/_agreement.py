@@ -22,7 +22,7 @@ class Ballot:
         if backend is not None:
             self._tensor = torch.tensor(self._values, dtype=torch.int64, device="cpu")
             options = dist.AllreduceOptions()
-            options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+            options.reduceOp = dist.ReduceOp.MAX
             self._work = backend.allreduce([self._tensor], options)
 
     def result(self) -> list[int]:

@@ -104,6 +104,7 @@ class DenseGraphs:
         # A replay orders DDP's and the embeddings' collectives differently, so all replay or none.
         if agreement.everyone(graph is not None):
             assert graph is not None
+            assert prefetch is not None
             self._vacate_pool()
             self._last_replayed = graph
             self.replays += 1

@@ -73,8 +73,7 @@ def replicated_parameters(model: nn.Module) -> list[nn.Parameter]:
     found: dict[int, Any] = {}
     for _, module in named_modules(model):
         if isinstance(module, ShardedModule):
-            sharded = set(module.sharded_parameter_names())
-            own = [each for name, each in module.named_parameters() if name not in sharded]
+            own = _adapter.replicated_parameters(module)
         else:
             own = list(_adapter.parameter_slots(module).values())
         found.update((id(each), each) for each in own if each is not None)
