@@ -1,0 +1,142 @@
+"""What each rank runs: every variant on a fresh copy of the same model."""
+
+import itertools
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
+
+import recsys_kernels
+from recsys_monitoring import format_size
+from recsys_pipeline import TrainPipeline, batch_nbytes
+from recsys_tools.bench.pipeline import meters, workload
+from recsys_tools.bench.pipeline.results import (
+    VARIANTS,
+    WIDTH,
+    Result,
+    Settings,
+    Variant,
+    compare_with_stock,
+)
+from recsys_tools.errors import UserError, say
+
+# A graph is first replayed at the fourth step, so these losses cover replays too.
+_WARM_UP_STEPS = {"cuda": 10, "cpu": 3}
+_PROFILED_STEPS = 10
+_LOSS_TOLERANCE = 2e-3
+
+
+@dataclass
+class _Run:
+    losses: list[float]
+    times: list[float]
+    peaks: dict[str, Any]
+
+
+def measure(settings: Settings) -> list[Result]:
+    on_gpu = settings.device == "cuda"
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    torch.set_float32_matmul_precision("high" if on_gpu else "highest")
+    logging.getLogger().setLevel(logging.WARNING)
+    _check_tables_fit(settings, device)
+    variants = [each for each in VARIANTS if on_gpu or not each.cuda_graphs]
+    batches = {size: workload.make_batches(settings, size, device) for size in settings.batch_sizes}
+    results = {}
+    for size, own in batches.items():
+        _log_sizes(own, size)
+        runs: dict[Variant, list[_Run]] = {variant: [] for variant in variants}
+        # Rounds take turns, so that a slow spell of the host does not fall on one variant.
+        for _, variant in itertools.product(range(settings.rounds), variants):
+            runs[variant].append(_run(variant, settings, own, device))
+        for variant in variants:
+            results[size, variant] = _summarize(size, variant, runs[variant], runs[variants[0]][0])
+        compare_with_stock([results[size, variant] for variant in variants])
+    # Last, because launches stay slower in a process that has run the profiler.
+    if on_gpu or settings.trace:
+        for (size, variant), result in results.items():
+            name = f"{variant.name.lstrip('+')}-batch{size}-rank{dist.get_rank()}.json"
+            step, _ = _warmed_up(variant, settings, batches[size], device)
+            steps = min(settings.steps, _PROFILED_STEPS)
+            trace = settings.trace and settings.trace / name
+            result.gpu_busy_ms = meters.profile_steps(step, steps, device, trace)
+            del step
+    return list(results.values())
+
+
+def _check_tables_fit(settings: Settings, device: torch.device) -> None:
+    needed = sum(settings.rows) * (WIDTH + 1) * 4
+    if device.type == "cuda":
+        room = torch.cuda.mem_get_info(device)[0] * min(settings.ranks, torch.cuda.device_count())
+    else:
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > room:
+        raise UserError(
+            f"the tables need {format_size(needed)}, and there is room for {format_size(room)}:"
+            " lower --max-rows"
+        )
+
+
+def _log_sizes(batches: list[Any], size: int) -> None:
+    sizes = [batch_nbytes(batch) for batch in batches]
+    each, total = ", ".join(map(format_size, sizes)), format_size(sum(sizes))
+    say(f"rank {dist.get_rank()}: batches of {size:,} samples take {each}; {total} in total")
+
+
+def _run(variant: Variant, settings: Settings, batches: list[Any], device: torch.device) -> _Run:
+    step, losses = _warmed_up(variant, settings, batches, device)
+    dist.barrier()
+    return _Run(losses, meters.step_times(step, settings.steps, device), meters.read_peaks(device))
+
+
+def _warmed_up(
+    variant: Variant, settings: Settings, batches: list[Any], device: torch.device
+) -> tuple[Callable[[], Any], list[float]]:
+    """A function that trains one step, and the first steps' losses. Peaks include those steps."""
+    meters.release_memory(device)
+    model, optimizer = workload.build(settings, device)
+    if variant.kernels and (skipped := recsys_kernels.accelerate(model).skipped):
+        raise UserError(f"recsys-kernels skipped tables: {skipped}")
+    meters.reset_peaks(device)
+    iterator = itertools.cycle(batches)
+    pipeline: Any = None
+    if variant.is_ours:
+        options = {"inplace_copy": variant.inplace_copy, "cuda_graphs": variant.cuda_graphs}
+        pipeline = TrainPipeline(model, optimizer, device, **options)  # type: ignore[arg-type]
+    elif variant.name == "stock":
+        pipeline = TrainPipelineSparseDist(model, optimizer, device)
+
+    def step() -> Any:
+        if pipeline is not None:
+            return pipeline.progress(iterator)
+        optimizer.zero_grad()
+        loss, output = model(next(iterator).to(device, non_blocking=True))
+        loss.backward()
+        optimizer.step()
+        return output
+
+    losses = [float(step()[0]) for _ in range(_WARM_UP_STEPS[device.type])]
+    if variant.cuda_graphs and (why := pipeline.report().why_no_graph):
+        raise UserError(f"CUDA graphs are not in use: {why}")
+    return step, losses
+
+
+def _summarize(size: int, variant: Variant, runs: list[_Run], plain: _Run) -> Result:
+    losses, expected = torch.tensor([run.losses for run in runs]), torch.tensor(plain.losses)
+    error = float((losses / expected - 1).abs().max())
+    if not error <= _LOSS_TOLERANCE:
+        raise UserError(
+            f"at batch size {size}, the losses of {variant.name!r} differ from a plain loop's by"
+            f" {error:.2%}, so its time is not reported"
+        )
+    times = torch.tensor([time for run in runs for time in run.times], dtype=torch.float64)
+    peaks: dict[str, Any] = {
+        name: None if value is None else max(run.peaks[name] for run in runs)
+        for name, value in runs[0].peaks.items()
+    }
+    p50, p90 = (float(times.quantile(q)) for q in (0.5, 0.9))
+    return Result(size, variant.name, p50, p90, float(times.mean()), **peaks, loss_error=error)

@@ -1,0 +1,99 @@
+"""Clocks and memory gauges."""
+
+import contextlib
+import gc
+import itertools
+import json
+import resource
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+_DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
+
+
+def step_times(step: Callable[[], Any], count: int, device: torch.device) -> list[float]:
+    """Milliseconds from the end of each step to the end of the next."""
+    if device.type == "cpu":
+        ends = []
+        for _ in range(count + 1):
+            step()
+            ends.append(time.perf_counter())
+        return [1000 * (end - start) for start, end in itertools.pairwise(ends)]
+    # Events see a step end whether the host or the device is behind, and make neither wait.
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    stream = torch.cuda.current_stream(device)
+    for event in events:
+        step()
+        event.record(stream)
+    torch.cuda.synchronize(device)
+    return [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+
+
+def profile_steps(
+    step: Callable[[], Any], count: int, device: torch.device, trace: Path | None
+) -> float | None:
+    """Milliseconds per step in which any stream was at work. Writes `trace`, if given."""
+    on_gpu = device.type == "cuda"
+    activities = [ProfilerActivity.CUDA] * on_gpu + [ProfilerActivity.CPU] * (trace is not None)
+    if on_gpu:
+        torch.cuda.synchronize(device)
+    with profile(activities=activities) as profiler:
+        for _ in range(count):
+            step()
+        if on_gpu:
+            torch.cuda.synchronize(device)
+    with tempfile.TemporaryDirectory() as folder:
+        path = trace or Path(folder, "trace.json")
+        profiler.export_chrome_trace(str(path))
+        if not on_gpu:
+            return None
+        events = json.loads(path.read_text(errors="replace"), strict=False)["traceEvents"]
+    spans = [(e["ts"], e["ts"] + e["dur"]) for e in events if e.get("cat") in _DEVICE_WORK]
+    return covered(spans) / count / 1000 if spans else None
+
+
+def covered(spans: Iterable[tuple[float, float]]) -> float:
+    """The length of the spans' union."""
+    total, reached = 0.0, float("-inf")
+    for start, end in sorted(spans):
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total
+
+
+def release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        # cuBLAS keeps a workspace for each thread and stream that ever used it.
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+
+
+def reset_peaks(device: torch.device) -> None:
+    # Where the kernel refuses this, peak RSS is the process's so far.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        torch.cuda.reset_accumulated_memory_stats(device)
+
+
+def read_peaks(device: torch.device) -> dict[str, Any]:
+    stats = torch.cuda.memory_stats(device) if device.type == "cuda" else {}
+    status = Path("/proc/self/status").read_text().splitlines()
+    marks = [int(line.split()[1]) for line in status if line.startswith("VmHWM:")]
+    kibibytes = marks[0] if marks else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {
+        "peak_rss_bytes": 1024 * kibibytes,
+        "peak_allocated_bytes": stats.get("allocated_bytes.all.peak"),
+        "peak_reserved_bytes": stats.get("reserved_bytes.all.peak"),
+        "allocation_retries": stats.get("num_alloc_retries"),
+    }

@@ -1,0 +1,79 @@
+"""What the benchmark is asked, and what it finds. Nothing here imports torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+# MLPerf DLRMv2's table sizes, capped at 10 million rows, and its bag lengths.
+ROWS = (
+    *(10_000_000, 39_060, 17_295, 7_424, 20_265, 3, 7_122, 1_543, 63, 10_000_000, 3_067_956),
+    *(405_282, 10, 2_209, 11_938, 155, 4, 976, 14, 10_000_000, 10_000_000, 10_000_000, 590_152),
+    *(12_973, 108, 36),
+)
+BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
+WIDTH = 128
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    ranks: int
+    batch_sizes: tuple[int, ...]
+    max_rows: int
+    ragged: bool
+    steps: int
+    rounds: int
+    trace: Path | None
+
+    @property
+    def rows(self) -> list[int]:
+        return [min(rows, self.max_rows) for rows in ROWS]
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    is_ours: bool = False
+    inplace_copy: bool = False
+    kernels: bool = False
+    cuda_graphs: bool = False
+
+
+# Each of ours adds one feature to the one before it, which is how the gain is shared out.
+VARIANTS = (
+    Variant("plain"),
+    Variant("stock"),
+    Variant("ours", True),
+    Variant("+in-place", True, inplace_copy=True),
+    Variant("+kernels", True, inplace_copy=True, kernels=True),
+    Variant("+graphs", True, inplace_copy=True, kernels=True, cuda_graphs=True),
+)
+
+
+@dataclass
+class Result:
+    """One variant at one batch size. Device figures are None on a CPU."""
+
+    batch_size: int
+    variant: str
+    p50_ms: float
+    p90_ms: float
+    mean_ms: float
+    peak_rss_bytes: int
+    peak_allocated_bytes: int | None
+    peak_reserved_bytes: int | None
+    allocation_retries: int | None
+    loss_error: float
+    gpu_busy_ms: float | None = None
+    speedup: float | None = None
+    share_of_gain: float | None = None
+
+
+def compare_with_stock(results: list[Result]) -> None:
+    """Fill in the speed-ups and shares of one batch size's results, given in `VARIANTS`' order."""
+    _, stock, *ours = results
+    for result in results:
+        result.speedup = stock.p50_ms / result.p50_ms
+    gain = stock.p50_ms - ours[-1].p50_ms
+    if gain > 0:
+        for before, result in zip([stock, *ours], ours, strict=False):
+            result.share_of_gain = (before.p50_ms - result.p50_ms) / gain

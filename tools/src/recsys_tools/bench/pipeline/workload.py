@@ -1,0 +1,95 @@
+"""TorchRec's DLRM on multi-hot tables, and generated batches for it."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec.datasets.utils import Batch
+from torchrec.distributed import DistributedModelParallel, sharding_plan
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.types import ShardingPlan
+from torchrec.models.dlrm import DLRM, DLRMTrain
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+from recsys_tools.bench.pipeline.results import BAGS, WIDTH, Settings
+
+_DENSE_FEATURES, _BOTTOM, _TOP = 13, [512, 256, WIDTH], [1024, 1024, 512, 256, 1]
+_KEYS = [f"f{index}" for index in range(len(BAGS))]
+_ZIPF = 1.05
+_LEARNING_RATE, _EPS = 1e-3, 1e-5
+_BATCHES = 8
+
+
+def build(
+    settings: Settings, device: torch.device
+) -> tuple[DistributedModelParallel, CombinedOptimizer]:
+    """The same weights at every call: table-wise shards, and Adagrad, row-wise for the tables."""
+    torch.manual_seed(dist.get_rank())
+    tables = [
+        EmbeddingBagConfig(rows, WIDTH, key, feature_names=[key])
+        for key, rows in zip(_KEYS, settings.rows, strict=True)
+    ]
+    bags = EmbeddingBagCollection(tables, device=torch.device("meta"))
+    module = DLRMTrain(DLRM(bags, _DENSE_FEATURES, _BOTTOM, _TOP, dense_device=device))
+    sharder = EmbeddingBagCollectionSharder(
+        fused_params={
+            "optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+            "learning_rate": _LEARNING_RATE,
+            "eps": _EPS,
+        }
+    )
+    places = {
+        table.name: sharding_plan.table_wise(index % settings.ranks, compute_kernel="fused")
+        for index, table in enumerate(sorted(tables, key=lambda table: -table.num_embeddings))
+    }
+    # Ranks may outnumber the GPUs, and the plan puts rank r on GPU r % local_size.
+    local_size = torch.cuda.device_count() if device.type == "cuda" else settings.ranks
+    plan = sharding_plan.construct_module_sharding_plan(
+        bags, places, sharder, local_size, settings.ranks, device.type
+    )
+    model = DistributedModelParallel(
+        module,
+        device=device,
+        plan=ShardingPlan({"model.sparse_arch.embedding_bag_collection": plan}),
+        sharders=[sharder],
+    )
+    dense = KeyedOptimizerWrapper(
+        dict(in_backward_optimizer_filter(model.named_parameters())),
+        lambda parameters: torch.optim.Adagrad(parameters, lr=_LEARNING_RATE, eps=_EPS),
+    )
+    return model, CombinedOptimizer([model.fused_optimizer, dense])
+
+
+def make_batches(settings: Settings, size: int, device: torch.device) -> list[Batch]:
+    """Host batches as TorchRec's Criteo loader gives them: pinned, with each key's ids counted."""
+    generator = torch.Generator(device).manual_seed(dist.get_rank())
+    batches = []
+    for _ in range(_BATCHES):
+        lengths = torch.tensor(BAGS, device=device).unsqueeze(1).expand(-1, size)
+        if settings.ragged:
+            draws = torch.rand(lengths.shape, generator=generator, device=device)
+            lengths = (draws * (2 * lengths + 1)).long()
+        counts = lengths.sum(1).tolist()
+        ids = [
+            _power_law_ids(count, rows, generator)
+            for count, rows in zip(counts, settings.rows, strict=True)
+        ]
+        dense = torch.randn(size, _DENSE_FEATURES, generator=generator, device=device)
+        sparse = KeyedJaggedTensor(
+            _KEYS, torch.cat(ids), lengths=lengths.flatten().int(), length_per_key=counts
+        )
+        batch = Batch(dense, sparse, (dense[:, 0] > 0.5).int()).to(torch.device("cpu"))
+        batches.append(batch.pin_memory() if device.type == "cuda" else batch)
+    return batches
+
+
+def _power_law_ids(count: int, rows: int, generator: torch.Generator) -> torch.Tensor:
+    uniform = torch.rand(count, generator=generator, device=generator.device, dtype=torch.float64)
+    power = 1 - _ZIPF
+    popularity = ((1 + uniform * ((rows + 1) ** power - 1)) ** (1 / power)).long() - 1
+    # A stride that shares no factor with `rows` scatters the hot rows and merges none.
+    stride = next(each for each in range(2_654_435_761, 2**32) if math.gcd(each, rows) == 1)
+    return popularity * stride % rows
