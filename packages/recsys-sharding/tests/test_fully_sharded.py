@@ -9,6 +9,8 @@ from sharding_ranks import Ranks
 from sharding_reference import Reference
 from torch.utils.checkpoint import checkpoint
 
+from recsys_sharding._adapter import can_guard
+
 
 def table_bytes(model):
     return sum(
@@ -86,6 +88,9 @@ def backward_never_comes(kind):
         model.train()
         forward(model)
         assert table_bytes(model) == 0
+        if can_guard(model.device):
+            with pytest.raises(RuntimeError, match="freed between forward and backward"):
+                model.module.bags.embedding_bags["rows"].weight.sum()
         restore()
         assert table_bytes(model) == whole
         assert torch.equal(kit.flat(model), expected)

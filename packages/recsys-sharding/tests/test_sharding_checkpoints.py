@@ -1,4 +1,5 @@
 import contextlib
+import copy
 
 import pytest
 import sharding_kit as kit
@@ -139,6 +140,27 @@ def plain_dcp(kind, path):
 
 def test_torch_distributed_checkpoint_works_directly(ranks, tmp_path):
     ranks.run(plain_dcp, tmp_path)
+
+
+def state_dicts(kind):
+    model = kit.build(kind)
+    dense = kit.dense_optimizer(model)
+    kit.train_step(model, dense, 1)
+    expected = kit.whole_state(model)
+    key = kit.weight_key("rows")
+    gathered = torch.empty(403, 8, device=model.device) if dist.get_rank() == 1 else None
+    model.state_dict()[key].gather(1, gathered)
+    assert gathered is None or torch.equal(gathered.cpu(), expected[key])
+
+    weights, fused = copy.deepcopy((model.state_dict(), model.fused_optimizer.state_dict()))
+    kit.train_step(model, dense, 2)
+    model.load_state_dict(weights)
+    model.fused_optimizer.load_state_dict(fused)
+    torch.testing.assert_close(kit.whole_state(model), expected, rtol=0, atol=0)
+
+
+def test_state_dicts_gather_copy_and_load_as_under_1d(ranks):
+    ranks.run(state_dicts)
 
 
 def resumes(kind, path, fused):

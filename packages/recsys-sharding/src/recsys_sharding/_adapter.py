@@ -29,7 +29,7 @@ from torchrec.distributed.itep_embeddingbag import (
     ShardedITEPEmbeddingCollection,
 )
 from torchrec.distributed.mc_modules import ShardedManagedCollisionCollection
-from torchrec.distributed.types import KeyValueParams, ShardedModule, ShardingEnv2D
+from torchrec.distributed.types import KeyValueParams, ShardedModule, ShardedTensor, ShardingEnv2D
 from torchrec.distributed.utils import convert_to_fbgemm_types, optimizer_type_to_emb_opt_type
 
 AllReduceHook = Callable[[dist.ProcessGroup, list[Tensor]], object]
@@ -201,6 +201,22 @@ def make_environment(mesh: DeviceMesh, node_group_size: int, inter_host: bool) -
     return env
 
 
+def bind_state_to_the_world(model: Any) -> None:
+    """Put the state dicts' ShardedTensors in the default group, as they are under 1D sharding.
+
+    Their shards name global ranks, so `gather`, pickling and deep copies fail in any other group.
+    """
+    tensors = [
+        tensor
+        for _, sharded in sharded_modules(model.module)
+        for tensor in getattr(sharded, "_model_parallel_name_to_sharded_tensor", {}).values()
+    ]
+    tensors += [tensor for state in model._optim.state.values() for tensor in state.values()]
+    for tensor in tensors:
+        if isinstance(tensor, ShardedTensor):
+            tensor._process_group = dist.group.WORLD
+
+
 def placement(rank: int, device: str) -> Any:
     return _remote_device(f"rank:{rank}/{device}")
 
@@ -307,6 +323,24 @@ def write_count(tensor: Tensor) -> int:
 def storage_id(tensor: Tensor) -> int:
     """Identifies a storage even while it is resized, which changes its address."""
     return tensor.untyped_storage()._cdata
+
+
+def can_guard(device: torch.device) -> bool:
+    """Whether freed memory can raise when used. Torch 2.11 cannot lift such a guard again."""
+    return device.type == "cpu" and hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
+
+
+def free_storage(storage: torch.UntypedStorage, reason: str) -> None:
+    """Free the memory. With a guard, using a view of it raises `reason` instead of crashing."""
+    storage.resize_(0)
+    if can_guard(storage.device):
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, reason)
+
+
+def reallocate_storage(storage: torch.UntypedStorage, nbytes: int) -> None:
+    if can_guard(storage.device):
+        torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+    storage.resize_(nbytes)
 
 
 def in_backward() -> bool:

@@ -12,6 +12,11 @@ from recsys_sharding._adapter import Kernel
 
 logger = logging.getLogger("recsys_sharding")
 
+_FREED = (
+    "this table is fully sharded, so its memory is freed between forward and backward; read it "
+    "after backward, or after eval() or state_dict() on every rank"
+)
+
 
 class FullyShardedTables:
     """Reduce-scatters a kernel's tables after forward, and all-gathers them before backward.
@@ -58,7 +63,7 @@ class FullyShardedTables:
             return
         self._scattering.pop().wait()
         if self._storage.resizable():
-            self._storage.resize_(0)
+            _adapter.free_storage(self._storage, _FREED)
         elif not self._warned:
             self._warned = True
             logger.warning(
@@ -74,6 +79,6 @@ class FullyShardedTables:
         if self._scattering:
             self._scattering.pop().wait()
         if self._storage.nbytes() != self._nbytes:
-            self._storage.resize_(self._nbytes)
+            _adapter.reallocate_storage(self._storage, self._nbytes)
         _adapter.all_gather_into(self._whole, self._share, self._group)
         self._share = None

@@ -111,6 +111,7 @@ class ModelParallel2D(DistributedModelParallel):
             kernels = replicated_kernels(self)
             self._shares = [_shard_fully(kernel) for kernel in kernels if fully_sharded]
             self._syncer = Syncer(kernels, device, sync_every, touched_rows)
+        _adapter.bind_state_to_the_world(self)
         self._mesh = mesh
         self._group_plan = plan
         self._reduce_hook = all_reduce_hook
