@@ -17,6 +17,8 @@ def run_on_stack(session: nox.Session, stack: str, *command: str) -> None:
     folder = ".venv" if stack == "current" else f".nox/{stack}"
     groups = ["--no-default-groups", "--group", "dev", "--group", stack]
     environment = {"UV_PROJECT_ENVIRONMENT": folder, "VIRTUAL_ENV": None}
+    # Without cached bytecode, each process that a test starts takes twice as long to import torch.
+    environment["PYTHONDONTWRITEBYTECODE"] = None
     session.run("uv", "run", "--quiet", *groups, *command, env=environment, external=True)
 
 

@@ -46,13 +46,7 @@ def run_ranks(
     Each process has a default process group on loopback: gloo for "cpu", NCCL for "cuda", with
     its current device set. The first failure, or `timeout` seconds, ends them all.
     """
-    context: Any
-    if device == "cpu":
-        # Importing TorchRec takes seconds, so ranks fork from a server that did it once.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "torch._dynamo", "torchrec"])
-    else:
-        context = multiprocessing.get_context("spawn")
+    context = process_context(device)
     call = pickle.dumps((function, args))
     with tempfile.TemporaryDirectory() as folder:
         processes, pipes = [], []
@@ -73,6 +67,15 @@ def run_ranks(
             for process in processes:
                 process.kill()
                 process.join()
+
+
+def process_context(device: str) -> Any:
+    if device != "cpu":
+        return multiprocessing.get_context("spawn")
+    # Importing TorchRec takes seconds, so ranks fork from a server that did it once.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo", "torchrec", "torchmetrics"])
+    return context
 
 
 def choose_gpu(rank: int, local_rank: int, local_ranks: int, world_size: int) -> None:

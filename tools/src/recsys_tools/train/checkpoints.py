@@ -4,9 +4,9 @@ The library finds tensors through `.metadata`, a pickle, which runs whatever cod
 keep the same index in the checkpoint's JSON and load from that; `.metadata` is for other tools.
 """
 
-import contextlib
 import shutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,9 +38,10 @@ def save(folder: RunFolder, state: dict[str, Any], step: int, steps: int, speed:
 
     try:
         _on_every_rank(clear_staging)
-        metadata = dcp.save(state, storage_writer=dcp.FileSystemWriter(folder.staging))
+        writer = _Writer(folder.staging)
+        dcp.save(state, storage_writer=writer)
         files = {name: value for part in _on_every_rank(checksums) for name, value in part.items()}
-        checkpoint = Checkpoint(folder.checkpoint_path(step), step, steps, speed, _index(metadata))
+        checkpoint = Checkpoint(folder.checkpoint_path(step), step, steps, speed, writer.index)
         _on_every_rank(lambda: None if rank else folder.commit_checkpoint(checkpoint, files))
     except (dcp.CheckpointException, OSError) as error:
         _on_every_rank(clear_staging)
@@ -56,6 +57,26 @@ def load(checkpoint: Checkpoint, state: dict[str, Any]) -> None:
         dcp.load(state, storage_reader=_Reader(checkpoint), no_dist=not dist.is_initialized())
     except dcp.CheckpointException as error:
         raise UserError(f"{checkpoint.path} cannot be loaded ({_cause(error)})") from None
+
+
+class _Writer(dcp.FileSystemWriter):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.index: dict[str, Any] = {}  # Filled on rank 0.
+
+    def finish(self, metadata: Metadata, results: list[list[Any]]) -> None:
+        super().finish(metadata, results)
+        places = {result.index: result.storage_data for part in results for result in part}
+        self.index = _index(metadata, places)
+
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:
+            # torch.save hides a full disk behind an error about its zip archive.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
 
 
 class _Reader(dcp.FileSystemReader):
@@ -81,9 +102,9 @@ class _Reader(dcp.FileSystemReader):
         return Metadata(tensors, storage_data=places)
 
 
-def _index(metadata: Metadata) -> dict[str, Any]:
+def _index(metadata: Metadata, places: dict[MetadataIndex, _StorageInfo]) -> dict[str, Any]:
     def piece(name: str, chunk: ChunkStorageMetadata) -> dict[str, Any]:
-        place = metadata.storage_data[MetadataIndex(name, chunk.offsets)]
+        place = places[MetadataIndex(name, chunk.offsets)]
         region = {"offsets": list(chunk.offsets), "sizes": list(chunk.sizes)}
         return region | {"file": place.relative_path, "start": place.offset, "length": place.length}
 
@@ -112,7 +133,4 @@ def _on_every_rank(action: Callable[[], Any]) -> list[Any]:
 def _cause(error: BaseException) -> str:
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
-    # torch.save reports a full disk as a RuntimeError, raised while handling the OSError.
-    with contextlib.suppress(StopIteration):
-        error = next(e for e in (error, error.__context__) if isinstance(e, OSError))
     return describe(error)

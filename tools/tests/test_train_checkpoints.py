@@ -1,0 +1,156 @@
+"""A run survives kills, full disks and damage, and is never overwritten or trusted with code."""
+
+import itertools
+import json
+import os
+import pickle
+import resource
+import shutil
+import signal
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+from click_files import HEADER, as_text, click_rows, write
+from recsys_command import finish, predict, recsys, refusal, start, train
+
+from recsys_tools.train.run_folder import RunFolder
+
+ROWS = click_rows(600)
+OPTIONS = ["--checkpoint-every", 5, "--device", "cpu"]  # The run has 15 steps.
+
+
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("log") / "clicks.csv", as_text([HEADER, *ROWS]))
+
+
+@pytest.fixture(scope="module")
+def finished(log, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    train(log, *OPTIONS, "--out", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def expected(log, finished):
+    return pytest.approx(predict(finished, log), abs=1e-6)
+
+
+@pytest.fixture
+def interrupted(finished, tmp_path):
+    """The run as it was after its checkpoint of step 10."""
+    folder = shutil.copytree(finished, tmp_path / "run")
+    shutil.rmtree(folder / "checkpoints/step-000000015")
+    return folder
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def die_before(event, name, count):
+    seen = itertools.count(1)
+
+    def watch(happening, arguments):
+        if happening == event and name in str(arguments[0]) and next(seen) == count:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+
+
+def limit_file_size(size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def test_kills_at_each_stage_of_saving_do_not_change_the_result(log, expected, tmp_path):
+    folder = tmp_path / "run"
+    command = ["train", log, *OPTIONS, "--out", folder, "--resume"]
+    moments = [
+        (("os.rename", "settings.json", 1), None),
+        (("os.rename", ".metadata", 1), None),  # The tensors are written, and nothing else.
+        (("os.rename", "checkpoint.json", 2), 5),
+        (("shutil.rmtree", ".discarded", 2), 15),  # The oldest checkpoint is on its way out.
+    ]
+    for moment, whole_step in moments:
+        assert finish(start(tmp_path / "log", command, die_before, *moment)) == -signal.SIGKILL
+        checkpoint = RunFolder(folder).latest_checkpoint(pytest.fail)
+        assert (checkpoint and checkpoint.step) == whole_step
+    train("--out", folder, "--resume")
+    assert predict(folder, log) == expected
+
+
+def test_a_failed_write_leaves_the_last_checkpoint(log, expected, interrupted, tmp_path):
+    (interrupted / "tbe_stats.jsonl").unlink()
+    before = contents(interrupted / "checkpoints")
+    command = ["train", *OPTIONS, "--out", interrupted, "--resume"]
+    assert finish(start(tmp_path / "log", command, limit_file_size, 100_000)) == 1
+    said = (tmp_path / "log").read_text()
+    assert "cannot write the checkpoint of step 15 (File too large)" in said
+    assert "Traceback" not in said
+    assert contents(interrupted / "checkpoints") == before
+    train("--out", interrupted, "--resume")
+    assert predict(interrupted, log) == expected
+
+
+def test_a_run_resumes_on_other_ranks_and_another_kernel(log, finished, interrupted):
+    train("--out", interrupted, "--resume", "--ranks", 2, "--kernel", "fbgemm")
+    assert predict(interrupted, log) == pytest.approx(predict(finished, log), abs=1e-4)
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(log, finished, expected, tmp_path):
+    folder = shutil.copytree(finished, tmp_path / "run")
+    [file] = folder.glob("checkpoints/step-000000015/*.distcp")
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+    said = recsys("train", "--out", folder, "--resume", "--device", "cpu").stderr
+    assert "has changed since it was written" in said
+    assert "Resuming after step 10 of 15" in said
+    assert predict(folder, log) == expected
+
+
+def test_a_run_is_not_overwritten_or_continued_as_another(log, interrupted, tmp_path):
+    before, out = contents(interrupted), ["--out", interrupted]
+    other = write(tmp_path / "other.csv", as_text([HEADER, *ROWS[::-1]]))
+    assert "already holds a run" in refusal("train", log, *out)
+    assert "--seed set to 0, not 1" in refusal("train", *out, "--resume", "--seed", 1)
+    assert "are not the 600 that the run started on" in refusal("train", other, *out, "--resume")
+    with RunFolder(interrupted).locked():
+        assert "still going" in refusal("train", *out, "--resume")
+    assert contents(interrupted) == before
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_loading_unpickles_nothing(log, expected, interrupted, tmp_path):
+    [metadata] = interrupted.glob("checkpoints/*/.metadata")
+    metadata.write_bytes(pickle.dumps(MakesFolder(tmp_path / "ran")))
+    train("--out", interrupted, "--resume")
+    assert predict(interrupted, log) == expected
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["settings.json", "checkpoints/step-000000010/checkpoint.json"])
+def test_a_later_format_asks_for_an_upgrade(name, log, interrupted):
+    path = interrupted / name
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    assert "upgrade recsys-tools" in refusal("predict", interrupted, log)
+
+
+def test_a_run_stored_in_format_1_resumes_to_the_scores_it_had(tmp_path):
+    """Never make this archive anew: it stands for the folders that users keep."""
+    with tarfile.open(Path(__file__).with_name("run_format_1.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    stored = json.loads((tmp_path / "scores.json").read_text())
+    log, folder = tmp_path / "clicks.csv", tmp_path / "run"
+    assert predict(folder, log) == pytest.approx(stored["at_step_10"], abs=1e-5)
+    train(log, "--out", folder, "--resume")
+    assert predict(folder, log) == pytest.approx(stored["at_the_end"], abs=1e-3)
