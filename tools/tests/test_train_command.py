@@ -179,11 +179,10 @@ def test_help_and_bad_files_do_not_wait_for_torch(arguments):
     assert not re.search(r"\| +torch$", imports, re.MULTILINE)
 
 
-def test_a_fresh_process_prints_only_our_own_lines(log, tmp_path):
+def test_a_fresh_process_and_its_ranks_print_only_our_own_lines(log, tmp_path):
     command = [sys.executable, "-m", "recsys_tools", "train", log, "--json", "--device", "cpu"]
-    done = subprocess.run(
-        [*command, "--out", tmp_path], capture_output=True, text=True, timeout=240
-    )
+    command += ["--ranks", "2", "--sharding-group-size", "1", "--out", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert json.loads(done.stdout)["test_rows"] == 301
     ours = r"Columns|  (label|dense|categorical|multi-hot) |Read|1,202 rows|Training: "
     assert [line for line in done.stderr.splitlines() if not re.match(ours, line)] == []

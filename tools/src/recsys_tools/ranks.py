@@ -74,7 +74,7 @@ def process_context(device: str) -> Any:
         return multiprocessing.get_context("spawn")
     # Importing TorchRec takes seconds, so ranks fork from a server that did it once.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo", "torchrec", "torchmetrics"])
+    context.set_forkserver_preload(["recsys_tools.preload"])
     return context
 
 

@@ -1,0 +1,14 @@
+"""Loads the stack, without its notices, in the server that CPU ranks fork from."""
+
+import importlib
+import logging
+import warnings
+
+logging.disable(logging.WARNING)
+try:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for _name in ("torch", "torch._dynamo", "torchrec", "torchmetrics"):
+            importlib.import_module(_name)
+finally:
+    logging.disable(logging.NOTSET)
