@@ -122,6 +122,19 @@ def test_a_run_is_not_overwritten_or_continued_as_another(log, interrupted, tmp_
     assert contents(interrupted) == before
 
 
+def test_a_mistyped_folder_does_not_resume_as_a_generated_run(tmp_path):
+    assert "holds no run to resume" in refusal("train", "--out", tmp_path / "typo", "--resume")
+
+
+def test_a_stack_that_cannot_train_leaves_no_run_behind(log, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    result = recsys("train", log, "--out", tmp_path, "--device", "cuda")
+    assert result.exit_code == 1
+    assert "no GPU is visible" in result.stderr
+    assert train(log, "--out", tmp_path)["steps"] == 15
+
+
 class MakesFolder:
     def __init__(self, path):
         self.path = str(path)

@@ -40,11 +40,11 @@ def prepare_job(
     out: Path | None = None,
     resume: bool = False,
     leader: bool = True,
-    when_slow: Callable[[], object] = lambda: None,
+    check_stack: Callable[[], object] = lambda: None,
 ) -> Iterator[Job]:
     """`given` holds the settings that the user passed. Only the `leader` speaks and writes.
 
-    `when_slow` is called once the input proves large, for checks that should not wait for its end.
+    `check_stack` exits if torch cannot run. It is slow, so it waits for the input, up to a point.
     """
     note: Note = say if leader else lambda text: None
     folder = RunFolder(out) if out else None
@@ -56,6 +56,8 @@ def prepare_job(
             saved = folder.read_recipe()
             settings = _resumed_settings(saved.settings, given, folder)
             checkpoint = folder.latest_checkpoint(note)
+        elif resume and "files" not in given:
+            raise UserError(f"{out} holds no run to resume; name FILE, or leave out --resume")
         else:
             settings = Settings(**given)
             if folder and leader:
@@ -67,7 +69,7 @@ def prepare_job(
         note_schema(schema, note)
         extent = _Extent()
         with Progress("Reading", "rows", shown=leader) as progress:
-            watched = extent.watch(chunks, progress, when_slow)
+            watched = extent.watch(chunks, progress, check_stack)
             spool = stack.enter_context(write_spool(map(schema.encode, watched)))
         if progress.seconds > 2:
             note(f"Read {spool.rows:,} rows in {progress.seconds:.1f} s")
@@ -84,6 +86,11 @@ def prepare_job(
             stack.enter_context(folder.locked())
             folder.refuse_overwrite()
             folder.write_recipe(recipe)
+            try:
+                check_stack()
+            except SystemExit:
+                folder.remove_recipe()  # Or the mended command would find a run in its way.
+                raise
         yield Job(recipe, train, test, folder, checkpoint)
 
 
@@ -106,7 +113,7 @@ class _Extent:
     """The first and the last row read, for messages about the input as a whole."""
 
     def watch(
-        self, chunks: Iterator[Chunk], progress: Progress, when_slow: Callable[[], object]
+        self, chunks: Iterator[Chunk], progress: Progress, check_stack: Callable[[], object]
     ) -> Iterator[Chunk]:
         rows, warned = 0, False
         for chunk in chunks:
@@ -118,7 +125,7 @@ class _Extent:
             progress.update(rows)
             if progress.seconds > 10 and not warned:
                 warned = True
-                when_slow()
+                check_stack()
 
     def __str__(self) -> str:
         return f"{self.start} to {self.end}"

@@ -31,7 +31,7 @@ def launch(
     _check_groups(execution, ranks)
     # Importing torch takes seconds, so faults in a file are looked for first.
     find_device = functools.cache(lambda: start_torch(execution.device))
-    with prepare_job(given, out, resume, when_slow=find_device) as job:
+    with prepare_job(given, out, resume, check_stack=find_device) as job:
         execution = replace(execution, device=find_device())
         if ranks == 1:
             with _group_of_one(execution.device):

@@ -110,6 +110,9 @@ class RunFolder:
     def write_recipe(self, recipe: Recipe) -> None:
         self.write("settings.json", asdict(recipe))
 
+    def remove_recipe(self) -> None:
+        (self.path / "settings.json").unlink(missing_ok=True)
+
     def read_recipe(self) -> Recipe:
         path = self.path / "settings.json"
         if not self.has_run():
