@@ -10,14 +10,13 @@ To add an optimizer, write its rule and give it a line in `OPTIMIZERS`.
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 
-Tile = Any
-Update = tuple[Tile, Tile, Tile]
+Tile: TypeAlias = tl.tensor
 
 
 class Hyper(NamedTuple):
@@ -58,47 +57,51 @@ def where(condition: Tile, a: Tile, b: Tile) -> Tile:
 
 
 @triton.jit
-def sgd(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+def sgd(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> tuple[Tile, Tile, Tile]:
     return w - h.lr * g, m, v
 
 
 @triton.jit
-def adagrad(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+def adagrad(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> tuple[Tile, Tile, Tile]:
     m = m + g * g
     return w - h.lr * ratio(g, sqrt(m) + h.eps), m, v
 
 
 @triton.jit
-def rowwise_adagrad(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+def rowwise_adagrad(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> tuple[Tile, Tile, Tile]:
     m = m + row_sum(g * g) * h.per_column
     return w - ratio(h.lr, sqrt(m) + h.eps) * g, m, v
 
 
 @triton.jit
-def rowwise_adagrad_l2(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+def rowwise_adagrad_l2(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> tuple[Tile, Tile, Tile]:
     return rowwise_adagrad(w, g + h.decay * w, m, v, h)
 
 
 @triton.jit
-def rowwise_adagrad_decoupled(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+def rowwise_adagrad_decoupled(
+    w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper
+) -> tuple[Tile, Tile, Tile]:
     return rowwise_adagrad((1 - h.lr * h.decay) * w, g, m, v, h)
 
 
 @triton.jit
-def adam_direction(w: Tile, g: Tile, square: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+def adam_direction(
+    w: Tile, g: Tile, square: Tile, m: Tile, v: Tile, h: Hyper
+) -> tuple[Tile, Tile, Tile]:
     m = h.beta1 * m + (1 - h.beta1) * g
     v = h.beta2 * v + (1 - h.beta2) * square
     return ratio(m * h.unbias1, sqrt(v * h.unbias2) + h.eps) + h.decay * w, m, v
 
 
 @triton.jit
-def adam(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+def adam(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> tuple[Tile, Tile, Tile]:
     u, m, v = adam_direction(w, g, g * g, m, v, h)
     return w - h.lr * u, m, v
 
 
 @triton.jit
-def partial_rowwise_adam(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+def partial_rowwise_adam(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> tuple[Tile, Tile, Tile]:
     u, m, v = adam_direction(w, g, row_sum(g * g) * h.per_column, m, v, h)
     return w - h.lr * u, m, v
 
@@ -109,19 +112,19 @@ def norm(x: Tile) -> Tile:
 
 
 @triton.jit
-def lamb(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+def lamb(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> tuple[Tile, Tile, Tile]:
     u, m, v = adam_direction(w, g, g * g, m, v, h)
     return w - h.lr * ratio(norm(w), norm(u)) * u, m, v
 
 
 @triton.jit
-def partial_rowwise_lamb(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+def partial_rowwise_lamb(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> tuple[Tile, Tile, Tile]:
     u, m, v = adam_direction(w, g, row_sum(g * g) * h.per_column, m, v, h)
     return w - h.lr * ratio(norm(w), norm(u)) * u, m, v
 
 
 @triton.jit
-def lars(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> Update:
+def lars(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> tuple[Tile, Tile, Tile]:
     size = norm(w)
     m = h.momentum * m + h.lr * h.eta * ratio(size, norm(g) + h.decay * size) * (g + h.decay * w)
     return w - m, m, v

@@ -11,9 +11,11 @@ from recsys_kernels._triton.common import (
     Value,
     aligned,
     check_ids,
+    column_of,
     feature_bags,
     feature_dim,
     report,
+    tile_columns,
 )
 from recsys_kernels._triton.plan import (
     COLUMN,
@@ -40,7 +42,7 @@ def pool(
     output: Tensor,
     saved: Saved,
 ) -> None:
-    elements = tiles.WARP_BYTES // weights.element_size()
+    elements = tiles.WARP_ELEMENTS
     # The grid suits the widest class. Narrower ones take more bags a program, and leave some idle.
     bags_per_group = elements // gather.widths[-1]
     groups = tiles.forward_groups(shape.samples * gather.features, bags_per_group)
@@ -139,14 +141,14 @@ def _pool_groups(
     LONG_DEPTH: tl.constexpr,
 ) -> None:
     """Keep eight loads in flight: across all groups if bags are short, else along each bag."""
-    samples = first + tl.arange(0, MAX_GROUPS * GROUP)
+    samples = first + tl.arange(0, MAX_GROUPS * GROUP)[:, None]
     starts, lengths = _bags(batch[1], samples, stop)
     if tl.max(lengths) <= SHORT_DEPTH * groups:
         bags = (samples, stop, starts, lengths)
         _pool_bags(table, batch, target, dim, column, bags, STYLE, WIDTH, SHORT_DEPTH)
     else:
         for group in range(first, stop, GROUP):
-            members = group + tl.arange(0, GROUP)
+            members = group + tl.arange(0, GROUP)[:, None]
             group_starts, group_lengths = _bags(batch[1], members, stop)
             group_bags = (members, stop, group_starts, group_lengths)
             _pool_bags(table, batch, target, dim, column, group_bags, STYLE, WIDTH, LONG_DEPTH)
@@ -172,36 +174,51 @@ def _pool_bags(
 ) -> None:
     weights, rows, first_key, no_key = table
     samples, stop, starts, lengths = bags
-    columns = column + tl.arange(0, WIDTH)
-    places = tl.arange(0, DEPTH)[:, None]
-    at = starts[None, :] + places
-    left = lengths[None, :] - places
+    # Ids are loaded and checked a span at a time, at least one to a thread.
+    SPAN: tl.constexpr = max(DEPTH, 32 // samples.shape[0])
+    columns = column + tile_columns(WIDTH)
+    at = starts + tl.arange(0, SPAN)[None, :]
+    left = lengths - tl.arange(0, SPAN)[None, :]
+    longest = tl.max(lengths)
     total = tl.zeros([samples.shape[0], WIDTH], tl.float32)
     bad_ids = tl.zeros(at.shape, tl.int32)
 
     ids = tl.load(batch[0] + at, left > 0, -1)
-    for _ in range(0, tl.max(lengths), DEPTH):
-        next_ids = tl.load(batch[0] + at + DEPTH, left > DEPTH, -1)
+    if batch[2] is not None:
+        next_scales = tl.load(batch[2] + at, left > 0, 0.0)
+    for done in range(0, longest, SPAN):
         row, reads, bad = check_ids(ids, rows)
         row = tl.where(reads, row.to(rows.dtype), -1)
-        pointers = weights + row[:, :, None].to(tl.int64) * dim + columns
-        values = tl.load(pointers, (row >= 0)[:, :, None] & (columns < dim), 0.0).to(tl.float32)
+        ids = tl.load(batch[0] + at + SPAN, left > SPAN, -1)
         if batch[2] is not None:
-            values *= tl.load(batch[2] + at, reads, 0.0)[:, :, None]
+            scales = tl.where(reads, next_scales, 0.0)
+            next_scales = tl.load(batch[2] + at + SPAN, left > SPAN, 0.0)
         if batch[3] is not None:
             tl.store(batch[3] + at, tl.where(reads, first_key + row, no_key), left > 0)
-        total += tl.sum(values, 0)
+        for first in range(0, SPAN if SPAN == DEPTH else tl.minimum(longest - done, SPAN), DEPTH):
+            picks, factors, loaded = (), (), ()
+            for i in tl.static_range(DEPTH):
+                picks += (column_of(row, first + i),)
+                if batch[2] is not None:
+                    factors += (column_of(scales, first + i),)
+            for i in tl.static_range(DEPTH):
+                pointers = weights + picks[i].to(tl.int64) * dim + columns
+                loaded += (tl.load(pointers, (picks[i] >= 0) & (columns < dim), 0.0),)
+            for i in tl.static_range(DEPTH):
+                if batch[2] is None:
+                    total += loaded[i].to(tl.float32)
+                else:
+                    total += loaded[i].to(tl.float32) * factors[i]
         bad_ids += bad.to(tl.int32)
-        ids = next_ids
-        at += DEPTH
-        left -= DEPTH
+        at += SPAN
+        left -= SPAN
 
     if STYLE.mean:
-        total /= tl.maximum(lengths, 1)[:, None].to(tl.float32)
+        total /= tl.maximum(lengths, 1).to(tl.float32)
     if target[1] is None:
         first_outputs = samples.to(tl.int64) * target[3] + target[4]
     else:
         first_outputs = tl.load(target[1] + target[2] + samples, samples < stop, 0)
-    outputs = target[0] + aligned(first_outputs, STYLE)[:, None] + columns
-    tl.store(outputs, total, (samples < stop)[:, None] & (columns < dim))
+    outputs = target[0] + aligned(first_outputs, STYLE) + columns
+    tl.store(outputs, total, (samples < stop) & (columns < dim))
     report(batch[4], batch[5], tl.where(column == 0, tl.sum(bad_ids), 0))

@@ -12,7 +12,15 @@ from torch import Tensor
 from recsys_kernels._backend import Saved
 from recsys_kernels._batch import Shape
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.common import Value, aligned, check_ids, feature_dim, report
+from recsys_kernels._triton.common import (
+    Value,
+    aligned,
+    check_ids,
+    feature_dim,
+    report,
+    tile_columns,
+    whole,
+)
 from recsys_kernels._triton.plan import (
     BIN_ALIGN,
     COLUMN,
@@ -26,7 +34,7 @@ from recsys_kernels._triton.plan import (
     HistogramPlan,
     Plan,
 )
-from recsys_kernels._triton.rows import Tables, load_rows, load_settings, update_rows
+from recsys_kernels._triton.rows import Tables, update_rows
 
 _IDS = tl.constexpr(128)
 _TILE = tl.constexpr(64)
@@ -92,8 +100,8 @@ def update_from_counts(
 def _feature_counts(record: Value, counts: Value, samples: Value) -> tuple[Value, Value, Value]:
     """A feature's rows, its bins per bag, and its matrix of counts."""
     rows = tl.load(record + ROWS).to(tl.int32)
-    first = (tl.load(record + FIRST_BIN) & -BIN_ALIGN) * samples
-    return rows, (rows + BIN_ALIGN - 1) & -BIN_ALIGN, counts + first
+    first = whole(tl.load(record + FIRST_BIN), BIN_ALIGN) * samples
+    return rows, whole(rows + BIN_ALIGN - 1, BIN_ALIGN), counts + first
 
 
 @triton.jit(do_not_specialize=["indices", "faults", "alarm", "samples", "no_key"])
@@ -136,6 +144,12 @@ def _leading_bits(values: Value) -> Value:
 
 
 @triton.jit
+def _operand(counts: Value) -> Value:
+    """A count that bfloat16 cannot hold becomes NaN, and spoils the product."""
+    return tl.where(counts > LARGEST_EXACT_COUNT, float("nan"), counts.to(tl.float32)).to(_OPERAND)
+
+
+@triton.jit
 def _product(counts: Value, values: Value, SOURCE: tl.constexpr) -> Value:
     """counts × values to float32 accuracy, or not finite.
 
@@ -143,16 +157,14 @@ def _product(counts: Value, values: Value, SOURCE: tl.constexpr) -> Value:
     small rows survive beside large ones. Tensor cores truncate as they add: the small terms go
     first, and the caller adds up the results.
     """
-    exact = tl.where(counts > LARGEST_EXACT_COUNT, float("nan"), counts.to(tl.float32))
-    exact = exact.to(_OPERAND)
     high = _leading_bits(values)
     total = tl.zeros([counts.shape[0], values.shape[1]], tl.float32)
     if tl.bfloat16 != SOURCE:
         middle = _leading_bits(values - high)
         if tl.float32 == SOURCE:
-            total = tl.dot(exact, (values - high - middle).to(_OPERAND), total)
-        total = tl.dot(exact, middle.to(_OPERAND), total)
-    return tl.dot(exact, high.to(_OPERAND), total)
+            total = tl.dot(counts, (values - high - middle).to(_OPERAND), total)
+        total = tl.dot(counts, middle.to(_OPERAND), total)
+    return tl.dot(counts, high.to(_OPERAND), total)
 
 
 @triton.jit
@@ -201,7 +213,7 @@ def _multiply(
             left = tl.load(bag_counts[:, None] + row, live[:, None] & (row < bins), 0)
             inside = (row < rows)[:, None] & (columns < dim)
             right = tl.load(weights + row[:, None] * dim + columns, inside, 0.0)
-            total += _product(left, right.to(tl.float32), right.dtype)
+            total += _product(_operand(left), right.to(tl.float32), right.dtype)
         if _is_spoilt(total):
             total = tl.zeros([_TILE, _TILE], tl.float32)
             for one_row in range(rows):
@@ -253,9 +265,9 @@ def _sum_gradients(
         reads |= left
         if STYLE.mean:
             shares = right.to(tl.float32) / _bag_lengths(offsets, sample, live)
-            total += _product(tl.trans(left), shares, tl.float32)
+            total += _product(tl.trans(_operand(left)), shares, tl.float32)
         else:
-            total += _product(tl.trans(left), right.to(tl.float32), right.dtype)
+            total += _product(tl.trans(_operand(left)), right.to(tl.float32), right.dtype)
     if first_column == 0:
         marks = seen + tl.load(record + FIRST_BIN) * splits + row * splits + split
         tl.store(marks, tl.max(reads, 0), row < rows)
@@ -293,7 +305,7 @@ def _apply_sums(
     if row >= tl.load(record + ROWS):
         return
     dim = feature_dim(record, STYLE)
-    columns = tl.arange(0, WIDTH)[None, :]
+    columns = tile_columns(WIDTH)
     total = tl.zeros([SPLITS, WIDTH], tl.float32)
     reads = tl.zeros([SPLITS, 1], tl.int32)
     for feature in range(first, stop):
@@ -307,8 +319,4 @@ def _apply_sums(
 
     key = tl.zeros([1, 1], tl.int64) + tl.load(record + FIRST_KEY) + row
     live = tl.max(reads, 0, keep_dims=True) > 0
-    loaded = load_rows(tables, key, dim, columns, live, STYLE)
-    tl.debug_barrier()  # Every warp has the row's state before one of them stores it.
-    gradient = tl.sum(total, 0, keep_dims=True)
-    settings = load_settings(tables, STYLE)
-    update_rows(tables, settings, key, dim, columns, live, loaded, gradient, RULE, STYLE)
+    update_rows(tables, key, columns, live, tl.sum(total, 0, keep_dims=True), RULE, STYLE)

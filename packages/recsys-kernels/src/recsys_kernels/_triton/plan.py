@@ -84,11 +84,11 @@ class Plan:
 def make_plan(geometry: Geometry, options: Options, device: torch.device) -> Plan:
     first_keys, no_key, pages, page_shift = _assign_keys(geometry)
     key_dtype = torch.int32 if no_key < 2**31 else torch.int64
-    planner = _Planner(geometry, options, device, first_keys, no_key, key_dtype)
+    planner = _Planner(geometry, device, first_keys, no_key, key_dtype)
     row_limits = [0, *(rows for _, rows in tiles.HISTOGRAM_TIERS)]
     style = tiles.Style(
         dim=geometry.shared_dim or 0,
-        align=math.gcd(8, *geometry.dims),
+        align=math.gcd(4, *geometry.dims),
         mean=options.pooling == "mean",
         momentum1=options.optimizer.momentum1 or "",
         momentum2=options.optimizer.momentum2 or "",
@@ -124,7 +124,6 @@ def _assign_keys(geometry: Geometry) -> tuple[list[int], int, list[list[int]], i
 @dataclass(frozen=True)
 class _Planner:
     geometry: Geometry
-    options: Options
     device: torch.device
     first_keys: list[int]
     no_key: int
@@ -150,27 +149,26 @@ class _Planner:
         return [feature, *shape, *place, geometry.first_columns[feature], first_bin, first_sum]
 
     def _gather(self, features: list[int]) -> GatherPlan:
-        per_warp = tiles.WARP_BYTES // self.options.weights_dtype.itemsize
         widths = sorted({tiles.width_class(self.geometry.feature_dims[f]) for f in features})
         passes = tuple(
-            self._pass(tuple(members), elements, per_warp)
-            for elements, members in groupby(widths, lambda width: max(width, per_warp))
+            self._pass(tuple(members), warps)
+            for warps, members in groupby(widths, lambda w: -(-w // tiles.WIDEST_ROW_PER_WARP))
         )
         return GatherPlan(
             records=self.upload([self._record(feature) for feature in features]),
             features=len(features),
-            widths=tuple(sorted({min(width, per_warp) for width in widths})),
+            widths=tuple(sorted({min(width, tiles.WARP_ELEMENTS) for width in widths})),
             passes=passes,
         )
 
-    def _pass(self, widths: tuple[int, ...], elements: int, per_warp: int) -> Pass:
+    def _pass(self, widths: tuple[int, ...], warps: int) -> Pass:
         def first_key(width: int) -> int:
             classes = map(tiles.width_class, self.geometry.dims)
             keys = [k for k, c in zip(self.first_keys, classes, strict=True) if c >= width]
             return min(keys, default=self.no_key)
 
         bounds = self.upload([*map(first_key, widths), first_key(widths[-1] + 1)], self.key_dtype)
-        return Pass(widths, bounds, elements, warps=min(elements // per_warp, 16))
+        return Pass(widths, bounds, max(widths[-1], tiles.WARP_ELEMENTS), warps)
 
     def _histogram(self, features: list[int]) -> HistogramPlan:
         geometry = self.geometry

@@ -12,9 +12,25 @@ import triton.language as tl
 from torch import Tensor
 
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.common import Value, aligned
+from recsys_kernels._triton.common import Value, aligned, column_of, tile_columns, whole
 from recsys_kernels._triton.plan import Pass, Plan
-from recsys_kernels._triton.rows import Tables, load_rows, load_settings, row_dim, update_rows
+from recsys_kernels._triton.rows import (
+    Tables,
+    load_elements,
+    load_row_states,
+    load_settings,
+    locate,
+    row_dim,
+    row_mask,
+    store_row_states,
+    update_elements,
+    update_rows,
+)
+
+
+_LOAD = tl.constexpr(tiles.WARP_ELEMENTS)
+# What a sorted id asks for, when it is not to update the row of its key.
+_ADD, _STORE_HEAD = tl.constexpr(-1), tl.constexpr(-2)
 
 
 def reduce_and_update(
@@ -42,7 +58,6 @@ def reduce_and_update(
     _walk_windows[(windows,)](
         *(*shared, order, sources, factors, grad, grad.stride(0), *constants),
         DEPTH=tiles.REDUCE_DEPTH_WITH_WIDE_STATE if wide_state else tiles.REDUCE_DEPTH,
-        ONE_WARP=classes.warps == 1,
         num_warps=classes.warps,
     )
     group = max(1, tiles.FIX_UP_WARPS // classes.warps)
@@ -52,6 +67,11 @@ def reduce_and_update(
         LOCKSTEP=tiles.LOCKSTEP_CHUNKS,
         num_warps=group * classes.warps,
     )
+
+
+@triton.constexpr_function
+def _chunks(width: int) -> int:
+    return max(1, tiles.WARP_ELEMENTS // width)
 
 
 @triton.jit(do_not_specialize=["half", "ids", "window", "factors", "grad_stride"])
@@ -73,7 +93,6 @@ def _walk_windows(
     WIDTHS: tl.constexpr,
     ELEMENTS: tl.constexpr,
     DEPTH: tl.constexpr,
-    ONE_WARP: tl.constexpr,
 ) -> None:
     first = tl.program_id(0) * window
     lowest = tl.load(keys + first)
@@ -82,28 +101,55 @@ def _walk_windows(
         low, high = tl.load(first_keys + c), tl.load(first_keys + c + 1)
         if (lowest < high) & (highest >= low):
             _walk_chunks(
-                *(tables, keys, ids, low, high, partials + c * ELEMENTS, half & -8, window),
+                *(tables, keys, ids, low, high, partials + c * ELEMENTS, whole(half, 8), window),
                 *((order, sources, factors, grad, grad_stride), RULE, STYLE, WIDTHS[c]),
-                *(ELEMENTS // WIDTHS[c], DEPTH, ONE_WARP),
+                *(_chunks(WIDTHS[c]), ELEMENTS, DEPTH if WIDTHS[c] <= _LOAD else DEPTH // 2),
             )
 
 
 @triton.jit
-def _find_gradients(gradients: Value, at: Value, ids: Value, DEPTH: tl.constexpr) -> Value:
-    """Where the gradients of the next sorted ids start, and their factors."""
-    found = ()
-    for i in tl.static_range(DEPTH):
-        inside = at + i < ids
-        place = tl.load(gradients[0] + at + i, inside, 0)
-        if gradients[1] is None:
-            source = place * gradients[4]
-        else:
-            source = tl.load(gradients[1] + place, inside, 0)
-        if gradients[2] is None:
-            found += ((source,),)
-        else:
-            found += ((source, tl.load(gradients[2] + place, inside, 0.0)),)
-    return found
+def _first_key(keys: Value, chunk: Value, length: Value, ids: Value) -> Value:
+    return tl.load(keys + chunk * length, chunk * length < ids, -1)
+
+
+@triton.jit
+def _key_before(keys: Value, at: Value, ids: Value) -> Value:
+    return tl.load(keys + at - 1, (at > 0) & (at < ids), -1)
+
+
+@triton.jit
+def _fetch(keys: Value, order: Value, at: Value, stop: Value, ids: Value) -> Value:
+    """Each sorted id's key, the next one's, and its place in the batch."""
+    following = tl.load(keys + at + 1, (at < stop) & (at + 1 < ids), -1)
+    return tl.load(keys + at, at < stop, -1), following, tl.load(order + at, at < stop, 0)
+
+
+@triton.jit
+def _prepare(
+    tables: Tables,
+    gradients: Value,
+    fetched: Value,
+    low: Value,
+    high: Value,
+    incoming: Value,
+    STYLE: tl.constexpr,
+) -> Value:
+    """What each fetched id asks for, and where its gradient and its row lie."""
+    key, following, place = fetched
+    mine = (key >= low) & (key < high)
+    action = tl.where(mine & (key != following), tl.where(key == incoming, _STORE_HEAD, key), _ADD)
+    if gradients[1] is None:
+        source = tl.where(mine, place * gradients[4], -1)
+    else:
+        source = tl.load(gradients[1] + place, mine, -1)
+    if gradients[2] is None:
+        factor = tl.full(place.shape, 1.0, tl.float32)
+    else:
+        factor = tl.load(gradients[2] + place, mine, 0.0)
+    dim = row_dim(tables, key, mine, STYLE)
+    element, row = locate(tables, key, dim, action >= 0, STYLE)
+    states = load_row_states(tables, row, action >= 0, STYLE)
+    return (action, source, factor, element, dim + tl.zeros(key.shape, tl.int32)), row, states
 
 
 @triton.jit
@@ -121,58 +167,117 @@ def _walk_chunks(
     STYLE: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNKS: tl.constexpr,
+    ELEMENTS: tl.constexpr,
     DEPTH: tl.constexpr,
-    ONE_WARP: tl.constexpr,
 ) -> None:
     """A chunk's head is the sum of the run that came in from the chunk before. Its tail, `half`
     further on, is the sum of a run that starts here and goes on in the next."""
+    # Ids are prepared a span at a time, at least one to a thread, one span ahead of their use.
+    SPAN: tl.constexpr = max(DEPTH, 32 // CHUNKS)
     settings = load_settings(tables, STYLE)
     length = window // CHUNKS
     chunk = tl.program_id(0) * CHUNKS + tl.arange(0, CHUNKS)[:, None]
-    columns = tl.arange(0, WIDTH)[None, :]
-    head = heads + chunk.to(tl.int64) * WIDTH + columns
-    at = chunk * length
-    incoming = tl.load(keys + at - 1, (at > 0) & (at < ids), -1)
-    key = tl.load(keys + at, at < ids, high)
-    goes_on = key != key
+    columns, slots = tile_columns(WIDTH), tl.arange(0, CHUNKS * SPAN)
+    head = heads + chunk.to(tl.int64) * (ELEMENTS // CHUNKS) + columns
+    start = tl.program_id(0) * window + slots // SPAN * length
+    at, stop = start + slots % SPAN, tl.minimum(start + length, ids)
+    incoming = _key_before(keys, start, ids)
     total = tl.zeros([CHUNKS, WIDTH], tl.float32)
 
-    found = _find_gradients(gradients, at, ids, DEPTH)
-    for _ in range(0, length, DEPTH):
-        # Every load of this round starts before the first is used.
-        steps = ()
-        for i in tl.static_range(DEPTH):
-            following = tl.load(keys + at + i + 1, at + i + 1 < ids, high)
-            mine = (key >= low) & (key < high)
-            dim = row_dim(tables, key, mine, STYLE)
-            pointers = gradients[3] + aligned(found[i][0], STYLE) + columns
-            gradient = tl.load(pointers, mine & (columns < dim), 0.0)
-            ends, goes_on = mine & (key != following), mine & (key == following)
-            loaded = load_rows(tables, key, dim, columns, ends & (key != incoming), STYLE)
-            steps += ((key, mine, ends, gradient, loaded),)
-            key = following
-        at += DEPTH
-        next_found = _find_gradients(gradients, at, ids, DEPTH)
-        if not ONE_WARP:
-            tl.debug_barrier()  # Every warp has a row's state before one of them stores it.
+    fetched = _fetch(keys, gradients[0], at, stop, ids)
+    next_fetched = _fetch(keys, gradients[0], at + SPAN, stop, ids)
+    prepared = _prepare(tables, gradients, fetched, low, high, incoming, STYLE)
+    for _ in range(0, length, SPAN):
+        span, row, states = prepared
+        prepared = _prepare(tables, gradients, next_fetched, low, high, incoming, STYLE)
+        at += SPAN
+        next_fetched = _fetch(keys, gradients[0], at + SPAN, stop, ids)
+        ends = tl.max(tl.reshape(span[0] != _ADD, [CHUNKS, SPAN]).to(tl.int32), 0)
+        any_ends = tl.sum(ends << tl.arange(0, SPAN))
+        for first in range(0, SPAN, DEPTH):
+            total, states = _walk_steps(
+                *(tables, settings, gradients, span, any_ends, first, head, columns, total),
+                *(states, RULE, STYLE, DEPTH),
+            )
+        tl.debug_barrier()  # Every warp has a row's state before one of them stores it.
+        store_row_states(tables, row, span[0] >= 0, states, STYLE)
 
-        for i in tl.static_range(DEPTH):
-            step_key, step_mine, step_ends, step_gradient, step_rows = steps[i]
-            if gradients[2] is None:
-                total += step_gradient.to(tl.float32)
-            else:
-                total += step_gradient.to(tl.float32) * tl.where(step_mine, found[i][1], 0.0)
-            if tl.max(step_ends.to(tl.int32)) > 0:
-                tl.store(head, total, step_ends & (step_key == incoming))
-                live = step_ends & (step_key != incoming)
-                step_dim = row_dim(tables, step_key, live, STYLE)
-                update_rows(
-                    *(tables, settings, step_key, step_dim, columns, live, step_rows, total),
-                    *(RULE, STYLE),
-                )
-                total = tl.where(step_ends, 0.0, total)
-        found = next_found
-    tl.store(head + tl.where(key == incoming, 0, half), total, goes_on)
+    last = _key_before(keys, (chunk + 1) * length, ids)
+    goes_on = (last >= low) & (last < high) & (last == _first_key(keys, chunk + 1, length, ids))
+    is_head = last == _key_before(keys, chunk * length, ids)
+    tl.store(head + tl.where(is_head, 0, half), total, goes_on)
+
+
+@triton.jit
+def _take(values: Value, step: Value, total: Value) -> Value:
+    """Each chunk's value at one step of a span."""
+    chunks: tl.constexpr = total.shape[0]
+    return column_of(tl.reshape(values, [chunks, values.shape[0] // chunks]), step)
+
+
+@triton.jit
+def _put(values: Value, step: Value, new: Value) -> Value:
+    chunks: tl.constexpr = new.shape[0]
+    by_chunk = tl.reshape(values, [chunks, values.shape[0] // chunks])
+    here = tl.arange(0, by_chunk.shape[1])[None, :] == step
+    return tl.reshape(tl.where(here, new, by_chunk), values.shape)
+
+
+@triton.jit
+def _walk_steps(
+    tables: Tables,
+    settings: Value,
+    gradients: Value,
+    span: Value,
+    any_ends: Value,
+    first: Value,
+    head: Value,
+    columns: Value,
+    total: Value,
+    states: Value,
+    RULE: tl.constexpr,
+    STYLE: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tuple[Value, Value]:
+    """Take `DEPTH` ids of each chunk. All their loads start before the first is used."""
+    places, sources, factors, old_states, loads = (), (), (), (), ()
+    for i in tl.static_range(DEPTH):
+        action = _take(span[0], first + i, total)
+        if STYLE.dim:
+            places += ((action, action.to(tl.int64) * STYLE.dim, STYLE.dim, action >= 0),)
+        else:
+            element = aligned(_take(span[3], first + i, total), STYLE)
+            places += (
+                (action, element, aligned(_take(span[4], first + i, total), STYLE), action >= 0),
+            )
+        sources += (_take(span[1], first + i, total),)
+        factors += (_take(span[2], first + i, total),)
+        old_states += ((_take(states[0], first + i, total), _take(states[1], first + i, total)),)
+
+    for i in tl.static_range(DEPTH):
+        _, first_element, dim, live = places[i]
+        pointers = gradients[3] + aligned(sources[i], STYLE) + columns
+        gradient = tl.load(pointers, row_mask(sources[i] >= 0, dim, columns, STYLE), 0.0)
+        rows = load_elements(
+            tables, first_element + columns, row_mask(live, dim, columns, STYLE), STYLE
+        )
+        loads += ((gradient, rows),)
+
+    for i in tl.static_range(DEPTH):
+        if gradients[2] is None:
+            total += loads[i][0].to(tl.float32)
+        else:
+            total += loads[i][0].to(tl.float32) * factors[i]
+        # Most ids of a skewed batch end no run, and skip the costly part.
+        if (any_ends >> (first + i)) & 1 != 0:
+            tl.store(head, total, places[i][0] == _STORE_HEAD)
+            new = update_elements(
+                *(tables, settings, places[i], columns, loads[i][1], old_states[i], total),
+                *(RULE, STYLE),
+            )
+            states = (_put(states[0], first + i, new[0]), _put(states[1], first + i, new[1]))
+            total = tl.where(places[i][0] == _ADD, total, 0.0)
+    return total, states
 
 
 @triton.jit(do_not_specialize=["half", "ids", "window"])
@@ -198,15 +303,10 @@ def _fix_up(
         low, high = tl.load(first_keys + c), tl.load(first_keys + c + 1)
         if (lowest < high) & (highest >= low):
             _finish_runs(
-                *(tables, keys, ids, low, high, partials + c * ELEMENTS, half & -8),
-                *(window // (ELEMENTS // WIDTHS[c]), RULE, STYLE, WIDTHS[c]),
-                *(WINDOWS * ELEMENTS // WIDTHS[c], LOCKSTEP),
+                *(tables, keys, ids, low, high, partials + c * ELEMENTS, whole(half, 8)),
+                *(window // _chunks(WIDTHS[c]), RULE, STYLE, WIDTHS[c]),
+                *(ELEMENTS // _chunks(WIDTHS[c]), WINDOWS * _chunks(WIDTHS[c]), LOCKSTEP),
             )
-
-
-@triton.jit
-def _first_key(keys: Value, chunk: Value, length: Value, ids: Value) -> Value:
-    return tl.load(keys + chunk * length, chunk * length < ids, -1)
 
 
 @triton.jit
@@ -222,39 +322,35 @@ def _finish_runs(
     RULE: tl.constexpr,
     STYLE: tl.constexpr,
     WIDTH: tl.constexpr,
+    PITCH: tl.constexpr,
     CHUNKS: tl.constexpr,
     LOCKSTEP: tl.constexpr,
 ) -> None:
     """A run belongs to the chunk in which it starts: that chunk's tail, then the others' heads."""
     first_chunk = tl.program_id(0) * CHUNKS
     chunk = first_chunk + tl.arange(0, CHUNKS)[:, None]
-    columns = tl.arange(0, WIDTH)[None, :]
-    head = heads + chunk.to(tl.int64) * WIDTH + columns
-    at = chunk * length
+    columns = tile_columns(WIDTH)
+    head = heads + chunk.to(tl.int64) * PITCH + columns
     key = _first_key(keys, chunk + 1, length, ids)
-    last = tl.load(keys + at + length - 1, at + length < ids, -1)
-    incoming = tl.load(keys + at - 1, (at > 0) & (at < ids), -1)
+    last = _key_before(keys, (chunk + 1) * length, ids)
+    incoming = _key_before(keys, chunk * length, ids)
     owns = (key == last) & (key != incoming) & (key >= low) & (key < high)
 
-    dim = row_dim(tables, key, owns, STYLE)
-    loaded = load_rows(tables, key, dim, columns, owns, STYLE)
     total = tl.load(head + half, owns, 0.0)
     for i in tl.static_range(1, LOCKSTEP + 1):
         reaches = owns & (_first_key(keys, chunk + i, length, ids) == key)
-        total += tl.load(head + i * WIDTH, reaches, 0.0)
+        total += tl.load(head + i * PITCH, reaches, 0.0)
 
     reaches = owns & (_first_key(keys, chunk + LOCKSTEP + 1, length, ids) == key)
     none: tl.constexpr = 2**31 - 1
     waiting = tl.where(reaches, chunk, none)
     owner = tl.min(waiting)
     while owner != none:
-        rest = _sum_heads(keys, ids, heads, owner + LOCKSTEP + 1, length, WIDTH, 8 * CHUNKS)
+        rest = _sum_heads(keys, ids, heads, owner + LOCKSTEP + 1, length, WIDTH, PITCH, 8 * CHUNKS)
         total += tl.where(chunk == owner, rest[None, :], 0.0)
         owner = tl.min(tl.where(waiting > owner, waiting, none))
 
-    tl.debug_barrier()  # Every warp has a row's state before one of them stores it.
-    settings = load_settings(tables, STYLE)
-    update_rows(tables, settings, key, dim, columns, owns, loaded, total, RULE, STYLE)
+    update_rows(tables, key, columns, owns, total, RULE, STYLE)
 
 
 @triton.jit
@@ -265,6 +361,7 @@ def _sum_heads(
     first: Value,
     length: Value,
     WIDTH: tl.constexpr,
+    PITCH: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> Value:
     """The heads of a very long run from chunk `first` on, `SPAN` chunks at a time."""
@@ -274,7 +371,7 @@ def _sum_heads(
     reaches = _first_key(keys, chunk, length, ids) == key
     goes_on = key == key
     while goes_on:
-        pointers = heads + chunk.to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
+        pointers = heads + chunk.to(tl.int64) * PITCH + tile_columns(WIDTH)
         values = tl.load(pointers, reaches, 0.0)
         first += SPAN
         chunk += SPAN

@@ -49,6 +49,16 @@ def locate(
 
 
 @triton.jit
+def row_mask(live: Value, dim: Value, columns: Value, STYLE: tl.constexpr) -> Value:
+    # Either way one column is broadcast, so Triton converts its layout, and not the whole mask's.
+    if STYLE.dim:
+        mask = live & (columns < STYLE.dim)
+    else:
+        mask = columns < tl.where(live, dim, 0)
+    return mask
+
+
+@triton.jit
 def load_settings(tables: Tables, STYLE: tl.constexpr) -> Value:
     """What all of a program's updates share."""
     at = tables.scalars
@@ -62,63 +72,61 @@ def load_settings(tables: Tables, STYLE: tl.constexpr) -> Value:
 
 
 @triton.jit
-def _load_state(
-    state: Value, elements: Value, row: Value, live: Value, mask: Value, KIND: tl.constexpr
-) -> Value:
-    if KIND == "element":
-        values = tl.load(state + elements, mask, 0.0)
-    elif KIND == "row":
-        values = tl.load(state + row, live, 0.0)
+def _load_state(state: Value, at: Value, mask: Value, WANTED: tl.constexpr) -> Value:
+    if WANTED:
+        values = tl.load(state + at, mask, 0.0)
     else:
-        values = tl.zeros(row.shape, tl.float32)
+        values = tl.zeros(at.shape, tl.float32)
     return values
 
 
 @triton.jit
-def load_rows(
-    tables: Tables, key: Value, dim: Value, columns: Value, live: Value, STYLE: tl.constexpr
-) -> Value:
-    """Start loading the weights and state of the live rows, for `update_rows`."""
-    element, row = locate(tables, key, dim, live, STYLE)
-    elements, mask = element + columns, live & (columns < dim)
+def load_row_states(tables: Tables, row: Value, live: Value, STYLE: tl.constexpr) -> Value:
+    """The two states, where they are kept per row."""
+    first = _load_state(tables.momentum1, row, live, STYLE.momentum1 == "row")
+    return first, _load_state(tables.momentum2, row, live, STYLE.momentum2 == "row")
+
+
+@triton.jit
+def store_row_states(
+    tables: Tables, row: Value, live: Value, states: Value, STYLE: tl.constexpr
+) -> None:
+    if STYLE.momentum1 == "row":
+        tl.store(tables.momentum1 + row, states[0], live)
+    if STYLE.momentum2 == "row":
+        tl.store(tables.momentum2 + row, states[1], live)
+
+
+@triton.jit
+def load_elements(tables: Tables, elements: Value, mask: Value, STYLE: tl.constexpr) -> Value:
+    """The weights, and the two states where they are kept per element."""
     return (
         tl.load(tables.weights + elements, mask, 0.0),
-        _load_state(tables.momentum1, elements, row, live, mask, STYLE.momentum1),
-        _load_state(tables.momentum2, elements, row, live, mask, STYLE.momentum2),
+        _load_state(tables.momentum1, elements, mask, STYLE.momentum1 == "element"),
+        _load_state(tables.momentum2, elements, mask, STYLE.momentum2 == "element"),
     )
 
 
 @triton.jit
-def _store_state(
-    state: Value,
-    values: Value,
-    elements: Value,
-    row: Value,
-    live: Value,
-    mask: Value,
-    KIND: tl.constexpr,
-) -> None:
-    if KIND == "element":
-        tl.store(state + elements, values, mask)
-    elif KIND == "row":
-        tl.store(state + row, values, live)
-
-
-@triton.jit
-def update_rows(
+def update_elements(
     tables: Tables,
     settings: Value,
-    key: Value,
-    dim: Value,
+    place: Value,
     columns: Value,
-    live: Value,
     loaded: Value,
+    row_states: Value,
     gradient: Value,
     RULE: tl.constexpr,
     STYLE: tl.constexpr,
-) -> None:
+) -> Value:
+    """Apply the rule, store all that is per element, and return the new states per row."""
     rates, more, seed = settings
+    key, element, dim, live = place
     old, momentum1, momentum2 = loaded
+    if STYLE.momentum1 == "row":
+        momentum1 = row_states[0]
+    if STYLE.momentum2 == "row":
+        momentum2 = row_states[1]
     if STYLE.dim:
         per_column = 1.0 / STYLE.dim
     else:
@@ -130,11 +138,40 @@ def update_rows(
     if STYLE.stochastic_rounding:
         new = _round(new, _noise(seed, key, columns), old.dtype)
 
-    element, row = locate(tables, key, dim, live, STYLE)
-    elements, mask = element + columns, live & (columns < dim)
+    elements, mask = element + columns, row_mask(live, dim, columns, STYLE)
     tl.store(tables.weights + elements, new, mask)
-    _store_state(tables.momentum1, momentum1, elements, row, live, mask, STYLE.momentum1)
-    _store_state(tables.momentum2, momentum2, elements, row, live, mask, STYLE.momentum2)
+    if STYLE.momentum1 == "element":
+        tl.store(tables.momentum1 + elements, momentum1, mask)
+    if STYLE.momentum2 == "element":
+        tl.store(tables.momentum2 + elements, momentum2, mask)
+    return (
+        momentum1 if STYLE.momentum1 == "row" else row_states[0],
+        momentum2 if STYLE.momentum2 == "row" else row_states[1],
+    )
+
+
+@triton.jit
+def update_rows(
+    tables: Tables,
+    key: Value,
+    columns: Value,
+    live: Value,
+    gradient: Value,
+    RULE: tl.constexpr,
+    STYLE: tl.constexpr,
+) -> None:
+    """The whole update, for a kernel that has nothing to overlap with its loads."""
+    dim = row_dim(tables, key, live, STYLE)
+    element, row = locate(tables, key, dim, live, STYLE)
+    loaded = load_elements(tables, element + columns, row_mask(live, dim, columns, STYLE), STYLE)
+    states = load_row_states(tables, row, live, STYLE)
+    settings = load_settings(tables, STYLE)
+    tl.debug_barrier()  # Every warp has a row's state before one of them stores it.
+    place = (key, element, dim, live)
+    states = update_elements(
+        tables, settings, place, columns, loaded, states, gradient, RULE, STYLE
+    )
+    store_row_states(tables, row, live, states, STYLE)
 
 
 @triton.jit

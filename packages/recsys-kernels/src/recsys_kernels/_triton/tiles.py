@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import triton
 
-# One warp's load: 32 threads, 16 bytes each. Narrow rows share it, so no thread idles.
-WARP_BYTES = 512
+# One warp's load: 32 threads, four elements each. Narrow rows share it, so no thread idles.
+WARP_ELEMENTS = 128
 NARROWEST_TILE = 8
 
 # Forward. A group is the bags that fill one load of a warp.
@@ -17,6 +17,7 @@ ENOUGH_PROGRAMS = 16_384
 
 # Backward. Loads in flight per chunk: state that is as wide as the row takes the registers.
 REDUCE_DEPTH = 4
+WIDEST_ROW_PER_WARP = 256
 REDUCE_DEPTH_WITH_WIDE_STATE = 2
 LONGEST_WINDOW = 256
 FIX_UP_WARPS = 4

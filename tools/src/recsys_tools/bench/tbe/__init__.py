@@ -1,0 +1,1 @@
+"""`recsys bench tbe`: our embedding kernels beside FBGEMM's."""

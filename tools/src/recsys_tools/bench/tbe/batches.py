@@ -1,0 +1,64 @@
+"""Seeded input batches for a workload, and the memory traffic that no kernel can avoid."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from recsys_tools.bench.tbe.workloads import Workload
+
+# More than one, so that no batch finds its own rows in the cache.
+BATCHES = 4
+
+
+class Batch(NamedTuple):
+    indices: Tensor
+    offsets: Tensor
+    weights: Tensor | None
+    grad: Tensor
+
+
+def make_batches(workload: Workload, device: torch.device) -> list[Batch]:
+    generator = torch.Generator(device).manual_seed(0)
+    shape = (BATCHES, workload.batch)
+    lengths, ids = [], []
+    for rows, bag in zip(workload.rows, workload.bags, strict=True):
+        low, high = (0, 2 * bag) if workload.ragged else (bag, bag)
+        lengths.append(torch.randint(low, high + 1, shape, generator=generator, device=device))
+        counts = lengths[-1].sum(1).tolist()
+        ids.append(_draw_rows(rows, workload.zipf, sum(counts), generator).split(counts))
+
+    batches = []
+    for number in range(BATCHES):
+        indices = torch.cat([table[number] for table in ids])
+        ends = torch.cat([table[number] for table in lengths]).cumsum(0)
+        weights = torch.rand(len(indices), generator=generator, device=device)
+        size = (workload.batch, sum(workload.dims))
+        if workload.pooling == "none":
+            size = (len(indices), workload.dims[0])
+        grad = torch.randn(size, generator=generator, device=device)
+        offsets = torch.cat([ends.new_zeros(1), ends])
+        batches.append(Batch(indices, offsets, weights if workload.weighted else None, grad))
+    return batches
+
+
+def _draw_rows(rows: int, zipf: float, count: int, generator: torch.Generator) -> Tensor:
+    """The k-th most popular row comes up in proportion to k ** -zipf, and lies anywhere."""
+    device = generator.device
+    if zipf == 0:
+        return torch.randint(rows, (count,), generator=generator, device=device)
+    shares = torch.arange(1, rows + 1, dtype=torch.float64, device=device).pow_(-zipf).cumsum_(0)
+    draws = torch.rand(count, dtype=torch.float64, generator=generator, device=device)
+    ranks = torch.searchsorted(shares, draws * shares[-1]).clamp_(max=rows - 1)
+    return torch.randperm(rows, generator=generator, device=device)[ranks]
+
+
+def compulsory_bytes(workload: Workload, batch: Batch) -> int:
+    """The ids, the output and its gradient, and each distinct row read twice and written once."""
+    starts = batch.offsets[:: workload.batch].tolist()
+    elements = sum(
+        len(batch.indices[start:stop].unique()) * dim
+        for start, stop, dim in zip(starts, starts[1:], workload.dims, strict=False)
+    )
+    row_bytes = elements * (4 if workload.precision == "fp32" else 2)
+    return batch.indices.nbytes + 2 * batch.grad.nbytes + 3 * row_bytes

@@ -1,0 +1,94 @@
+"""The `recsys bench tbe` command."""
+
+import importlib.util
+import json
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from recsys_tools.bench.tbe.report import draw_chart, print_table, summarise
+from recsys_tools.bench.tbe.workloads import Workload, load_workloads
+from recsys_tools.doctor import require_working_stack
+from recsys_tools.errors import UserError, describe, one_line_errors, quoted, say
+
+
+class Device(str, Enum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+def command(
+    file: Annotated[
+        Path | None,
+        typer.Argument(show_default="the built-in suite", help="A JSON file of workloads."),
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="One workload; may be repeated.")
+    ] = None,
+    batch_scale: Annotated[int, typer.Option(min=1, help="Multiply each batch size.")] = 1,
+    device: Annotated[Device, typer.Option(help="cpu gives wall times only.")] = Device.cuda,
+    chart: Annotated[
+        Path | None, typer.Option(help="Also draw the step times into this .svg or .png file.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+) -> None:
+    """Time the embedding kernels beside FBGEMM's, after checking that their results agree."""
+    with one_line_errors():
+        workloads = load_workloads(file, only or [], batch_scale)
+        if chart is not None:
+            _check_chart(chart)
+        require_working_stack(device.value)
+        summary = _run(workloads, device.value)
+        if as_json:
+            print(json.dumps(summary, indent=2))
+        else:
+            print_table(summary)
+        if chart is not None:
+            try:
+                draw_chart(summary, chart)
+            except OSError as error:
+                raise UserError(f"{chart}: {describe(error)}") from None
+
+
+def _check_chart(chart: Path) -> None:
+    if chart.suffix not in (".svg", ".png") or not chart.parent.is_dir():
+        raise UserError(f"{chart}: --chart needs a .svg or .png file in a folder that exists")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise UserError("--chart needs matplotlib, which is not installed")
+
+
+def _run(workloads: list[Workload], device_type: str) -> dict[str, Any]:
+    import fbgemm_gpu
+    import torch
+    import triton
+
+    from recsys_tools.bench.tbe.measure import measure
+    from recsys_tools.bench.tbe.timing import copy_bytes_per_ms
+
+    on_gpu = device_type == "cuda"
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    copy_rate = copy_bytes_per_ms(device) if on_gpu else None
+    results = []
+    for workload in workloads:
+        say(f"Timing {quoted(workload.name)}")
+        try:
+            results.append(measure(workload, device, copy_rate))
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "allocate" not in str(error):
+                raise
+            raise UserError(
+                f"workload {quoted(workload.name)} does not fit in memory: "
+                "it needs room for two copies of its tables, and four batches"
+            ) from None
+        if on_gpu:
+            torch.cuda.empty_cache()
+    setup = {
+        "device": torch.cuda.get_device_name() if on_gpu else "CPU",
+        "torch": torch.__version__,
+        "triton": triton.__version__,
+        "fbgemm": fbgemm_gpu.__version__,
+        "copy_bytes_per_ms": copy_rate,
+    }
+    return summarise(setup, results)

@@ -1,0 +1,149 @@
+"""Checks that we and FBGEMM agree on a workload, then times both."""
+
+import gc
+import time
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import (
+    BoundsCheckMode,
+    EmbeddingLocation,
+    PoolingMode,
+)
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    ComputeDevice,
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+from torch import Tensor
+
+from recsys_kernels import TableBatchedEmbeddingBags
+from recsys_tools.bench.tbe import timing
+from recsys_tools.bench.tbe.batches import Batch, compulsory_bytes, make_batches
+from recsys_tools.bench.tbe.workloads import Workload
+from recsys_tools.errors import UserError, quoted
+
+_FBGEMM_SETTINGS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "v2": {"bounds_check_mode": BoundsCheckMode.V2_WARNING},
+    "v2+experimental": {
+        "bounds_check_mode": BoundsCheckMode.V2_WARNING,
+        "use_experimental_tbe": True,
+    },
+}
+_COMPARED_AT_ONCE = 1 << 26
+
+
+@dataclass(frozen=True)
+class Figures:
+    """A CPU has only a wall time."""
+
+    wall_ms: float
+    forward_ms: float | None = None
+    step_ms: float | None = None
+    scratch_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    ids: int
+    floor_ms: float | None
+    first_call_s: float  # Ours, with whatever it had to compile.
+    ours: Figures
+    fbgemm: Figures  # For each figure, the best of its settings.
+    fbgemm_settings: dict[str, Figures]
+
+
+def measure(workload: Workload, device: torch.device, copy_rate: float | None) -> Result:
+    batches = make_batches(workload, device)
+    ours = build(TableBatchedEmbeddingBags, workload, device)
+    by_setting: dict[str, Figures] = {}
+    for setting, options in _FBGEMM_SETTINGS.items():
+        if by_setting and device.type == "cpu":
+            break  # The other settings choose among CUDA kernels.
+        theirs = build(SplitTableBatchedEmbeddingBagsCodegen, workload, device, **options)
+        if not by_setting:
+            first_call_s = check_agreement(workload.name, ours, theirs, batches[0])
+        by_setting[setting] = time_module(theirs, batches)
+        del theirs
+        gc.collect()  # Two copies of the tables may be all that fits.
+    best = {
+        field.name: min((getattr(f, field.name) for f in by_setting.values()), key=lambda x: x or 0)
+        for field in fields(Figures)
+    }
+    floor_ms = copy_rate and compulsory_bytes(workload, batches[0]) / copy_rate
+    ids, figures = len(batches[0].indices), time_module(ours, batches)
+    return Result(workload.name, ids, floor_ms, first_call_s, figures, Figures(**best), by_setting)
+
+
+def build(kind: Any, workload: Workload, device: torch.device, **options: Any) -> Any:
+    """Either module, from the same arguments and with the same tables."""
+    place = (EmbeddingLocation.DEVICE, ComputeDevice.CUDA)
+    if device.type == "cpu":
+        place = (EmbeddingLocation.HOST, ComputeDevice.CPU)
+    module = kind(
+        [(rows, dim, *place) for rows, dim in zip(workload.rows, workload.dims, strict=True)],
+        weights_precision=SparseType(workload.precision),
+        optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+        pooling_mode=PoolingMode[workload.pooling.upper()],
+        device=device,
+        **options,
+    )
+    generator = torch.Generator(device).manual_seed(1)
+    for table in module.split_embedding_weights():
+        table.uniform_(-0.1, 0.1, generator=generator)
+    return module
+
+
+def check_agreement(name: str, ours: Any, theirs: Any, batch: Batch) -> float:
+    """Compare one step's output, tables and state. Returns the seconds that our step took."""
+    start = time.perf_counter()
+    output = _step(ours, batch)
+    timing.synchronize(output.device)
+    seconds = time.perf_counter() - start
+    pairs = [("outputs", output, _step(theirs, batch))]
+    for a, b in zip(ours.split_embedding_weights(), theirs.split_embedding_weights(), strict=True):
+        pairs.append(("tables", a, b))
+    for a, b in zip(ours.split_optimizer_states(), theirs.split_optimizer_states(), strict=True):
+        pairs.append(("optimizer states", a[0], b[0]))
+    for what, a, b in pairs:
+        if not _agree(a, b):
+            raise UserError(f"workload {quoted(name)}: our {what} and FBGEMM's differ")
+    return seconds
+
+
+def _agree(ours: Tensor, theirs: Tensor) -> bool:
+    """Sums differ in their order, and stochastic rounding by a last place. One step moves a row by
+    about a tenth of the tables' range, so a missed or doubled update is far outside this."""
+    last_place = torch.finfo(ours.dtype).eps
+    pieces = (tensor.detach().flatten().split(_COMPARED_AT_ONCE) for tensor in (ours, theirs))
+    return ours.shape == theirs.shape and all(
+        torch.allclose(a.float(), b.float(), 1e-4 + last_place, 1e-4 * float(b.abs().max()))
+        for a, b in zip(*pieces, strict=True)
+        if b.numel()
+    )
+
+
+def _step(module: Any, batch: Batch) -> Tensor:
+    output = module(batch.indices, batch.offsets, batch.weights)
+    output.backward(batch.grad)
+    return output
+
+
+def time_module(module: Any, batches: list[Batch]) -> Figures:
+    def forward(number: int) -> Tensor:
+        return module(*batches[number % len(batches)][:3])
+
+    def step(number: int) -> Tensor:
+        return _step(module, batches[number % len(batches)])
+
+    for number in range(2 * len(batches)):
+        step(number)
+    device = batches[0].indices.device
+    wall_ms = timing.wall_ms(step, device)
+    if device.type == "cpu":
+        return Figures(wall_ms)
+    forward_ms, step_ms = timing.device_ms(forward), timing.device_ms(step)
+    return Figures(wall_ms, forward_ms, step_ms, timing.peak_bytes(step))

@@ -1,0 +1,85 @@
+"""The results as JSON, as a table and as a chart."""
+
+import statistics
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from recsys_tools.errors import printable
+
+if TYPE_CHECKING:
+    from recsys_tools.bench.tbe.measure import Result
+
+_TIMES = {"forward": "forward_ms", "step": "step_ms", "wall": "wall_ms"}
+
+
+def summarise(setup: dict[str, Any], results: list["Result"]) -> dict[str, Any]:
+    """A speed-up is FBGEMM's time over ours; the scratch ratio is our bytes over FBGEMM's."""
+    workloads = []
+    for result in results:
+        entry = asdict(result)
+        ours, fbgemm = entry["ours"], entry["fbgemm"]
+        entry["speedup"] = {k: fbgemm[ms] / ours[ms] for k, ms in _TIMES.items() if ours[ms]}
+        scratch = ours["scratch_bytes"]
+        entry["scratch_ratio"] = scratch and scratch / fbgemm["scratch_bytes"]
+        workloads.append(entry)
+    means = {
+        kind: statistics.geometric_mean(entry["speedup"][kind] for entry in workloads)
+        for kind in workloads[0]["speedup"]
+    }
+    return {**setup, "workloads": workloads, "geometric_mean_speedup": means}
+
+
+def print_table(summary: dict[str, Any]) -> None:
+    means, on_gpu = summary["geometric_mean_speedup"], summary["copy_bytes_per_ms"]
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table.add_column("workload")
+    for kind in means:
+        table.add_column(f"{kind} ms\nFBGEMM / ours", justify="right")
+        table.add_column("\nspeed-up", justify="right")
+    for title in ("floor\nms", "scratch MB\nFBGEMM / ours") if on_gpu else ():
+        table.add_column(title, justify="right")
+    for entry in summary["workloads"]:
+        ours, fbgemm, cells = entry["ours"], entry["fbgemm"], []
+        for kind, speedup in entry["speedup"].items():
+            cells += [f"{fbgemm[_TIMES[kind]]:.3f} / {ours[_TIMES[kind]]:.3f}", f"{speedup:.2f}×"]
+        if on_gpu:
+            sizes = (f"{side['scratch_bytes'] / 1e6:.1f}" for side in (fbgemm, ours))
+            cells += [f"{entry['floor_ms']:.3f}", " / ".join(sizes)]
+        table.add_row(Text(printable(entry["name"])), *cells)
+    table.add_row("geometric mean", *(cell for m in means.values() for cell in ("", f"{m:.2f}×")))
+    console = Console(width=max(Console().width, 140), highlight=False)
+    versions = ", ".join(
+        f"{name} {summary[name.lower()]}" for name in ("torch", "Triton", "FBGEMM")
+    )
+    console.print(Text(f"{summary['device']}; {versions}"), table)
+
+
+def draw_chart(summary: dict[str, Any], path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    kind = "step" if "step" in summary["geometric_mean_speedup"] else "wall"
+    entries = summary["workloads"]
+    places = range(len(entries))
+    figure = Figure(figsize=(7.5, 1.2 + 0.42 * len(entries)), layout="constrained")
+    axes = figure.subplots()
+    for side, label, shift, color in (
+        ("fbgemm", "FBGEMM", -0.2, "#a9b1bb"),
+        ("ours", "recsys-kernels", 0.2, "#1f6feb"),
+    ):
+        times = [entry[side][_TIMES[kind]] for entry in entries]
+        bars = axes.barh([place + shift for place in places], times, 0.38, label=label, color=color)
+    axes.bar_label(bars, [f"{entry['speedup'][kind]:.1f}×" for entry in entries], padding=3)
+    axes.set_yticks(places, [printable(entry["name"]) for entry in entries], parse_math=False)
+    axes.invert_yaxis()
+    axes.set_xlabel(f"Forward, backward and update on {summary['device']}, ms (less is better)")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Creator": None} if path.suffix == ".svg" else None)

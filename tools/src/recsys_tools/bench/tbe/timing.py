@@ -1,0 +1,67 @@
+"""Device time, wall time and peak memory of a step."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+Step = Callable[[int], object]
+
+_ROUNDS = 5
+_STEPS = 8
+_WALL_STEPS = 24
+_HEAD_START_CYCLES = 40_000_000
+
+
+def device_ms(step: Step) -> float:
+    """Median device time. The GPU is held back while the host queues the steps, so that none
+    waits for its launches."""
+    times: list[float] = []
+    cycles = _HEAD_START_CYCLES
+    while len(times) < _ROUNDS:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(cycles)
+        start.record()
+        for number in range(_STEPS):
+            step(number)
+        end.record()
+        host_was_ahead = not start.query()
+        end.synchronize()
+        if host_was_ahead:
+            times.append(start.elapsed_time(end) / _STEPS)
+        elif (cycles := 2 * cycles) > 64 * _HEAD_START_CYCLES:
+            raise RuntimeError("the step waits for the device, so its device time is unknown")
+    return statistics.median(times)
+
+
+def wall_ms(step: Step, device: torch.device) -> float:
+    """Median time of a step in a plain loop."""
+    times = []
+    for _ in range(_ROUNDS):
+        synchronize(device)
+        start = time.perf_counter()
+        for number in range(_WALL_STEPS):
+            step(number)
+        synchronize(device)
+        times.append((time.perf_counter() - start) * 1e3 / _WALL_STEPS)
+    return statistics.median(times)
+
+
+def peak_bytes(step: Step) -> int:
+    """The most that one step holds at once, its output included."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    step(0)
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
+def copy_bytes_per_ms(device: torch.device) -> float:
+    source = torch.empty(1 << 30, dtype=torch.uint8, device=device)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / device_ms(lambda _: target.copy_(source))
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()

@@ -1,0 +1,168 @@
+"""The shapes to time: a built-in suite, or the user's own from a JSON file."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from recsys_tools.errors import UserError, describe, quoted
+
+_MAX_FILE_BYTES = 1 << 24
+_MAX_TABLES = 65_535
+_MAX_IDS = 2_000_000_000
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One feature per table. `rows`, `dims` and `bags` have one entry for each."""
+
+    name: str
+    rows: tuple[int, ...]
+    dims: tuple[int, ...]
+    bags: tuple[int, ...]  # Mean bag lengths: exact, or if `ragged` uniform from 0 to twice that.
+    batch: int
+    zipf: float
+    ragged: bool
+    weighted: bool
+    precision: str
+    pooling: str
+
+
+_MILLION = 1_000_000
+_CAP = 10 * _MILLION
+# fmt: off
+SUITE: dict[str, dict[str, Any]] = {
+    # MLPerf DLRMv2's tables and bag lengths, with rows capped at ten million.
+    "dlrm-multihot": {
+        "tables": 26, "dim": 128, "batch": 16384, "zipf": 1.05,
+        "rows": [
+            _CAP, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, _CAP, 3067956, 405282, 10,
+            2209, 11938, 155, 4, 976, 14, _CAP, _CAP, _CAP, 590152, 12973, 108, 36,
+        ],
+        "bag": [3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1],
+    },
+    # The cardinalities of Criteo's Kaggle data.
+    "criteo-onehot": {
+        "tables": 26, "dim": 16, "batch": 65536, "zipf": 1.05, "bag": 1,
+        "rows": [
+            1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194,
+            27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572,
+        ],
+    },
+    "wide-uniform": {
+        "tables": 32, "rows": 2 * _MILLION, "dim": 128, "batch": 8192, "bag": 20,
+        "precision": "fp16",
+    },
+    "wide-skewed": {
+        "tables": 32, "rows": 2 * _MILLION, "dim": 128, "batch": 8192, "bag": 20,
+        "ragged": True, "zipf": 1.15, "precision": "fp16",
+    },
+    "mixed": {
+        "tables": 100, "batch": 4096, "ragged": True, "zipf": 1.05, "precision": "fp16",
+        "rows": [50, 1000, 30000, 400000, 2 * _MILLION, 200, 100000],
+        "dim": [16, 32, 64, 96, 128, 256], "bag": [1, 2, 5, 20, 60],
+    },
+    "tiny-long": {
+        "tables": 16, "rows": [64, 20, 48, 8], "dim": 128, "batch": 16384, "bag": 100,
+        "ragged": True, "precision": "fp16",
+    },
+    "weighted": {
+        "tables": 32, "rows": 500000, "dim": 64, "batch": 8192, "bag": 30,
+        "ragged": True, "zipf": 1.05, "weighted": True,
+    },
+    "sequence": {
+        "tables": 4, "rows": 5 * _MILLION, "dim": 128, "batch": 1024, "bag": 250,
+        "ragged": True, "zipf": 1.05, "pooling": "none",
+    },
+    "small-batch": {
+        "tables": 26, "rows": _MILLION, "dim": 64, "batch": 512, "bag": 5,
+        "ragged": True, "zipf": 1.05,
+    },
+}
+# fmt: on
+
+_REQUIRED = ("tables", "rows", "dim", "batch", "bag")
+_OPTIONAL = {
+    "zipf": 0,
+    "ragged": False,
+    "weighted": False,
+    "precision": "fp32",
+    "pooling": "sum",
+    "note": "",
+}
+_CHOICES = {
+    "ragged": (False, True),
+    "weighted": (False, True),
+    "precision": ("fp32", "fp16"),
+    "pooling": ("sum", "mean", "none"),
+}
+
+
+def load_workloads(path: Path | None, only: list[str], batch_scale: int = 1) -> list[Workload]:
+    described = SUITE if path is None else _read(path)
+    for name in only:
+        if name not in described:
+            raise UserError(f"there is no workload {quoted(name)}; there are {list(described)}")
+    workloads = []
+    for name in dict.fromkeys(only or described):
+        try:
+            workloads.append(_parse(name, described[name], batch_scale))
+        except ValueError as error:
+            raise UserError(f"{path or 'the suite'}: workload {quoted(name)}: {error}") from None
+    return workloads
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            text = file.read(_MAX_FILE_BYTES + 1)
+        if len(text) > _MAX_FILE_BYTES:
+            raise UserError(f"{path} is larger than {_MAX_FILE_BYTES >> 20} MB")
+        document = json.loads(text)
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"{path}: {describe(error)}") from None
+    workloads = document.get("workloads") if isinstance(document, dict) else None
+    if not workloads or not isinstance(workloads, dict):
+        raise UserError(f'{path}: expected {{"workloads": {{"name": {{...}}}}}}')
+    return workloads
+
+
+def _parse(name: str, fields: Any, batch_scale: int) -> Workload:
+    if not isinstance(fields, dict):
+        raise ValueError("expected an object")
+    if unknown := [key for key in fields if key not in (*_REQUIRED, *_OPTIONAL)]:
+        raise ValueError(f"{quoted(unknown[0])} is not one of {[*_REQUIRED, *_OPTIONAL]}")
+    if missing := [key for key in _REQUIRED if key not in fields]:
+        raise ValueError(f"{missing[0]} is missing")
+    fields = {**_OPTIONAL, **fields}
+    for key, choices in _CHOICES.items():
+        if fields[key] not in choices:
+            raise ValueError(f"{key} must be one of {json.dumps(choices)}")
+    if type(fields["zipf"]) not in (int, float) or not 0 <= fields["zipf"] < math.inf:
+        raise ValueError("zipf must be a number, 0 or more")
+
+    def count(key: str, value: Any, most: int) -> int:
+        if type(value) is not int or not 1 <= value <= most:
+            raise ValueError(
+                f"{key} must be a whole number from 1 to {most:,}, not {quoted(value)}"
+            )
+        return value
+
+    tables = count("tables", fields["tables"], _MAX_TABLES)
+
+    def per_table(key: str, most: int) -> tuple[int, ...]:
+        values = fields[key] if isinstance(fields[key], list) and fields[key] else [fields[key]]
+        if len(values) > tables:
+            raise ValueError(f"{key} has {len(values)} values for {tables} tables")
+        return tuple(count(key, values[table % len(values)], most) for table in range(tables))
+
+    rows, dims, bags = per_table("rows", 2**40), per_table("dim", 2048), per_table("bag", _MAX_IDS)
+    batch = count("batch", fields["batch"], _MAX_IDS) * batch_scale
+    if any(dim % 4 for dim in dims):
+        raise ValueError("FBGEMM needs every dim to be a multiple of 4")
+    if fields["pooling"] == "none" and (len(set(dims)) > 1 or fields["weighted"]):
+        raise ValueError("pooling none needs one dim, and no weights")
+    if batch * sum(bags) > _MAX_IDS:
+        raise ValueError(f"a batch would have more than {_MAX_IDS:,} ids")
+    return Workload(name, rows, dims, bags, batch, fields["zipf"], *(fields[k] for k in _CHOICES))
