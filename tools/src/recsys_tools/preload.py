@@ -8,7 +8,7 @@ logging.disable(logging.WARNING)
 try:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for _name in ("torch", "torch._dynamo", "torchrec", "torchmetrics"):
+        for _name in ("torch", "torch._dynamo", "torchrec", "torchrec.metrics.metric_module"):
             importlib.import_module(_name)
 finally:
     logging.disable(logging.NOTSET)
