@@ -56,7 +56,17 @@ def make_module(kind, names, tasks=1, *, device="cpu", group=None, window=3 * RO
 
 
 def make_pair(*args, **options):
-    return [make_module(kind, *args, **options) for kind in (PackedMetricModule, RecMetricModule)]
+    """Our module and TorchRec's."""
+    return [
+        make_module(PackedMetricModule, *args, **options),
+        make_module(RecMetricModule, *args, **{"group": reference_group(), **options}),
+    ]
+
+
+@functools.cache
+def reference_group():
+    """Stock's thousands of collectives would take minutes on NCCL ranks that share a GPU."""
+    return dist.new_group(backend="gloo") if _in_group() and dist.get_backend() == "nccl" else None
 
 
 def make_batch(step, tasks=1, *, device="cpu", rows=ROWS, classes=None):

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchrec.metrics
-from metrics_fixtures import ROWS, assert_same, make_batch, make_tasks
+from metrics_fixtures import ROWS, assert_same, make_batch, make_tasks, reference_group
 from torchrec.metrics import hindsight_target_pr
 from torchrec.metrics.metric_module import RecMetricModule
 from torchrec.metrics.metrics_config import RecComputeMode
@@ -97,13 +97,14 @@ def compare_all(device, members, variants):
     for metric_class, options in itertools.product(shipped_classes(), variants):
         name = metric_class.__name__
         for arguments in ARGUMENTS.get(name, [{}]):
-            case = (metric_class, arguments, options, device, group)
+            case = (metric_class, arguments, options, device)
             try:
-                expected = run_module(RecMetricModule, *case)
+                expected = run_module(RecMetricModule, *case, group or reference_group())
             except Exception as error:
                 refused[name, options["compute_mode"].name] = repr(error)
                 continue
-            for ours, stock in zip(run_module(PackedMetricModule, *case), expected, strict=True):
+            found = run_module(PackedMetricModule, *case, group)
+            for ours, stock in zip(found, expected, strict=True):
                 try:
                     assert_same(ours, stock, device)
                 except AssertionError as error:
@@ -147,6 +148,5 @@ def test_every_class_on_a_subgroup_with_validated_updates():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", EVERY_MODE, ids=lambda options: options["compute_mode"].name)
-def test_every_class_on_nccl(options):
-    check("cuda", 2, None, [options])
+def test_every_class_in_every_mode_on_nccl():
+    check("cuda", 2, None, EVERY_MODE)
