@@ -1,7 +1,7 @@
 """Ranks that outlive one test, since starting them costs more than most tests do."""
 
 import contextlib
-import multiprocessing
+import functools
 import os
 import tempfile
 import time
@@ -13,7 +13,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from recsys_tools.ranks import choose_gpu
+from recsys_sharding._layout import Layout
+from recsys_tools.ranks import choose_gpu, process_context
 
 
 class Ranks:
@@ -54,9 +55,7 @@ class Ranks:
         self.processes, self.pipes = [], []
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver" if self.kind == "cpu" else "spawn")
-        if self.kind == "cpu":
-            context.set_forkserver_preload(["torch", "torch._dynamo", "torchrec", "pytest"])
+        context = process_context(self.kind)
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
@@ -74,6 +73,8 @@ def _serve(pipe, kind, rank, size, store, timeout):
     torch.set_num_threads(1)
     if kind == "cuda":
         choose_gpu(rank, rank, size, size)
+        # NCCL is slow to connect a new group, so models of one layout share theirs.
+        Layout.make_mesh = functools.cache(Layout.make_mesh)
     dist.init_process_group(
         "nccl" if kind == "cuda" else "gloo",
         store=dist.FileStore(store, size),
@@ -88,7 +89,7 @@ def _serve(pipe, kind, rank, size, store, timeout):
                 result = function(kind, *args)
                 dist.barrier()
                 for group in list(dist.distributed_c10d._world.pg_map):
-                    if group is not dist.group.WORLD:
+                    if kind == "cpu" and group is not dist.group.WORLD:
                         dist.destroy_process_group(group)
                 pipe.send((None, result))
             except BaseException:
