@@ -16,10 +16,7 @@ from recsys_sharding import _adapter
 from recsys_sharding._adapter import AllReduceHook, Kernel
 from recsys_sharding._all_reduce import SCRATCH_BYTES, Piece, reduce_pieces
 from recsys_sharding._spot_check import SpotCheck
-from recsys_sharding._touched_rows import TouchedRows
-
-# A chosen row is copied out and back as well as sent, so it costs about two rows sent in place.
-_PACKING_COST = 2
+from recsys_sharding._touched_rows import PACKING_COST, TouchedRows
 
 
 @dataclass(frozen=True)
@@ -147,7 +144,7 @@ class RowExchange:
                 rows = self._union_of_masks(rows)
                 nbytes += self._bounds[-1]
             cuts = torch.searchsorted(rows, self._bounds_on_device).tolist()
-            dense |= {t for t in tables if (cuts[t + 1] - cuts[t]) * _PACKING_COST > self._sizes[t]}
+            dense |= {t for t in tables if (cuts[t + 1] - cuts[t]) * PACKING_COST > self._sizes[t]}
 
         runs = [run for run in self._runs if with_state or not run.is_state]
         pieces = [piece for run in runs for piece in self._pieces(run, dense, rows, cuts)]
@@ -164,7 +161,7 @@ class RowExchange:
         return {
             table
             for table, size in enumerate(self._sizes)
-            if lowest[table] < 0 or highest[table] * _PACKING_COST > size
+            if lowest[table] < 0 or highest[table] * PACKING_COST > size
         }
 
     def _union_of_masks(self, rows: Tensor) -> Tensor:

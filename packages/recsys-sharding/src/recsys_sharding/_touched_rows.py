@@ -19,6 +19,8 @@ _LOG_LOOKUPS = 1024
 _SORT_COST = 64
 # From this many ids a feature, the CPU is faster slicing by feature than searching for each id's.
 _IDS_TO_SLICE = 1024
+# A chosen row is copied out and back as well as sent, so it costs about two rows sent in place.
+PACKING_COST = 2
 
 
 @dataclass
@@ -98,6 +100,8 @@ class TouchedRows:
             rows = self._mask.new_empty(0, dtype=torch.int64)
         elif self._mask_in_use or self._logged_ids * _SORT_COST >= len(self._mask):
             self._move_log_to_mask()
+            if self._mask.is_cpu:
+                self._set_crowded_tables_aside()
             rows = self._mask.nonzero().squeeze(1)
         else:
             logged = [self._rows(watch, watch.log) for watch in self._watches if watch.log]
@@ -124,6 +128,14 @@ class TouchedRows:
         found = self._mask.index_fill_(0, rows, True).nonzero().squeeze(1)
         self._mask.zero_()
         return found
+
+    def _set_crowded_tables_aside(self) -> None:
+        """Tables that will go whole need no list of rows, which is slow to make on the CPU."""
+        for table, (start, end) in enumerate(itertools.pairwise(self.bounds)):
+            marks = self._mask[start:end]
+            if int(marks.count_nonzero()) * PACKING_COST > end - start:
+                self._whole_tables.add(table)
+                marks.zero_()
 
     def _after_forward(
         self, watch: _Watch, record: bool, _module: Any, args: Any, kwargs: Any, output: Tensor
