@@ -79,6 +79,25 @@ def test_both_forms_of_the_offset_check(backend, one_program_bags, monkeypatch):
         assert pair.module.bounds_check_warning.item() == faults
 
 
+@on_every_backend
+def test_a_repair_carries_over_from_block_to_block_in_backward(backend):
+    pair = Pair(backend, [(300, 4), (300, 4)], pooling_mode="mean")
+    offsets = [0] * 60 + [3] + [1] * 70 + [2, 4, 4, 5, 5, 6]
+    pair.step(Batch([0, 1, 2, 3, 4, 5], offsets))
+
+
+@on_each_device
+def test_offsets_that_change_before_backward_are_refused(backend):
+    module = make_module(backend, [(5, 8)])
+    before = module.split_embedding_weights()[0].clone()
+    indices, offsets, _ = batch_of([[1], [2]]).tensors(before.device)
+    output = module(indices, offsets)
+    offsets.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+    assert torch.equal(module.split_embedding_weights()[0], before)
+
+
 @on_each_device
 @pytest.mark.parametrize("bags", [7, 4096, bounds.ONE_PROGRAM_BAGS, bounds.ONE_PROGRAM_BAGS + 1])
 def test_random_damage(backend, bags):

@@ -20,9 +20,9 @@ class Storage(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """What a forward leaves for its backward, which reads neither the caller's ids nor offsets."""
+    """What a forward leaves for its backward. Like FBGEMM's, that reads the offsets again."""
 
-    offsets: Tensor  # Repaired.
+    floors: Tensor  # Repaired offsets: all on the CPU, and on a GPU enough to find the rest.
     scalars: Tensor  # The optimizer's numbers, as they were at this forward.
     keys: Tensor  # The row of each id.
     counts: Tensor  # Histograms of the small tables' bags.
@@ -47,7 +47,13 @@ class Backend(Protocol):
         """Advance the step, look up, and set `faults` to the number of bad ids and offsets."""
 
     def weight_gradient(
-        self, storage: Storage, shape: Shape, saved: Saved, grad: Tensor, wanted: Tensor | None
+        self,
+        storage: Storage,
+        shape: Shape,
+        offsets: Tensor,
+        saved: Saved,
+        grad: Tensor,
+        wanted: Tensor | None,
     ) -> Tensor:
         """The gradient of the per-sample weights; zero for the features not `wanted`."""
 
@@ -55,6 +61,7 @@ class Backend(Protocol):
         self,
         storage: Storage,
         shape: Shape,
+        offsets: Tensor,
         saved: Saved,
         grad: Tensor,
         per_sample_weights: Tensor | None,

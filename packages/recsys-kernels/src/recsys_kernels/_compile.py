@@ -58,6 +58,7 @@ def _allocate_lookup(
 def _update(
     handle: str,
     grad: Tensor,
+    offsets: Tensor,
     saved: Sequence[Tensor],
     per_sample_weights: Tensor | None,
     feature_requires_grad: Tensor | None,
@@ -66,9 +67,9 @@ def _update(
     needs_weight_gradient: bool,
 ) -> Tensor:
     module, kept = modules[handle], Saved(*saved)
-    shape = module._engine.shape_of(ids, kept.offsets.numel(), sizes)
+    shape = module._engine.shape_of(ids, offsets.numel(), sizes)
     weighting = per_sample_weights, feature_requires_grad, needs_weight_gradient
-    result = module._engine.backward(module._storage(), shape, kept, grad, *weighting)
+    result = module._engine.backward(module._storage(), shape, offsets, kept, grad, *weighting)
     return grad.new_empty(0, dtype=torch.float32) if result is None else result
 
 
@@ -76,6 +77,7 @@ def _update(
 def _allocate_update(
     handle: str,
     grad: Tensor,
+    offsets: Tensor,
     saved: Sequence[Tensor],
     per_sample_weights: Tensor | None,
     feature_requires_grad: Tensor | None,
@@ -87,17 +89,17 @@ def _allocate_update(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    handle, _, indices, _, per_sample_weights, feature_requires_grad, sizes, _ = inputs
+    handle, _, indices, offsets, per_sample_weights, feature_requires_grad, sizes, _ = inputs
     ctx.call = handle, indices.numel(), sizes
     ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(per_sample_weights, feature_requires_grad, *output[1:])
+    ctx.save_for_backward(offsets, per_sample_weights, feature_requires_grad, *output[1:])
 
 
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     handle, ids, sizes = ctx.call
-    weights, wanted, *saved = ctx.saved_tensors
+    offsets, weights, wanted, *saved = ctx.saved_tensors
     needed = weights is not None and weights.requires_grad
-    result = _update(handle, grad, saved, weights, wanted, ids, sizes, needed)
+    result = _update(handle, grad, offsets, saved, weights, wanted, ids, sizes, needed)
     return None, result[:0], None, None, result if needed else None, None, None, None
 
 

@@ -61,7 +61,7 @@ class CpuBackend:
 
     def allocate(self, shape: Shape, weighted: bool, training: bool) -> tuple[Tensor, Saved]:
         saved = Saved(
-            offsets=torch.empty(shape.bags + 1, dtype=torch.int64, device=_CPU),
+            floors=torch.empty(shape.bags + 1, dtype=torch.int64, device=_CPU),
             scalars=torch.empty(SCALARS, dtype=torch.float32, device=_CPU),
             keys=torch.empty(shape.ids, dtype=torch.int64, device=_CPU),
             counts=torch.empty(0, dtype=torch.int32, device=_CPU),
@@ -84,7 +84,7 @@ class CpuBackend:
         given = Rates(*rates.tolist())
         unbias = [1 / (1 - beta ** max(step, 1)) for beta in (given.beta1, given.beta2)]
         saved.scalars[: len(given) + 2] = rates.new_tensor([*given, *unbias])
-        bad_bags = _repair(offsets, shape.ids, saved.offsets)
+        bad_bags = _repair(offsets, shape.ids, saved.floors)
         faults.fill_(bad_bags + self._find_keys(shape, indices, saved))
 
         output.zero_()
@@ -98,7 +98,13 @@ class CpuBackend:
             _rows_of(output, block.dim)[lookups.outputs] = pooled.to(output.dtype)
 
     def weight_gradient(
-        self, storage: Storage, shape: Shape, saved: Saved, grad: Tensor, wanted: Tensor | None
+        self,
+        storage: Storage,
+        shape: Shape,
+        offsets: Tensor,
+        saved: Saved,
+        grad: Tensor,
+        wanted: Tensor | None,
     ) -> Tensor:
         result = torch.zeros(shape.ids, dtype=torch.float32, device=_CPU)
         for block, lookups in self._split(shape, saved, None):
@@ -115,6 +121,7 @@ class CpuBackend:
         self,
         storage: Storage,
         shape: Shape,
+        offsets: Tensor,
         saved: Saved,
         grad: Tensor,
         per_sample_weights: Tensor | None,
@@ -151,7 +158,7 @@ class CpuBackend:
 
     def _ids_per_slot(self, shape: Shape, saved: Saved) -> Tensor:
         """How many ids lie before the first bag, then how many each feature has."""
-        starts = saved.offsets[self._first_bags(shape)]
+        starts = saved.floors[self._first_bags(shape)]
         return starts.diff(prepend=starts.new_zeros(1))
 
     def _find_keys(self, shape: Shape, indices: Tensor, saved: Saved) -> int:
@@ -167,8 +174,8 @@ class CpuBackend:
     def _split(
         self, shape: Shape, saved: Saved, per_sample_weights: Tensor | None
     ) -> Iterator[tuple[_Block, _Lookups]]:
-        first_bags, lengths = self._first_bags(shape), saved.offsets.diff()
-        first_ids = saved.offsets[first_bags].tolist()
+        first_bags, lengths = self._first_bags(shape), saved.floors.diff()
+        first_ids = saved.floors[first_bags].tolist()
         pooling = self._options.pooling
         if shape.sizes is not None:
             outputs = variable_layout(self._geometry, shape, _CPU).bag_outputs

@@ -102,6 +102,7 @@ class Engine:
         self,
         storage: Storage,
         shape: Shape,
+        offsets: Tensor,
         saved: Saved,
         grad: Tensor,
         per_sample_weights: Tensor | None,
@@ -110,17 +111,17 @@ class Engine:
     ) -> Tensor | None:
         """Update the tables, and return the gradient of the per-sample weights if it is needed."""
         if shape.ids == 0 or shape.bags == 0:
-            return torch.zeros_like(per_sample_weights) if needs_weight_gradient else None  # type: ignore[arg-type]
+            return saved.scalars.new_zeros(shape.ids) if needs_weight_gradient else None
         self._check_storage(storage)
         if (limit := self.options.max_gradient) is not None:
             grad = grad.float().clamp(-limit, limit)
-        weight_gradient = None
+        weight_gradient, offsets = None, offsets.contiguous()
         with self._on_device():
             if needs_weight_gradient:
                 weight_gradient = self._backend.weight_gradient(
-                    storage, shape, saved, grad, feature_requires_grad
+                    storage, shape, offsets, saved, grad, feature_requires_grad
                 )
-            self._backend.update(storage, shape, saved, grad, per_sample_weights)
+            self._backend.update(storage, shape, offsets, saved, grad, per_sample_weights)
         return weight_gradient
 
     def _check_storage(self, storage: Storage) -> None:

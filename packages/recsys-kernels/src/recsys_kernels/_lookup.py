@@ -189,19 +189,20 @@ class _Lookup(torch.autograd.Function):
         shape: Shape,
     ) -> Tensor:
         output, saved, probe = module._look_up(shape, indices, offsets, per_sample_weights, True)
-        ctx.save_for_backward(per_sample_weights, feature_requires_grad, *saved)
+        ctx.save_for_backward(offsets, per_sample_weights, feature_requires_grad, *saved)
         ctx.call = module, shape, probe
         return output
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # Under `create_graph`. The wrapper is too slow for every step.
+            return once_differentiable(_Lookup.backward)(ctx, grad)
         module, shape, probe = ctx.call
-        weights, wanted, *saved = ctx.saved_tensors
+        offsets, weights, wanted, *saved = ctx.saved_tensors
         needed = ctx.needs_input_grad[3]
         with probe.backward() if probe else nullcontext():
             weight_gradient = module._engine.backward(
-                module._storage(), shape, Saved(*saved), grad, weights, wanted, needed
+                module._storage(), shape, offsets, Saved(*saved), grad, weights, wanted, needed
             )
         return None, None, None, weight_gradient, None, None, None
 

@@ -172,7 +172,7 @@ def on_torch(function: Any) -> Callable[..., Any]:
     return _torch_scope[function.fn.__name__]
 
 
-_torch_scope: dict[str, Any] = {}
+_torch_scope: dict[str, Any] = {"__builtins__": __builtins__}
 _torch_scope.update(
     {
         name: types.FunctionType(value.fn.__code__, _torch_scope)

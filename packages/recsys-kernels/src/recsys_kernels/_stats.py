@@ -110,7 +110,7 @@ class StepReporter:
 
     def _report_counts(self, step: int, marks: Tensor) -> None:
         per_table, bad_per_feature = self._counter.read(marks)
-        amounts = []
+        amounts: list[tuple[str, str, int]] = []
         for name, shards in self._shards.items():
             counts = max(per_table[table] for table in shards)
             amounts += zip(_COUNTS, (name, name, name), counts, strict=True)

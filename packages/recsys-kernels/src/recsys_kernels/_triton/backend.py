@@ -8,7 +8,7 @@ from recsys_kernels._batch import Shape, VariableLayout, variable_layout
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._options import Options
 from recsys_kernels._triton import alarm, tiles
-from recsys_kernels._triton.bounds import begin_forward, check_sequence_ids
+from recsys_kernels._triton.bounds import BAGS_PER_FLOOR, begin_forward, check_sequence_ids
 from recsys_kernels._triton.gather import pool
 from recsys_kernels._triton.histogram import count_and_pool, update_from_counts
 from recsys_kernels._triton.plan import Route, make_plan
@@ -46,8 +46,9 @@ class TritonBackend:
         route, device = self._route(shape, weighted), self._device
         keys = shape.ids if route.gather and (training or not self._pooled) else 0
         counts = shape.samples * route.histogram.bins if route.histogram else 0
+        floors = shape.bags // BAGS_PER_FLOOR.value + 1
         saved = Saved(
-            offsets=torch.empty(shape.bags + 1, dtype=torch.int32, device=device),
+            floors=torch.empty(floors, dtype=torch.int32, device=device),
             scalars=torch.empty(SCALARS, dtype=torch.float32, device=device),
             keys=torch.empty(keys, dtype=self._plan.key_dtype, device=device),
             counts=torch.empty(counts, dtype=torch.int32, device=device),
@@ -68,28 +69,37 @@ class TritonBackend:
     ) -> None:
         plan, route = self._plan, self._route(shape, per_sample_weights is not None)
         weights, checks = storage.weights, (faults, self._alarm)
-        begin_forward(plan, shape, offsets, rates, storage.step, *checks, saved)
+        offsets = begin_forward(plan, shape, offsets, rates, storage.step, *checks, saved)
         if not output.numel():
             return
         if not self._pooled:
             assert route.gather is not None
-            check_sequence_ids(route.gather.records, plan, shape, indices, *checks, saved)
+            check_sequence_ids(
+                route.gather.records, plan, shape, indices, offsets, *checks, saved.keys
+            )
             copy_rows(plan, weights, saved.keys, output)
             return
         if route.gather:
-            inputs = self._layout(shape), weights, indices, per_sample_weights
-            pool(plan, route.gather, shape, *inputs, *checks, output, saved)
+            inputs = self._layout(shape), weights, indices, offsets, per_sample_weights
+            pool(plan, route.gather, shape, *inputs, *checks, output, saved.keys)
         if route.histogram:
-            count_and_pool(plan, route.histogram, shape, weights, indices, *checks, output, saved)
+            counted = weights, indices, offsets
+            count_and_pool(plan, route.histogram, shape, *counted, *checks, output, saved)
 
     def weight_gradient(
-        self, storage: Storage, shape: Shape, saved: Saved, grad: Tensor, wanted: Tensor | None
+        self,
+        storage: Storage,
+        shape: Shape,
+        offsets: Tensor,
+        saved: Saved,
+        grad: Tensor,
+        wanted: Tensor | None,
     ) -> Tensor:
         plan, gather, grad = self._plan, self._plan.routes[0].gather, self._readable(grad)
         assert gather is not None
         wanted = None if wanted is None else wanted.contiguous()
         sources, factors = find_sources(
-            plan, gather, shape, self._layout(shape), saved.offsets, grad, None, wanted
+            plan, gather, shape, self._layout(shape), offsets, saved.floors, grad, None, wanted
         )
         tables = self._tables(storage, saved, seed=None)
         return row_products(plan, tables, saved.keys, sources, factors, grad)
@@ -98,6 +108,7 @@ class TritonBackend:
         self,
         storage: Storage,
         shape: Shape,
+        offsets: Tensor,
         saved: Saved,
         grad: Tensor,
         per_sample_weights: Tensor | None,
@@ -116,7 +127,7 @@ class TritonBackend:
             # Found after the sort, whose scratch is the peak of the step's memory.
             sources = factors = None
             if self._pooled:
-                inputs = self._layout(shape), saved.offsets, grad, per_sample_weights
+                inputs = self._layout(shape), offsets, saved.floors, grad, per_sample_weights
                 sources, factors = find_sources(plan, route.gather, shape, *inputs)
             for classes in route.gather.passes:
                 reduce_and_update(plan, classes, rule, tables, keys, order, sources, factors, grad)

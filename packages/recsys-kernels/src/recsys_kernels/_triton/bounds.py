@@ -11,12 +11,17 @@ from recsys_kernels._backend import Saved
 from recsys_kernels._batch import Shape
 from recsys_kernels._options import Rates
 from recsys_kernels._triton.common import Value, check_ids, report
+from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.plan import FIRST_KEY, RECORD, ROWS, Plan
+from recsys_kernels._triton.tiles import ceil_div
 
-_BLOCK = tl.constexpr(4096)
+_BLOCK = tl.constexpr(2048)
 _REPAIR_BLOCK = tl.constexpr(512)
 # Up to here one program checks all offsets sooner than a second launch could start.
-ONE_PROGRAM_BAGS = 16_383
+_ONE_BLOCK = tl.constexpr(16_384)
+ONE_PROGRAM_BAGS = _ONE_BLOCK.value - 1
+# Backward holds on to every 64th repaired offset, and works out the rest from the caller's.
+BAGS_PER_FLOOR = tl.constexpr(64)
 _RATES = tl.constexpr(len(Rates._fields))
 _BETA1 = tl.constexpr(Rates._fields.index("beta1"))
 _ID_BLOCK = tl.constexpr(1024)
@@ -32,37 +37,56 @@ def begin_forward(
     faults: Tensor,
     alarm: Tensor,
     saved: Saved,
-) -> None:
-    """Fill `saved.offsets` and `saved.scalars`, and set `faults` to the faults in the offsets."""
+) -> Tensor:
+    """Return the repaired offsets, set `faults` to their faults, and fill in `saved.scalars`."""
+    repaired = saved.floors.new_empty(shape.bags + 1)
+    batch = (offsets, repaired, saved.floors, shape.bags, shape.ids)
     verdicts = None
     if shape.bags > ONE_PROGRAM_BAGS:
         blocks = shape.bags // _BLOCK.value + 1
-        verdicts = saved.offsets.new_empty(blocks)
-        _check_blocks[(blocks,)](
-            offsets, saved.offsets, verdicts, shape.bags, shape.ids, num_warps=8
-        )
+        verdicts = repaired.new_empty(blocks)
+        launch(_check_blocks, (blocks, 1), (*batch, verdicts), warps=8)
     keys = saved.keys if saved.keys.numel() else None
-    _finish_check[(1,)](
-        *(offsets, saved.offsets, verdicts, keys, rates, saved.scalars, step, faults, alarm),
-        *(shape.bags, shape.ids, plan.no_key),
-        num_warps=16,
+    launch(
+        _finish_check,
+        (1, 1),
+        (*batch, verdicts, keys, plan.no_key, rates, saved.scalars, step, faults, alarm),
+        (bool(plan.style.momentum2),),
+        warps=32 if verdicts is None else 8,
     )
+    return repaired
 
 
 @triton.jit
-def _copy_block(offsets: Value, copy: Value, first: Value, bags: Value, ids: Value) -> Value:
-    """Offsets that start at 0 or more, never fall and end at `ids` are all in range."""
-    at = first + tl.arange(0, _BLOCK)
-    start = tl.load(offsets + at, at <= bags, ids)
-    end = tl.load(offsets + at + 1, at < bags, ids)
-    tl.store(copy + at, start.to(tl.int32), at <= bags)
-    return ((start < 0) | (start > end) | ((at == bags) & (start != ids))).to(tl.int32)
+def _copy_block(
+    offsets: Value,
+    repaired: Value,
+    floors: Value,
+    first: Value,
+    bags: Value,
+    ids: Value,
+    BLOCK: tl.constexpr,
+) -> Value:
+    """Copy offsets as they are, and return 1 if any needs repair."""
+    floor = first // BAGS_PER_FLOOR + tl.arange(0, BLOCK // BAGS_PER_FLOOR)
+    floor_offsets = tl.load(offsets + floor * BAGS_PER_FLOOR, floor * BAGS_PER_FLOOR <= bags)
+    at = first + tl.arange(0, BLOCK)
+    given = tl.load(offsets + at, at <= bags, ids)
+    # If its upper half matters, the next offset is found out of range in its own turn.
+    end = tl.load(offsets + at + 1, at < bags, ids).to(tl.int32)
+    start = given.to(tl.int32)
+    tl.store(repaired + at, start, at <= bags)
+    tl.store(floors + floor, floor_offsets, floor * BAGS_PER_FLOOR <= bags)
+    bad = (given < 0) | (given > ids) | (start > end) | ((at == bags) & (start != ids))
+    return tl.max(bad.to(tl.int32))
 
 
 @triton.jit(do_not_specialize=["offsets", "bags", "ids"])
-def _check_blocks(offsets: Value, copy: Value, verdicts: Value, bags: Value, ids: Value) -> None:
-    bad = _copy_block(offsets, copy, tl.program_id(0) * _BLOCK, bags, ids)
-    tl.store(verdicts + tl.program_id(0), tl.max(bad))
+def _check_blocks(
+    offsets: Value, repaired: Value, floors: Value, bags: Value, ids: Value, verdicts: Value
+) -> None:
+    bad = _copy_block(offsets, repaired, floors, tl.program_id(0) * _BLOCK, bags, ids, _BLOCK)
+    tl.store(verdicts + tl.program_id(0), bad)
 
 
 @triton.jit
@@ -71,11 +95,14 @@ def _larger(a: Value, b: Value) -> Value:
 
 
 @triton.jit
-def _repair(offsets: Value, repaired: Value, bags: Value, ids: Value) -> Value:
-    """The running maximum of the clamped offsets, which is what FBGEMM's CPU check arrives at.
+def repair_block(given: Value, floor: Value, ids: Value) -> Value:
+    """The running maximum of the clamped offsets, which is what FBGEMM's CPU check arrives at."""
+    return tl.associative_scan(tl.maximum(tl.minimum(given, ids), floor).to(tl.int32), 0, _larger)
 
-    Returns its count too: one for each bag that changes, and one for a wrong last offset.
-    """
+
+@triton.jit
+def _repair(offsets: Value, repaired: Value, floors: Value, bags: Value, ids: Value) -> Value:
+    """Returns FBGEMM's count: one for each bag that changes, and one for a wrong last offset."""
     first = tl.load(offsets)
     first_is_bad = (first < 0) | (first > ids)
     count = (tl.load(offsets + bags) != ids).to(tl.int32)
@@ -83,9 +110,9 @@ def _repair(offsets: Value, repaired: Value, bags: Value, ids: Value) -> Value:
     for start in range(0, bags + 1, _REPAIR_BLOCK):
         at = start + tl.arange(0, _REPAIR_BLOCK)
         given = tl.load(offsets + at, at < bags, ids)
-        clamped = tl.maximum(tl.minimum(given, ids), highest).to(tl.int32)
-        running = tl.associative_scan(clamped, 0, _larger)
+        running = repair_block(given, highest, ids)
         tl.store(repaired + at, running, at <= bags)
+        tl.store(floors + at // BAGS_PER_FLOOR, running, (at <= bags) & (at % BAGS_PER_FLOOR == 0))
         changed = (given != running) | ((at == 1) & first_is_bad)
         count += tl.sum((changed & (at > 0) & (at <= bags)).to(tl.int32))
         highest = tl.max(running)
@@ -96,16 +123,18 @@ def _repair(offsets: Value, repaired: Value, bags: Value, ids: Value) -> Value:
 def _finish_check(
     offsets: Value,
     repaired: Value,
+    floors: Value,
+    bags: Value,
+    ids: Value,
     verdicts: Value,
     keys: Value,
+    no_key: Value,
     rates: Value,
     scalars: Value,
     step: Value,
     faults: Value,
     alarm: Value,
-    bags: Value,
-    ids: Value,
-    no_key: Value,
+    UNBIAS: tl.constexpr,
 ) -> None:
     slots = tl.arange(0, _RATES)
     given_rates = tl.load(rates + slots)
@@ -113,35 +142,34 @@ def _finish_check(
     this_step = tl.load(step) + 1
     unread = tl.minimum(tl.maximum(tl.load(offsets), 0), ids).to(tl.int32)
 
-    bad = tl.zeros([_BLOCK], tl.int32)
     if verdicts is None:
-        for first in range(0, bags + 1, _BLOCK):
-            bad |= _copy_block(offsets, repaired, first, bags, ids)
+        any_bad = _copy_block(offsets, repaired, floors, 0, bags, ids, _ONE_BLOCK)
     else:
-        for first in range(0, bags // _BLOCK + 1, _BLOCK):
-            block = first + tl.arange(0, _BLOCK)
-            bad |= tl.load(verdicts + block, block <= bags // _BLOCK, 0)
+        any_bad = 0
+        for first in range(0, bags // _BLOCK + 1, _REPAIR_BLOCK):
+            block = first + tl.arange(0, _REPAIR_BLOCK)
+            any_bad |= tl.max(tl.load(verdicts + block, block <= bags // _BLOCK, 0))
     count = 0
-    any_bad = tl.max(bad)
     tl.debug_barrier()  # Every warp has read the step, and written its offsets.
     if any_bad > 0:
-        count = _repair(offsets, repaired, bags, ids)
+        count = _repair(offsets, repaired, floors, bags, ids)
         tl.store(alarm, 1)
     tl.store(faults, count)
 
     if keys is not None:
         # Ids before the first offset belong to no bag.
         unread = tl.where(bags == 0, ids, unread)
-        for first in range(0, unread, _BLOCK):
-            at = first + tl.arange(0, _BLOCK)
+        for first in range(0, unread, _REPAIR_BLOCK):
+            at = first + tl.arange(0, _REPAIR_BLOCK)
             tl.store(keys + at, no_key, at < unread)
 
     tl.store(step, this_step)
     tl.store(scalars + slots, given_rates)
-    # In float32, 1 - beta ** step keeps only four digits in the first steps.
-    logs = tl.log(tl.maximum(betas.to(tl.float64), 1e-30))
-    powers = tl.exp(logs * tl.maximum(this_step, 1).to(tl.float64))
-    tl.store(scalars + _RATES + tl.arange(0, 2), (1 / (1 - powers)).to(tl.float32))
+    if UNBIAS:
+        # In float32, 1 - beta ** step keeps only four digits in the first steps.
+        logs = tl.log(tl.maximum(betas.to(tl.float64), 1e-30))
+        powers = tl.exp(logs * tl.maximum(this_step, 1).to(tl.float64))
+        tl.store(scalars + _RATES + tl.arange(0, 2), (1 / (1 - powers)).to(tl.float32))
 
 
 def check_sequence_ids(
@@ -149,17 +177,17 @@ def check_sequence_ids(
     plan: Plan,
     shape: Shape,
     indices: Tensor,
+    offsets: Tensor,
     faults: Tensor,
     alarm: Tensor,
-    saved: Saved,
+    keys: Tensor,
 ) -> None:
     """Check ids and write their keys. Like FBGEMM's V2 check it caps its grid and counts once per
     program, but it walks a feature's ids as one stretch, with no warp to a bag."""
-    features = len(records)
-    programs = min(triton.cdiv(shape.ids, _ID_BLOCK.value), triton.cdiv(_MAX_ID_PROGRAMS, features))
-    _check_ids[(programs, features)](
-        records, indices, saved.offsets, saved.keys, faults, alarm, shape.samples, plan.no_key
-    )
+    features = records.shape[0]
+    programs = min(ceil_div(shape.ids, _ID_BLOCK.value), ceil_div(_MAX_ID_PROGRAMS, features))
+    arguments = (records, indices, offsets, keys, faults, alarm, shape.samples, plan.no_key)
+    launch(_check_ids, (programs, features), arguments)
 
 
 @triton.jit(do_not_specialize=["indices", "faults", "alarm", "samples", "no_key"])

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from recsys_kernels._backend import Saved
 from recsys_kernels._batch import Shape, VariableLayout
 from recsys_kernels._triton import tiles
 from recsys_kernels._triton.common import (
@@ -17,6 +16,7 @@ from recsys_kernels._triton.common import (
     report,
     tile_columns,
 )
+from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.plan import (
     COLUMN,
     FEATURE,
@@ -36,31 +36,25 @@ def pool(
     layout: VariableLayout | None,
     weights: Tensor,
     indices: Tensor,
+    offsets: Tensor,
     per_sample_weights: Tensor | None,
     faults: Tensor,
     alarm: Tensor,
     output: Tensor,
-    saved: Saved,
+    keys: Tensor,
 ) -> None:
     elements = tiles.WARP_ELEMENTS
     # The grid suits the widest class. Narrower ones take more bags a program, and leave some idle.
     bags_per_group = elements // gather.widths[-1]
     groups = tiles.forward_groups(shape.samples * gather.features, bags_per_group)
-    grid = (triton.cdiv(shape.samples, groups * bags_per_group), gather.features)
-    _pool[grid](
-        *(gather.records, weights, indices, saved.offsets, per_sample_weights, output),
-        *(saved.keys if saved.keys.numel() else None, *(layout or (None, None)), faults, alarm),
-        *(shape.samples, shape.output[-1], groups, plan.no_key),
-        STYLE=plan.style,
-        WIDE_KEYS=plan.no_key >= 2**31,
-        WIDTHS=gather.widths,
-        ELEMENTS=elements,
-        TOO_WIDE=plan.widest > elements,
-        MAX_GROUPS=tiles.MAX_GROUPS,
-        SHORT_DEPTH=tiles.SHORT_BAG_DEPTH,
-        LONG_DEPTH=tiles.LONG_BAG_DEPTH,
-        num_warps=1,
-    )
+    grid = (tiles.ceil_div(shape.samples, groups * bags_per_group), gather.features)
+    inputs = (gather.records, weights, indices, offsets, per_sample_weights)
+    outputs = (output, keys if keys.numel() else None, *(layout or (None, None)), faults, alarm)
+    sizes = (shape.samples, shape.output[-1], groups, plan.no_key)
+    tile = (gather.widths, elements, plan.widest > elements)
+    depths = (tiles.MAX_GROUPS, tiles.SHORT_BAG_DEPTH, tiles.LONG_BAG_DEPTH)
+    constants = (plan.style, plan.no_key >= 2**31, *tile, *depths)
+    launch(_pool, grid, (*inputs, *outputs, *sizes), constants, warps=1)
 
 
 @triton.jit(
@@ -196,7 +190,9 @@ def _pool_bags(
         if batch[3] is not None:
             tl.store(batch[3] + at, tl.where(reads, first_key + row, no_key), left > 0)
         for first in range(0, SPAN if SPAN == DEPTH else tl.minimum(longest - done, SPAN), DEPTH):
-            picks, factors, loaded = (), (), ()
+            picks: Value = ()
+            factors: Value = ()
+            loaded: Value = ()
             for i in tl.static_range(DEPTH):
                 picks += (column_of(row, first + i),)
                 if batch[2] is not None:

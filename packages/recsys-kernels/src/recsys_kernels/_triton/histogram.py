@@ -21,6 +21,7 @@ from recsys_kernels._triton.common import (
     tile_columns,
     whole,
 )
+from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.plan import (
     BIN_ALIGN,
     COLUMN,
@@ -50,6 +51,7 @@ def count_and_pool(
     shape: Shape,
     weights: Tensor,
     indices: Tensor,
+    offsets: Tensor,
     faults: Tensor,
     alarm: Tensor,
     output: Tensor,
@@ -57,17 +59,20 @@ def count_and_pool(
 ) -> None:
     samples, bags = shape.samples, tiles.COUNTED_BAGS_PER_PROGRAM
     keys = saved.keys if saved.keys.numel() else None
-    _count[(triton.cdiv(samples, bags), histogram.features)](
-        *(histogram.records, indices, saved.offsets, saved.counts, keys, faults, alarm),
-        *(samples, plan.no_key),
-        BAGS=bags,
-        BINS=max(32, triton.next_power_of_2(histogram.most_rows)),
-        num_warps=1,
+    counted = (histogram.records, indices, offsets, saved.counts)
+    launch(
+        _count,
+        (tiles.ceil_div(samples, bags), histogram.features),
+        (*counted, keys, faults, alarm, samples, plan.no_key),
+        (bags, max(32, tiles.width_class(histogram.most_rows)), plan.style.mean),
+        warps=1,
     )
-    _multiply[(triton.cdiv(samples, _TILE.value), histogram.features)](
-        *(histogram.records, weights, saved.offsets, saved.counts, output),
-        *(samples, shape.output[1], plan.style),
-        num_stages=1,
+    launch(
+        _multiply,
+        (tiles.ceil_div(samples, _TILE.value), histogram.features),
+        (histogram.records, weights, saved.counts, output, samples, shape.output[1]),
+        (plan.style,),
+        stages=1,
     )
 
 
@@ -83,25 +88,31 @@ def update_from_counts(
     splits = tiles.splits(shape.samples)
     sums = grad.new_empty(splits * histogram.elements, dtype=torch.float32)
     seen = saved.counts.new_empty(splits * histogram.bins)
-    row_tiles = triton.cdiv(histogram.most_rows, _TILE.value)
-    column_tiles = triton.cdiv(histogram.widest, _TILE.value)
-    _sum_gradients[(column_tiles * row_tiles * splits, histogram.features)](
-        *(histogram.records, saved.offsets, saved.counts, grad, sums, seen),
-        *(shape.samples, grad.stride(0), splits, row_tiles, column_tiles, plan.style),
+    row_tiles = tiles.ceil_div(histogram.most_rows, _TILE.value)
+    column_tiles = tiles.ceil_div(histogram.widest, _TILE.value)
+    sizes = (shape.samples, grad.stride(0), splits, row_tiles, column_tiles)
+    launch(
+        _sum_gradients,
+        (column_tiles * row_tiles * splits, histogram.features),
+        (histogram.records, saved.counts, grad, sums, seen, *sizes),
+        (plan.style,),
     )
     width = tiles.width_class(histogram.widest)
-    _apply_sums[(histogram.most_rows, histogram.tables)](
-        *(tables, histogram.records, histogram.first_features, sums, seen, splits),
-        *(rule, plan.style, width, max(1, min(tiles.MAX_SPLITS, 4096 // width))),
+    launch(
+        _apply_sums,
+        (histogram.most_rows, histogram.tables),
+        (histogram.records, tables, histogram.first_features, sums, seen, splits),
+        (rule, plan.style, width, max(1, min(tiles.MAX_SPLITS, 4096 // width))),
     )
 
 
 @triton.jit
-def _feature_counts(record: Value, counts: Value, samples: Value) -> tuple[Value, Value, Value]:
-    """A feature's rows, its bins per bag, and its matrix of counts."""
+def _feature_counts(record: Value, counts: Value, samples: Value) -> Value:
+    """A feature's rows, its bins per bag, its counts, and for a mean its bags' lengths."""
     rows = tl.load(record + ROWS).to(tl.int32)
-    first = whole(tl.load(record + FIRST_BIN), BIN_ALIGN) * samples
-    return rows, whole(rows + BIN_ALIGN - 1, BIN_ALIGN), counts + first
+    bins = whole(rows + BIN_ALIGN - 1, BIN_ALIGN)
+    counts += whole(tl.load(record + FIRST_BIN), BIN_ALIGN) * samples
+    return rows, bins, counts, counts + bins.to(tl.int64) * samples
 
 
 @triton.jit(do_not_specialize=["indices", "faults", "alarm", "samples", "no_key"])
@@ -117,16 +128,19 @@ def _count(
     no_key: Value,
     BAGS: tl.constexpr,
     BINS: tl.constexpr,
+    MEAN: tl.constexpr,
 ) -> None:
     record = records + tl.program_id(1) * RECORD
-    rows, bins, counts = _feature_counts(record, counts, samples)
+    rows, bins, counts, lengths = _feature_counts(record, counts, samples)
     offsets += tl.load(record + FEATURE) * samples
     bad_ids = tl.zeros([_IDS], tl.int32)
     first_sample = tl.program_id(0) * BAGS
     for sample in range(first_sample, tl.minimum(first_sample + BAGS, samples)):
-        end = tl.load(offsets + sample + 1)
+        start, end = tl.load(offsets + sample), tl.load(offsets + sample + 1)
+        if MEAN:
+            tl.store(lengths + sample, end - start)
         counted = tl.zeros([BINS], tl.int32)
-        for first in range(tl.load(offsets + sample), end, _IDS):
+        for first in range(start, end, _IDS):
             at = first + tl.arange(0, _IDS)
             row, reads, bad = check_ids(tl.load(indices + at, at < end, -1), rows)
             counted += tl.histogram(tl.where(reads, row, 0).to(tl.int32), BINS, mask=reads)
@@ -179,16 +193,14 @@ def _outer(counts: Value, values: Value) -> Value:
 
 
 @triton.jit
-def _bag_lengths(offsets: Value, sample: Value, live: Value) -> Value:
-    lengths = tl.load(offsets + sample + 1, live, 0) - tl.load(offsets + sample, live, 0)
-    return tl.maximum(lengths, 1).to(tl.float32)
+def _bag_lengths(lengths: Value, sample: Value, live: Value) -> Value:
+    return tl.maximum(tl.load(lengths + sample, live, 0), 1).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["samples", "output_width"])
 def _multiply(
     records: Value,
     weights: Value,
-    offsets: Value,
     counts: Value,
     output: Value,
     samples: Value,
@@ -196,10 +208,9 @@ def _multiply(
     STYLE: tl.constexpr,
 ) -> None:
     record = records + tl.program_id(1) * RECORD
-    rows, bins, counts = _feature_counts(record, counts, samples)
+    rows, bins, counts, lengths = _feature_counts(record, counts, samples)
     dim = feature_dim(record, STYLE)
     weights += aligned(tl.load(record + FIRST_ELEMENT), STYLE)
-    offsets += tl.load(record + FEATURE) * samples
     sample = tl.program_id(0) * _TILE + tl.arange(0, _TILE)
     live = sample < samples
     bag_counts = counts + sample.to(tl.int64) * bins
@@ -220,14 +231,13 @@ def _multiply(
                 values = tl.load(weights + one_row * dim + columns, columns < dim, 0.0)
                 total += _outer(tl.load(bag_counts + one_row, live, 0), values.to(tl.float32))
         if STYLE.mean:
-            total /= _bag_lengths(offsets, sample, live)[:, None]
+            total /= _bag_lengths(lengths, sample, live)[:, None]
         tl.store(outputs[:, None] + columns, total, live[:, None] & (columns < dim))
 
 
 @triton.jit(do_not_specialize=["samples", "grad_stride", "splits", "row_tiles", "column_tiles"])
 def _sum_gradients(
     records: Value,
-    offsets: Value,
     counts: Value,
     grad: Value,
     sums: Value,
@@ -241,7 +251,7 @@ def _sum_gradients(
 ) -> None:
     """One tile of a table's gradient, over one split of the bags, and which rows they read."""
     record = records + tl.program_id(1) * RECORD
-    rows, bins, counts = _feature_counts(record, counts, samples)
+    rows, bins, counts, lengths = _feature_counts(record, counts, samples)
     dim = feature_dim(record, STYLE)
     first_column = tl.program_id(0) % column_tiles * _TILE
     first_row = tl.program_id(0) // column_tiles % row_tiles * _TILE
@@ -249,7 +259,6 @@ def _sum_gradients(
     if (first_column >= dim) | (first_row >= rows):
         return
     columns, row = first_column + tl.arange(0, _TILE), first_row + tl.arange(0, _TILE)
-    offsets += tl.load(record + FEATURE) * samples
     grad += aligned(tl.load(record + COLUMN), STYLE)
     grad_stride = aligned(grad_stride, STYLE).to(tl.int64)
     share = tl.cdiv(samples, splits)
@@ -264,7 +273,7 @@ def _sum_gradients(
         right = tl.load(grad + sample * grad_stride + columns, live & (columns < dim), 0.0)
         reads |= left
         if STYLE.mean:
-            shares = right.to(tl.float32) / _bag_lengths(offsets, sample, live)
+            shares = right.to(tl.float32) / _bag_lengths(lengths, sample, live)
             total += _product(tl.trans(_operand(left)), shares, tl.float32)
         else:
             total += _product(tl.trans(_operand(left)), right.to(tl.float32), right.dtype)
@@ -277,7 +286,7 @@ def _sum_gradients(
         for bag in range(start, stop):
             values = tl.load(grad + bag * grad_stride + columns, columns < dim, 0.0).to(tl.float32)
             if STYLE.mean:
-                values /= _bag_lengths(offsets, bag, bag < stop)
+                values /= _bag_lengths(lengths, bag, bag < stop)
             bag_counts = counts + tl.cast(bag, tl.int64) * bins
             total += _outer(tl.load(bag_counts + row, row < bins, 0), values)
     sums += aligned(tl.load(record + FIRST_SUM), STYLE) * splits
@@ -287,8 +296,8 @@ def _sum_gradients(
 
 @triton.jit(do_not_specialize=["splits"])
 def _apply_sums(
-    tables: Tables,
     records: Value,
+    tables: Tables,
     first_features: Value,
     sums: Value,
     seen: Value,

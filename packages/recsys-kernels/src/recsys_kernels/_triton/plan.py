@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -84,9 +83,10 @@ class Plan:
 def make_plan(geometry: Geometry, options: Options, device: torch.device) -> Plan:
     first_keys, no_key, pages, page_shift = _assign_keys(geometry)
     key_dtype = torch.int32 if no_key < 2**31 else torch.int64
-    planner = _Planner(geometry, device, first_keys, no_key, key_dtype)
+    length_bins = BIN_ALIGN.value if options.pooling == "mean" else 0
+    planner = _Planner(geometry, device, first_keys, no_key, key_dtype, length_bins)
     row_limits = [0, *(rows for _, rows in tiles.HISTOGRAM_TIERS)]
-    style = tiles.Style(
+    style = tiles.shared_style(
         dim=geometry.shared_dim or 0,
         align=math.gcd(4, *geometry.dims),
         mean=options.pooling == "mean",
@@ -117,7 +117,7 @@ def _assign_keys(geometry: Geometry) -> tuple[list[int], int, list[list[int]], i
         key, dim = len(pages) << shift, geometry.dims[table]
         first_keys[table] = key
         page = [geometry.first_elements[table] - key * dim, first_rows[table] - key, dim, 0]
-        pages += [page] * max(1, triton.cdiv(geometry.rows[table], 1 << shift))
+        pages += [page] * max(1, tiles.ceil_div(geometry.rows[table], 1 << shift))
     return first_keys, len(pages) << shift, pages, shift
 
 
@@ -128,12 +128,14 @@ class _Planner:
     first_keys: list[int]
     no_key: int
     key_dtype: torch.dtype
+    length_bins: int  # Room after a feature's counts for its bags' lengths, which a mean needs.
 
     def upload(self, values: Sequence[object], dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)
 
     def route(self, most_counted_rows: int) -> Route:
-        gathered, counted = [], []
+        gathered: list[int] = []
+        counted: list[int] = []
         for feature, table in enumerate(self.geometry.feature_tables):
             small = 0 < self.geometry.rows[table] <= most_counted_rows
             (counted if small else gathered).append(feature)
@@ -152,7 +154,9 @@ class _Planner:
         widths = sorted({tiles.width_class(self.geometry.feature_dims[f]) for f in features})
         passes = tuple(
             self._pass(tuple(members), warps)
-            for warps, members in groupby(widths, lambda w: -(-w // tiles.WIDEST_ROW_PER_WARP))
+            for warps, members in groupby(
+                widths, lambda w: tiles.ceil_div(w, tiles.WIDEST_ROW_PER_WARP)
+            )
         )
         return GatherPlan(
             records=self.upload([self._record(feature) for feature in features]),
@@ -176,7 +180,7 @@ class _Planner:
         tables = [geometry.feature_tables[feature] for feature in features]
         rows = [geometry.rows[table] for table in tables]
         dims = [geometry.dims[table] for table in tables]
-        *first_bins, bins = _starts(_padded(count) for count in rows)
+        *first_bins, bins = _starts(_padded(count) + self.length_bins for count in rows)
         *first_sums, elements = _starts(map(int.__mul__, rows, dims))
         first_features = _starts(len(list(sharers)) for _, sharers in groupby(tables))
         return HistogramPlan(
@@ -196,4 +200,4 @@ def _starts(sizes: Iterable[int]) -> list[int]:
 
 
 def _padded(rows: int) -> int:
-    return triton.cdiv(rows, BIN_ALIGN.value) * BIN_ALIGN.value
+    return tiles.ceil_div(rows, BIN_ALIGN.value) * BIN_ALIGN.value

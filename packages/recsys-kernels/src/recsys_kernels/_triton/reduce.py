@@ -13,6 +13,7 @@ from torch import Tensor
 
 from recsys_kernels._triton import tiles
 from recsys_kernels._triton.common import Value, aligned, column_of, tile_columns, whole
+from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.plan import Pass, Plan
 from recsys_kernels._triton.rows import (
     Tables,
@@ -26,7 +27,6 @@ from recsys_kernels._triton.rows import (
     update_elements,
     update_rows,
 )
-
 
 _LOAD = tl.constexpr(tiles.WARP_ELEMENTS)
 # What a sorted id asks for, when it is not to update the row of its key.
@@ -46,27 +46,23 @@ def reduce_and_update(
 ) -> None:
     """`keys` are sorted, and `order` has each one's place in the batch. Without `sources`, that
     place is also its row in `grad`."""
-    ids, style = len(keys), plan.style
+    ids, style = keys.numel(), plan.style
     window = tiles.window(ids, classes.elements)
-    windows = triton.cdiv(ids, window)
+    windows = tiles.ceil_div(ids, window)
     # A window on the border between two classes is walked once for each, into slots of its own.
     half = (windows + len(classes.widths)) * classes.elements
     partials = keys.new_empty(2 * half, dtype=torch.float32)
-    wide_state = "element" in (style.momentum1, style.momentum2)
-    shared = (tables, keys, classes.first_keys, partials, half, ids, window)
+    shared = (keys, tables, classes.first_keys, partials, half, ids, window)
     constants = (rule, style, classes.widths, classes.elements)
-    _walk_windows[(windows,)](
-        *(*shared, order, sources, factors, grad, grad.stride(0), *constants),
-        DEPTH=tiles.REDUCE_DEPTH_WITH_WIDE_STATE if wide_state else tiles.REDUCE_DEPTH,
-        num_warps=classes.warps,
-    )
+
+    wide_state = "element" in (style.momentum1, style.momentum2)
+    depth = tiles.REDUCE_DEPTH_WITH_WIDE_STATE if wide_state else tiles.REDUCE_DEPTH
+    arguments = (*shared, order, sources, factors, grad, grad.stride(0))
+    launch(_walk_windows, (windows, 1), arguments, (*constants, depth), classes.warps)
+
     group = max(1, tiles.FIX_UP_WARPS // classes.warps)
-    _fix_up[(triton.cdiv(windows, group),)](
-        *(*shared, *constants),
-        WINDOWS=group,
-        LOCKSTEP=tiles.LOCKSTEP_CHUNKS,
-        num_warps=group * classes.warps,
-    )
+    grid, warps = (tiles.ceil_div(windows, group), 1), group * classes.warps
+    launch(_fix_up, grid, shared, (*constants, group, tiles.LOCKSTEP_CHUNKS), warps)
 
 
 @triton.constexpr_function
@@ -76,8 +72,8 @@ def _chunks(width: int) -> int:
 
 @triton.jit(do_not_specialize=["half", "ids", "window", "factors", "grad_stride"])
 def _walk_windows(
-    tables: Tables,
     keys: Value,
+    tables: Tables,
     first_keys: Value,
     partials: Value,
     half: Value,
@@ -205,7 +201,7 @@ def _walk_chunks(
     last = _key_before(keys, (chunk + 1) * length, ids)
     goes_on = (last >= low) & (last < high) & (last == _first_key(keys, chunk + 1, length, ids))
     is_head = last == _key_before(keys, chunk * length, ids)
-    tl.store(head + tl.where(is_head, 0, half), total, goes_on)
+    tl.store(head + whole(tl.where(is_head, 0, half), 8), total, goes_on)
 
 
 @triton.jit
@@ -240,7 +236,11 @@ def _walk_steps(
     DEPTH: tl.constexpr,
 ) -> tuple[Value, Value]:
     """Take `DEPTH` ids of each chunk. All their loads start before the first is used."""
-    places, sources, factors, old_states, loads = (), (), (), (), ()
+    places: Value = ()
+    sources: Value = ()
+    factors: Value = ()
+    old_states: Value = ()
+    loads: Value = ()
     for i in tl.static_range(DEPTH):
         action = _take(span[0], first + i, total)
         if STYLE.dim:
@@ -282,8 +282,8 @@ def _walk_steps(
 
 @triton.jit(do_not_specialize=["half", "ids", "window"])
 def _fix_up(
-    tables: Tables,
     keys: Value,
+    tables: Tables,
     first_keys: Value,
     partials: Value,
     half: Value,

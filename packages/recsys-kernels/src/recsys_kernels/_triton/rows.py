@@ -11,6 +11,9 @@ import triton.language as tl
 from recsys_kernels._optimizers import Hyper, limit_norm
 from recsys_kernels._triton.common import Value, aligned
 
+# All of `Hyper` but the last, which belongs to the row.
+_NUMBERS = tl.constexpr(len(Hyper._fields) - 1)
+
 
 class Tables(NamedTuple):
     """What an update reads and writes, as one kernel argument."""
@@ -54,21 +57,18 @@ def row_mask(live: Value, dim: Value, columns: Value, STYLE: tl.constexpr) -> Va
     if STYLE.dim:
         mask = live & (columns < STYLE.dim)
     else:
-        mask = columns < tl.where(live, dim, 0)
+        mask = columns < aligned(tl.where(live, dim, 0), STYLE)
     return mask
 
 
 @triton.jit
 def load_settings(tables: Tables, STYLE: tl.constexpr) -> Value:
     """What all of a program's updates share."""
-    at = tables.scalars
-    rates = tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4)
-    more = tl.load(at + 5), tl.load(at + 6), tl.load(at + 7), tl.load(at + 8), tl.load(at + 9)
-    if STYLE.stochastic_rounding:
-        seed = tl.load(tables.seed)
-    else:
-        seed = tl.load(at)
-    return rates, more, seed
+    numbers: Value = ()
+    for i in tl.static_range(_NUMBERS):
+        numbers += (tl.load(tables.scalars + i),)
+    seed = tl.load(tables.seed) if STYLE.stochastic_rounding else 0
+    return numbers, seed
 
 
 @triton.jit
@@ -120,7 +120,7 @@ def update_elements(
     STYLE: tl.constexpr,
 ) -> Value:
     """Apply the rule, store all that is per element, and return the new states per row."""
-    rates, more, seed = settings
+    numbers, seed = settings
     key, element, dim, live = place
     old, momentum1, momentum2 = loaded
     if STYLE.momentum1 == "row":
@@ -131,7 +131,7 @@ def update_elements(
         per_column = 1.0 / STYLE.dim
     else:
         per_column = 1.0 / tl.maximum(dim, 1).to(tl.float32)
-    hyper = Hyper(*rates, *more, per_column)
+    hyper = Hyper(*numbers, per_column)  # type: ignore[call-arg]
     new, momentum1, momentum2 = RULE(old.to(tl.float32), gradient, momentum1, momentum2, hyper)
     if STYLE.limits_norm:
         new = limit_norm(new, hyper)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from recsys_kernels._triton import tiles
 from recsys_kernels._triton.common import Value
+from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.plan import Plan
 
 _ELEMENTS = 4096
@@ -16,8 +17,8 @@ def copy_rows(plan: Plan, weights: Tensor, keys: Tensor, output: Tensor) -> None
     ids, dim = output.shape
     width = min(tiles.width_class(dim), _WIDEST_TILE)
     rows = _ELEMENTS // width
-    grid = (triton.cdiv(ids, rows), triton.cdiv(dim, width))
-    _copy_rows[grid](weights, keys, output, ids, plan.no_key, DIM=dim, ROWS=rows, WIDTH=width)
+    grid = (tiles.ceil_div(ids, rows), tiles.ceil_div(dim, width))
+    launch(_copy_rows, grid, (weights, keys, output, ids, plan.no_key), (dim, rows, width))
 
 
 @triton.jit(do_not_specialize=["ids", "no_key"])

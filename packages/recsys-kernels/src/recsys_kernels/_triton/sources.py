@@ -6,10 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from recsys_kernels._batch import Shape, VariableLayout
+from recsys_kernels._triton.bounds import BAGS_PER_FLOOR, repair_block
 from recsys_kernels._triton.common import Value, feature_bags
+from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.plan import COLUMN, FEATURE, RECORD, GatherPlan, Plan
+from recsys_kernels._triton.tiles import ceil_div
 
-_BAGS = tl.constexpr(64)
 _DEPTH = tl.constexpr(8)
 
 
@@ -19,49 +21,64 @@ def find_sources(
     shape: Shape,
     layout: VariableLayout | None,
     offsets: Tensor,
+    floors: Tensor,
     grad: Tensor,
     per_sample_weights: Tensor | None,
     wanted: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Element offsets into `grad`, and factors or None for all ones. Features that are not
     `wanted` get the factor 0. Entries of ids outside the plan's bags are not written."""
-    reach = grad.stride(0) * (len(grad) - 1) + grad.shape[-1]
-    sources = offsets.new_empty(shape.ids, dtype=torch.int32 if reach < 2**31 else torch.int64)
+    stride = grad.stride(0)
+    reach = stride * (grad.shape[0] - 1) + grad.shape[-1]
+    sources = floors.new_empty(shape.ids, dtype=torch.int32 if reach < 2**31 else torch.int64)
     factors = None
     if plan.style.mean or wanted is not None:
-        factors = offsets.new_empty(shape.ids, dtype=torch.float32)
-    _find_sources[(triton.cdiv(shape.samples, _BAGS.value), gather.features)](
-        *(gather.records, offsets, *(layout or (None, None)), sources, factors),
-        *(None if factors is None else per_sample_weights, wanted, shape.samples, grad.stride(0)),
-        MEAN=plan.style.mean,
-    )
+        factors = floors.new_empty(shape.ids, dtype=torch.float32)
+    scales = None if factors is None else per_sample_weights
+    batch = (offsets, floors, *(layout or (None, None)), shape.samples, shape.bags, shape.ids)
+    # Blocks start at a floor, so a feature's bags may reach into one more.
+    blocks = ceil_div(shape.samples - 1, BAGS_PER_FLOOR.value) + 1
+    arguments = (gather.records, *batch, sources, factors, scales, wanted, stride)
+    launch(_find_sources, (blocks, gather.features), arguments, (plan.style.mean,), warps=2)
     return sources, per_sample_weights if factors is None else factors
 
 
-@triton.jit(do_not_specialize=["scales", "wanted", "samples", "grad_stride"])
+@triton.jit(
+    do_not_specialize=["offsets", "samples", "all_bags", "ids", "scales", "wanted", "grad_stride"]
+)
 def _find_sources(
     records: Value,
     offsets: Value,
+    floors: Value,
     first_bags: Value,
     bag_outputs: Value,
+    samples: Value,
+    all_bags: Value,
+    ids: Value,
     sources: Value,
     factors: Value,
     scales: Value,
     wanted: Value,
-    samples: Value,
     grad_stride: Value,
     MEAN: tl.constexpr,
 ) -> None:
     record = records + tl.program_id(1) * RECORD
     feature = tl.load(record + FEATURE)
     first_bag, bags = feature_bags(feature, samples, first_bags)
-    sample = tl.program_id(0) * _BAGS + tl.arange(0, _BAGS)[:, None]
-    start = tl.load(offsets + first_bag + sample, sample < bags, 0)
-    length = tl.load(offsets + first_bag + sample + 1, sample < bags, 0) - start
+    block = first_bag // BAGS_PER_FLOOR + tl.program_id(0)
+    if block * BAGS_PER_FLOOR >= first_bag + bags:
+        return
+    bag = block * BAGS_PER_FLOOR + tl.arange(0, BAGS_PER_FLOOR)
+    start = repair_block(tl.load(offsets + bag, bag < all_bags, ids), tl.load(floors + block), ids)
+    end = tl.minimum(tl.load(offsets + bag + 1, bag + 1 < all_bags, ids), ids)
+    sample = bag - first_bag
+    live = (sample >= 0) & (sample < bags)
+    length = tl.where(live, tl.maximum(end, start).to(tl.int32) - start, 0)[:, None]
     if bag_outputs is None:
         source = sample.to(tl.int64) * grad_stride + tl.load(record + COLUMN)
     else:
-        source = tl.load(bag_outputs + first_bag + sample, sample < bags, 0)
+        source = tl.load(bag_outputs + bag, live, 0)
+    start, source = start[:, None], source.to(sources.dtype.element_ty)[:, None]
     factor = tl.full(length.shape, 1.0, tl.float32)
     if MEAN:
         factor /= tl.maximum(length, 1).to(tl.float32)

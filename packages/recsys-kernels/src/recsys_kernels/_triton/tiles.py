@@ -1,8 +1,7 @@
 """Every tile size and threshold, as a rule of the shapes. Nothing is tuned at run time."""
 
 from dataclasses import dataclass
-
-import triton
+from functools import cache
 
 # One warp's load: 32 threads, four elements each. Narrow rows share it, so no thread idles.
 WARP_ELEMENTS = 128
@@ -17,8 +16,8 @@ ENOUGH_PROGRAMS = 16_384
 
 # Backward. Loads in flight per chunk: state that is as wide as the row takes the registers.
 REDUCE_DEPTH = 4
-WIDEST_ROW_PER_WARP = 256
 REDUCE_DEPTH_WITH_WIDE_STATE = 2
+WIDEST_ROW_PER_WARP = 256
 LONGEST_WINDOW = 256
 FIX_UP_WARPS = 4
 # A run that spans more chunks than this is summed by a whole program.
@@ -31,9 +30,14 @@ BAGS_PER_SPLIT = 256
 MAX_SPLITS = 32
 
 
+def ceil_div(a: int, b: int) -> int:
+    # Triton's own `cdiv` takes microseconds on the host.
+    return -(-a // b)
+
+
 def width_class(dim: int) -> int:
     """The tile that holds a row of this width."""
-    return max(triton.next_power_of_2(dim), NARROWEST_TILE)
+    return max(1 << (dim - 1).bit_length(), NARROWEST_TILE)
 
 
 def forward_groups(bags: int, bags_per_group: int) -> int:
@@ -55,10 +59,10 @@ def histogram_tier(ids: int, bags: int) -> int:
 
 def splits(samples: int) -> int:
     """Programs that share a small table's gradient."""
-    return min(MAX_SPLITS, triton.cdiv(samples, BAGS_PER_SPLIT))
+    return min(MAX_SPLITS, ceil_div(samples, BAGS_PER_SPLIT))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Style:
     """What a module's kernels are compiled for, beyond its tensors' types."""
 
@@ -69,3 +73,7 @@ class Style:
     momentum2: str
     limits_norm: bool
     stochastic_rounding: bool
+
+
+# Equal styles are one object, so that a launch finds its variant without comparing fields.
+shared_style = cache(Style)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from recsys_kernels._triton import tiles
 from recsys_kernels._triton.common import Value, aligned
+from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.plan import Plan
 from recsys_kernels._triton.rows import Tables, locate, row_dim
 
@@ -17,20 +18,19 @@ _WIDEST_TILE = 64
 def row_products(
     plan: Plan, tables: Tables, keys: Tensor, sources: Tensor, factors: Tensor | None, grad: Tensor
 ) -> Tensor:
-    products = keys.new_empty(len(keys), dtype=torch.float32)
+    ids = keys.numel()
+    products = keys.new_empty(ids, dtype=torch.float32)
     width = min(tiles.width_class(plan.widest), _WIDEST_TILE)
     rows = _ELEMENTS // width
-    _row_products[(triton.cdiv(len(keys), rows),)](
-        *(tables, keys, sources, factors, grad, products, len(keys), plan.no_key),
-        *(plan.style, rows, width),
-    )
+    arguments = (keys, tables, sources, factors, grad, products, ids, plan.no_key)
+    launch(_row_products, (tiles.ceil_div(ids, rows), 1), arguments, (plan.style, rows, width))
     return products
 
 
 @triton.jit(do_not_specialize=["ids", "no_key"])
 def _row_products(
-    tables: Tables,
     keys: Value,
+    tables: Tables,
     sources: Value,
     factors: Value,
     grad: Value,
