@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -20,7 +21,7 @@ from pipeline_overlap_scenarios import Hashing, train_both
 from torch import nn
 from torchrec import KeyedTensor
 
-from recsys_pipeline import TrainPipeline
+from recsys_pipeline import TrainPipeline, _gathers
 
 CYCLES_PER_MS = 1_500_000
 
@@ -224,3 +225,18 @@ def check_evaluation_in_inference_mode(setup):
     assert pipeline.report().overlapped
     assert pipeline.report().graph_replays == 3
     assert_same(pipeline.train(batches), plain.train(batches))
+
+
+def check_an_interaction_layer(setup):
+    class Interacting(Model):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("pairs", torch.triu_indices(3, 3, offset=1))
+
+        def embed(self, batch):
+            vectors = super().embed(batch).view(-1, 3, WIDTH)
+            return (vectors @ vectors.mT)[:, self.pairs[0], self.pairs[1]].repeat(1, WIDTH)
+
+    with mock.patch.object(_gathers._Gather, "apply", wraps=_gathers._Gather.apply) as quicker:
+        assert train_both(setup, Interacting).graph_replays == 4
+    quicker.assert_called_once()

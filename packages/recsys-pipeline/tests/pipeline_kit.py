@@ -154,13 +154,13 @@ class Setup:
     device: torch.device
     options: dict = dataclasses.field(default_factory=dict)
 
-    def build(self, kind=Model, **places):
+    def build(self, kind=Model, fused_params=None, **places):
         """The same sharded model at every call, and its optimizer."""
         torch.manual_seed(rank())
         module = kind()
         plan = make_plan(module, dist.get_world_size(), self.device, **places)
         model = DistributedModelParallel(
-            module, device=self.device, plan=plan, sharders=make_sharders()
+            module, device=self.device, plan=plan, sharders=make_sharders(**(fused_params or {}))
         )
         return model, dense_optimizer(model)
 

@@ -145,12 +145,13 @@ def check_a_transform_that_differs_in_evaluation(setup):
             self.hash = ByMode()
 
     pipeline, model, plain = setup.pair(Moody, id_transforms=["hash"])
-    batches = make_batches(6)
+    batches, outputs, expected = make_batches(15), [], []
     iterator = iter(batches)
-    outputs = [pipeline.progress(iterator) for _ in range(3)]
-    model.eval()
-    outputs += [pipeline.progress(iterator) for _ in range(3)]
-    assert_same(outputs, plain.train(batches[:3]) + plain.evaluate(batches[3:]))
+    for first, training in ((0, True), (5, False), (10, True)):
+        model.train(training)
+        outputs += [pipeline.progress(iterator) for _ in range(5)]
+        expected += (plain.train if training else plain.evaluate)(batches[first : first + 5])
+    assert_same(outputs, expected)
 
 
 def check_ids_that_one_rank_sometimes_changes(setup):

@@ -1,4 +1,4 @@
-"""Everything this package reads of TorchRec's and torch's private parts."""
+"""Everything this package reads of the private parts of torch, TorchRec and recsys-kernels."""
 
 import contextlib
 import itertools
@@ -17,6 +17,8 @@ from torchrec.distributed.embedding_sharding import (
     KJTListSplitsAwaitable,
     KJTSplitsAllToAllMeta,
 )
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.memory_stashing import MemoryStashingManager
 from torchrec.distributed.train_pipeline.runtime_forwards import KJTAllToAllForward
 from torchrec.distributed.types import LazyGetItemMixin, LazyNoWait, ShardedModule
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
@@ -141,6 +143,19 @@ def kjt_map(
     return copy
 
 
+def kjt_parts(kjt: KeyedJaggedTensor) -> dict[str, torch.Tensor]:
+    """The tensors that a lookup needs, by attribute."""
+    names = ("_values", "_weights", "_lengths" if kjt_has_lengths(kjt) else "_offsets")
+    return {name: part for name in names if (part := getattr(kjt, name)) is not None}
+
+
+def kjt_clone_parts(kjt: KeyedJaggedTensor) -> KeyedJaggedTensor:
+    copy = kjt_copy(kjt)
+    copy._jt_dict = copy._offsets = None
+    vars(copy).update((name, part.clone()) for name, part in kjt_parts(kjt).items())
+    return copy
+
+
 def kjt_after_copy(kjt: KeyedJaggedTensor, origins: dict[int, torch.Tensor]) -> None:
     """Count each key's ids from the host's lengths, so that nothing reads them off the device.
 
@@ -223,6 +238,41 @@ def _data_parallel_tables(module: nn.Module) -> list[str]:
     plan = getattr(module, "module_sharding_plan", None) or {}
     own = [name for name, table in plan.items() if table.sharding_type == "data_parallel"]
     return own + [name for _, child in children(module) for name in _data_parallel_tables(child)]
+
+
+_CALLBACKS = ("post_lookup_tracker_fn", "post_odist_tracker_fn", "optim_state_tracker_fn")
+
+
+def replayable_kernels(module: Any, context: Any) -> list[nn.Module] | None:
+    """The kernels behind `module`, if its lookup has no collective, and no Python that matters."""
+    group = model_group(module)
+    if type(module) is not ShardedEmbeddingBagCollection or (group and group.size() > 1):
+        return None
+    if context.divisor is not None or context.variable_batch_per_feature:
+        return None
+    if MemoryStashingManager.is_enabled():
+        return None
+    kernels, around = [], [module, *module._output_dists]
+    for lookup in module._lookups:
+        if isinstance(lookup, DistributedDataParallel) or lookup._feature_processor is not None:
+            return None
+        around += [lookup, *lookup._emb_modules]
+        kernels += [getattr(each, "emb_module", each) for each in lookup._emb_modules]
+    for each in (*around, *kernels):
+        if has_hooks(each) or any(map(vars(each).get, _CALLBACKS)):
+            return None
+    for kernel in kernels:
+        # FBGEMM's forward reads its learning rate and counts its steps on the host.
+        is_ours = getattr(kernel.forward, "__module__", "").startswith("recsys_kernels.")
+        if not is_ours or getattr(kernel, "_step_reporter", True) is not None:
+            return None
+    return kernels
+
+
+def before_replay(kernel: Any) -> None:
+    """Let a recsys-kernels module do what its forward does on the host."""
+    if (prepare := getattr(kernel, "_before_replay", None)) is not None:
+        prepare()
 
 
 def gloo_beside(group: dist.ProcessGroup) -> Any:

@@ -1,14 +1,13 @@
 """One CUDA graph of a model's dense forward and backward, for one shape of batch.
 
-Sharded modules and id transforms stay outside it. They run first, as ordinary Python with all
-their hooks, and their results are copied in. The graph then joins autograd as a single node, so
-DDP, gradient hooks and the embedding backward work as they do without it.
+Id transforms stay outside it, and so do lookups unless `StaticIds` are given. They run first, as
+ordinary Python with all their hooks, and their results are copied in. The graph then joins autograd
+as a single node, so DDP, gradient hooks and the embedding backward work as they do without it.
 """
 
 import contextlib
 import functools
-import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,8 +17,11 @@ from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from recsys_pipeline import _adapter, _batch
 from recsys_pipeline._batch import Kind
+from recsys_pipeline._gathers import DistinctGathers
 from recsys_pipeline._lookahead import Call, Prefetch
-from recsys_pipeline._probe import PooledSpec
+from recsys_pipeline._probe import PooledSpec, Probe
+from recsys_pipeline._recording import capturing
+from recsys_pipeline._static_ids import StaticIds
 
 
 class Uncapturable(Exception):
@@ -70,7 +72,10 @@ class _Inlet(torch.autograd.Function):
 
 
 class _Replayed(torch.autograd.Function):
-    """Hands autograd the gradients that the replay has already computed."""
+    """Hands autograd the gradients that the replay has already computed.
+
+    The first input gets none. It lets the loss have a backward when only tables are trained.
+    """
 
     @staticmethod
     def forward(ctx: Any, loss: torch.Tensor, grads: list[torch.Tensor], *inputs: Any) -> Any:
@@ -80,7 +85,7 @@ class _Replayed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: torch.Tensor) -> Any:
         # New tensor objects, which autograd takes as `.grad` without copying.
-        return None, None, *[grad.detach() for grad in ctx.grads]
+        return None, None, None, *[grad.detach() for grad in ctx.grads]
 
 
 class DenseGraph:
@@ -89,13 +94,14 @@ class DenseGraph:
         root: nn.Module,
         dense_modules: Sequence[nn.Module],
         prefetch: Prefetch,
-        specs: Sequence[PooledSpec | None],
+        probe: Probe,
+        ids: StaticIds | None,
         training: bool,
         stream: torch.cuda.Stream,
         pool: Any,
     ) -> None:
         """Capture `root` for batches shaped like `prefetch`'s. No kernel of the model runs."""
-        self._training = training
+        self._training, self._ids = training, ids
         batch = _batch.rebuild(prefetch.nodes["batch"], _static_twin)
         nodes = _batch.walk(batch)
         results: dict[str, Any] = {}
@@ -109,18 +115,24 @@ class DenseGraph:
         self._parameters: list[nn.Parameter] = []
         self._graph = torch.cuda.CUDAGraph()
 
-        anchor = torch.zeros((), device=stream.device, requires_grad=True)
+        self._anchor = anchor = torch.zeros((), device=stream.device, requires_grad=True)
         lookups = [call.name for call in prefetch.calls if call.is_lookup]
         inlet_grads: dict[str, list[torch.Tensor]] = {name: [] for name in lookups}
+        gathers = probe.distinct_gathers
+
+        def answer(call: Call) -> Any:
+            return ids.look_up(call) if ids and call.is_lookup else results.pop(call.name)
+
         with (
-            _aliased_parameters(dense_modules) as aliases,
-            _standing_in(prefetch.calls, nodes, results),
-            _capturing(self._graph, stream, pool),
+            _aliased_parameters([*dense_modules, *(ids.kernels if ids else ())]) as aliases,
+            _standing_in(prefetch.calls, nodes, answer),
+            capturing(self._graph, stream, pool),
         ):
             # Allocated first, so that no kernel of the graph writes there before they are read.
-            for name, spec in zip(lookups, specs, strict=True):
+            for name, spec in () if ids else zip(lookups, probe.lookups, strict=True):
                 results[name] = spec and self._open_inlet(name, spec, anchor, inlet_grads[name])
-            loss, self._output = split_result(root.forward(batch), training)
+            with DistinctGathers(gathers) if gathers else contextlib.nullcontext():
+                loss, self._output = split_result(root.forward(batch), training)
             if training:
                 loss = loss.sum() if loss.dim() else loss
                 self._capture_backward(loss, anchor, aliases, inlet_grads)
@@ -131,6 +143,10 @@ class DenseGraph:
         # The embeddings' gradients are spent within their step, so other graphs may reuse the room.
         trained = len(self._trained_lookups)
         self._grads[:trained] = map(_adapter.unowned_alias, self._grads[:trained])
+
+    @property
+    def holds_lookups(self) -> bool:
+        return self._ids is not None
 
     def _open_inlet(
         self, name: str, spec: PooledSpec, anchor: torch.Tensor, grad: list[Any]
@@ -179,9 +195,12 @@ class DenseGraph:
         inputs = _fixed_tensors(prefetch.nodes)
         pending = {}
         for call in prefetch.calls:
-            args, kwargs = call.resolve(prefetch.nodes)
-            pending[call.name] = call.module(*args, **kwargs)
+            if self._ids is None or not call.is_lookup:
+                args, kwargs = call.resolve(prefetch.nodes)
+                pending[call.name] = call.module(*args, **kwargs)
         with torch.no_grad():
+            if self._ids is not None:
+                self._ids.refill(prefetch)
             for path, tensor in inputs.items():
                 self._inputs[path].copy_(tensor)
         pooled = {name: self._fill_inlet(name, pending.pop(name)) for name in self._inlets}
@@ -189,8 +208,8 @@ class DenseGraph:
         output = _batch.map_tensors(self._output, torch.clone)
         if not self._training:
             return None, output
-        trained = [pooled[name] for name in self._trained_lookups]
-        return _Replayed.apply(self._loss, self._grads, *trained, *self._parameters), output
+        trained = [*(pooled[name] for name in self._trained_lookups), *self._parameters]
+        return _Replayed.apply(self._loss, self._grads, self._anchor, *trained), output
 
     def _fill_inlet(self, name: str, result: Any) -> torch.Tensor:
         spec, inlet = self._inlets[name]
@@ -241,9 +260,9 @@ def _aliased_parameters(modules: Sequence[nn.Module]) -> Iterator[dict[nn.Parame
 
 @contextlib.contextmanager
 def _standing_in(
-    calls: Sequence[Call], nodes: dict[str, Any], results: dict[str, Any]
+    calls: Sequence[Call], nodes: dict[str, Any], result_of: Callable[[Call], Any]
 ) -> Iterator[None]:
-    """Answer `calls` from `results`, provided that the model makes exactly those."""
+    """Answer `calls` with `result_of`, provided that the model makes exactly those."""
     expected = list(calls)
     different = Uncapturable("forward calls its sharded modules differently from step to step")
 
@@ -251,7 +270,7 @@ def _standing_in(
         call = expected.pop(0) if expected else None
         if call is None or call.module is not module or not call.matches(nodes, args, kwargs):
             raise different
-        return results.pop(call.name)
+        return result_of(call)
 
     modules = dict.fromkeys(call.module for call in calls)
     answers = [(module, functools.partial(answer, module)) for module in modules]
@@ -259,41 +278,3 @@ def _standing_in(
         yield
     if expected:
         raise different
-
-
-@contextlib.contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, pool: Any) -> Iterator[None]:
-    """Like `torch.cuda.graph`, but a failure leaves CUDA usable and raises the first error."""
-    torch.cuda.synchronize(stream.device)
-    torch.cuda.empty_cache()
-    torch.clear_autocast_cache()
-    collecting = gc.isenabled()
-    gc.disable()  # a collection could destroy another graph, which a capture forbids
-    try:
-        with torch.cuda.stream(stream):
-            # Thread-local, so that data loading and NCCL's watchdog may go on using CUDA.
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                yield
-            except BaseException:
-                with contextlib.suppress(RuntimeError):
-                    _end_capture(graph, stream, pool)
-                raise
-            _end_capture(graph, stream, pool)
-    finally:
-        torch.clear_autocast_cache()
-        if collecting:
-            gc.enable()
-
-
-def _end_capture(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, pool: Any) -> None:
-    try:
-        graph.capture_end()
-    except RuntimeError:
-        _adapter.stop_allocating_to_pool(stream.device, pool)
-        # The random generator still thinks it is being captured, until a capture ends well.
-        spare = torch.cuda.CUDAGraph()
-        spare.capture_begin(capture_error_mode="thread_local")
-        torch.zeros(1, device=stream.device)
-        spare.capture_end()
-        raise

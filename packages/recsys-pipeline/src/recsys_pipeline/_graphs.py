@@ -20,6 +20,7 @@ from recsys_pipeline._capture import DenseGraph, Uncapturable, split_result
 from recsys_pipeline._lookahead import Call, Prefetch
 from recsys_pipeline._probe import Probe
 from recsys_pipeline._snapshot import Snapshot
+from recsys_pipeline._static_ids import StaticIds, lookup_form
 from recsys_pipeline._transfer import Staged
 
 _logger = logging.getLogger("recsys_pipeline")
@@ -41,6 +42,8 @@ class _Shape:
     probe: Probe | None = None
     graph: DenseGraph | None = None
     obstacle: str | None = None
+    # While every step has this `lookup_form`, the lookups are in the graph too.
+    lookups: list[Any] | None = None
 
 
 @dataclass
@@ -58,6 +61,7 @@ class _Mode:
 class DenseGraphs:
     def __init__(self, model: nn.Module, early: dict[str, nn.Module], device: torch.device) -> None:
         self.replays = 0
+        self.holds_lookups = False
         self.why_not: str | None = "no step has run yet"
         self._model, self._early, self._device = model, list(early.values()), device
         self._wrappers = []
@@ -91,6 +95,7 @@ class DenseGraphs:
         if prefetch is None and not self._early:
             prefetch = Prefetch([], staged, None)
         graph = probe = None
+        self.holds_lookups = False
         try:
             graph, probe = self._choose(calls, prefetch, training)
             self.why_not = None if graph else "this shape of batch is being checked"
@@ -108,6 +113,7 @@ class DenseGraphs:
             self._vacate_pool()
             self._last_replayed = graph
             self.replays += 1
+            self.holds_lookups = graph.holds_lookups
             with _adapter.overriding("forward", [(self._root, lambda _: graph.replay(prefetch))]):
                 return self._model(staged.batch)
         self.why_not = self.why_not or "another rank has no graph for its batch"
@@ -128,6 +134,8 @@ class DenseGraphs:
                 raise Uncapturable(f"{call.name} is not overlapped: {call.why_not}")
         if prefetch is None or prefetch.calls != calls:
             raise _NotYet("the first batch of a pass shows where its ids are")
+        if any(c.module.training != prefetch.modes[c] for c in calls if not c.is_lookup):
+            raise _NotYet("this batch's id transforms ran before the mode changed")
         key = (
             tuple((call.name, repr(call.arguments)) for call in calls),
             _signature(prefetch.nodes),
@@ -136,13 +144,20 @@ class DenseGraphs:
         if (shape := mode.shapes.get(key)) is None:
             self._note_new_shape(mode, key)
         mode.new_shapes = 0
+        if shape.lookups is not None and shape.lookups != lookup_form(prefetch):
+            self._vacate_pool()
+            shape.lookups = shape.graph = None
         if shape.graph is None and shape.obstacle is None:
             if sum(each.graph is not None for each in mode.shapes.values()) >= _MOST_GRAPHS:
                 raise Uncapturable(f"{_MOST_GRAPHS} other shapes of batch are already captured")
             if shape.probe is None or not shape.probe.finished:
-                shape.probe = Probe()
+                shape.probe, shape.lookups = Probe(), lookup_form(prefetch)
                 return None, shape.probe
             shape.obstacle = shape.probe.obstacle or self._capture(shape, prefetch, training)
+            if shape.obstacle and shape.lookups and not shape.probe.obstacle:
+                _logger.info("Lookups stay outside the CUDA graph: %s", shape.obstacle)
+                shape.lookups = None
+                shape.obstacle = self._capture(shape, prefetch, training)
         if shape.obstacle:
             raise Uncapturable(shape.obstacle)
         return shape.graph, None
@@ -200,17 +215,17 @@ class DenseGraphs:
     def _capture(self, shape: _Shape, prefetch: Prefetch, training: bool) -> str | None:
         """Set `shape.graph`, or return why not."""
         assert shape.probe is not None
-        specs, shape.probe = shape.probe.lookups, None
-        if len(specs) != sum(call.is_lookup for call in prefetch.calls):
+        if len(shape.probe.lookups) != sum(call.is_lookup for call in prefetch.calls):
             return "forward calls its sharded modules differently from step to step"
         self._stream = self._stream or torch.cuda.Stream(self._device)
         # Graphs share a pool, which lasts only as long as one of them.
         if not any(each.graph for mode in self._modes.values() for each in mode.shapes.values()):
             self._pool = torch.cuda.graph_pool_handle()
         modules = [module for _, module in self._dense_modules()]
+        ids = None if shape.lookups is None else StaticIds(prefetch)
         try:
             shape.graph = DenseGraph(
-                self._root, modules, prefetch, specs, training, self._stream, self._pool
+                self._root, modules, prefetch, shape.probe, ids, training, self._stream, self._pool
             )
         except Uncapturable as reason:
             return str(reason)

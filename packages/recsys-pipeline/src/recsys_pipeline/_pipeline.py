@@ -138,6 +138,7 @@ class TrainPipeline:
             reasons,
             0 if self._graphs is None else self._graphs.replays,
             "cuda_graphs is off" if self._graphs is None else self._graphs.why_not,
+            self._graphs is not None and self._graphs.holds_lookups,
         )
 
     def remaining(self, iterator: Iterator[Any]) -> Iterator[Any]:

@@ -15,7 +15,7 @@ from torch import nn
 from torchrec.distributed.types import Awaitable, ShardedModule
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
-from recsys_pipeline import _adapter, _batch
+from recsys_pipeline import _adapter, _batch, _gathers
 
 _LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
 
@@ -39,6 +39,7 @@ class Probe(_adapter.TorchDispatchMode):
         self.obstacle: str | None = None
         self.finished = False
         self.lookups: list[PooledSpec | None] = []  # None for a result that is never used
+        self.distinct_gathers: set[Any] = set()
         self._awaitables = contextlib.ExitStack()
 
     @contextlib.contextmanager
@@ -96,6 +97,10 @@ class Probe(_adapter.TorchDispatchMode):
         result = func(*args, **kwargs)
         if self.obstacle is None and (problem := _problem_with(func, (args, kwargs), result)):
             self._found(f"forward {problem} ({func.overloadpacket} at {_callers_line()})")
+        if func is torch.ops.aten.index.Tensor and args[0].requires_grad:
+            key = _gathers.identify(*args)
+            if key and _gathers.are_distinct(*args):
+                self.distinct_gathers.add(key)
         return result
 
 

@@ -15,11 +15,14 @@ class Report:
     """How many steps have run from a CUDA graph."""
     why_no_graph: str | None
     """Why the latest step did not run from a CUDA graph, or None if it did."""
+    lookups_in_graph: bool
+    """Whether the latest step's graph held the embedding lookups too."""
 
     def __str__(self) -> str:
         lines = [f"{name}: overlapped, from {source}" for name, source in self.overlapped.items()]
         lines += [f"{name}: not overlapped: {why}" for name, why in self.not_overlapped.items()]
-        graphs = "in use" if self.why_no_graph is None else f"not in use: {self.why_no_graph}"
+        graphs = "in use, lookups included" if self.lookups_in_graph else "in use"
+        graphs = graphs if self.why_no_graph is None else f"not in use: {self.why_no_graph}"
         return "\n".join(
             [*(lines or ["The model has no sharded module"]), f"CUDA graphs: {graphs}"]
         )

@@ -1,0 +1,127 @@
+"""On one GPU, recsys-kernels' lookups go inside the CUDA graph whenever that changes nothing."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torchrec import KeyedJaggedTensor
+
+import recsys_kernels
+from recsys_monitoring import StatsReporterConfig
+from recsys_pipeline import TrainPipeline
+
+sys.path.append(str(Path(__file__).parents[2] / "packages/recsys-pipeline/tests"))
+
+import pipeline_kit as kit
+from pipeline_launch import launch, scenarios_in
+
+pytestmark = pytest.mark.gpu
+
+
+def fixed_counts(count, first=0):
+    """Each feature has 12 ids in every batch, though its bags' lengths vary."""
+    batches = kit.make_batches(count, first)
+    for batch in batches:
+        generator = torch.Generator().manual_seed(int(batch.tag))
+        lengths = torch.cat([torch.randperm(6, generator=generator) % 3 + 1 for _ in kit.KEYS])
+        values = torch.randint(kit.ROWS, (int(lengths.sum()),), generator=generator)
+        batch.ids = KeyedJaggedTensor(kit.KEYS, values, lengths=lengths.int())
+    return batches
+
+
+def pair(setup, kind=kit.Model, accelerate=True, fused_params=None, **options):
+    loops = []
+    for params in (fused_params, None):
+        model, optimizer = setup.build(kind, fused_params=params)
+        if accelerate:
+            assert not recsys_kernels.accelerate(model).skipped
+        loops.append(kit.PlainLoop(model, optimizer, setup.device))
+    ours, plain = loops
+    pipeline = TrainPipeline(ours.model, ours.optimizer, setup.device, cuda_graphs=True, **options)
+    return pipeline, ours.model, plain
+
+
+def compare(pipeline, plain, batches, lookups_in_graph):
+    kit.assert_same(pipeline.train(batches), plain.train(batches))
+    report = pipeline.report()
+    assert (report.why_no_graph, report.lookups_in_graph) == (None, lookups_in_graph)
+
+
+def check_training_and_evaluation(setup):
+    pipeline, _, plain = pair(setup)
+    for first in (0, 20):
+        compare(pipeline, plain, fixed_counts(8, first), True)
+        held_out = fixed_counts(6, first + 10)
+        kit.assert_same(pipeline.evaluate(held_out), plain.evaluate(held_out))
+        assert "lookups included" in str(pipeline.report())
+
+
+def check_a_learning_rate_schedule_and_a_loaded_checkpoint(setup):
+    pipeline, model, plain = pair(setup)
+    batches, outputs, expected = fixed_counts(10), [], []
+    for step, output in enumerate(pipeline.train(batches)):
+        outputs.append(output)
+        expected += plain.train([batches[step]])
+        for each in (model, plain.model):
+            for group in each.fused_optimizer.param_groups:
+                group["lr"] = 0.1 * (step + 1)
+            each.fused_optimizer.step()
+            if step == 6:
+                each.load_state_dict(setup.build()[0].state_dict())
+    kit.assert_same(outputs, expected)
+    assert pipeline.report().lookups_in_graph
+
+
+def check_one_module_called_twice_under_autocast(setup):
+    class Twice(kit.Model):
+        def embed(self, batch):
+            return super().embed(batch) + super().embed(batch).tanh()
+
+    pipeline, _, plain = pair(setup, Twice, autocast=torch.bfloat16)
+    kit.assert_same(pipeline.train(fixed_counts(7)), plain.train(fixed_counts(7), torch.bfloat16))
+    assert pipeline.report().lookups_in_graph
+
+
+def check_counts_that_begin_to_vary(setup):
+    pipeline, _, plain = pair(setup)
+    compare(pipeline, plain, fixed_counts(6) + kit.make_batches(3) + fixed_counts(2), False)
+    assert pipeline.report().graph_replays == 8
+
+
+def check_a_hook_that_is_added_later_runs(setup):
+    pipeline, model, plain = pair(setup)
+    compare(pipeline, plain, fixed_counts(6), True)
+    calls = []
+    kernel = model.module.bags._lookups[0]._emb_modules[0].emb_module
+    kernel.register_forward_hook(lambda *_: calls.append(None))
+    compare(pipeline, plain, fixed_counts(6), False)
+    assert len(calls) == 6
+
+
+def check_stats_are_reported_at_every_step(setup):
+    events = []
+    config = StatsReporterConfig(1, [events.append])
+    pipeline, _, plain = pair(setup, fused_params={"stats_reporter_config": config})
+    compare(pipeline, plain, fixed_counts(7), False)
+    assert config.flush()
+    found = [(e.step, e.value) for e in events if (e.name, e.tables) == ("tbe.ids", ("a",))]
+    assert sorted(found) == [(step, 12) for step in range(1, 8)]
+
+
+def check_fbgemms_kernels_stay_outside(setup):
+    pipeline, _, plain = pair(setup, accelerate=False)
+    compare(pipeline, plain, fixed_counts(6), False)
+
+
+SCENARIOS = scenarios_in(sys.modules[__name__])
+
+
+@pytest.fixture(scope="module")
+def verify():
+    return launch(SCENARIOS, "cuda", 1)
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
+def test_scenario(verify, scenario):
+    verify(scenario)
