@@ -7,6 +7,8 @@ import pytest
 import torch
 from kernels_kit import Pair, device_of, make_module, on_each_device
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 
 SPECS = [(9, 12), (300, 8)]
 
@@ -45,12 +47,37 @@ def test_a_compiled_model_trains_like_the_eager_one(backend, form):
                 weights.requires_grad_()
             module.tables.set_learning_rate(rate)
             loss = call(indices, offsets, weights, batch.sizes)
-            loss.backward()
+            (loss + call(indices, offsets, weights, batch.sizes) / 2).backward()
             results.append([loss, module.state_dict(), weights is not None and weights.grad])
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
     with torch.no_grad():
         inputs = (*batch.tensors(pair.device), batch.sizes)
         torch.testing.assert_close(compiled(*inputs), eager(*inputs), rtol=1e-4, atol=1e-4)
+
+
+def test_data_flow_alone_keeps_compiled_lookups_and_updates_in_order():
+    """Inductor schedules by data flow, and ignores the tokens that chain effects."""
+    graphs = []
+
+    def record(module, _):
+        graphs.append(module.graph)
+        return make_boxed_func(module.forward)
+
+    def is_ours(node):
+        return node.target is torch.ops.higher_order.with_effects
+
+    def sources(node):
+        inputs = []
+        torch.fx.map_arg(node.args[1:] if is_ours(node) else node.args, inputs.append)
+        return {*inputs, *(source for each in inputs for source in sources(each))}
+
+    pair = Pair("cpu", SPECS)
+    compiler = aot_autograd(fw_compiler=record, keep_inference_input_mutations=True)
+    compiled = torch.compile(Model(pair.module), fullgraph=True, backend=compiler)
+    compiled(*pair.batch(5, (1, 3)).tensors(pair.device)).backward()
+    forward, backward = (list(filter(is_ours, graph.nodes)) for graph in graphs)
+    for first, second in (forward, backward):
+        assert first in sources(second)
 
 
 def test_fx_sees_a_leaf_and_says_nothing():

@@ -1,7 +1,8 @@
 """The lookup as custom operators, which `torch.compile` keeps whole and in order.
 
 The operators reach a module's tables through its handle. The compiler cannot see that they change
-them, so each is declared to have an effect: it is then neither dropped nor moved past another.
+them, so each is declared to have an effect, and is then not dropped. Inductor still reorders such
+operators, so each also reads a one-element `turn` that the one before it wrote.
 """
 
 import weakref
@@ -10,19 +11,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from recsys_kernels._backend import Saved
 from recsys_kernels._batch import output_positions
 
 modules: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
+# By the tensor that stands for a module's placeholder in one trace. A backward that wrote its turn
+# in place would spoil what a second call of the graph has saved.
+_update_turns = WeakTensorKeyDictionary()
 
 # The compiler's own CUDA graphs would keep the address of tables that it does not know of.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
+def lookup(handle: str, turn: Tensor, *arguments: Any) -> Tensor:
+    output, *saved = _lookup(handle, turn, *arguments)
+    turn.copy_(Saved(*saved).scalars[:1])
+    return output
+
+
 @torch.library.custom_op("recsys_kernels::lookup", mutates_args=(), tags=_TAGS)
-def lookup(
+def _lookup(
     handle: str,
+    turn: Tensor,
     placeholder: Tensor,
     indices: Tensor,
     offsets: Tensor,
@@ -37,9 +49,10 @@ def lookup(
     return output, *saved
 
 
-@lookup.register_fake
+@_lookup.register_fake
 def _allocate_lookup(
     handle: str,
+    turn: Tensor,
     placeholder: Tensor,
     indices: Tensor,
     offsets: Tensor,
@@ -57,6 +70,7 @@ def _allocate_lookup(
 @torch.library.custom_op("recsys_kernels::update", mutates_args=(), tags=_TAGS)
 def _update(
     handle: str,
+    turn: Tensor | None,
     grad: Tensor,
     offsets: Tensor,
     saved: Sequence[Tensor],
@@ -65,17 +79,18 @@ def _update(
     ids: int,
     sizes: Sequence[int] | None,
     needs_weight_gradient: bool,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     module, kept = modules[handle], Saved(*saved)
     shape = module._engine.shape_of(ids, offsets.numel(), sizes)
     weighting = per_sample_weights, feature_requires_grad, needs_weight_gradient
     result = module._engine.backward(module._storage(), shape, offsets, kept, grad, *weighting)
-    return grad.new_empty(0, dtype=torch.float32) if result is None else result
+    return kept.scalars.new_empty(0) if result is None else result, kept.scalars.new_empty(1)
 
 
 @_update.register_fake
 def _allocate_update(
     handle: str,
+    turn: Tensor | None,
     grad: Tensor,
     offsets: Tensor,
     saved: Sequence[Tensor],
@@ -84,27 +99,30 @@ def _allocate_update(
     ids: int,
     sizes: Sequence[int] | None,
     needs_weight_gradient: bool,
-) -> Tensor:
-    return grad.new_empty(ids if needs_weight_gradient else 0, dtype=torch.float32)
+) -> tuple[Tensor, Tensor]:
+    scalars = Saved(*saved).scalars
+    return scalars.new_empty(ids if needs_weight_gradient else 0), scalars.new_empty(1)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    handle, _, indices, offsets, per_sample_weights, feature_requires_grad, sizes, _ = inputs
-    ctx.call = handle, indices.numel(), sizes
+    handle, _, placeholder, indices, offsets, per_sample_weights, wanted, sizes, _ = inputs
+    ctx.call = handle, placeholder, indices.numel(), sizes
     ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(offsets, per_sample_weights, feature_requires_grad, *output[1:])
+    ctx.save_for_backward(offsets, per_sample_weights, wanted, *output[1:])
 
 
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    handle, ids, sizes = ctx.call
+    handle, placeholder, ids, sizes = ctx.call
     offsets, weights, wanted, *saved = ctx.saved_tensors
     needed = weights is not None and weights.requires_grad
-    result = _update(handle, grad, offsets, saved, weights, wanted, ids, sizes, needed)
-    return None, result[:0], None, None, result if needed else None, None, None, None
+    turn = _update_turns.get(placeholder)
+    result, turn = _update(handle, turn, grad, offsets, saved, weights, wanted, ids, sizes, needed)
+    _update_turns[placeholder] = turn
+    return None, None, result[:0], None, None, result if needed else None, None, None, None
 
 
-lookup.register_autograd(_backward, setup_context=_save)
-lookup.register_effect(torch.library.EffectType.ORDERED)
+_lookup.register_autograd(_backward, setup_context=_save)
+_lookup.register_effect(torch.library.EffectType.ORDERED)
 _update.register_effect(torch.library.EffectType.ORDERED)
 
 

@@ -32,6 +32,7 @@ class Engine:
         self.pooled = options.pooling != "none"
         self._device = torch.device("meta")
         self._backend: Backend
+        self.turn = torch.zeros(1, device=self._device)  # Orders a compiled graph's lookups.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (self.geometry, self.options)
@@ -44,6 +45,7 @@ class Engine:
             self._backend = self._make_backend(device)
             self._rates = torch.zeros(len(Rates._fields), dtype=torch.float32, device=device)
             self._unreported_faults = torch.zeros(1, dtype=torch.int64, device=device)
+            self.turn = torch.zeros(1, dtype=torch.float32, device=device)
         self._written_rates: Sequence[float] = [0.0] * len(Rates._fields)
         self._device = device
 

@@ -125,7 +125,8 @@ class LookupModule(nn.Module):
 
         tensors = (indices, offsets, per_sample_weights, feature_requires_grad)
         if torch.compiler.is_compiling():
-            output = _compile.lookup(self._handle, placeholder, *tensors, sizes, training)[0]
+            turn = self._engine.turn
+            output = _compile.lookup(self._handle, turn, placeholder, *tensors, sizes, training)
         else:
             shape = self._engine.shape_of(indices.numel(), offsets.numel(), sizes)
             if device.type == "meta":
