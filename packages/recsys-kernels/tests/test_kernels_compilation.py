@@ -1,11 +1,34 @@
 """The kernels, compiled for an H100 with no GPU at hand."""
 
+import itertools
 import json
 import os
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+
+import torch
+from triton._C.libtriton import native_specialize_impl
+from triton.backends.compiler import BaseBackend
+
+from recsys_kernels._triton.launch import write_lowering
+
+
+def test_arguments_that_share_a_launch_share_tritons_variant():
+    floats, halves = torch.zeros(64), torch.zeros(64, dtype=torch.float16)
+    tensors = [None, floats, floats[1:], floats[4:], torch.zeros(0), halves, halves[4:], halves[8:]]
+    numbers = [0, 1, 2, 15, 16, 17, 2**31 - 16, 2**31 - 1, 2**31, 2**31 + 1, 2**40]
+    lower, variants = write_lowering((floats, (None, 0))), {}
+    for tensor, number in itertools.product(tensors, numbers):
+        values, traits = lower((floats, (tensor, number)))
+        assert values == (
+            floats.data_ptr(),
+            (tensor if tensor is None else tensor.data_ptr(), number),
+        )
+        variant = native_specialize_impl(BaseBackend, (tensor, number), False, True, True)
+        assert variants.setdefault(traits, variant) == variant
+    assert len(variants) == 5 * 5
 
 
 def test_batch_sizes_share_a_few_variants_that_fit_in_registers(tmp_path):

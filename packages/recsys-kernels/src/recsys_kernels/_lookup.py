@@ -134,7 +134,7 @@ class LookupModule(nn.Module):
                     shape.output, dtype=self._engine.options.output_dtype, device=device
                 )
             if training:
-                output = _Lookup.apply(placeholder, *tensors, self, shape)
+                output = _Lookup.apply(placeholder, per_sample_weights, (self, shape, tensors))
             else:
                 output = self._look_up(shape, indices, offsets, per_sample_weights, False)[0]
         if vbe_output is None:
@@ -180,15 +180,9 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        placeholder: Tensor,
-        indices: Tensor,
-        offsets: Tensor,
-        per_sample_weights: Tensor | None,
-        feature_requires_grad: Tensor | None,
-        module: LookupModule,
-        shape: Shape,
+        ctx: Any, placeholder: Tensor, per_sample_weights: Tensor | None, call: tuple[Any, ...]
     ) -> Tensor:
+        module, shape, (indices, offsets, _, feature_requires_grad) = call
         output, saved, probe = module._look_up(shape, indices, offsets, per_sample_weights, True)
         ctx.save_for_backward(offsets, per_sample_weights, feature_requires_grad, *saved)
         ctx.call = module, shape, probe
@@ -200,12 +194,12 @@ class _Lookup(torch.autograd.Function):
             return once_differentiable(_Lookup.backward)(ctx, grad)
         module, shape, probe = ctx.call
         offsets, weights, wanted, *saved = ctx.saved_tensors
-        needed = ctx.needs_input_grad[3]
+        needed = ctx.needs_input_grad[1]
         with probe.backward() if probe else nullcontext():
             weight_gradient = module._engine.backward(
                 module._storage(), shape, offsets, Saved(*saved), grad, weights, wanted, needed
             )
-        return None, None, None, weight_gradient, None, None, None
+        return None, weight_gradient, None
 
 
 def _check_shared_output(

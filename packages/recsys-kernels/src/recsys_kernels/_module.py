@@ -136,7 +136,8 @@ class TableBatchedEmbeddingBags(LookupModule):
         self._start(engine, reporter, str(uuid.uuid4()), self.table_names)
 
     def _storage(self) -> Storage:
-        return Storage(self.weights, self.momentum1, self.momentum2, self.iter)
+        flats: Any = self._buffers  # Quicker than reading them as attributes.
+        return Storage(flats["weights"], flats["momentum1"], flats["momentum2"], flats["iter"])
 
     def _rates(self) -> Rates:
         return self._current_rates

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import warnings
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
@@ -67,6 +68,7 @@ def _run(workloads: list[Workload], device_type: str) -> dict[str, Any]:
     from recsys_tools.bench.tbe.measure import measure
     from recsys_tools.bench.tbe.timing import copy_bytes_per_ms
 
+    warnings.filterwarnings("ignore", "TBE B200 optimization")  # FBGEMM says so on any GPU.
     on_gpu = device_type == "cuda"
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     copy_rate = copy_bytes_per_ms(device) if on_gpu else None

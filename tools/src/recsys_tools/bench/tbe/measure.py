@@ -1,6 +1,8 @@
 """Checks that we and FBGEMM agree on a workload, then times both."""
 
+import functools
 import gc
+import statistics
 import time
 from dataclasses import dataclass, fields
 from typing import Any
@@ -60,13 +62,16 @@ def measure(workload: Workload, device: torch.device, copy_rate: float | None) -
     batches = make_batches(workload, device)
     ours = build(TableBatchedEmbeddingBags, workload, device)
     by_setting: dict[str, Figures] = {}
+    our_walls = []
     for setting, options in _FBGEMM_SETTINGS.items():
         if by_setting and device.type == "cpu":
             break  # The other settings choose among CUDA kernels.
         theirs = build(SplitTableBatchedEmbeddingBagsCodegen, workload, device, **options)
         if not by_setting:
             first_call_s = check_agreement(workload.name, ours, theirs, batches[0])
-        by_setting[setting] = time_module(theirs, batches)
+        our_wall, their_wall = _wall_times([ours, theirs], batches)
+        our_walls.append(our_wall)
+        by_setting[setting] = _figures(theirs, batches, their_wall)
         del theirs
         gc.collect()  # Two copies of the tables may be all that fits.
     best = {
@@ -74,7 +79,7 @@ def measure(workload: Workload, device: torch.device, copy_rate: float | None) -
         for field in fields(Figures)
     }
     floor_ms = copy_rate and compulsory_bytes(workload, batches[0]) / copy_rate
-    ids, figures = len(batches[0].indices), time_module(ours, batches)
+    ids, figures = len(batches[0].indices), _figures(ours, batches, statistics.median(our_walls))
     return Result(workload.name, ids, floor_ms, first_call_s, figures, Figures(**best), by_setting)
 
 
@@ -132,18 +137,24 @@ def _step(module: Any, batch: Batch) -> Tensor:
     return output
 
 
-def time_module(module: Any, batches: list[Batch]) -> Figures:
+def _numbered_step(module: Any, batches: list[Batch], number: int) -> Tensor:
+    return _step(module, batches[number % len(batches)])
+
+
+def _wall_times(modules: list[Any], batches: list[Batch]) -> list[float]:
+    steps: list[timing.Step] = [functools.partial(_numbered_step, m, batches) for m in modules]
+    for step in steps:
+        for number in range(2 * len(batches)):
+            step(number)
+    return timing.wall_ms(steps, batches[0].indices.device)
+
+
+def _figures(module: Any, batches: list[Batch], wall_ms: float) -> Figures:
     def forward(number: int) -> Tensor:
         return module(*batches[number % len(batches)][:3])
 
-    def step(number: int) -> Tensor:
-        return _step(module, batches[number % len(batches)])
-
-    for number in range(2 * len(batches)):
-        step(number)
-    device = batches[0].indices.device
-    wall_ms = timing.wall_ms(step, device)
-    if device.type == "cpu":
+    if not batches[0].indices.is_cuda:
         return Figures(wall_ms)
+    step = functools.partial(_numbered_step, module, batches)
     forward_ms, step_ms = timing.device_ms(forward), timing.device_ms(step)
     return Figures(wall_ms, forward_ms, step_ms, timing.peak_bytes(step))

@@ -10,6 +10,7 @@ Step = Callable[[int], object]
 
 _ROUNDS = 5
 _STEPS = 8
+_WALL_ROUNDS = {"cuda": 9, "cpu": 3}
 _WALL_STEPS = 24
 _HEAD_START_CYCLES = 40_000_000
 
@@ -35,17 +36,19 @@ def device_ms(step: Step) -> float:
     return statistics.median(times)
 
 
-def wall_ms(step: Step, device: torch.device) -> float:
-    """Median time of a step in a plain loop."""
-    times = []
-    for _ in range(_ROUNDS):
-        synchronize(device)
-        start = time.perf_counter()
-        for number in range(_WALL_STEPS):
-            step(number)
-        synchronize(device)
-        times.append((time.perf_counter() - start) * 1e3 / _WALL_STEPS)
-    return statistics.median(times)
+def wall_ms(steps: list[Step], device: torch.device) -> list[float]:
+    """Each step's median time in a plain loop. They take turns, so that a slow spell of the host
+    does not fall on one."""
+    times: list[list[float]] = [[] for _ in steps]
+    for _ in range(_WALL_ROUNDS[device.type]):
+        for step, its_times in zip(steps, times, strict=True):
+            synchronize(device)
+            start = time.perf_counter()
+            for number in range(_WALL_STEPS):
+                step(number)
+            synchronize(device)
+            its_times.append((time.perf_counter() - start) * 1e3 / _WALL_STEPS)
+    return list(map(statistics.median, times))
 
 
 def peak_bytes(step: Step) -> int:
