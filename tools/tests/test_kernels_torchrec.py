@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from pipeline_kit import plan_for
 from torch import nn
 from torchrec import (
     EmbeddingBagCollection,
@@ -74,9 +75,7 @@ def shard(device, replicate):
     }
     sequences = {f"{name}_sequence": split for name, split in splits.items()}
     plan = {
-        name: plans.construct_module_sharding_plan(
-            getattr(model, name), tables, sharder=sharder, device_type=device.type
-        )
+        name: plan_for(getattr(model, name), tables, sharder, 2, device)
         for name, tables, sharder in zip(
             ("pooled", "sequences"), (pooled, sequences), sharders, strict=True
         )

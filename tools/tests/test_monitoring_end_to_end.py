@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, EmbeddingLocation
 from markdown_examples import ROOT, code_blocks, run
+from pipeline_kit import plan_for
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-from torchrec.distributed.sharding_plan import construct_module_sharding_plan, table_wise
+from torchrec.distributed.sharding_plan import table_wise
 from torchrec.distributed.types import ShardingPlan
 
 from recsys_kernels import TableBatchedEmbeddingBags, accelerate
@@ -123,6 +124,7 @@ def test_steps_between_reports_launch_nothing_more_and_no_step_waits():
 def test_the_last_steps_report_is_written_at_exit(tmp_path):
     script = """
 import torch
+from pipeline_kit import plan_for
 from test_monitoring_end_to_end import *
 module = make_module("cuda", StatsReporterConfig(1, [JsonLinesSink("stats")]))
 batch = make_batch("cuda")
@@ -158,7 +160,7 @@ def train_sharded(folder, device_type):
             table.name: table_wise(rank, compute_kernel="fused")
             for rank, table in enumerate(tables)
         }
-        plan = construct_module_sharding_plan(bags, placements, sharder, device_type=device_type)
+        plan = plan_for(bags, placements, sharder, 2, device)
         model = DistributedModelParallel(
             bags, device=device, plan=ShardingPlan({"": plan}), sharders=[sharder]
         )

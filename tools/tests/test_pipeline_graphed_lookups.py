@@ -1,20 +1,16 @@
 """On one GPU, recsys-kernels' lookups go inside the CUDA graph whenever that changes nothing."""
 
 import sys
-from pathlib import Path
 
+import pipeline_kit as kit
 import pytest
 import torch
+from pipeline_launch import launch, scenarios_in
 from torchrec import KeyedJaggedTensor
 
 import recsys_kernels
 from recsys_monitoring import StatsReporterConfig
 from recsys_pipeline import TrainPipeline
-
-sys.path.append(str(Path(__file__).parents[2] / "packages/recsys-pipeline/tests"))
-
-import pipeline_kit as kit
-from pipeline_launch import launch, scenarios_in
 
 pytestmark = pytest.mark.gpu
 

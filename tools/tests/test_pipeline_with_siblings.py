@@ -4,24 +4,17 @@ On a GPU the steps replay from CUDA graphs, while both sync and stats depend on 
 """
 
 import sys
-from pathlib import Path
 
+import pipeline_kit as kit
 import pytest
 import torch
-import torch.distributed as dist
-from torchrec.distributed.model_parallel import DMPCollection
+from pipeline_launch import launch, scenarios_in
+from sharding_kit import stock_collection
 
 import recsys_kernels
 from recsys_monitoring import StatsReporterConfig
 from recsys_pipeline import TrainPipeline
 from recsys_sharding import ModelParallel2D, ReplicaSync
-
-for _package in ("recsys-pipeline", "recsys-sharding"):
-    sys.path.append(str(Path(__file__).parents[2] / "packages" / _package / "tests"))
-
-import pipeline_kit as kit  # noqa: E402
-from pipeline_launch import launch, scenarios_in  # noqa: E402
-from sharding_kit import _StockOnCpu  # noqa: E402
 
 GROUP, STEPS = 2, 7
 
@@ -35,12 +28,7 @@ def build(setup, stock=False, fused_params=None, **options):
         plan=kit.make_plan(module, GROUP, setup.device),
         sharders=kit.make_sharders(**(fused_params or {})),
     )
-    kind = DMPCollection if stock else ModelParallel2D
-    if stock:
-        options.update(world_size=dist.get_world_size(), global_pg=dist.group.WORLD)
-        if setup.device.type == "cpu":
-            kind, options["device"] = _StockOnCpu, torch.device("cuda")
-    model = kind(module, **options)
+    model = (stock_collection if stock else ModelParallel2D)(module, **options)
     return kit.PlainLoop(model, kit.dense_optimizer(model), setup.device)
 
 

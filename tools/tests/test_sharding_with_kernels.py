@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
+from sharding_kit import stock_collection
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.distributed import sharding_plan
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-from torchrec.distributed.model_parallel import DMPCollection
 from torchrec.distributed.types import ShardingPlan, ShardingStrategy
 
 import recsys_kernels
@@ -53,8 +53,7 @@ def build(kind, stock, fully_sharded, optimizer):
     if not stock:
         return ModelParallel2D(module, fully_sharded=fully_sharded, **shared)
     strategy = ShardingStrategy.FULLY_SHARDED if fully_sharded else ShardingStrategy.DEFAULT
-    world = {"world_size": dist.get_world_size(), "global_pg": dist.group.WORLD}
-    return DMPCollection(module, sharding_strategy=strategy, **world, **shared)
+    return stock_collection(module, sharding_strategy=strategy, **shared)
 
 
 def make_batch(step):
@@ -67,11 +66,11 @@ def make_batch(step):
     return KeyedJaggedTensor(list(ROWS), torch.cat(ids), lengths=lengths.view(-1))
 
 
-def train(model, syncs):
+def train(model, syncs, evaluate):
     """Every loss, then this rank's weights and optimizer state. `syncs` are used in turn."""
     dense = torch.optim.SGD(model.module.head.parameters(), lr=0.1)
     results, stats = [], []
-    for step, sync in enumerate([None, syncs[0], None, syncs[-1]]):
+    for step, sync in enumerate([None, syncs[0], syncs[-1], None, syncs[-1]]):
         dense.zero_grad()
         loss = model(make_batch(step).to(model.device))
         loss.backward()
@@ -79,6 +78,7 @@ def train(model, syncs):
         results.append(loss)
         if sync:
             stats.append(sync())
+        if sync and evaluate:
             with torch.no_grad():
                 results.append(model.eval()(make_batch(9).to(model.device)))
             model.train()
@@ -95,8 +95,10 @@ def compare(kind, cases):
         report = recsys_kernels.accelerate(fast)
         assert {"rows", "columns"} <= set(report.switched)
         assert not report.skipped
-        expected, _ = train(plain, [plain.sync])
-        found, stats = train(fast, [fast.sync, ReplicaSync(fast).sync] if stock else [fast.sync])
+        evaluate = not (stock and fully_sharded)  # that leaves a reduce-scatter pending
+        expected, _ = train(plain, [plain.sync], evaluate)
+        syncs = [fast.sync, ReplicaSync(fast).sync] if stock else [fast.sync]
+        found, stats = train(fast, syncs, evaluate)
         case = f"{stock=} {fully_sharded=} {optimizer}"
         torch.testing.assert_close(
             found, expected, rtol=1e-4, atol=1e-5, msg=lambda text, case=case: f"{case}: {text}"
@@ -109,8 +111,9 @@ def compare(kind, cases):
 ROWWISE = "exact_rowwise_adagrad"
 
 
-def test_model_parallel_2d_on_gloo():
-    run_ranks(compare, 4, "cpu", [(False, False, ROWWISE), (False, True, ROWWISE)])
+def test_both_models_on_gloo():
+    cases = [(False, False, ROWWISE), (False, True, ROWWISE), (True, False, ROWWISE)]
+    run_ranks(compare, 4, "cpu", cases)
 
 
 @pytest.mark.gpu

@@ -33,7 +33,7 @@ def _run_on_rank(scenarios, kind, options, folder):
         dist.barrier()
 
 
-def launch(scenarios, kind, ranks, timeout=100, **options):
+def launch(scenarios, kind, ranks, timeout=240, **options):
     """Run them all, and return a function that fails if the scenario it is given did."""
     failure = None
     with tempfile.TemporaryDirectory() as folder:
@@ -46,9 +46,9 @@ def launch(scenarios, kind, ranks, timeout=100, **options):
         results = {path.name: path.read_text() for path in Path(folder).iterdir()}
 
     def verify(scenario):
-        for rank in range(ranks):
-            result = results.get(f"{scenario.__name__}.{rank}", f"it did not finish: {failure}")
-            if result != _PASSED:
-                pytest.fail(f"rank {rank}: {result}", pytrace=False)
+        unfinished = f"it did not finish: {failure}"
+        outcomes = [results.get(f"{scenario.__name__}.{rank}", unfinished) for rank in range(ranks)]
+        if faults := [f"rank {r}: {text}" for r, text in enumerate(outcomes) if text != _PASSED]:
+            pytest.fail("\n".join(faults), pytrace=False)
 
     return verify

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -179,16 +180,24 @@ class _StockOnCpu(DMPCollection, _PlacedOnCpu):
     _device = property(lambda _: torch.device("cpu"), lambda *_: None)
 
 
+def stock_collection(module, *, device, **options):
+    """A `DMPCollection` over all ranks, which may be on the CPU or share a GPU."""
+    options.update(world_size=dist.get_world_size(), global_pg=dist.group.WORLD)
+    if device.type == "cpu":
+        return _StockOnCpu(module, device=torch.device("cuda"), **options)
+    # It places rank r on GPU r % get_local_size().
+    with mock.patch("torchrec.distributed.model_parallel.get_local_size", torch.cuda.device_count):
+        return DMPCollection(module, device=device, **options)
+
+
 def build_stock(kind, optimizer="exact_row_wise_adagrad", seed=0, **options):
     torch.manual_seed(seed + dist.get_rank())
     module = Model()
-    return (DMPCollection if kind == "cuda" else _StockOnCpu)(
+    return stock_collection(
         module,
-        device=my_device(kind) if kind == "cuda" else torch.device("cuda"),
+        device=my_device(kind),
         plan=make_plan(module, 2, kind),
-        world_size=dist.get_world_size(),
         sharding_group_size=2,
-        global_pg=dist.group.WORLD,
         sharders=make_sharders(optimizer),
         **options,
     )
@@ -197,7 +206,8 @@ def build_stock(kind, optimizer="exact_row_wise_adagrad", seed=0, **options):
 def build_1d(kind, optimizer="exact_row_wise_adagrad", seed=0):
     torch.manual_seed(seed + dist.get_rank())
     module = Model()
-    plan = make_plan(module, dist.get_world_size(), kind)
+    gpus = torch.cuda.device_count() if kind == "cuda" else None
+    plan = make_plan(module, dist.get_world_size(), kind, local_size=gpus)
     return DistributedModelParallel(
         module, device=my_device(kind), plan=plan, sharders=make_sharders(optimizer)
     )

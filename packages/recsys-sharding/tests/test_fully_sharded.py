@@ -109,6 +109,7 @@ def unusual_steps(kind):
     results = []
     for fully_sharded in (False, True):
         model = kit.build(kind, fully_sharded=fully_sharded, init_data_parallel=False)
+        model.module.head.to(model.device)
         (forward(model, 1) + forward(model, 2)).backward()
         kit.assert_sync_gives_dense_average(model)
         weight = torch.ones((), requires_grad=True)

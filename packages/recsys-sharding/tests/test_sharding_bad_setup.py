@@ -94,7 +94,8 @@ def lose_a_rank(kind, how, timeout):
         pytest.param("cuda", signal.SIGKILL, marks=pytest.mark.gpu),
     ],
 )
-def test_a_lost_rank_ends_the_others_with_an_error(kind, how):
+def test_a_lost_rank_ends_the_others_with_an_error(kind, how, monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "500")
     with contextlib.closing(Ranks(kind, 4)) as ranks:
         ranks.send(lose_a_rank, how, 8)
         for pipe, process in zip(ranks.pipes[:3], ranks.processes, strict=False):

@@ -2,8 +2,11 @@
 
 import importlib
 import logging
+import os
 import warnings
 
+# A process forked after CUDA has started cannot even ask whether there is a GPU, as Adam does.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 logging.disable(logging.WARNING)
 try:
     with warnings.catch_warnings():

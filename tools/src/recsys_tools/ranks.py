@@ -131,6 +131,8 @@ def _run_rank(
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size))
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # As in the server that it forked from.
     try:
         import torch
         import torch.distributed as dist
