@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from recsys_kernels import TableBatchedEmbeddingBags
+from recsys_kernels._triton import plan
 
 
 class AbsentHopper:
@@ -39,6 +40,7 @@ def compile_instead_of_launching():
 
     triton.runtime.driver.set_active(AbsentHopper())
     JITFunction.run = compile_only
+    plan.can_start_early = lambda device: True
     return variants
 
 

@@ -1,6 +1,6 @@
 """What the Triton kernels and the CPU path have in common."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -20,12 +20,14 @@ class Storage(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """What a forward leaves for its backward. Like FBGEMM's, that reads the offsets again."""
+    """What a forward leaves for its backward: tensors, or None where it needs none."""
 
-    floors: Tensor  # Repaired offsets: all on the CPU, and on a GPU enough to find the rest.
-    scalars: Tensor  # The optimizer's numbers, as they were at this forward.
-    keys: Tensor  # The row of each id.
-    counts: Tensor  # Histograms of the small tables' bags.
+    # The optimizer's numbers at this forward. On a GPU, where each allocation counts, they are
+    # followed by enough of the repaired offsets to find the rest.
+    scalars: Tensor
+    keys: Any = None  # The row of each id.
+    counts: Any = None  # Histograms of the small tables' bags.
+    offsets: Any = None  # All repaired offsets, on the CPU.
 
 
 class Backend(Protocol):

@@ -31,6 +31,11 @@ def lookup(handle: str, turn: Tensor, *arguments: Any) -> Tensor:
     return output
 
 
+def _as_tensors(saved: Saved) -> list[Tensor]:
+    """An operator cannot return None. A backward reads only what its forward filled."""
+    return [saved.scalars.new_empty(0) if each is None else each for each in saved]
+
+
 @torch.library.custom_op("recsys_kernels::lookup", mutates_args=(), tags=_TAGS)
 def _lookup(
     handle: str,
@@ -46,7 +51,7 @@ def _lookup(
     module = modules[handle]
     shape = module._engine.shape_of(indices.numel(), offsets.numel(), sizes)
     output, saved, _ = module._look_up(shape, indices, offsets, per_sample_weights, training)
-    return output, *saved
+    return output, *_as_tensors(saved)
 
 
 @_lookup.register_fake
@@ -64,7 +69,7 @@ def _allocate_lookup(
     engine = modules[handle]._engine
     shape = engine.shape_of(indices.numel(), offsets.numel(), sizes)
     output, saved = engine.allocate(shape, per_sample_weights is not None, training)
-    return output, *saved
+    return output, *_as_tensors(saved)
 
 
 @torch.library.custom_op("recsys_kernels::update", mutates_args=(), tags=_TAGS)

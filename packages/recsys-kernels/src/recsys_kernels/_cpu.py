@@ -61,10 +61,9 @@ class CpuBackend:
 
     def allocate(self, shape: Shape, weighted: bool, training: bool) -> tuple[Tensor, Saved]:
         saved = Saved(
-            floors=torch.empty(shape.bags + 1, dtype=torch.int64, device=_CPU),
             scalars=torch.empty(SCALARS, dtype=torch.float32, device=_CPU),
             keys=torch.empty(shape.ids, dtype=torch.int64, device=_CPU),
-            counts=torch.empty(0, dtype=torch.int32, device=_CPU),
+            offsets=torch.empty(shape.bags + 1, dtype=torch.int64, device=_CPU),
         )
         return torch.empty(shape.output, dtype=self._options.output_dtype, device=_CPU), saved
 
@@ -84,7 +83,7 @@ class CpuBackend:
         given = Rates(*rates.tolist())
         unbias = [1 / (1 - beta ** max(step, 1)) for beta in (given.beta1, given.beta2)]
         saved.scalars[: len(given) + 2] = rates.new_tensor([*given, *unbias])
-        bad_bags = _repair(offsets, shape.ids, saved.floors)
+        bad_bags = _repair(offsets, shape.ids, saved.offsets)
         faults.fill_(bad_bags + self._find_keys(shape, indices, saved))
 
         output.zero_()
@@ -158,7 +157,7 @@ class CpuBackend:
 
     def _ids_per_slot(self, shape: Shape, saved: Saved) -> Tensor:
         """How many ids lie before the first bag, then how many each feature has."""
-        starts = saved.floors[self._first_bags(shape)]
+        starts = saved.offsets[self._first_bags(shape)]
         return starts.diff(prepend=starts.new_zeros(1))
 
     def _find_keys(self, shape: Shape, indices: Tensor, saved: Saved) -> int:
@@ -174,8 +173,8 @@ class CpuBackend:
     def _split(
         self, shape: Shape, saved: Saved, per_sample_weights: Tensor | None
     ) -> Iterator[tuple[_Block, _Lookups]]:
-        first_bags, lengths = self._first_bags(shape), saved.floors.diff()
-        first_ids = saved.floors[first_bags].tolist()
+        first_bags, lengths = self._first_bags(shape), saved.offsets.diff()
+        first_ids = saved.offsets[first_bags].tolist()
         pooling = self._options.pooling
         if shape.sizes is not None:
             outputs = variable_layout(self._geometry, shape, _CPU).bag_outputs

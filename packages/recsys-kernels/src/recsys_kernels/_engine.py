@@ -136,7 +136,7 @@ class Engine:
             if state is not None and state.dtype != torch.float32:
                 raise TypeError(f"optimizer state must stay float32, but is now {state.dtype}")
         # Fully sharded training frees the storage and keeps the tensor's shape.
-        held = min(weights.numel(), weights.untyped_storage().nbytes() // weights.element_size())
+        held = min(weights.numel(), weights.untyped_storage().nbytes() // weights.itemsize)
         if held < elements:
             raise RuntimeError(
                 f"the tables need {elements} elements, but their storage holds {held}; "

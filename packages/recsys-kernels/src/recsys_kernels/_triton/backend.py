@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from recsys_kernels._backend import SCALARS, Saved, Storage
+from recsys_kernels._backend import Saved, Storage
 from recsys_kernels._batch import Shape, VariableLayout, variable_layout
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._options import Options
 from recsys_kernels._triton import alarm, tiles
-from recsys_kernels._triton.bounds import BAGS_PER_FLOOR, begin_forward, check_sequence_ids
+from recsys_kernels._triton.bounds import begin_forward, check_sequence_ids, scalars_and_floors
 from recsys_kernels._triton.gather import pool
 from recsys_kernels._triton.histogram import count_and_pool, update_from_counts
 from recsys_kernels._triton.plan import Route, make_plan
@@ -44,16 +44,15 @@ class TritonBackend:
 
     def allocate(self, shape: Shape, weighted: bool, training: bool) -> tuple[Tensor, Saved]:
         route, device = self._route(shape, weighted), self._device
-        keys = shape.ids if route.gather and (training or not self._pooled) else 0
-        counts = shape.samples * route.histogram.bins if route.histogram else 0
-        floors = shape.bags // BAGS_PER_FLOOR.value + 1
-        saved = Saved(
-            floors=torch.empty(floors, dtype=torch.int32, device=device),
-            scalars=torch.empty(SCALARS, dtype=torch.float32, device=device),
-            keys=torch.empty(keys, dtype=self._plan.key_dtype, device=device),
-            counts=torch.empty(counts, dtype=torch.int32, device=device),
-        )
-        return torch.empty(shape.output, dtype=self._options.output_dtype, device=device), saved
+        scalars = torch.empty(scalars_and_floors(shape.bags), dtype=torch.float32, device=device)
+        keys = counts = None
+        if route.gather and (training or not self._pooled):
+            keys = torch.empty(shape.ids, dtype=self._plan.key_dtype, device=device)
+        if route.histogram:
+            bins = shape.samples * route.histogram.bins
+            counts = torch.empty(bins, dtype=torch.int32, device=device)
+        output = torch.empty(shape.output, dtype=self._options.output_dtype, device=device)
+        return output, Saved(scalars, keys, counts)
 
     def forward(
         self,
@@ -99,7 +98,7 @@ class TritonBackend:
         assert gather is not None
         wanted = None if wanted is None else wanted.contiguous()
         sources, factors = find_sources(
-            plan, gather, shape, self._layout(shape), offsets, saved.floors, grad, None, wanted
+            plan, gather, shape, self._layout(shape), offsets, saved.scalars, grad, None, wanted
         )
         tables = self._tables(storage, saved, seed=None)
         return row_products(plan, tables, saved.keys, sources, factors, grad)
@@ -127,7 +126,7 @@ class TritonBackend:
             # Found after the sort, whose scratch is the peak of the step's memory.
             sources = factors = None
             if self._pooled:
-                inputs = self._layout(shape), offsets, saved.floors, grad, per_sample_weights
+                inputs = self._layout(shape), offsets, saved.scalars, grad, per_sample_weights
                 sources, factors = find_sources(plan, route.gather, shape, *inputs)
             for classes in route.gather.passes:
                 reduce_and_update(plan, classes, rule, tables, keys, order, sources, factors, grad)

@@ -3,11 +3,13 @@
 Pooled lookups check ids as they load them. `check_sequence_ids` is the check that stands alone.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from recsys_kernels._backend import Saved
+from recsys_kernels._backend import SCALARS, Saved
 from recsys_kernels._batch import Shape
 from recsys_kernels._options import Rates
 from recsys_kernels._triton.common import Value, check_ids, report
@@ -22,10 +24,15 @@ _ONE_BLOCK = tl.constexpr(16_384)
 ONE_PROGRAM_BAGS = _ONE_BLOCK.value - 1
 # Backward holds on to every 64th repaired offset, and works out the rest from the caller's.
 BAGS_PER_FLOOR = tl.constexpr(64)
+_SCALARS = tl.constexpr(SCALARS)
 _RATES = tl.constexpr(len(Rates._fields))
 _BETA1 = tl.constexpr(Rates._fields.index("beta1"))
 _ID_BLOCK = tl.constexpr(1024)
 _MAX_ID_PROGRAMS = 2048
+
+
+def scalars_and_floors(bags: int) -> int:
+    return SCALARS + bags // BAGS_PER_FLOOR.value + 1
 
 
 def begin_forward(
@@ -39,22 +46,34 @@ def begin_forward(
     saved: Saved,
 ) -> Tensor:
     """Return the repaired offsets, set `faults` to their faults, and fill in `saved.scalars`."""
-    repaired = saved.floors.new_empty(shape.bags + 1)
-    batch = (offsets, repaired, saved.floors, shape.bags, shape.ids)
-    verdicts = None
-    if shape.bags > ONE_PROGRAM_BAGS:
-        blocks = shape.bags // _BLOCK.value + 1
-        verdicts = repaired.new_empty(blocks)
-        launch(_check_blocks, (blocks, 1), (*batch, verdicts), warps=8)
-    keys = saved.keys if saved.keys.numel() else None
+    blocks = shape.bags // _BLOCK.value + 1 if shape.bags > ONE_PROGRAM_BAGS else 0
+    # Each block's verdict follows the offsets.
+    repaired = offsets.new_empty(shape.bags + 1 + blocks, dtype=torch.int32)
+    batch, early = (offsets, repaired, saved.scalars, shape.bags, shape.ids), plan.starts_early
+    if blocks:
+        launch(_check_blocks, (blocks, 1), batch, (early,), warps=8, early=early)
     launch(
         _finish_check,
         (1, 1),
-        (*batch, verdicts, keys, plan.no_key, rates, saved.scalars, step, faults, alarm),
-        (bool(plan.style.momentum2),),
-        warps=32 if verdicts is None else 8,
+        (*batch, saved.keys, plan.no_key, rates, step, faults, alarm),
+        (blocks > 0, bool(plan.style.momentum2), early),
+        warps=8 if blocks else 32,
+        early=early,
     )
     return repaired
+
+
+@triton.jit
+def floors_after(scalars: Value) -> Value:
+    return (scalars + _SCALARS).to(tl.pointer_type(tl.int32))
+
+
+@triton.jit
+def _take_turn(EARLY: tl.constexpr) -> None:
+    """Wait for the kernel before, then let the next one start."""
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit
@@ -83,10 +102,12 @@ def _copy_block(
 
 @triton.jit(do_not_specialize=["offsets", "bags", "ids"])
 def _check_blocks(
-    offsets: Value, repaired: Value, floors: Value, bags: Value, ids: Value, verdicts: Value
+    offsets: Value, repaired: Value, scalars: Value, bags: Value, ids: Value, EARLY: tl.constexpr
 ) -> None:
-    bad = _copy_block(offsets, repaired, floors, tl.program_id(0) * _BLOCK, bags, ids, _BLOCK)
-    tl.store(verdicts + tl.program_id(0), bad)
+    _take_turn(EARLY)
+    first = tl.program_id(0) * _BLOCK
+    bad = _copy_block(offsets, repaired, floors_after(scalars), first, bags, ids, _BLOCK)
+    tl.store(repaired + bags + 1 + tl.program_id(0), bad)
 
 
 @triton.jit
@@ -123,26 +144,28 @@ def _repair(offsets: Value, repaired: Value, floors: Value, bags: Value, ids: Va
 def _finish_check(
     offsets: Value,
     repaired: Value,
-    floors: Value,
+    scalars: Value,
     bags: Value,
     ids: Value,
-    verdicts: Value,
     keys: Value,
     no_key: Value,
     rates: Value,
-    scalars: Value,
     step: Value,
     faults: Value,
     alarm: Value,
+    HAS_VERDICTS: tl.constexpr,
     UNBIAS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    _take_turn(EARLY)
+    floors, verdicts = floors_after(scalars), repaired + bags + 1
     slots = tl.arange(0, _RATES)
     given_rates = tl.load(rates + slots)
     betas = tl.load(rates + _BETA1 + tl.arange(0, 2))
     this_step = tl.load(step) + 1
     unread = tl.minimum(tl.maximum(tl.load(offsets), 0), ids).to(tl.int32)
 
-    if verdicts is None:
+    if not HAS_VERDICTS:
         any_bad = _copy_block(offsets, repaired, floors, 0, bags, ids, _ONE_BLOCK)
     else:
         any_bad = 0

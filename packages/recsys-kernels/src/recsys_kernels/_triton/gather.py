@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
 from recsys_kernels._batch import Shape, VariableLayout
 from recsys_kernels._triton import tiles
@@ -41,7 +42,7 @@ def pool(
     faults: Tensor,
     alarm: Tensor,
     output: Tensor,
-    keys: Tensor,
+    keys: Tensor | None,
 ) -> None:
     elements = tiles.WARP_ELEMENTS
     # The grid suits the widest class. Narrower ones take more bags a program, and leave some idle.
@@ -49,12 +50,12 @@ def pool(
     groups = tiles.forward_groups(shape.samples * gather.features, bags_per_group)
     grid = (tiles.ceil_div(shape.samples, groups * bags_per_group), gather.features)
     inputs = (gather.records, weights, indices, offsets, per_sample_weights)
-    outputs = (output, keys if keys.numel() else None, *(layout or (None, None)), faults, alarm)
+    outputs = (output, keys, *(layout or (None, None)), faults, alarm)
     sizes = (shape.samples, shape.output[-1], groups, plan.no_key)
     tile = (gather.widths, elements, plan.widest > elements)
     depths = (tiles.MAX_GROUPS, tiles.SHORT_BAG_DEPTH, tiles.LONG_BAG_DEPTH)
-    constants = (plan.style, plan.no_key >= 2**31, *tile, *depths)
-    launch(_pool, grid, (*inputs, *outputs, *sizes), constants, warps=1)
+    constants = (plan.style, plan.no_key >= 2**31, *tile, *depths, plan.starts_early)
+    launch(_pool, grid, (*inputs, *outputs, *sizes), constants, warps=1, early=plan.starts_early)
 
 
 @triton.jit(
@@ -87,10 +88,11 @@ def _pool(
     MAX_GROUPS: tl.constexpr,
     SHORT_DEPTH: tl.constexpr,
     LONG_DEPTH: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     key_type: tl.constexpr = tl.int64 if WIDE_KEYS else tl.int32
     record = records + tl.program_id(1) * RECORD
-    first_bag, bags = feature_bags(tl.load(record + FEATURE), samples, first_bags)
+    feature, output_column = tl.load(record + FEATURE), tl.load(record + COLUMN)
     dim = feature_dim(record, STYLE)
     table = (
         weights + aligned(tl.load(record + FIRST_ELEMENT), STYLE),
@@ -98,8 +100,11 @@ def _pool(
         tl.load(record + FIRST_KEY).to(key_type),
         no_key,
     )
+    if EARLY:
+        gdc_wait()  # Up to here only the plan was read.
+    first_bag, bags = feature_bags(feature, samples, first_bags)
     batch = (indices, offsets + first_bag, scales, keys, faults, alarm)
-    target = (output, bag_outputs, first_bag, output_width, tl.load(record + COLUMN))
+    target = (output, bag_outputs, first_bag, output_width, output_column)
 
     for c in tl.static_range(len(WIDTHS)):
         first = tl.program_id(0) * groups * (ELEMENTS // WIDTHS[c])

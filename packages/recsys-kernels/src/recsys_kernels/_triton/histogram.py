@@ -58,8 +58,8 @@ def count_and_pool(
     saved: Saved,
 ) -> None:
     samples, bags = shape.samples, tiles.COUNTED_BAGS_PER_PROGRAM
-    keys = saved.keys if saved.keys.numel() else None
     counted = (histogram.records, indices, offsets, saved.counts)
+    keys = saved.keys
     launch(
         _count,
         (tiles.ceil_div(samples, bags), histogram.features),

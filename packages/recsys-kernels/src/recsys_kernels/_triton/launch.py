@@ -23,20 +23,22 @@ def launch(
     constants: tuple[Any, ...] = (),
     warps: int = 4,
     stages: int = 3,
+    early: bool = False,
 ) -> None:
     """The first argument is a tensor on the current device. `constants` are the kernel's last
-    parameters, those that are `tl.constexpr`."""
+    parameters, those that are `tl.constexpr`. An `early` kernel must call `gdc_wait`."""
     identity, device = id(kernel), arguments[0].get_device()
     if (lower := _lowerings.get(identity)) is None:
         lower = _lowerings[identity] = write_lowering(arguments)
     values, traits = lower(arguments)
-    key = (identity, device, warps, stages, constants, traits)
+    key = (identity, device, warps, stages, early, constants, traits)
     hook = knobs.runtime.launch_enter_hook  # Triton's profiler must see every launch.
     if (variant := _variants.get(key)) and not getattr(hook, "calls", hook):
         run, handles = variant
         run(*grid, 1, driver.active.get_current_stream(device), *handles, *values, *constants)
         return
-    compiled = kernel[grid](*arguments, *constants, num_warps=warps, num_stages=stages)
+    options = {"num_warps": warps, "num_stages": stages} | ({"launch_pdl": True} if early else {})
+    compiled = kernel[grid](*arguments, *constants, **options)
     if compiled is not None:  # The interpreter compiles nothing.
         no_hooks = (None, None, None)
         _variants[key] = compiled.run, (compiled.function, compiled.packed_metadata, *no_hooks)

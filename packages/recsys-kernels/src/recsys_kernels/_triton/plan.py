@@ -78,6 +78,7 @@ class Plan:
     page_shift: int
     widest: int
     routes: tuple[Route, ...]  # By histogram tier.
+    starts_early: bool
 
 
 def make_plan(geometry: Geometry, options: Options, device: torch.device) -> Plan:
@@ -103,7 +104,15 @@ def make_plan(geometry: Geometry, options: Options, device: torch.device) -> Pla
         page_shift=page_shift,
         widest=max(geometry.dims),
         routes=tuple(map(planner.route, row_limits)),
+        starts_early=can_start_early(device),
     )
+
+
+def can_start_early(device: torch.device) -> bool:
+    """From Hopper on, a kernel may start while the one before it runs, and wait for it inside.
+    That hides the gaps between launches, which are a fifth of a small batch's forward."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def _assign_keys(geometry: Geometry) -> tuple[list[int], int, list[list[int]], int]:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from recsys_kernels._batch import Shape, VariableLayout
-from recsys_kernels._triton.bounds import BAGS_PER_FLOOR, repair_block
+from recsys_kernels._triton.bounds import BAGS_PER_FLOOR, floors_after, repair_block
 from recsys_kernels._triton.common import Value, feature_bags
 from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.plan import COLUMN, FEATURE, RECORD, GatherPlan, Plan
@@ -21,7 +21,7 @@ def find_sources(
     shape: Shape,
     layout: VariableLayout | None,
     offsets: Tensor,
-    floors: Tensor,
+    scalars: Tensor,
     grad: Tensor,
     per_sample_weights: Tensor | None,
     wanted: Tensor | None = None,
@@ -30,12 +30,12 @@ def find_sources(
     `wanted` get the factor 0. Entries of ids outside the plan's bags are not written."""
     stride = grad.stride(0)
     reach = stride * (grad.shape[0] - 1) + grad.shape[-1]
-    sources = floors.new_empty(shape.ids, dtype=torch.int32 if reach < 2**31 else torch.int64)
+    sources = scalars.new_empty(shape.ids, dtype=torch.int32 if reach < 2**31 else torch.int64)
     factors = None
     if plan.style.mean or wanted is not None:
-        factors = floors.new_empty(shape.ids, dtype=torch.float32)
+        factors = scalars.new_empty(shape.ids, dtype=torch.float32)
     scales = None if factors is None else per_sample_weights
-    batch = (offsets, floors, *(layout or (None, None)), shape.samples, shape.bags, shape.ids)
+    batch = (offsets, scalars, *(layout or (None, None)), shape.samples, shape.bags, shape.ids)
     # Blocks start at a floor, so a feature's bags may reach into one more.
     blocks = ceil_div(shape.samples - 1, BAGS_PER_FLOOR.value) + 1
     arguments = (gather.records, *batch, sources, factors, scales, wanted, stride)
@@ -49,7 +49,7 @@ def find_sources(
 def _find_sources(
     records: Value,
     offsets: Value,
-    floors: Value,
+    scalars: Value,
     first_bags: Value,
     bag_outputs: Value,
     samples: Value,
@@ -69,7 +69,8 @@ def _find_sources(
     if block * BAGS_PER_FLOOR >= first_bag + bags:
         return
     bag = block * BAGS_PER_FLOOR + tl.arange(0, BAGS_PER_FLOOR)
-    start = repair_block(tl.load(offsets + bag, bag < all_bags, ids), tl.load(floors + block), ids)
+    floor = tl.load(floors_after(scalars) + block)
+    start = repair_block(tl.load(offsets + bag, bag < all_bags, ids), floor, ids)
     end = tl.minimum(tl.load(offsets + bag + 1, bag + 1 < all_bags, ids), ids)
     sample = bag - first_bag
     live = (sample >= 0) & (sample < bags)
