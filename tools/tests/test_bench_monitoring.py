@@ -24,6 +24,13 @@ def test_the_timed_steps_do_report():
     assert len(report["call_nanoseconds"]) == 5
 
 
+def test_a_whole_dlrm_reports_each_of_its_tables():
+    result = CliRunner().invoke(bench.app, [*SMALL, "--dlrm", "--json"])
+    assert result.exit_code == 0, result.output
+    (row,) = json.loads(result.stdout)["statistics"]
+    assert (row["step"], row["events"]) == ("dlrm", 3 * (2 + 26 * 3) + 26 * 2)
+
+
 def test_the_text_names_both_costs():
     result = CliRunner().invoke(bench.app, SMALL)
     assert "after its one emission" in result.stdout

@@ -5,11 +5,13 @@ import json
 import os
 import platform
 from enum import Enum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from recsys_tools.bench.monitoring.loggers import measure_calls
+from recsys_tools.bench.pipeline.results import BAGS
+from recsys_tools.ranks import run_ranks
 
 _MAX_IDS = 2**28
 
@@ -29,16 +31,19 @@ def command(
         typer.Option(min=1, show_default="512, and 8192 on a GPU", help="May be repeated."),
     ] = None,
     bag: Annotated[int, typer.Option(min=1, help="Ids in each bag.")] = 10,
+    dlrm: Annotated[
+        bool, typer.Option("--dlrm", help="Time a whole DLRM step, not a lookup alone.")
+    ] = False,
     interval: Annotated[int, typer.Option(min=1, max=10_000, help="Steps per report.")] = 100,
     repeats: Annotated[int, typer.Option(min=2, max=1000, help="Timed rounds.")] = 15,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
 ) -> None:
     """The cost of a suppressed log call, and of embedding statistics in a training step."""
-    if tables * max(batch_size or [8192]) * bag > _MAX_IDS:
+    if max(batch_size or [8192]) * (sum(BAGS) if dlrm else tables * bag) > _MAX_IDS:
         raise typer.BadParameter(f"a batch may have at most {_MAX_IDS:,} ids")
     import torch
 
-    from recsys_tools.bench.monitoring.overhead import DIM, ROWS, measure_overhead
+    from recsys_tools.bench.monitoring.steps import DIM, DLRM_ROWS, ROWS
 
     if device is Device.cuda and not torch.cuda.is_available():
         raise typer.BadParameter("torch sees no CUDA device", param_hint="--device")
@@ -46,10 +51,16 @@ def command(
     hardware = torch.cuda.get_device_name() if on_gpu else f"{len(os.sched_getaffinity(0))} cores"
     machine = f"{hardware}, Python {platform.python_version()}, torch {torch.__version__}"
     calls = measure_calls()
-    overheads = [
-        measure_overhead("cuda" if on_gpu else "cpu", tables, size, bag, interval, repeats)
-        for size in batch_size or ([512, 8192] if on_gpu else [512])
-    ]
+    kind, sizes = "cuda" if on_gpu else "cpu", batch_size or ([512, 8192] if on_gpu else [512])
+    arguments = (kind, sizes, None if dlrm else (tables, bag), interval, repeats)
+    if dlrm:
+        overheads = run_ranks(_measure, 1, *arguments, device=kind, timeout=None)[0]
+        step = f"a whole DLRM's, with at most {DLRM_ROWS[kind]:,} rows a table"
+    else:
+        overheads = _measure(*arguments)
+        step = (
+            f"a lookup and its update alone: {tables} tables of {ROWS:,} × {DIM}, {bag} ids a bag"
+        )
     if as_json:
         report = {"machine": machine, "call_nanoseconds": calls, "statistics": overheads}
         typer.echo(json.dumps(report, default=dataclasses.asdict, indent=2))
@@ -59,8 +70,7 @@ def command(
     for case, nanoseconds in calls.items():
         typer.echo(f"  {case:<46}{nanoseconds:>7,.0f} ns")
     typer.echo(
-        f"\nStatistics every {interval} steps, to a JSON Lines file. A step is a lookup and its"
-        f" update alone:\n{tables} tables of {ROWS:,} × {DIM}, {bag} ids a bag.\n"
+        f"\nStatistics every {interval} steps, to a JSON Lines file.\nA step is {step}.\n"
         f"  {'batch':>7}{'step ms':>9}{'report ms':>11}{'its share':>11}   overhead (quartiles)"
     )
     for row in overheads:
@@ -70,3 +80,18 @@ def command(
             f"  {row.batch_size:>7,}{row.step_ms:>9.3f}{row.report_ms:>11.3f}{share:>11.2%}"
             f"   {median:+.2%} ({low:+.2%} to {high:+.2%})"
         )
+
+
+def _measure(
+    device: str, sizes: list[int], lookup: tuple[int, int] | None, interval: int, repeats: int
+) -> list[Any]:
+    """`lookup` is the number of tables and the bag length, or None for the DLRM."""
+    from recsys_tools.bench.monitoring.overhead import measure_overhead
+    from recsys_tools.bench.monitoring.steps import lookup_alone, whole_dlrm
+
+    overheads = []
+    for size in sizes:
+        kind = "lookup" if lookup else "dlrm"
+        make = lookup_alone(device, size, *lookup) if lookup else whole_dlrm(device, size)
+        overheads.append(measure_overhead(kind, make, device, size, interval, repeats))
+    return overheads

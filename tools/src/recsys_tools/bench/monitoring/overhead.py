@@ -8,16 +8,16 @@ from statistics import median, quantiles
 
 import torch
 
-from recsys_kernels import TableBatchedEmbeddingBags
 from recsys_monitoring import JsonLinesSink, StatsReporterConfig
+from recsys_tools.bench.monitoring.steps import MakeStep, Step
 
-ROWS, DIM = 100_000, 64
 # One report in a hundred steps is near the timer's noise, so frequent reports are timed as well.
 _SHORT_INTERVAL, _SHORT_RUN = 4, 20
 
 
 @dataclass(frozen=True)
 class Overhead:
+    step: str
     batch_size: int
     step_ms: float
     report_ms: float  # what one report adds, its sink's work included
@@ -26,39 +26,25 @@ class Overhead:
 
 
 def measure_overhead(
-    device: str, tables: int, batch_size: int, bag: int, interval: int, repeats: int
+    kind: str, make: MakeStep, device: str, batch_size: int, interval: int, repeats: int
 ) -> Overhead:
-    generator = torch.Generator().manual_seed(0)
-    indices = torch.randint(ROWS, (tables * batch_size * bag,), generator=generator).to(device)
-    offsets = torch.arange(0, len(indices) + 1, bag, device=device)
-    gradient = torch.randn(batch_size, tables * DIM, generator=generator).to(device)
-
-    def make(config: StatsReporterConfig | None) -> TableBatchedEmbeddingBags:
-        return TableBatchedEmbeddingBags(
-            [(ROWS, DIM)] * tables,
-            optimizer="exact_row_wise_adagrad",
-            device=device,
-            stats_reporter_config=config,
-        )
-
-    def run(module: TableBatchedEmbeddingBags, steps: int) -> float:
+    def run(step: Step, steps: int) -> float:
         start = time.perf_counter()
         for _ in range(steps):
-            module(indices, offsets).backward(gradient)
+            step()
         if device == "cuda":
             torch.cuda.synchronize()
         return 1000 * (time.perf_counter() - start)
 
     def run_pairs(config: StatsReporterConfig, steps: int) -> list[tuple[float, float]]:
-        module = make(config)
-        module.weights = silent.weights  # the same memory, so that only the reports differ
+        reporting = make(config)
         # After the warm-up, reports fall mid-interval, and are delivered within the timed run.
-        run(module, config.interval + config.interval // 2)
+        run(reporting, config.interval + config.interval // 2)
         pairs = []
         for repeat in range(repeats):
-            order = (silent, module) if repeat % 2 else (module, silent)
+            order = (silent, reporting) if repeat % 2 else (reporting, silent)
             times = {side: run(side, steps) for side in order}
-            pairs.append((times[silent], times[module]))
+            pairs.append((times[silent], times[reporting]))
         config.flush()
         return pairs
 
@@ -72,6 +58,7 @@ def measure_overhead(
         pairs = run_pairs(StatsReporterConfig(interval, [JsonLinesSink(file)]), interval)
         events = file.read_bytes().count(b"\n")
     return Overhead(
+        kind,
         batch_size,
         step_ms=median(without for without, _ in pairs) / interval,
         report_ms=median(with_ - without for without, with_ in short)

@@ -24,7 +24,7 @@ _BATCHES = 8
 
 
 def build(
-    settings: Settings, device: torch.device
+    settings: Settings, device: torch.device, **fused_params: object
 ) -> tuple[DistributedModelParallel, CombinedOptimizer]:
     """The same weights at every call: table-wise shards, and Adagrad, row-wise for the tables."""
     torch.manual_seed(dist.get_rank())
@@ -39,6 +39,7 @@ def build(
             "optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
             "learning_rate": _LEARNING_RATE,
             "eps": _EPS,
+            **fused_params,
         }
     )
     places = {

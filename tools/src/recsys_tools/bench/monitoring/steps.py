@@ -1,0 +1,56 @@
+"""The training steps that statistics are timed in."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+
+from recsys_kernels import TableBatchedEmbeddingBags, accelerate
+from recsys_monitoring import StatsReporterConfig
+
+ROWS, DIM = 100_000, 64
+DLRM_ROWS = {"cuda": 1_000_000, "cpu": 1_000}
+
+Step = Callable[[], object]
+MakeStep = Callable[[StatsReporterConfig | None], Step]
+
+
+def lookup_alone(device: str, batch_size: int, tables: int, bag: int) -> MakeStep:
+    """The shortest step that a report could be a share of."""
+    generator = torch.Generator().manual_seed(0)
+    indices = torch.randint(ROWS, (tables * batch_size * bag,), generator=generator).to(device)
+    offsets = torch.arange(0, len(indices) + 1, bag, device=device)
+    gradient = torch.randn(batch_size, tables * DIM, generator=generator).to(device)
+    weights = torch.zeros(tables * ROWS * DIM, device=device)
+
+    def make(config: StatsReporterConfig | None) -> Step:
+        module = TableBatchedEmbeddingBags(
+            [(ROWS, DIM)] * tables,
+            optimizer="exact_row_wise_adagrad",
+            device=device,
+            stats_reporter_config=config,
+        )
+        module.weights = weights  # the same memory, so that only the reports differ
+        return lambda: module(indices, offsets).backward(gradient)
+
+    return make
+
+
+def whole_dlrm(device: str, batch_size: int) -> MakeStep:
+    """The model of `recsys bench pipeline`, without CUDA graphs. It needs a process group."""
+    from recsys_pipeline import TrainPipeline
+    from recsys_tools.bench.pipeline import workload
+    from recsys_tools.bench.pipeline.results import Settings
+
+    place = torch.device(device, torch.cuda.current_device() if device == "cuda" else None)
+    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
+    settings = Settings(device, 1, (batch_size,), DLRM_ROWS[device], False, 1, 1, None)
+    batches = workload.make_batches(settings, batch_size, place)
+
+    def make(config: StatsReporterConfig | None) -> Step:
+        model, optimizer = workload.build(settings, place, stats_reporter_config=config)
+        accelerate(model)
+        pipeline, iterator = TrainPipeline(model, optimizer, place), itertools.cycle(batches)
+        return lambda: pipeline.progress(iterator)
+
+    return make
