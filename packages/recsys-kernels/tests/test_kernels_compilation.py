@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
 import torch
 from triton._C.libtriton import native_specialize_impl
 from triton.backends.compiler import BaseBackend
@@ -15,20 +16,24 @@ from triton.backends.compiler import BaseBackend
 from recsys_kernels._triton.launch import write_lowering
 
 
-def test_arguments_that_share_a_launch_share_tritons_variant():
+@pytest.mark.parametrize("specialised", [True, False])
+def test_arguments_that_share_a_launch_share_tritons_variant(specialised):
     floats, halves = torch.zeros(64), torch.zeros(64, dtype=torch.float16)
     tensors = [None, floats, floats[1:], floats[4:], torch.zeros(0), halves, halves[4:], halves[8:]]
     numbers = [0, 1, 2, 15, 16, 17, 2**31 - 16, 2**31 - 1, 2**31, 2**31 + 1, 2**40]
-    lower, variants = write_lowering((floats, (None, 0))), {}
-    for tensor, number in itertools.product(tensors, numbers):
-        values, traits = lower((floats, (tensor, number)))
-        assert values == (
-            floats.data_ptr(),
-            (tensor if tensor is None else tensor.data_ptr(), number),
-        )
-        variant = native_specialize_impl(BaseBackend, (tensor, number), False, True, True)
-        assert variants.setdefault(traits, variant) == variant
-    assert len(variants) == 5 * 5
+    lower, variants = write_lowering((floats, 0, (None, 0)), [specialised] * 3), {}
+    for tensor, number, inner in itertools.product(tensors, numbers, [(None, 1), (floats, 16)]):
+        values, traits = lower((tensor, number, inner))
+        assert values[:2] == (0 if tensor is None else tensor.data_ptr(), number)
+        assert values[2] == (0 if inner[0] is None else floats.data_ptr(), inner[1])
+        if traits is not None:
+            variant = [
+                native_specialize_impl(BaseBackend, argument, False, specialised, True)
+                for argument in (tensor, number, inner)
+            ]
+            assert variants.setdefault(traits, variant) == variant
+    # None and two dtypes; if it matters, 1, a multiple of 16 or neither; and the two tuples.
+    assert len(variants) == 3 * (3 if specialised else 1) * 2
 
 
 def test_batch_sizes_share_a_few_variants_that_fit_in_registers(tmp_path):

@@ -17,6 +17,7 @@ from recsys_kernels._triton import TritonBackend, alarm
 
 _logger = logging.getLogger("recsys_kernels")
 _BAD_INPUT = "an id is outside its table, or the offsets do not describe the ids"
+_NO_CONTEXT = nullcontext()
 _has_warned = False
 
 
@@ -31,6 +32,8 @@ class Engine:
         self.options = options
         self.pooled = options.pooling != "none"
         self._device = torch.device("meta")
+        self._gpu: int | None = None
+        self._written_rates: Sequence[float] = ()
         self._backend: Backend
         self.turn = torch.zeros(1, device=self._device)  # Orders a compiled graph's lookups.
 
@@ -46,8 +49,9 @@ class Engine:
             self._rates = torch.zeros(len(Rates._fields), dtype=torch.float32, device=device)
             self._unreported_faults = torch.zeros(1, dtype=torch.int64, device=device)
             self.turn = torch.zeros(1, dtype=torch.float32, device=device)
-        self._written_rates: Sequence[float] = [0.0] * len(Rates._fields)
+        self._written_rates = [0.0] * len(Rates._fields)
         self._device = device
+        self._gpu = device.index if device.type == "cuda" else None
 
     def _make_backend(self, device: torch.device) -> Backend:
         if device.type == "cpu":
@@ -56,7 +60,7 @@ class Engine:
 
     def set_rates(self, rates: Rates) -> None:
         """Kernels read the rates from device memory, so a replayed graph sees the current ones."""
-        if self._device.type == "meta" or rates == self._written_rates:
+        if rates == self._written_rates or self._device.type == "meta":
             return
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
@@ -145,9 +149,9 @@ class Engine:
 
     def _on_device(self) -> AbstractContextManager[Any]:
         # Triton launches on the current device, wherever its arguments are.
-        if self._device.type == "cuda" and self._device.index != torch.cuda.current_device():
-            return torch.cuda.device(self._device)
-        return nullcontext()
+        if self._gpu is None or self._gpu == torch.cuda.current_device():
+            return _NO_CONTEXT
+        return torch.cuda.device(self._gpu)
 
 
 def _warn() -> None:

@@ -20,6 +20,7 @@ from recsys_kernels._options import Rates
 from recsys_kernels._stats import StepProbe, StepReporter
 
 _serial_numbers = itertools.count()
+_UNTIMED = nullcontext()
 
 
 class LookupModule(nn.Module):
@@ -129,7 +130,7 @@ class LookupModule(nn.Module):
             output = _compile.lookup(self._handle, turn, placeholder, *tensors, sizes, training)
         else:
             shape = self._engine.shape_of(indices.numel(), offsets.numel(), sizes)
-            if device.type == "meta":
+            if indices.is_meta:
                 return torch.empty(
                     shape.output, dtype=self._engine.options.output_dtype, device=device
                 )
@@ -155,7 +156,7 @@ class LookupModule(nn.Module):
         if reporter and not (indices.is_cuda and torch.cuda.is_current_stream_capturing()):
             probe = reporter.begin(indices, offsets, shape.bags_per_feature(self._feature_count))
         state = self._storage(), self._rates(), self.bounds_check_warning
-        with probe.forward() if probe else nullcontext():
+        with probe.forward() if probe else _UNTIMED:
             output, saved = self._engine.forward(
                 *state, shape, indices, offsets, per_sample_weights, training
             )
@@ -195,7 +196,7 @@ class _Lookup(torch.autograd.Function):
         module, shape, probe = ctx.call
         offsets, weights, wanted, *saved = ctx.saved_tensors
         needed = ctx.needs_input_grad[1]
-        with probe.backward() if probe else nullcontext():
+        with probe.backward() if probe else _UNTIMED:
             weight_gradient = module._engine.backward(
                 module._storage(), shape, offsets, Saved(*saved), grad, weights, wanted, needed
             )

@@ -1,16 +1,17 @@
 """Launches a kernel with little work on the host.
 
 Triton's own dispatch works out a kernel's variant afresh at every call, which takes longer than
-the whole backward of a small batch. Here only a variant's first call goes through it.
+the whole backward of a small batch. Here only a variant's first call goes through it, and calls
+with unusual arguments: a misaligned tensor, or a number that needs 64 bits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from triton import knobs
 from triton.runtime import driver
 
-Lowering = Callable[[tuple[Any, ...]], tuple[tuple[Any, ...], tuple[Any, ...]]]
+Lowering = Callable[[tuple[Any, ...]], tuple[tuple[Any, ...], tuple[Any, ...] | None]]
 
 _lowerings: dict[int, Lowering] = {}
 _variants: dict[tuple[Any, ...], tuple[Any, ...]] = {}
@@ -28,43 +29,58 @@ def launch(
     """The first argument is a tensor on the current device. `constants` are the kernel's last
     parameters, those that are `tl.constexpr`. An `early` kernel must call `gdc_wait`."""
     identity, device = id(kernel), arguments[0].get_device()
-    if (lower := _lowerings.get(identity)) is None:
-        lower = _lowerings[identity] = write_lowering(arguments)
-    values, traits = lower(arguments)
-    key = (identity, device, warps, stages, early, constants, traits)
-    hook = knobs.runtime.launch_enter_hook  # Triton's profiler must see every launch.
-    if (variant := _variants.get(key)) and not getattr(hook, "calls", hook):
-        run, handles = variant
-        run(*grid, 1, driver.active.get_current_stream(device), *handles, *values, *constants)
-        return
+    if lower := _lowerings.get(identity):
+        values, traits = lower(arguments)
+        variant = _variants.get((identity, device, warps, stages, early, constants, traits))
+        hook = knobs.runtime.launch_enter_hook  # Triton's profiler must see every launch.
+        if variant and not getattr(hook, "calls", hook):
+            run, stream_of, handles = variant
+            run(*grid, 1, stream_of(device), *handles, *values, *constants)
+            return
+
     options = {"num_warps": warps, "num_stages": stages} | ({"launch_pdl": True} if early else {})
     compiled = kernel[grid](*arguments, *constants, **options)
-    if compiled is not None:  # The interpreter compiles nothing.
-        no_hooks = (None, None, None)
-        _variants[key] = compiled.run, (compiled.function, compiled.packed_metadata, *no_hooks)
+    if compiled is None:  # The interpreter compiles nothing.
+        return
+    if not lower:
+        specialised = [not parameter.do_not_specialize for parameter in kernel.params]
+        lower = _lowerings[identity] = write_lowering(arguments, specialised)
+    if (traits := lower(arguments)[1]) is not None:
+        handles = (compiled.function, compiled.packed_metadata, None, None, None)
+        variant = compiled.run, driver.active.get_current_stream, handles
+        _variants[identity, device, warps, stages, early, constants, traits] = variant
 
 
-def write_lowering(example: tuple[Any, ...]) -> Lowering:
-    """A function that gives a kernel's arguments with tensors as addresses, and all that Triton may
-    specialise the kernel on. Each argument is always an int, a tuple, or a tensor or None.
+def write_lowering(example: tuple[Any, ...], specialised: Sequence[bool]) -> Lowering:
+    """A function that gives a kernel's arguments with tensors as addresses, and the traits that
+    choose their variant, or None for unusual arguments. Each argument is always an int, a tuple,
+    or a tensor or None.
 
-    It is written out for the one kernel, because a loop over the arguments takes twice as long.
+    It is written out for the one kernel, because a loop over the arguments takes thrice as long.
     """
-    traits: list[str] = []
+    traits, addresses, numbers = [], ["0"], ["0"]
 
-    def spell(argument: Any, name: str) -> tuple[str, str]:
+    def spell(argument: Any, name: str, is_specialised: bool) -> tuple[str, str]:
         """The pattern that unpacks an argument, and the expression for its value."""
         if isinstance(argument, tuple):
-            parts = [spell(part, f"{name}_{place}") for place, part in enumerate(argument)]
-            pattern, value = (f"({', '.join(texts)},)" for texts in zip(*parts, strict=True))
-            return pattern, value
+            return join([spell(part, f"{name}_{at}", True) for at, part in enumerate(argument)])
         if isinstance(argument, int):
-            traits.append(f"{name} == 1, {name} & 15 == 0, {name} >= 2**31")
+            numbers.append(name)
+            if is_specialised:
+                traits.append(f"{name} == 1, {name} & 15 == 0")
             return name, name
-        traits.append(f"None if {name} is None else {name}.dtype, {name}p and {name}p & 15 != 0")
-        return name, f"({name}p := None if {name} is None else {name}.data_ptr())"
+        traits.append(f"None if {name} is None else {name}.dtype")
+        if is_specialised:
+            addresses.append(f"{name}p")
+        return name, f"({name}p := 0 if {name} is None else {name}.data_ptr())"
 
-    pattern, values = spell(example, "a")
+    def join(parts: list[tuple[str, str]]) -> tuple[str, str]:
+        pattern, values = (f"({', '.join(texts)},)" for texts in zip(*parts, strict=True))
+        return pattern, values
+
+    pattern, values = join([spell(a, f"a{at}", specialised[at]) for at, a in enumerate(example)])
+    unusual = f"({' | '.join(addresses)}) & 15 or ({' | '.join(numbers)}) >> 31"
+    result = f"{values}, None if {unusual} else ({', '.join(traits)},)"
     scope: dict[str, Lowering] = {}
-    exec(f"def lower(a):\n {pattern} = a\n return {values}, ({', '.join(traits)})", scope)
+    exec(f"def lower(arguments):\n {pattern} = arguments\n return {result}", scope)
     return scope["lower"]
