@@ -1,5 +1,6 @@
 import functools
 import itertools
+from unittest import mock
 
 import pytest
 import sharding_kit as kit
@@ -139,17 +140,14 @@ def random_histories(kind):
     model = kit.build_bags(kind, sizes)
     shared = torch.Generator().manual_seed(0)
     mine = torch.Generator().manual_seed(dist.get_rank())
-    limit = _touched_rows._LOG_IDS
-    try:
-        for count, _touched_rows._LOG_IDS in itertools.product((1, 40, 1100), (limit, 100)):
+    for count, limit in itertools.product((1, 40, 1100), (_touched_rows._LOG_IDS, 100)):
+        with mock.patch.multiple(_touched_rows, _LOG_IDS=limit, _LOG_IDS_ON_CPU=limit):
             for step in range(int(torch.randint(1, 4, (), generator=shared))):
                 ids = [torch.randint(-5, rows + 5, (count,), generator=mine) for rows in sizes]
                 ids = torch.stack(ids)
                 ids[ids == -1] = -2  # FBGEMM's CPU kernels do not take -1
                 train_on(model, ids, (torch.int32, torch.int64)[step % 2])
             assert kit.assert_sync_gives_dense_average(model).dense_tables <= 2
-    finally:
-        _touched_rows._LOG_IDS = limit
 
 
 def test_random_histories_give_the_dense_average(ranks):

@@ -14,6 +14,7 @@ from recsys_sharding._adapter import Kernel
 # A step only copies its ids to a log. Turning ids into rows takes a dozen launches however few
 # there are, so that waits for the sync, or for the log to reach one of these sizes.
 _LOG_IDS = 2**20
+_LOG_IDS_ON_CPU = 2**17  # Here the cost is in the ids, and a long log would slow the sync.
 _LOG_LOOKUPS = 1024
 # Sorting an id costs about as much as scanning this many bytes of the mask.
 _SORT_COST = 64
@@ -173,7 +174,8 @@ class TouchedRows:
             return
         self._logged_ids += ids.numel()
         self._logged_lookups += 1
-        full = self._logged_ids >= _LOG_IDS or self._logged_lookups >= _LOG_LOOKUPS
+        most_ids = _LOG_IDS_ON_CPU if ids.is_cpu else _LOG_IDS
+        full = self._logged_ids >= most_ids or self._logged_lookups >= _LOG_LOOKUPS
         # Ids that stay in the log are copied, since the caller may reuse its buffer.
         watch.log.append(_Lookup(ids if full else ids.clone(), starts))
         if full:
