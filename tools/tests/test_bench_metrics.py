@@ -5,7 +5,7 @@ import torch
 from typer.testing import CliRunner
 
 from recsys_tools import bench
-from recsys_tools.bench.metrics import command, measure
+from recsys_tools.bench.metrics import measure
 
 SMALL = ["metrics", "--batch-size", "8", "--window-batches", "2", "--repeats", "1"]
 
@@ -20,10 +20,7 @@ def test_compute_is_counted_beside_stock():
     assert rows[0]["stock"]["nbytes"] == 352 * 16 * 2
 
 
-def test_update_is_printed_as_a_table(monkeypatch):
-    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 1)
-    monkeypatch.setattr(command, "run_ranks", lambda call, _, settings, **__: [call(settings)])
+def test_update_is_printed_as_a_table():
     result = CliRunner().invoke(bench.app, [*SMALL, "--only", "update"])
     assert result.exit_code == 0, result.output
     assert result.stdout.count("packed") == result.stdout.count("×") == len(measure.UPDATE_SETS)

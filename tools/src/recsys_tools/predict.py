@@ -38,7 +38,7 @@ def command(
     """Write each row's probability of a positive label: one a line, in the rows' order."""
     from recsys_tools.data.reader import list_files, read_files
     from recsys_tools.data.spool import write_spool
-    from recsys_tools.train.launch import start_torch
+    from recsys_tools.stack import start_torch
     from recsys_tools.train.run_folder import RunFolder
 
     with one_line_errors():

@@ -51,7 +51,8 @@ def _lookup(
     module = modules[handle]
     shape = module._engine.shape_of(indices.numel(), offsets.numel(), sizes)
     output, saved, _ = module._look_up(shape, indices, offsets, per_sample_weights, training)
-    return output, *_as_tensors(saved)
+    scalars, keys, counts, repaired = _as_tensors(saved)
+    return output, scalars, keys, counts, repaired
 
 
 @_lookup.register_fake

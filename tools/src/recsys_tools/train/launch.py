@@ -2,19 +2,17 @@
 
 import contextlib
 import functools
-import logging
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from recsys_tools.doctor import require_working_stack
 from recsys_tools.errors import UserError, say
 from recsys_tools.ranks import RankFailure, choose_gpu, run_ranks
+from recsys_tools.stack import start_torch
 from recsys_tools.train.job import Job, prepare_job
 from recsys_tools.train.settings import Execution
 
@@ -45,28 +43,6 @@ def launch(
                 raise UserError(failure.user_error) from None
             raise
         return results[0]
-
-
-def start_torch(device: str) -> str:
-    """Import the stack, or exit with the doctor's advice. Returns "cpu" or "cuda"."""
-    require_working_stack(device)
-    import torch
-
-    _hide_third_party_notices()
-    return "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
-
-
-def _hide_third_party_notices() -> None:
-    """Deprecations and advice that a user of this command cannot act on. Errors still show."""
-    libraries = ("torch", "torchrec", "torchmetrics", "fbgemm_gpu", "triton")
-    warnings.filterwarnings("ignore", module=rf"({'|'.join(libraries)})(\.|$)")
-    for category in (DeprecationWarning, FutureWarning):
-        warnings.filterwarnings("ignore", category=category)
-    # FBGEMM logs through the root logger, so the level is raised there and lowered for ours.
-    for name in ("", *libraries):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    for name in ("kernels", "metrics", "monitoring", "pipeline", "sharding"):
-        logging.getLogger(f"recsys_{name}").setLevel(logging.WARNING)
 
 
 def _train(job: Job, execution: Execution) -> Result:

@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.table import Table
 
 from recsys_tools.bench.collectives import launch
-from recsys_tools.bench.collectives.launch import MAX_LOCAL_RANKS, Device
+from recsys_tools.bench.collectives.launch import MAX_LOCAL_RANKS
+from recsys_tools.bench.device import Device
 from recsys_tools.doctor import require_working_stack
 from recsys_tools.errors import UserError, one_line_errors, quoted
 

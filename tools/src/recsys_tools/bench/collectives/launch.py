@@ -1,29 +1,23 @@
 """Run a benchmark on local ranks, or as one of torchrun's, and name what carried its bytes."""
 
 import contextlib
-import logging
 import os
 import re
 import socket
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator
-from enum import Enum
 from pathlib import Path
 from typing import Any, TypeVar
 
+from recsys_tools.bench.device import Device
 from recsys_tools.doctor import require_working_stack
 from recsys_tools.errors import UserError
 from recsys_tools.ranks import RankFailure, choose_gpu, run_ranks
+from recsys_tools.stack import start_torch
 
 Result = TypeVar("Result")
 
 MAX_LOCAL_RANKS = 64
-
-
-class Device(str, Enum):
-    cpu = "cpu"
-    cuda = "cuda"
 
 
 def world_size(ranks: int | None, group_size: int) -> int:
@@ -96,10 +90,7 @@ def _join_torchrun(
 def _run(
     measure: Callable[[Any], Result], settings: Any, device: Device, log: Path | None
 ) -> tuple[Result, str]:
-    # TorchRec's deprecations are nothing that a user of this command can act on.
-    warnings.simplefilter("ignore")
-    for name in ("", "torch", "torchrec"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    start_torch(device.value)
     return measure(settings), _describe_machine(device, log)
 
 

@@ -11,7 +11,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from recsys_tools.bench.device import Device
+from recsys_tools.doctor import require_working_stack
 from recsys_tools.ranks import RankFailure, run_ranks
+from recsys_tools.stack import start_torch
 
 if TYPE_CHECKING:
     from recsys_tools.bench.metrics.measure import Comparison
@@ -20,14 +23,17 @@ _MAX_RANKS = 64
 _MAX_WINDOW_ROWS = 2**26
 
 
-class Device(str, Enum):
-    cpu = "cpu"
-    cuda = "cuda"
-
-
 class Part(str, Enum):
     compute = "compute"
     update = "update"
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    device: str
+    batch_size: int
+    window_batches: int
+    repeats: int
 
 
 def command(
@@ -49,20 +55,19 @@ def command(
         raise typer.BadParameter(
             f"--batch-size times --window-batches must be at most {_MAX_WINDOW_ROWS:,}"
         )
+    require_working_stack(device.value)
     import torch
     import torchrec
 
-    from recsys_tools.bench.metrics.measure import Settings, measure_compute, measure_update
-
-    if device is Device.cuda and not torch.cuda.is_available():
-        raise typer.BadParameter("torch sees no CUDA device", param_hint="--device")
     settings = Settings(device.value, batch_size, window_batches, repeats)
-    launches = [(Part.compute, measure_compute, count) for count in ranks or (2, 4)]
+    launches = [(Part.compute, count) for count in ranks or (2, 4)]
     results: dict[str, list[Comparison]] = {}
-    for part, measure, count in [*launches, (Part.update, measure_update, 1)]:
+    for part, count in [*launches, (Part.update, 1)]:
         if only in (None, part):
             try:
-                found = run_ranks(measure, count, settings, device=device.value, timeout=3600)
+                found = run_ranks(
+                    _measure, count, part, settings, device=device.value, timeout=3600
+                )
             except RankFailure as failure:
                 typer.echo(f"Error: {failure}", err=True)
                 raise typer.Exit(1) from None
@@ -84,6 +89,13 @@ def command(
     for call, comparisons in results.items():
         console.print(_table(call, comparisons))
     console.print("Values matched stock's. Bytes are the collectives' results on one rank.")
+
+
+def _measure(part: Part, settings: Settings) -> list["Comparison"]:
+    start_torch(settings.device)
+    from recsys_tools.bench.metrics.measure import measure_compute, measure_update
+
+    return (measure_compute if part is Part.compute else measure_update)(settings)
 
 
 def _table(call: str, comparisons: list["Comparison"]) -> Table:

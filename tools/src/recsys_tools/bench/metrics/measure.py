@@ -13,6 +13,7 @@ from torchrec.metrics.metric_module import RecMetricModule, generate_metric_modu
 from torchrec.metrics.metrics_config import MetricsConfig, RecMetricDef, RecMetricEnum, RecTaskInfo
 
 from recsys_metrics import PackedMetricModule
+from recsys_tools.bench.metrics.command import Settings
 from recsys_tools.bench.metrics.traffic import Traffic
 
 NINE = ("ne", "calibration", "ctr", "mse", "mae", "accuracy", "precision", "recall", "weighted_avg")
@@ -35,14 +36,6 @@ UPDATE_SETS = (
     MetricSet("NE, calibration, CTR, MSE", ("ne", "calibration", "ctr", "mse"), 1),
     EIGHT_TASKS,
 )
-
-
-@dataclass(frozen=True)
-class Settings:
-    device: str
-    batch_size: int
-    window_batches: int
-    repeats: int
 
 
 @dataclass(frozen=True)

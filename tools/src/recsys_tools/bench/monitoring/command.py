@@ -4,21 +4,18 @@ import dataclasses
 import json
 import os
 import platform
-from enum import Enum
 from typing import Annotated, Any
 
 import typer
 
+from recsys_tools.bench.device import Device
 from recsys_tools.bench.monitoring.loggers import measure_calls
 from recsys_tools.bench.pipeline.results import BAGS
+from recsys_tools.doctor import require_working_stack
 from recsys_tools.ranks import run_ranks
+from recsys_tools.stack import start_torch
 
 _MAX_IDS = 2**28
-
-
-class Device(str, Enum):
-    cpu = "cpu"
-    cuda = "cuda"
 
 
 def command(
@@ -41,12 +38,11 @@ def command(
     """The cost of a suppressed log call, and of embedding statistics in a training step."""
     if max(batch_size or [8192]) * (sum(BAGS) if dlrm else tables * bag) > _MAX_IDS:
         raise typer.BadParameter(f"a batch may have at most {_MAX_IDS:,} ids")
+    require_working_stack(device.value if device else "auto")
     import torch
 
     from recsys_tools.bench.monitoring.steps import DIM, DLRM_ROWS, ROWS
 
-    if device is Device.cuda and not torch.cuda.is_available():
-        raise typer.BadParameter("torch sees no CUDA device", param_hint="--device")
     on_gpu = device is not Device.cpu and torch.cuda.is_available()
     hardware = torch.cuda.get_device_name() if on_gpu else f"{len(os.sched_getaffinity(0))} cores"
     machine = f"{hardware}, Python {platform.python_version()}, torch {torch.__version__}"
@@ -86,6 +82,8 @@ def _measure(
     device: str, sizes: list[int], lookup: tuple[int, int] | None, interval: int, repeats: int
 ) -> list[Any]:
     """`lookup` is the number of tables and the bag length, or None for the DLRM."""
+    if lookup is None:
+        start_torch(device)
     from recsys_tools.bench.monitoring.overhead import measure_overhead
     from recsys_tools.bench.monitoring.steps import lookup_alone, whole_dlrm
 

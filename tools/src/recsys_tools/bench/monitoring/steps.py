@@ -39,10 +39,11 @@ def lookup_alone(device: str, batch_size: int, tables: int, bag: int) -> MakeSte
 def whole_dlrm(device: str, batch_size: int) -> MakeStep:
     """The model of `recsys bench pipeline`, without CUDA graphs. It needs a process group."""
     from recsys_pipeline import TrainPipeline
+    from recsys_tools.bench.collectives.timing import my_device
     from recsys_tools.bench.pipeline import workload
     from recsys_tools.bench.pipeline.results import Settings
 
-    place = torch.device(device, torch.cuda.current_device() if device == "cuda" else None)
+    place = my_device()
     torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
     settings = Settings(device, 1, (batch_size,), DLRM_ROWS[device], False, 1, 1, None)
     batches = workload.make_batches(settings, batch_size, place)

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 import tempfile
-from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -13,17 +12,15 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from recsys_tools.bench.device import Device
 from recsys_tools.bench.pipeline.results import ROWS, Result, Settings
+from recsys_tools.doctor import require_working_stack
 from recsys_tools.errors import UserError, describe, one_line_errors
 from recsys_tools.ranks import RankFailure, run_ranks
+from recsys_tools.stack import start_torch
 
 # Batch sizes, rows in the largest table, and timed steps in each round.
 _DEFAULTS = {"cuda": ([2048, 16384], max(ROWS), 50), "cpu": ([256], 20_000, 10)}
-
-
-class Device(str, Enum):
-    cpu = "cpu"
-    cuda = "cuda"
 
 
 def command(
@@ -56,6 +53,7 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Step time and memory of a DLRM in a plain loop, TorchRec's pipeline and ours."""
+    require_working_stack(device.value if device else "auto")
     import torch
 
     kind = device.value if device else "cuda" if torch.cuda.is_available() else "cpu"
@@ -71,8 +69,6 @@ def command(
         trace=trace and trace.absolute(),
     )
     with one_line_errors():
-        if kind == "cuda" and not torch.cuda.is_available():
-            raise UserError("--device is cuda, but torch sees no CUDA device")
         if trace is not None:
             _check_writable(trace)
         try:
@@ -109,7 +105,7 @@ def _check_writable(folder: Path) -> None:
 
 
 def _measure(settings: Settings) -> tuple[str, list[Result]]:
-    """Runs in the ranks, so that the launcher need not import TorchRec."""
+    start_torch(settings.device)
     import torch
     import torchrec
 

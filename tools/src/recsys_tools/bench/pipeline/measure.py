@@ -1,7 +1,6 @@
 """What each rank runs: every variant on a fresh copy of the same model."""
 
 import itertools
-import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,7 +41,6 @@ def measure(settings: Settings) -> list[Result]:
     on_gpu = settings.device == "cuda"
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     torch.set_float32_matmul_precision("high" if on_gpu else "highest")
-    logging.getLogger().setLevel(logging.WARNING)
     _check_tables_fit(settings, device)
     variants = [each for each in VARIANTS if on_gpu or not each.cuda_graphs]
     batches = {size: workload.make_batches(settings, size, device) for size in settings.batch_sizes}

@@ -3,21 +3,16 @@
 import importlib.util
 import json
 import warnings
-from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from recsys_tools.bench.device import Device
 from recsys_tools.bench.tbe.report import draw_chart, print_table, summarise
 from recsys_tools.bench.tbe.workloads import Workload, load_workloads
 from recsys_tools.doctor import require_working_stack
 from recsys_tools.errors import UserError, describe, one_line_errors, quoted, say
-
-
-class Device(str, Enum):
-    cpu = "cpu"
-    cuda = "cuda"
 
 
 def command(

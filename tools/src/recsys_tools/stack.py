@@ -1,0 +1,28 @@
+"""Starts torch, FBGEMM and TorchRec in a process of the command."""
+
+import logging
+import warnings
+
+from recsys_tools.doctor import require_working_stack
+
+
+def start_torch(device: str) -> str:
+    """Import the stack, or exit with the doctor's advice. Returns "cpu" or "cuda"."""
+    require_working_stack(device)
+    import torch
+
+    _hide_third_party_notices()
+    return "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def _hide_third_party_notices() -> None:
+    """Deprecations and advice that a user of this command cannot act on. Errors still show."""
+    libraries = ("torch", "torchrec", "torchmetrics", "fbgemm_gpu", "triton")
+    warnings.filterwarnings("ignore", module=rf"({'|'.join(libraries)})(\.|$)")
+    for category in (DeprecationWarning, FutureWarning):
+        warnings.filterwarnings("ignore", category=category)
+    # FBGEMM logs through the root logger, so the level is raised there and lowered for ours.
+    for name in ("", *libraries):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    for name in ("kernels", "metrics", "monitoring", "pipeline", "sharding"):
+        logging.getLogger(f"recsys_{name}").setLevel(logging.WARNING)
