@@ -24,10 +24,12 @@ from recsys_tools.bench.pipeline.results import (
 )
 from recsys_tools.errors import UserError, say
 
-# A graph is first replayed at the fourth step, so these losses cover replays too.
 _WARM_UP_STEPS = {"cuda": 10, "cpu": 3}
 _PROFILED_STEPS = 10
-_LOSS_TOLERANCE = 2e-3
+# A graph is first replayed at the fourth step, so these losses cover replays too. Later ones prove
+# nothing: under TF32, a last-bit change to the tables can grow to 1% of the ninth loss.
+_COMPARED_STEPS = 5
+_LOSS_TOLERANCE = 1e-3
 
 
 @dataclass
@@ -120,7 +122,7 @@ def _warmed_up(
     losses = [float(step()[0]) for _ in range(_WARM_UP_STEPS[device.type])]
     if variant.cuda_graphs and (why := pipeline.report().why_no_graph):
         raise UserError(f"CUDA graphs are not in use: {why}")
-    return step, losses
+    return step, losses[:_COMPARED_STEPS]
 
 
 def _summarize(size: int, variant: Variant, runs: list[_Run], plain: _Run) -> Result:
