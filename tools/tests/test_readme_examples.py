@@ -10,6 +10,13 @@ def test_the_readme_examples_run(library, tmp_path):
     run_readme(library, sys.executable, tmp_path)
 
 
+def test_the_example_that_needs_two_libraries_finds_the_bad_feature(capsys):
+    readme = ROOT / "packages/recsys-monitoring/README.md"
+    [example] = code_blocks(readme, "py", "Finding the hot table and the bad feature")
+    exec(example, {})
+    assert capsys.readouterr().out == "hottest table: item\nfeature 1 of item sent 1 bad ids\n"
+
+
 def test_a_broken_example_fails(tmp_path):
     readme = "```python\n# A comment\nx = 0\n```\n\n```py\nfragment\n```\n\n```python\n1 / x\n```\n"
     (tmp_path / "README.md").write_text(readme)
