@@ -48,7 +48,7 @@ def shipped_classes():
         if not info.ispkg and "benchmark" not in info.name:
             module = importlib.import_module(f"torchrec.metrics.{info.name}")
             found.update(value for _, value in inspect.getmembers(module, inspect.isclass))
-    return sorted((c for c in found - {RecMetric} if issubclass(c, RecMetric)), key=str)
+    return sorted((c for c in found - {RecMetric} if RecMetric in c.__mro__), key=str)
 
 
 def run_module(module_class, metric_class, arguments, options, device, group):

@@ -56,7 +56,7 @@ def write_lowering(example: tuple[Any, ...], specialised: Sequence[bool]) -> Low
     choose their variant, or None for unusual arguments. Each argument is always an int, a tuple,
     or a tensor or None.
 
-    It is written out for the one kernel, because a loop over the arguments takes thrice as long.
+    It is written out for the one kernel, because a loop over the arguments is much slower.
     """
     traits, addresses, numbers = [], ["0"], ["0"]
 

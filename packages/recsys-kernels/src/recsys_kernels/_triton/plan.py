@@ -110,7 +110,7 @@ def make_plan(geometry: Geometry, options: Options, device: torch.device) -> Pla
 
 def can_start_early(device: torch.device) -> bool:
     """From Hopper on, a kernel may start while the one before it runs, and wait for it inside.
-    That hides the gaps between launches, which are a fifth of a small batch's forward."""
+    That hides the gaps between launches, which are a seventh of a small batch's forward."""
     is_nvidia = device.type == "cuda" and torch.version.hip is None
     return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
 
