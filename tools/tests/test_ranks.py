@@ -5,7 +5,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from recsys_tools.ranks import RankFailure, run_ranks
+from recsys_tools.errors import UserError
+from recsys_tools.ranks import RankFailure, passing_on_user_errors, run_ranks
 
 
 def sum_of_ranks(scale):
@@ -18,6 +19,8 @@ def misbehave(how):
     if dist.get_rank() == 1:
         if how == "raise":
             raise ValueError("planted")
+        if how == "refuse":
+            raise UserError("mend the file")
         if how == "die":
             os._exit(3)
     time.sleep(60)
@@ -30,6 +33,15 @@ def test_results_come_back_in_rank_order():
 @pytest.mark.parametrize(("how", "message"), [("raise", "planted"), ("die", "rank 1 died")])
 def test_one_failure_ends_every_rank(how, message):
     with pytest.raises(RankFailure, match=message):
+        run_ranks(misbehave, 2, how)
+
+
+@pytest.mark.parametrize(
+    ("how", "kind", "message"),
+    [("refuse", UserError, "^mend the file$"), ("raise", RankFailure, "Traceback")],
+)
+def test_only_a_users_error_loses_its_traceback(how, kind, message):
+    with pytest.raises(kind, match=message), passing_on_user_errors():
         run_ranks(misbehave, 2, how)
 
 

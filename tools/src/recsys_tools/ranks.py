@@ -1,5 +1,6 @@
 """Run one function on several local ranks, for commands, benchmarks and tests."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -8,7 +9,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
@@ -67,6 +68,28 @@ def run_ranks(
             for process in processes:
                 process.kill()
                 process.join()
+
+
+@contextlib.contextmanager
+def passing_on_user_errors() -> Iterator[None]:
+    """Raise a rank's failure as a `UserError`, unless it is a bug."""
+    try:
+        yield
+    except RankFailure as failure:
+        if failure.user_error:
+            raise UserError(failure.user_error) from None
+        raise
+
+
+def under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
+def torchrun_world_size(ranks: int | None) -> int:
+    """The number of ranks that torchrun started, which `--ranks` must not contradict."""
+    if ranks not in (None, started := int(os.environ["WORLD_SIZE"])):
+        raise UserError(f"torchrun has started {started} rank(s) already; leave out --ranks")
+    return started
 
 
 def process_context(device: str) -> Any:

@@ -11,7 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from recsys_tools.errors import UserError, say
-from recsys_tools.ranks import RankFailure, choose_gpu, run_ranks
+from recsys_tools.ranks import (
+    choose_gpu,
+    passing_on_user_errors,
+    run_ranks,
+    torchrun_world_size,
+    under_torchrun,
+)
 from recsys_tools.stack import start_torch
 from recsys_tools.train.job import Job, prepare_job
 from recsys_tools.train.settings import Execution
@@ -23,7 +29,7 @@ def launch(
     given: dict[str, Any], execution: Execution, out: Path | None, resume: bool
 ) -> Result | None:
     """The run's result; under torchrun, None on all ranks but the first."""
-    if all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")):
+    if under_torchrun():
         return _join_torchrun(given, execution, out, resume)
     ranks = execution.ranks or 1
     _check_groups(execution, ranks)
@@ -34,14 +40,10 @@ def launch(
         if ranks == 1:
             with _group_of_one(execution.device):
                 return _train(job, execution)
-        try:
+        with passing_on_user_errors():
             results = run_ranks(
                 _train, ranks, job, execution, device=execution.device, timeout=None
             )
-        except RankFailure as failure:
-            if failure.user_error:
-                raise UserError(failure.user_error) from None
-            raise
         return results[0]
 
 
@@ -100,10 +102,8 @@ def _backend(device: str) -> str:
 def _join_torchrun(
     given: dict[str, Any], execution: Execution, out: Path | None, resume: bool
 ) -> Result | None:
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank, ranks = int(os.environ["RANK"]), torchrun_world_size(execution.ranks)
     local_rank = int(os.environ["LOCAL_RANK"])
-    if execution.ranks not in (None, ranks):
-        raise UserError(f"torchrun has started {ranks} rank(s) already; leave out --ranks")
     _check_groups(execution, ranks)
     execution = replace(execution, device=start_torch(execution.device))
     import torch.distributed as dist

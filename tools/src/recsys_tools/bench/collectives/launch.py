@@ -7,26 +7,38 @@ import socket
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
+
+import typer
 
 from recsys_tools.bench.device import Device
 from recsys_tools.doctor import require_working_stack
 from recsys_tools.errors import UserError
-from recsys_tools.ranks import RankFailure, choose_gpu, run_ranks
+from recsys_tools.ranks import (
+    choose_gpu,
+    passing_on_user_errors,
+    run_ranks,
+    torchrun_world_size,
+    under_torchrun,
+)
 from recsys_tools.stack import start_torch
 
 Result = TypeVar("Result")
 
-MAX_LOCAL_RANKS = 64
+_MAX_LOCAL_RANKS = 64
+
+Ranks = Annotated[
+    int | None, typer.Option(min=2, max=_MAX_LOCAL_RANKS, show_default="4", help="Local ranks.")
+]
+GroupSize = Annotated[int, typer.Option(min=1, help="Ranks in a replica.")]
+InterHost = Annotated[
+    bool, typer.Option("--inter-host", help="Make sharding groups of consecutive ranks.")
+]
 
 
 def world_size(ranks: int | None, group_size: int) -> int:
     """The number of ranks that will run, checked to hold at least two sharding groups."""
-    if _under_torchrun():
-        if ranks not in (None, started := int(os.environ["WORLD_SIZE"])):
-            raise UserError(f"torchrun has started {started} rank(s) already; leave out --ranks")
-        ranks = started
-    ranks = ranks or 4
+    ranks = torchrun_world_size(ranks) if under_torchrun() else ranks or 4
     if ranks % group_size or ranks == group_size:
         raise UserError(
             f"--sharding-group-size {group_size} must divide the {ranks} rank(s) into two or more "
@@ -37,7 +49,7 @@ def world_size(ranks: int | None, group_size: int) -> int:
 
 def require_memory(bytes_a_rank: int, ranks: int, device: Device, advice: str) -> None:
     """Refuse a run that cannot fit in this host, before it starts to swap."""
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if _under_torchrun() else ranks
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_torchrun() else ranks
     if device is Device.cuda:
         require_working_stack(device.value)
         import torch
@@ -57,19 +69,11 @@ def launch(
 ) -> tuple[Result, str] | None:
     """The first rank's result and a description of the machine; None on torchrun's other ranks."""
     with _nccl_log(device) as log:
-        if _under_torchrun():
+        if under_torchrun():
             return _join_torchrun(measure, settings, device, log)
-        try:
+        with passing_on_user_errors():
             arguments = (measure, settings, device, log)
             return run_ranks(_run, ranks, *arguments, device=device.value, timeout=3600)[0]
-        except RankFailure as failure:
-            if failure.user_error:
-                raise UserError(failure.user_error) from None
-            raise
-
-
-def _under_torchrun() -> bool:
-    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
 def _join_torchrun(

@@ -16,7 +16,7 @@ from recsys_tools.bench.device import Device
 from recsys_tools.bench.pipeline.results import ROWS, Result, Settings
 from recsys_tools.doctor import require_working_stack
 from recsys_tools.errors import UserError, describe, one_line_errors
-from recsys_tools.ranks import RankFailure, run_ranks
+from recsys_tools.ranks import passing_on_user_errors, run_ranks
 from recsys_tools.stack import start_torch
 
 # Batch sizes, rows in the largest table, and timed steps in each round.
@@ -71,12 +71,8 @@ def command(
     with one_line_errors():
         if trace is not None:
             _check_writable(trace)
-        try:
+        with passing_on_user_errors():
             by_rank = run_ranks(_measure, ranks, settings, device=kind, timeout=24 * 3600)
-        except RankFailure as failure:
-            if failure.user_error is None:
-                raise
-            raise UserError(failure.user_error) from None
     machine, results = by_rank[0][0], _worst_memory([results for _, results in by_rank])
     if as_json:
         report = {

@@ -3,14 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-# MLPerf DLRMv2's table sizes, capped at 10 million rows, and its bag lengths.
-ROWS = (
-    *(10_000_000, 39_060, 17_295, 7_424, 20_265, 3, 7_122, 1_543, 63, 10_000_000, 3_067_956),
-    *(405_282, 10, 2_209, 11_938, 155, 4, 976, 14, 10_000_000, 10_000_000, 10_000_000, 590_152),
-    *(12_973, 108, 36),
-)
-BAGS = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
-WIDTH = 128
+from recsys_tools.bench.tbe.workloads import SUITE
+
+_TABLES = SUITE["dlrm-multihot"]
+ROWS, BAGS, WIDTH = tuple(_TABLES["rows"]), tuple(_TABLES["bag"]), _TABLES["dim"]
 
 
 @dataclass(frozen=True)

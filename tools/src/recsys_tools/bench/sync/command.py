@@ -10,7 +10,6 @@ from rich.console import Console
 from rich.table import Table
 
 from recsys_tools.bench.collectives import launch
-from recsys_tools.bench.collectives.launch import MAX_LOCAL_RANKS
 from recsys_tools.bench.device import Device
 from recsys_tools.doctor import require_working_stack
 from recsys_tools.errors import UserError, one_line_errors
@@ -23,14 +22,10 @@ _COPIES = 5
 
 
 def command(
-    ranks: Annotated[
-        int | None, typer.Option(min=2, max=MAX_LOCAL_RANKS, show_default="4", help="Local ranks.")
-    ] = None,
-    sharding_group_size: Annotated[int, typer.Option(min=1, help="Ranks in a replica.")] = 2,
+    ranks: launch.Ranks = None,
+    sharding_group_size: launch.GroupSize = 2,
     device: Annotated[Device, typer.Option(help="cpu uses gloo, cuda uses NCCL.")] = Device.cpu,
-    inter_host: Annotated[
-        bool, typer.Option("--inter-host", help="Make sharding groups of consecutive ranks.")
-    ] = False,
+    inter_host: launch.InterHost = False,
     rows: Annotated[int, typer.Option(min=1, help="Rows on each rank.")] = 1_000_000,
     tables: Annotated[int, typer.Option(min=1, max=4096, help="Tables that share them.")] = 1,
     dim: Annotated[int, typer.Option(min=4, max=2048, help="Embedding width.")] = 32,
