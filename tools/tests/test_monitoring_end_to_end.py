@@ -111,11 +111,12 @@ def test_steps_between_reports_launch_nothing_more_and_no_step_waits():
     events = []
     config = StatsReporterConfig(3, [events.append])
     module, silent = make_module("cuda", config), make_module("cuda", None)
-    train(module, "cuda", 3)
     train(silent, "cuda", 3)
     baseline = launches(silent)
+    assert launches(module) == baseline  # The first step only loads the kernel that counts.
+    train(module, "cuda", 2)
     assert launches(module) == launches(module) == baseline
-    assert len(launches(module)) > len(baseline)
+    assert len(launches(module)) == len(baseline) + 3  # clear, count, copy
     assert config.flush()
     assert [event.step for event in events if event.name == "tbe.ids"] == [3, 3, 6, 6]
 
@@ -124,7 +125,6 @@ def test_steps_between_reports_launch_nothing_more_and_no_step_waits():
 def test_the_last_steps_report_is_written_at_exit(tmp_path):
     script = """
 import torch
-from pipeline_kit import plan_for
 from test_monitoring_end_to_end import *
 module = make_module("cuda", StatsReporterConfig(1, [JsonLinesSink("stats")]))
 batch = make_batch("cuda")
@@ -133,7 +133,7 @@ torch.cuda._sleep(1_000_000_000)
 module(*batch).sum().backward()
 del module
 """
-    path = f"import sys; sys.path.append({str(ROOT / 'tools/tests')!r})"
+    path = f"import sys; sys.path += {sys.path!r}"
     run([sys.executable, "-c", path + script], tmp_path, CUDA_VISIBLE_DEVICES=None)
     lines = read(tmp_path / "stats")
     assert [line["step"] for line in lines if line["name"] == "tbe.backward_time"] == [1, 2]

@@ -15,6 +15,11 @@ from recsys_pipeline import TrainPipeline
 pytestmark = pytest.mark.gpu
 
 
+class Twice(kit.Model):
+    def embed(self, batch):
+        return super().embed(batch) + super().embed(batch).tanh()
+
+
 def fixed_counts(count, first=0):
     """Each feature has 12 ids in every batch, though its bags' lengths vary."""
     batches = kit.make_batches(count, first)
@@ -26,9 +31,10 @@ def fixed_counts(count, first=0):
     return batches
 
 
-def pair(setup, kind=kit.Model, accelerate=True, fused_params=None, **options):
+def pair(setup, kind=kit.Model, accelerate=True, stats=(None, None), **options):
     loops = []
-    for params in (fused_params, None):
+    for config in stats:
+        params = config and {"stats_reporter_config": config}
         model, optimizer = setup.build(kind, fused_params=params)
         if accelerate:
             assert not recsys_kernels.accelerate(model).skipped
@@ -70,10 +76,6 @@ def check_a_learning_rate_schedule_and_a_loaded_checkpoint(setup):
 
 
 def check_one_module_called_twice_under_autocast(setup):
-    class Twice(kit.Model):
-        def embed(self, batch):
-            return super().embed(batch) + super().embed(batch).tanh()
-
     pipeline, _, plain = pair(setup, Twice, autocast=torch.bfloat16)
     kit.assert_same(pipeline.train(fixed_counts(7)), plain.train(fixed_counts(7), torch.bfloat16))
     assert pipeline.report().lookups_in_graph
@@ -95,14 +97,27 @@ def check_a_hook_that_is_added_later_runs(setup):
     assert len(calls) == 6
 
 
-def check_stats_are_reported_at_every_step(setup):
-    events = []
-    config = StatsReporterConfig(1, [events.append])
-    pipeline, _, plain = pair(setup, fused_params={"stats_reporter_config": config})
-    compare(pipeline, plain, fixed_counts(7), False)
-    assert config.flush()
-    found = [(e.step, e.value) for e in events if (e.name, e.tables) == ("tbe.ids", ("a",))]
-    assert sorted(found) == [(step, 12) for step in range(1, 8)]
+def check_stats_are_those_of_a_plain_loop(setup):
+    def counts(events):
+        return sorted((e.step, e.name, e.tables, e.unit == "ms" or e.value) for e in events)
+
+    for kind, interval, replays_whole in (
+        (kit.Model, 1, []),
+        (kit.Model, 4, [5, 6, 7, 9, 10, 11]),
+        (Twice, 5, [4, 6, 7, 9, 11, 12]),
+    ):
+        ours, theirs = [], []
+        configs = [StatsReporterConfig(interval, [events.append]) for events in (ours, theirs)]
+        pipeline, _, plain = pair(setup, kind, stats=configs)
+        outputs, whole = [], []
+        for step, output in enumerate(pipeline.train(fixed_counts(12)), 1):
+            outputs.append(output)
+            whole += [step] * pipeline.report().lookups_in_graph
+        kit.assert_same(outputs, plain.train(fixed_counts(12)))
+        assert (whole, pipeline.report().graph_replays) == (replays_whole, 9)
+        assert all(config.flush() for config in configs)
+        assert counts(ours) == counts(theirs)
+        assert {e.value for e in ours if e.name == "tbe.ids"} == {12}
 
 
 def check_fbgemms_kernels_stay_outside(setup):

@@ -55,7 +55,7 @@ def resources(kernel):
 
 
 def step(specs, options, batches):
-    """Forward and backward for each (samples, bag length, weighted)."""
+    """Forward, backward and statistics for each (samples, bag length, weighted)."""
     with triton_on_cpu():
         module = TableBatchedEmbeddingBags(specs, device="cpu", **options)
     for samples, length, weighted in batches:
@@ -64,6 +64,9 @@ def step(specs, options, batches):
         weights = torch.ones(len(indices), requires_grad=True) if weighted else None
         output = module(indices, offsets, weights)
         output.backward(torch.empty_like(output))
+        shape = module._engine.shape_of(len(indices), len(offsets), None)
+        module._engine.prepare_to_count(shape, indices, offsets)
+        module._engine.count_ids(shape, indices, offsets)
 
 
 if __name__ == "__main__":

@@ -180,6 +180,9 @@ def feed_garbage():
                 sizes = [[1, samples - 2], [0, 0], [2 * samples, 1]] if variable else None
                 output = module(*tensors[:2], weights, None, sizes)
                 output.backward(torch.ones_like(output))
+                flat_sizes = sizes and [size for per_rank in sizes for size in per_rank]
+                shape = module._engine.shape_of(ids, len(offsets), flat_sizes)
+                module._engine.count_ids(shape, *tensors[:2])
                 steps += 1
     torch.cuda.synchronize()
     print(f"finished {steps} steps")

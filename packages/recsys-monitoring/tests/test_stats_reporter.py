@@ -5,6 +5,7 @@ import json
 import logging
 import multiprocessing
 import pickle
+import queue
 import subprocess
 import sys
 import threading
@@ -164,6 +165,41 @@ def test_a_stuck_sink_holds_a_bounded_queue_and_warns_once(caplog):
     assert "10 events behind" in warning
 
 
+def test_many_amounts_give_the_events_of_single_ones_up_to_the_queues_size(caplog):
+    subjects = (("tbe.ids", "a"), ("tbe.table_bytes", "b\n"), ("tbe.bad_ids[f]", "a"))
+    many, single = Collector(), Collector()
+    configs = StatsReporterConfig(1, [many], queue_size=3), StatsReporterConfig(1, [single])
+    configs[0].create_reporter().report_data_amounts(7, subjects * 2, [1, 2, 3] * 2, "module")
+    for amount, (name, table) in enumerate(subjects, 1):
+        configs[1].create_reporter().report_data_amount(7, name, amount, table, "module")
+    assert all(config.flush() for config in configs)
+    assert [e._replace(time=0) for e in many.events] == [e._replace(time=0) for e in single.events]
+    while not warnings_of(caplog):
+        time.sleep(0.01)
+    assert "3 events behind" in warnings_of(caplog)[0]
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize("ending", ["flush", "filling queue", "time"])
+def test_a_sinks_rest_ends(ending, monkeypatch):
+    monkeypatch.setattr(_delivery, "_REST_SECONDS", 0.1 if ending == "time" else 1000)
+    received = queue.SimpleQueue()
+    config = StatsReporterConfig(1, [received.put], queue_size=20)
+    reporter = config.create_reporter()
+    report(reporter, [0])
+    assert received.get().step == 0
+    time.sleep(0.05)
+    report(reporter, [1])
+    if ending != "time":
+        with pytest.raises(queue.Empty):
+            received.get(timeout=0.05)
+    if ending == "flush":
+        assert config.flush()
+    if ending == "filling queue":
+        report(reporter, range(2, 6))
+    assert received.get().step == 1
+
+
 @pytest.mark.timeout(20)
 def test_a_stuck_log_handler_does_not_stop_the_caller():
     released, entered = threading.Event(), threading.Event()
@@ -196,9 +232,9 @@ _delivery._EXIT_STALL_SECONDS = 1
 slow = _delivery.channel_for(lambda event: (time.sleep(0.01), print(event)))
 stuck = _delivery.channel_for(lambda event: threading.Event().wait())
 for step in range(20):
-    slow.put(step, 100)
-    stuck.put(step, 100)
-_delivery.before_flush.add(lambda: slow.put(20, 100))
+    slow.put([step], 100)
+    stuck.put([step], 100)
+_delivery.before_flush.add(lambda: slow.put([20], 100))
 raise SystemExit(3)
 """
     command = [sys.executable, "-c", script]

@@ -8,6 +8,8 @@ from recsys_kernels._batch import Shape
 
 # Room for `Rates` and the two bias corrections.
 SCALARS = 16
+# The numbers that `Backend.count_ids` gives for each feature.
+COUNTS = 3
 
 
 class Storage(NamedTuple):
@@ -69,3 +71,10 @@ class Backend(Protocol):
         per_sample_weights: Tensor | None,
     ) -> None:
         """Apply the optimizer once to each row that the forward read."""
+
+    def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Tensor:
+        """Each feature's ids, distinct rows and bad ids, in turn. A row that several features read
+        counts for one of them. The result is on the host once the stream gets this far."""
+
+    def prepare_to_count(self, shape: Shape, indices: Tensor, offsets: Tensor) -> None:
+        """Do what would slow the first `count_ids`, without giving the device any work."""

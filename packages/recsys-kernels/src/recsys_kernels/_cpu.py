@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from recsys_kernels._backend import SCALARS, Saved, Storage
+from recsys_kernels._backend import COUNTS, SCALARS, Saved, Storage
 from recsys_kernels._batch import Shape, variable_layout
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._optimizers import Hyper, StateKind, limit_norm, on_torch
@@ -84,7 +84,8 @@ class CpuBackend:
         unbias = [1 / (1 - beta ** max(step, 1)) for beta in (given.beta1, given.beta2)]
         saved.scalars[: len(given) + 2] = rates.new_tensor([*given, *unbias])
         bad_bags = _repair(offsets, shape.ids, saved.offsets)
-        faults.fill_(bad_bags + self._find_keys(shape, indices, saved))
+        bad_ids = self._find_keys(shape, indices, saved.offsets, saved.keys)[1]
+        faults.fill_(bad_bags + int(bad_ids.sum()))
 
         output.zero_()
         for block, lookups in self._split(shape, saved, per_sample_weights):
@@ -113,7 +114,8 @@ class CpuBackend:
             result[lookups.positions] = dots if lookups.scales is None else dots * lookups.scales
         if wanted is not None:
             unwanted = torch.cat([wanted.new_zeros(1), wanted]) == 0
-            result.masked_fill_(unwanted.repeat_interleave(self._ids_per_slot(shape, saved)), 0)
+            ids_per_slot = self._ids_per_slot(shape, saved.offsets)
+            result.masked_fill_(unwanted.repeat_interleave(ids_per_slot), 0)
         return result
 
     def update(
@@ -152,23 +154,44 @@ class CpuBackend:
                 if target is not None:
                     target.index_copy_(0, rows, values.to(target.dtype))
 
+    def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Tensor:
+        repaired = torch.empty(shape.bags + 1, dtype=torch.int64, device=_CPU)
+        _repair(offsets, shape.ids, repaired)
+        keys = torch.empty(shape.ids, dtype=torch.int64, device=_CPU)
+        slots, bad = self._find_keys(shape, indices, repaired, keys)
+        features = len(self._columns)
+        counts = torch.zeros(features, COUNTS, dtype=torch.int64, device=_CPU)
+        counts[:, 0] = slots[indices != -1].bincount(minlength=features + 1)[1:]
+        counts[:, 2] = slots[bad].bincount(minlength=features + 1)[1:]
+        first_rows = torch.tensor(self._geometry.first_rows, device=_CPU)
+        rows_per_table = torch.searchsorted(keys.unique(), first_rows).diff()
+        readers = {table: feature for feature, table in enumerate(self._geometry.feature_tables)}
+        counts[[readers[table] for table in range(len(readers))], 1] = rows_per_table
+        return counts.flatten()
+
+    def prepare_to_count(self, shape: Shape, indices: Tensor, offsets: Tensor) -> None:
+        """There is nothing to compile."""
+
     def _first_bags(self, shape: Shape) -> list[int]:
         return list(accumulate(shape.bags_per_feature(len(self._columns)), initial=0))
 
-    def _ids_per_slot(self, shape: Shape, saved: Saved) -> Tensor:
+    def _ids_per_slot(self, shape: Shape, repaired: Tensor) -> Tensor:
         """How many ids lie before the first bag, then how many each feature has."""
-        starts = saved.offsets[self._first_bags(shape)]
+        starts = repaired[self._first_bags(shape)]
         return starts.diff(prepend=starts.new_zeros(1))
 
-    def _find_keys(self, shape: Shape, indices: Tensor, saved: Saved) -> int:
-        """Write each id's row among all tables' rows, or -1. Returns the number of bad ids."""
-        counts = self._ids_per_slot(shape, saved)
+    def _find_keys(
+        self, shape: Shape, indices: Tensor, repaired: Tensor, keys: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Write each id's row among all tables' rows, or -1. Returns its slot, and if it is bad."""
+        counts = self._ids_per_slot(shape, repaired)
         slots = torch.repeat_interleave(counts, output_size=shape.ids)
         limits = self._limits.index_select(0, slots)
         bad = (indices < -1) | (indices >= limits)
-        torch.add(indices.masked_fill(bad, 0), self._bases.index_select(0, slots), out=saved.keys)
-        saved.keys.masked_fill_((indices == -1) | (limits == 0), -1)
-        return int(bad[int(counts[0]) :].sum())
+        torch.add(indices.masked_fill(bad, 0), self._bases.index_select(0, slots), out=keys)
+        keys.masked_fill_((indices == -1) | (limits == 0), -1)
+        bad[: int(counts[0])] = False
+        return slots, bad
 
     def _split(
         self, shape: Shape, saved: Saved, per_sample_weights: Tensor | None

@@ -130,6 +130,16 @@ class Engine:
             self._backend.update(storage, shape, offsets, saved, grad, per_sample_weights)
         return weight_gradient
 
+    def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Tensor:
+        self.move_to(indices.device)
+        with self._on_device():
+            return self._backend.count_ids(shape, indices.contiguous(), offsets.contiguous())
+
+    def prepare_to_count(self, shape: Shape, indices: Tensor, offsets: Tensor) -> None:
+        self.move_to(indices.device)
+        with self._on_device():
+            self._backend.prepare_to_count(shape, indices, offsets)
+
     def _check_storage(self, storage: Storage) -> None:
         weights, elements = storage.weights, self.geometry.first_elements[-1]
         if weights.dtype != self.options.weights_dtype:

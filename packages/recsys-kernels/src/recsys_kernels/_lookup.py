@@ -3,7 +3,6 @@
 import itertools
 import zlib
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -20,7 +19,6 @@ from recsys_kernels._options import Rates
 from recsys_kernels._stats import StepProbe, StepReporter
 
 _serial_numbers = itertools.count()
-_UNTIMED = nullcontext()
 
 
 class LookupModule(nn.Module):
@@ -48,20 +46,8 @@ class LookupModule(nn.Module):
         self._engine = engine
         self._step_reporter = None
         if reporter is not None:
-            geometry, optimizer = engine.geometry, engine.options.optimizer
-            shapes = list(zip(geometry.rows, geometry.dims, strict=True))
-            kinds = (optimizer.momentum1, optimizer.momentum2)
             self._step_reporter = StepReporter(
-                reporter,
-                module_id=module_id,
-                table_names=table_names or [f"table_{table}" for table in range(len(shapes))],
-                rows=geometry.rows,
-                feature_table_map=geometry.feature_tables,
-                table_bytes=[r * d * engine.options.weights_dtype.itemsize for r, d in shapes],
-                optimizer_bytes=[
-                    4 * r * (kinds.count("row") + kinds.count("element") * d) for r, d in shapes
-                ],
-                feature_names=feature_names,
+                reporter, engine, module_id, table_names, feature_names
             )
         self._register()
 
@@ -151,15 +137,11 @@ class LookupModule(nn.Module):
         per_sample_weights: Tensor | None,
         training: bool,
     ) -> tuple[Tensor, Saved, StepProbe | None]:
-        probe = None
-        reporter = self._step_reporter
-        if reporter and not (indices.is_cuda and torch.cuda.is_current_stream_capturing()):
-            probe = reporter.begin(indices, offsets, shape.bags_per_feature(self._feature_count))
+        reporter, forward = self._step_reporter, self._engine.forward
+        probe = None if reporter is None else reporter.begin(shape, indices, offsets)
         state = self._storage(), self._rates(), self.bounds_check_warning
-        with probe.forward() if probe else _UNTIMED:
-            output, saved = self._engine.forward(
-                *state, shape, indices, offsets, per_sample_weights, training
-            )
+        arguments = (*state, shape, indices, offsets, per_sample_weights, training)
+        output, saved = probe.time_forward(forward, *arguments) if probe else forward(*arguments)
         return output, saved, probe
 
     def _as_fx_leaf(self, *arguments: Any) -> Any:
@@ -196,10 +178,11 @@ class _Lookup(torch.autograd.Function):
         module, shape, probe = ctx.call
         offsets, weights, wanted, *saved = ctx.saved_tensors
         needed = ctx.needs_input_grad[1]
-        with probe.backward() if probe else _UNTIMED:
-            weight_gradient = module._engine.backward(
-                module._storage(), shape, offsets, Saved(*saved), grad, weights, wanted, needed
-            )
+        backward = module._engine.backward
+        arguments = module._storage(), shape, offsets, Saved(*saved), grad, weights, wanted, needed
+        weight_gradient = (
+            probe.time_backward(backward, *arguments) if probe else backward(*arguments)
+        )
         return None, weight_gradient, None
 
 

@@ -8,8 +8,9 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 from types import BuiltinMethodType, MethodType
 
 from recsys_monitoring._event import Event
@@ -20,6 +21,9 @@ _logger = logging.getLogger("recsys_monitoring")
 _EXIT_SECONDS = 60.0
 _EXIT_STALL_SECONDS = 10.0
 _BATCH_EVENTS = 1024
+# Waking a thread, and each call that it makes to the system, takes the interpreter lock from
+# training. A rest after each delivery bounds that cost, however short the steps are.
+_REST_SECONDS = 0.5
 
 
 class Channel:
@@ -35,6 +39,7 @@ class Channel:
         self._events: deque[Event] = deque()
         self._delivered = 0
         self._has_work = threading.Event()
+        self._is_urgent = threading.Event()
         self._progress = threading.Condition()
         self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -56,19 +61,24 @@ class Channel:
             # A forked worker ends with `os._exit`, which skips `atexit` but not these.
             multiprocessing.util.Finalize(None, _flush_at_exit, exitpriority=0)
 
-    def put(self, event: Event, queue_size: int) -> None:
-        if len(self._events) >= queue_size:
-            self._warn_of_overflow(queue_size)
-            return
-        self._events.append(event)
+    def put(self, events: Sequence[Event], queue_size: int) -> None:
+        room = max(queue_size - len(self._events), 0)
+        self._events.extend(events[:room])
         if not self._has_work.is_set():
             self.start()
             self._has_work.set()
+        # A rest must not be what fills the queue.
+        if 4 * len(self._events) >= queue_size and not self._is_urgent.is_set():
+            self._is_urgent.set()
+        if len(events) > room:
+            self._warn_of_overflow(queue_size)
 
     def wait(self, deadline: float, stall_seconds: float) -> int:
         """Wait for the events queued so far, and return how many of them are still waiting."""
         with self._progress:
             goal = self._delivered + len(self._events)
+            if self._events:
+                self._is_urgent.set()
             while self._delivered < goal:
                 if not self._progress.wait(min(deadline - time.monotonic(), stall_seconds)):
                     break
@@ -79,12 +89,14 @@ class Channel:
             self._has_work.clear()
             while self._events:
                 self._deliver_some()
+            self._is_urgent.wait(_REST_SECONDS)
+            self._is_urgent.clear()
 
     def _deliver_some(self) -> None:
         count = min(len(self._events), _BATCH_EVENTS) if isinstance(self._sink, BatchSink) else 1
         try:
             if isinstance(self._sink, BatchSink):
-                self._sink.write([self._events[index] for index in range(count)])
+                self._sink.write(list(islice(self._events.copy(), count)))
             else:
                 self._sink(self._events[0])
         except BaseException as error:  # Even a sink's `sys.exit()` must not end this thread.

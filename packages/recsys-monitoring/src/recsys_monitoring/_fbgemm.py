@@ -16,18 +16,18 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-__all__ = ["TBEStatsReporter", "TBEStatsReporterConfig", "parse_report"]
+__all__ = ["TBEStatsReporter", "TBEStatsReporterConfig", "parse_report", "parse_reports"]
 
 _SEVERAL_TABLES = re.compile(r"<(\d+) tables>: (\[.*\])")
 _NAME_WITH_FEATURE = re.compile(r"([\w.]+)\[(.*)\]", re.DOTALL)
 _COUNT_SUFFIXES = ("_count", "ids", "_rows")
 
+# A report's name, unit (were it an amount), module, tables and feature.
+Parsed = tuple[str, str, str, tuple[str, ...], str | None]
+
 
 @lru_cache(maxsize=65536)
-def parse_report(
-    event_name: str, embedding_id: str, tbe_id: str
-) -> tuple[str, str, str, tuple[str, ...], str | None]:
-    """A report's name, unit (were it an amount), module, tables and feature."""
+def parse_report(event_name: str, embedding_id: str, tbe_id: str) -> Parsed:
     name, feature = _encodable(event_name), None
     if match := _NAME_WITH_FEATURE.fullmatch(name):
         name, feature = match.groups()
@@ -35,6 +35,11 @@ def parse_report(
     unit = "count" if name.endswith(_COUNT_SUFFIXES) else "bytes"
     tables = tuple(map(_encodable, _parse_tables(str(embedding_id))))
     return name, unit, _encodable(tbe_id), tables, feature
+
+
+@lru_cache(maxsize=1024)
+def parse_reports(subjects: tuple[tuple[str, str], ...], tbe_id: str) -> list[Parsed]:
+    return [parse_report(event_name, embedding_id, tbe_id) for event_name, embedding_id in subjects]
 
 
 def _parse_tables(embedding_id: str) -> list[str]:

@@ -8,7 +8,12 @@ from typing import Any
 
 from recsys_monitoring import _delivery
 from recsys_monitoring._event import Event
-from recsys_monitoring._fbgemm import TBEStatsReporter, TBEStatsReporterConfig, parse_report
+from recsys_monitoring._fbgemm import (
+    TBEStatsReporter,
+    TBEStatsReporterConfig,
+    parse_report,
+    parse_reports,
+)
 from recsys_monitoring._rank import current_rank
 from recsys_monitoring._sinks.log import LoggingSink
 
@@ -105,6 +110,20 @@ class StatsReporter(TBEStatsReporter):
     ) -> None:
         self._queue(iteration_step, event_name, data_bytes, None, embedding_id, tbe_id)
 
+    def report_data_amounts(
+        self, step: int, subjects: tuple[tuple[str, str], ...], amounts: list[int], tbe_id: str
+    ) -> None:
+        """Many reports for the cost of a few. Each subject is an event name and an embedding id."""
+        rank, now, new = self._rank, time.time(), tuple.__new__  # Skips a Python constructor.
+        events = [
+            new(Event, (name, amount, unit, step, rank, module, tables, feature, now))
+            for (name, unit, module, tables, feature), amount in zip(
+                parse_reports(subjects, tbe_id), amounts, strict=True
+            )
+        ]
+        for channel in self._channels:
+            channel.put(events, self._config.queue_size)
+
     def _queue(
         self, step: int, name: str, value: float, unit: str | None, embedding_id: str, tbe_id: str
     ) -> None:
@@ -114,7 +133,7 @@ class StatsReporter(TBEStatsReporter):
             name, value, unit or amount_unit, step, self._rank, module, tables, feature, time.time()
         )
         for channel in self._channels:
-            channel.put(event, self._config.queue_size)
+            channel.put([event], self._config.queue_size)
 
 
 def _positive_integer(name: str, value: int) -> int:

@@ -264,15 +264,14 @@ def replayable_kernels(module: Any, context: Any) -> list[nn.Module] | None:
     for kernel in kernels:
         # FBGEMM's forward reads its learning rate and counts its steps on the host.
         is_ours = getattr(kernel.forward, "__module__", "").startswith("recsys_kernels.")
-        if not is_ours or getattr(kernel, "_step_reporter", True) is not None:
+        if not is_ours:
             return None
     return kernels
 
 
-def before_replay(kernel: Any) -> None:
-    """Let a recsys-kernels module do what its forward does on the host."""
-    if (prepare := getattr(kernel, "_before_replay", None)) is not None:
-        prepare()
+def step_reporter(kernel: Any) -> Any:
+    """What counts the steps of a recsys-kernels module that has statistics, or None."""
+    return kernel._step_reporter
 
 
 def gloo_beside(group: dist.ProcessGroup) -> Any:

@@ -62,6 +62,11 @@ def kind_of(node: Any) -> Kind:
     return kind
 
 
+def same(a: Any, b: Any) -> bool:
+    """Whether these are one object, or equal constants."""
+    return a is b or (type(a) is type(b) and isinstance(a, CONSTANTS) and a == b)
+
+
 @functools.lru_cache(maxsize=1024)
 def _slot_names(cls: type) -> tuple[str, ...]:
     declared = [vars(base).get("__slots__", ()) for base in cls.__mro__]

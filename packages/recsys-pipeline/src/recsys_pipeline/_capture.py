@@ -101,7 +101,7 @@ class DenseGraph:
         pool: Any,
     ) -> None:
         """Capture `root` for batches shaped like `prefetch`'s. No kernel of the model runs."""
-        self._training, self._ids = training, ids
+        self._training, self.ids = training, ids
         batch = _batch.rebuild(prefetch.nodes["batch"], _static_twin)
         nodes = _batch.walk(batch)
         results: dict[str, Any] = {}
@@ -143,10 +143,6 @@ class DenseGraph:
         # The embeddings' gradients are spent within their step, so other graphs may reuse the room.
         trained = len(self._trained_lookups)
         self._grads[:trained] = map(_adapter.unowned_alias, self._grads[:trained])
-
-    @property
-    def holds_lookups(self) -> bool:
-        return self._ids is not None
 
     def _open_inlet(
         self, name: str, spec: PooledSpec, anchor: torch.Tensor, grad: list[Any]
@@ -195,12 +191,12 @@ class DenseGraph:
         inputs = _fixed_tensors(prefetch.nodes)
         pending = {}
         for call in prefetch.calls:
-            if self._ids is None or not call.is_lookup:
+            if self.ids is None or not call.is_lookup:
                 args, kwargs = call.resolve(prefetch.nodes)
                 pending[call.name] = call.module(*args, **kwargs)
         with torch.no_grad():
-            if self._ids is not None:
-                self._ids.refill(prefetch)
+            if self.ids is not None:
+                self.ids.refill(prefetch)
             for path, tensor in inputs.items():
                 self._inputs[path].copy_(tensor)
         pooled = {name: self._fill_inlet(name, pending.pop(name)) for name in self._inlets}

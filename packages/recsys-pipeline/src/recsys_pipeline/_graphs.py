@@ -44,6 +44,8 @@ class _Shape:
     obstacle: str | None = None
     # While every step has this `lookup_form`, the lookups are in the graph too.
     lookups: list[Any] | None = None
+    # Without the lookups, for the steps at which those in `graph` would report statistics.
+    reporting_graph: DenseGraph | None = None
 
 
 @dataclass
@@ -113,7 +115,7 @@ class DenseGraphs:
             self._vacate_pool()
             self._last_replayed = graph
             self.replays += 1
-            self.holds_lookups = graph.holds_lookups
+            self.holds_lookups = graph.ids is not None
             with _adapter.overriding("forward", [(self._root, lambda _: graph.replay(prefetch))]):
                 return self._model(staged.batch)
         self.why_not = self.why_not or "another rank has no graph for its batch"
@@ -146,7 +148,7 @@ class DenseGraphs:
         mode.new_shapes = 0
         if shape.lookups is not None and shape.lookups != lookup_form(prefetch):
             self._vacate_pool()
-            shape.lookups = shape.graph = None
+            shape.lookups = shape.graph = shape.reporting_graph = None
         if shape.graph is None and shape.obstacle is None:
             if sum(each.graph is not None for each in mode.shapes.values()) >= _MOST_GRAPHS:
                 raise Uncapturable(f"{_MOST_GRAPHS} other shapes of batch are already captured")
@@ -160,6 +162,8 @@ class DenseGraphs:
                 shape.obstacle = self._capture(shape, prefetch, training)
         if shape.obstacle:
             raise Uncapturable(shape.obstacle)
+        if shape.graph and shape.graph.ids and shape.graph.ids.is_reporting_step():
+            return shape.reporting_graph, None
         return shape.graph, None
 
     def _note_new_shape(self, mode: _Mode, key: Any) -> NoReturn:
@@ -223,10 +227,12 @@ class DenseGraphs:
             self._pool = torch.cuda.graph_pool_handle()
         modules = [module for _, module in self._dense_modules()]
         ids = None if shape.lookups is None else StaticIds(prefetch)
+        step, place = (self._root, modules, prefetch, shape.probe), (self._stream, self._pool)
         try:
-            shape.graph = DenseGraph(
-                self._root, modules, prefetch, shape.probe, ids, training, self._stream, self._pool
-            )
+            graph = DenseGraph(*step, ids, training, *place)
+            if ids and ids.reporters:
+                shape.reporting_graph = DenseGraph(*step, None, training, *place)
+            shape.graph = graph
         except Uncapturable as reason:
             return str(reason)
         except _adapter.IdsWereRead:

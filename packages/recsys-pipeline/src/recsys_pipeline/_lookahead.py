@@ -74,10 +74,7 @@ class Call:
     def matches(self, nodes: dict[str, Any], args: Any, kwargs: Any) -> bool:
         """Whether these are the very objects that `resolve` finds."""
         expected, given = _flat(self.resolve(nodes)), _flat((args, kwargs))
-        return len(expected) == len(given) and all(
-            a is b or (type(a) is type(b) and isinstance(a, _batch.CONSTANTS) and a == b)
-            for a, b in zip(expected, given, strict=True)
-        )
+        return len(expected) == len(given) and all(map(_batch.same, expected, given))
 
 
 def _flat(node: Any) -> list[Any]:

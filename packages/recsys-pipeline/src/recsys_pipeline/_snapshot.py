@@ -53,7 +53,7 @@ class Snapshot:
         now = list(itertools.chain.from_iterable(self._views))
         if len(now) != len(self._flat) or not all(map(operator.is_, now, self._flat)):
             for name, view, before in zip(self._names, self._views, self._values, strict=True):
-                if len(view) != len(before) or not all(map(_same, view, before)):
+                if len(view) != len(before) or not all(map(_batch.same, view, before)):
                     return f"the Python state of {name}"
         if self._tensor_places() != self._places:
             return "a parameter's or buffer's memory or requires_grad"
@@ -71,10 +71,6 @@ def _is_settings(value: Any) -> bool:
 def _is_library(value: Any) -> bool:
     """Loggers, process groups and Python modules change by themselves, and compute nothing."""
     return type(value).__module__.partition(".")[0] in ("builtins", "logging", "torch")
-
-
-def _same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and isinstance(a, _batch.CONSTANTS) and a == b)
 
 
 def _state_of(generator: Any) -> Any:

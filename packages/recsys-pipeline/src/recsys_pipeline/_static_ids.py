@@ -1,5 +1,6 @@
 """Lookups inside a CUDA graph: possible on one rank, with recsys-kernels and fixed id counts."""
 
+from collections import Counter
 from typing import Any
 
 from torch import nn
@@ -44,6 +45,11 @@ class StaticIds:
             self._inputs[call.name] = context, type(features)(copies)
             self._parts += [_adapter.kjt_parts(copy) for copy in copies]
             self.kernels += _adapter.replayable_kernels(call.module, context) or []
+        # A module that is called twice takes two steps of its own in each replay.
+        self.reporters = Counter(filter(None, map(_adapter.step_reporter, self.kernels)))
+
+    def is_reporting_step(self) -> bool:
+        return any(reporter.reports_within(steps) for reporter, steps in self.reporters.items())
 
     def look_up(self, call: Call) -> Any:
         return call.module.compute_and_output_dist(*self._inputs.pop(call.name))  # type: ignore[operator]
@@ -54,5 +60,5 @@ class StaticIds:
         for parts, kjt in zip(self._parts, received, strict=True):
             for name, tensor in _adapter.kjt_parts(kjt).items():
                 parts[name].copy_(tensor)
-        for kernel in self.kernels:
-            _adapter.before_replay(kernel)
+        for reporter in self.reporters.elements():
+            reporter.advance()

@@ -1,12 +1,12 @@
 """Statistics as a JSON Lines file."""
 
 import json
-import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
+from math import isfinite
 from operator import attrgetter
 
 from recsys_monitoring._event import Event
@@ -28,15 +28,19 @@ class JsonLinesSink(BatchSink):
     def write(self, events: Sequence[Event]) -> None:
         for rank, group in groupby(events, attrgetter("rank")):
             path = os.fspath(self.path).replace("{rank}", str(rank))
-            append(path, "".join(map(_line, group)).encode(), terminator=b"\n")
+            append(path, _lines(group).encode(), terminator=b"\n")
 
 
-def _line(event: Event) -> str:
-    start = _line_start(
-        event.name, event.unit, event.rank, event.module, event.tables, event.feature
-    )
-    value = event.value if math.isfinite(event.value) else "null"
-    return f'{start}, "step": {event.step}, "value": {value}, "time": {event.time:.3f}}}\n'
+def _lines(events: Iterable[Event]) -> str:
+    lines = []
+    for (step, time), report in groupby(events, attrgetter("step", "time")):
+        middle, end = f', "step": {step}, "value": ', f', "time": {time:.3f}}}\n'
+        lines += [
+            f"{_line_start(name, unit, rank, module, tables, feature)}{middle}"
+            f"{value if isfinite(value) else 'null'}{end}"
+            for name, value, unit, _, rank, module, tables, feature, _ in report
+        ]
+    return "".join(lines)
 
 
 # Encoding holds the interpreter lock that training needs, so the fields that repeat are cached.

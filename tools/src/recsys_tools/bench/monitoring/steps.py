@@ -36,8 +36,8 @@ def lookup_alone(device: str, batch_size: int, tables: int, bag: int) -> MakeSte
     return make
 
 
-def whole_dlrm(device: str, batch_size: int) -> MakeStep:
-    """The model of `recsys bench pipeline`, without CUDA graphs. It needs a process group."""
+def whole_dlrm(device: str, batch_size: int, cuda_graphs: bool) -> MakeStep:
+    """The model of `recsys bench pipeline`. It needs a process group."""
     from recsys_pipeline import TrainPipeline
     from recsys_tools.bench.collectives.timing import my_device
     from recsys_tools.bench.pipeline import workload
@@ -51,7 +51,8 @@ def whole_dlrm(device: str, batch_size: int) -> MakeStep:
     def make(config: StatsReporterConfig | None) -> Step:
         model, optimizer = workload.build(settings, place, stats_reporter_config=config)
         accelerate(model)
-        pipeline, iterator = TrainPipeline(model, optimizer, place), itertools.cycle(batches)
+        pipeline = TrainPipeline(model, optimizer, place, cuda_graphs=cuda_graphs)
+        iterator = itertools.cycle(batches)
         return lambda: pipeline.progress(iterator)
 
     return make
