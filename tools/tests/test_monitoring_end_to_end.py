@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import queue
 import sys
 
 import pytest
@@ -119,6 +120,23 @@ def test_steps_between_reports_launch_nothing_more_and_no_step_waits():
     assert len(launches(module)) == len(baseline) + 3  # clear, count, copy
     assert config.flush()
     assert [event.step for event in events if event.name == "tbe.ids"] == [3, 3, 6, 6]
+
+
+@pytest.mark.gpu
+def test_a_late_backward_on_a_side_stream_is_reported_without_a_flush():
+    events = queue.SimpleQueue()
+    module = make_module("cuda", StatsReporterConfig(10, [events.put]))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        train(module, "cuda", 9)
+        output = module(*make_batch("cuda"))
+        for late_step in range(3):
+            torch.cuda.synchronize()
+            module(*make_batch("cuda"))
+            if late_step == 1:
+                output.sum().backward()
+    while (event := events.get(timeout=30)).name != "tbe.backward_time":
+        assert event.step == 10
+    assert event.step == 10
 
 
 @pytest.mark.gpu

@@ -86,23 +86,23 @@ def test_a_fatal_bad_id_is_still_traced_to_its_feature():
 @pytest.mark.parametrize("sizes", [None, [1, 3]])
 def test_steps_run_ahead_of_a_busy_device_and_time_it(sizes):
     begin, reported = make([50, 50], device="cuda")
-    indices = torch.arange(40_000, device="cuda") % 60
+    batches = {rows: torch.arange(40_000, device="cuda") % rows for rows in (60, 20, 30)}
     offsets = torch.arange(5, device="cuda") * 10_000
 
-    def step(cycles):
-        probe = begin(indices, offsets, sizes)
+    def step(cycles, rows=60):
+        probe = begin(batches[rows], offsets, sizes)
         probe.time_forward(torch.cuda._sleep, cycles)
         probe.time_backward(nothing)
 
-    for _ in range(4):  # The first launch of a kernel loads it, which may wait for the device.
+    for _ in range(4):  # Loading a kernel and pinning memory may wait for the device.
         step(20_000_000)
     reported()
     step(2_000_000_000)
     busy = torch.cuda.Event()
     busy.record()
-    step(0)
-    step(0)
+    step(0, 20)
+    step(0, 30)
     assert not busy.query()
     values = reported()
     assert values[5, "tbe.forward_time", "t0"] > 500
-    assert values[7, "tbe.distinct_rows", "t1"] == 50
+    assert [values[step, "tbe.distinct_rows", "t1"] for step in (5, 6, 7)] == [50, 20, 30]

@@ -50,7 +50,7 @@ def test_batch_sizes_share_a_few_variants_that_fit_in_registers(tmp_path):
     variants = Counter(kernel["name"] for kernel in kernels)
     # The offsets' check has a form for few bags and one for many. The walk has one per module.
     assert (variants.pop("_finish_check"), variants.pop("_walk_windows")) == (2, 2)
-    assert len(variants) == 11
+    assert len(variants) == 13
     assert set(variants.values()) == {1}
     main_loops = [k for k in kernels if k["name"] in ("_pool", "_walk_windows")]
     assert not any(kernel["spilled_bytes"] for kernel in main_loops)

@@ -24,9 +24,9 @@ def counter(backend, specs, table_map):
         tensors = [torch.tensor(data, dtype=dtype, device=device) for data in (indices, offsets)]
         shape = engine.shape_of(len(indices), len(offsets), sizes)
         engine.prepare_to_count(shape, *tensors)
-        counts = engine.count_ids(shape, *tensors)
+        read = engine.count_ids(shape, *tensors)
         assert [tensor.tolist() for tensor in tensors] == [indices, offsets]  # This also waits.
-        ids, first_reads, bad = counts.view(-1, 3).T.tolist()
+        ids, first_reads, bad = torch.tensor(read()).view(-1, 3).T.tolist()
         distinct = Counter()
         for table, rows in zip(table_map, first_reads, strict=True):
             distinct[table] += rows

@@ -94,6 +94,14 @@ def test_it_subclasses_fbgemm_without_a_deprecation_warning(monkeypatch):
     assert isinstance(StatsReporterConfig(1).create_reporter(), trainer.TBEStatsReporter)
 
 
+@pytest.mark.parametrize("interval", [1, 2, 7])
+def test_the_next_reporting_step_is_the_first_that_says_so(interval):
+    reporter = StatsReporterConfig(interval, [Collector()]).create_reporter()
+    for step in range(1, 20):
+        expected = next(filter(reporter.should_report, range(step, 100)))
+        assert reporter.next_report_step(step) == expected
+
+
 def test_deep_copies_report_to_the_original_sink():
     sink = Collector()
     config = StatsReporterConfig(1, [sink])
@@ -227,14 +235,16 @@ def test_exit_flushes_a_slow_sink_and_abandons_a_stuck_one():
     # The queues need no FBGEMM, whose import would be most of this test's time.
     script = """
 import threading, time
-from recsys_monitoring import _delivery
+from recsys_monitoring import _delivery, _event
 _delivery._EXIT_STALL_SECONDS = 1
-slow = _delivery.channel_for(lambda event: (time.sleep(0.01), print(event)))
+def at(step):
+    return _event.Report.of(_event.Event("tbe.ids", 1, "count", step, 0, "m", (), None, 0.0))
+slow = _delivery.channel_for(lambda event: (time.sleep(0.01), print(event.step)))
 stuck = _delivery.channel_for(lambda event: threading.Event().wait())
 for step in range(20):
-    slow.put([step], 100)
-    stuck.put([step], 100)
-_delivery.before_flush.add(lambda: slow.put([20], 100))
+    slow.put(at(step), 100)
+    stuck.put(at(step), 100)
+_delivery.before_flush.add(lambda: slow.put(at(20), 100))
 raise SystemExit(3)
 """
     command = [sys.executable, "-c", script]

@@ -1,5 +1,6 @@
 """What the Triton kernels and the CPU path have in common."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -72,9 +73,9 @@ class Backend(Protocol):
     ) -> None:
         """Apply the optimizer once to each row that the forward read."""
 
-    def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Tensor:
-        """Each feature's ids, distinct rows and bad ids, in turn. A row that several features read
-        counts for one of them. The result is on the host once the stream gets this far."""
+    def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Callable[[], list[int]]:
+        """Count each feature's ids, distinct rows and bad ids. A row that several features read
+        counts for one of them. Call the result once, when the stream has got this far."""
 
     def prepare_to_count(self, shape: Shape, indices: Tensor, offsets: Tensor) -> None:
         """Do what would slow the first `count_ids`, without giving the device any work."""

@@ -1,6 +1,6 @@
 """The lookup and its update in PyTorch operations, for tables on the CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -154,7 +154,7 @@ class CpuBackend:
                 if target is not None:
                     target.index_copy_(0, rows, values.to(target.dtype))
 
-    def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Tensor:
+    def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Callable[[], list[int]]:
         repaired = torch.empty(shape.bags + 1, dtype=torch.int64, device=_CPU)
         _repair(offsets, shape.ids, repaired)
         keys = torch.empty(shape.ids, dtype=torch.int64, device=_CPU)
@@ -167,7 +167,7 @@ class CpuBackend:
         rows_per_table = torch.searchsorted(keys.unique(), first_rows).diff()
         readers = {table: feature for feature, table in enumerate(self._geometry.feature_tables)}
         counts[[readers[table] for table in range(len(readers))], 1] = rows_per_table
-        return counts.flatten()
+        return counts.flatten().tolist
 
     def prepare_to_count(self, shape: Shape, indices: Tensor, offsets: Tensor) -> None:
         """There is nothing to compile."""

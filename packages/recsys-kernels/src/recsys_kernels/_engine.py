@@ -1,7 +1,7 @@
 """One module's forward and backward, on whichever backend suits its device."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -94,7 +94,7 @@ class Engine:
         self.set_rates(rates)
         mode = self.options.bounds_check
         faults = warning_counter if mode == "warning" else self._unreported_faults
-        with self._on_device():
+        with self.on_device():
             output, saved = self.allocate(shape, per_sample_weights is not None, training)
             inputs = indices.contiguous(), offsets.contiguous(), per_sample_weights
             self._backend.forward(storage, shape, *inputs, self._rates, faults, output, saved)
@@ -122,7 +122,7 @@ class Engine:
         if (limit := self.options.max_gradient) is not None:
             grad = grad.float().clamp(-limit, limit)
         weight_gradient, offsets = None, offsets.contiguous()
-        with self._on_device():
+        with self.on_device():
             if needs_weight_gradient:
                 weight_gradient = self._backend.weight_gradient(
                     storage, shape, offsets, saved, grad, feature_requires_grad
@@ -130,14 +130,14 @@ class Engine:
             self._backend.update(storage, shape, offsets, saved, grad, per_sample_weights)
         return weight_gradient
 
-    def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Tensor:
+    def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Callable[[], list[int]]:
         self.move_to(indices.device)
-        with self._on_device():
+        with self.on_device():
             return self._backend.count_ids(shape, indices.contiguous(), offsets.contiguous())
 
     def prepare_to_count(self, shape: Shape, indices: Tensor, offsets: Tensor) -> None:
         self.move_to(indices.device)
-        with self._on_device():
+        with self.on_device():
             self._backend.prepare_to_count(shape, indices, offsets)
 
     def _check_storage(self, storage: Storage) -> None:
@@ -157,7 +157,7 @@ class Engine:
                 "were they freed and not gathered again?"
             )
 
-    def _on_device(self) -> AbstractContextManager[Any]:
+    def on_device(self) -> AbstractContextManager[Any]:
         # Triton launches on the current device, wherever its arguments are.
         if self._gpu is None or self._gpu == torch.cuda.current_device():
             return _NO_CONTEXT

@@ -18,7 +18,7 @@ _TIMEOUT_SECONDS = 10.0
 
 
 class Pending(NamedTuple):
-    ready: torch.cuda.Event
+    ready: torch.Event
     report: Callable[[], None]
     on_failure: Callable[[Exception], None]
 
@@ -52,7 +52,7 @@ def _deliver(*, wait: bool) -> None:
         _delivering.release()
 
 
-def _await(event: torch.cuda.Event) -> None:
+def _await(event: torch.Event) -> None:
     # A stream stuck behind a dead peer's collective must not keep the process from exiting.
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     while not event.query():
@@ -65,7 +65,7 @@ def _await(event: torch.cuda.Event) -> None:
 def _forget_in_forked_child() -> None:
     global _delivering
     _delivering = threading.Lock()
-    # Freeing the parent's events or pinned memory would call CUDA, which a forked child must not.
+    # Freeing the parent's events would call CUDA, which a forked child must not.
     _inherited.extend(pending)
     pending.clear()
 

@@ -49,7 +49,7 @@ class StepReporter:
         tables = engine.geometry.feature_tables
         table_names = table_names or [f"table_{t}" for t in range(len(engine.geometry.rows))]
         self._reporter = reporter
-        self._engine = engine
+        self.engine = engine
         self._module_id = module_id
         shards: dict[str, list[int]] = {}
         for table, name in enumerate(table_names):
@@ -63,11 +63,12 @@ class StepReporter:
             (_FEATURE_OUT_OF_RANGE.format(feature), table_names[table])
             for feature, table in zip(feature_names or range(len(tables)), tables, strict=True)
         ]
-        self._culprits: tuple[Subject, ...] = ()
+        self._culprits: dict[Subject, int] = {}
         # FBGEMM's spelling of "these tables", which reporters already expect.
         names = sorted(shards)
         self._all_tables = names[0] if len(names) == 1 else f"<{len(names)} tables>: {names}"
-        self._step = 0
+        self.step = 0
+        self._quiet_until = 0  # No step before this one has anything to report or collect.
         self._reports = 0
         self._has_warned = False
         feature_events = dict.fromkeys(event for event, _ in self._feature_subjects)
@@ -76,50 +77,71 @@ class StepReporter:
 
     def begin(self, shape: Shape, indices: Tensor, offsets: Tensor) -> "StepProbe | None":
         """Start a step with the caller's unrepaired tensors. Returns None between reports."""
-        if indices.is_cuda and torch.cuda.is_current_stream_capturing():
+        self.step += 1
+        if self.step < self._quiet_until:
             return None
-        self.advance()
-        is_due = self._reporter.should_report(self._step)
-        if not is_due and self._step > 1:
+        on_gpu = indices.is_cuda
+        if on_gpu and torch.cuda.is_current_stream_capturing():
             return None
-        counts = None
+        self._collect()
+        is_due, read_counts = self._reporter.should_report(self.step), None
         try:
             if is_due:
-                counts = self._engine.count_ids(shape, indices, offsets)
-            else:
-                self._engine.prepare_to_count(shape, indices, offsets)
+                read_counts = self.engine.count_ids(shape, indices, offsets)
+            elif self.step == 1:
+                self.engine.prepare_to_count(shape, indices, offsets)
         except Exception as error:  # Counting needs memory that a nearly full device may not have.
-            self.warn_of_loss(error)
+            self._warn_of_loss(error)
         if not is_due:
             return None
-        if indices.is_cuda and hasattr(self._reporter, "before_flush"):
+        if on_gpu and hasattr(self._reporter, "before_flush"):
             self._reporter.before_flush(_in_flight.deliver_all)
-        return StepProbe(self, self._step, indices.device, counts)
+        return StepProbe(self, on_gpu, read_counts)
 
-    def advance(self) -> None:
-        """Count a step. recsys-pipeline calls this for one that it replays from a CUDA graph."""
-        self._step += 1
-        if _in_flight.pending:
-            _in_flight.deliver_ready()
+    def count_replayed_step(self) -> None:
+        """For recsys-pipeline, whose CUDA graphs run no `begin`."""
+        self.step += 1
+        if self.step >= self._quiet_until:
+            self._collect()
 
     def reports_within(self, steps: int) -> bool:
         """Whether any of the next `steps` reports, and so cannot be replayed."""
-        return any(map(self._reporter.should_report, range(self._step + 1, self._step + steps + 1)))
+        return any(map(self._reporter.should_report, range(self.step + 1, self.step + steps + 1)))
+
+    def submit(self, report: Callable[[], None], ready: torch.Event | None) -> None:
+        """Call `report` now, or from a step that finds the device past `ready`."""
+        if ready is not None:
+            _in_flight.pending.append(_in_flight.Pending(ready, report, self._warn_of_loss))
+            self._quiet_until = 0
+            return
+        try:
+            report()
+        except Exception as error:
+            self._warn_of_loss(error)
+
+    def _collect(self) -> None:
+        if _in_flight.pending:
+            _in_flight.deliver_ready()
+        # FBGEMM's reporters must be asked at every step. Ours says how long it has no interest.
+        if not _in_flight.pending and hasattr(self._reporter, "next_report_step"):
+            self._quiet_until = self._reporter.next_report_step(self.step)
 
     def report_counts(self, step: int, per_feature: list[int]) -> None:
-        subjects, amounts = self._count_subjects, self._per_table(per_feature)
+        self._report_amounts(step, self._count_subjects, self._per_table(per_feature))
         bad_ids = per_feature[COUNTS - 1 :: COUNTS]
         if self._culprits or any(bad_ids):
             # A feature stays in the reports after its first bad id, so that a gauge falls to 0.
-            culprits = dict.fromkeys(self._culprits, 0)
-            culprits.update(compress(zip(self._feature_subjects, bad_ids, strict=True), bad_ids))
-            self._culprits = tuple(culprits)
-            subjects += self._culprits
-            amounts += culprits.values()
+            self._culprits = dict.fromkeys(self._culprits, 0)
+            self._culprits.update(
+                compress(zip(self._feature_subjects, bad_ids, strict=True), bad_ids)
+            )
+            for subject, count in self._culprits.items():
+                self._report_amounts(step, (subject,), [count])
         if self._reports % _REPORTS_PER_SIZE_REPORT == 0:
-            subjects += self._size_subjects
-            amounts += self._sizes
+            self._report_amounts(step, self._size_subjects, self._sizes)
         self._reports += 1
+
+    def _report_amounts(self, step: int, subjects: tuple[Subject, ...], amounts: list[int]) -> None:
         if hasattr(self._reporter, "report_data_amounts"):
             self._reporter.report_data_amounts(step, subjects, amounts, self._module_id)
             return
@@ -133,7 +155,7 @@ class StepReporter:
             )
 
     def _per_table(self, per_feature: list[int]) -> list[int]:
-        sums = [0] * (COUNTS * len(self._engine.geometry.rows))
+        sums = [0] * (COUNTS * len(self.engine.geometry.rows))
         for slot, count in zip(self._table_slots, per_feature, strict=True):
             sums[slot] += count
         if self._shards is None:
@@ -150,7 +172,7 @@ class StepReporter:
             tbe_id=self._module_id,
         )
 
-    def warn_of_loss(self, error: Exception) -> None:
+    def _warn_of_loss(self, error: Exception) -> None:
         if not self._has_warned:
             self._has_warned = True
             _logger.warning(
@@ -174,56 +196,42 @@ class StepProbe:
     """Times the two passes of one reporting step. The counts are reported with the first."""
 
     def __init__(
-        self, owner: StepReporter, step: int, device: torch.device, counts: Tensor | None
+        self, owner: StepReporter, on_gpu: bool, read_counts: Callable[[], list[int]] | None
     ) -> None:
         self._owner = owner
-        self._step = step
-        self._counts = counts
-        # Autograd runs a backward on its forward's stream.
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._step = owner.step
+        self._on_gpu = on_gpu
+        self._read_counts = read_counts
 
     def time_forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        counts, self._counts = self._counts, None
-        return self._time(_FORWARD_TIME, counts, function, arguments)
+        return self._time(_FORWARD_TIME, function, arguments)
 
     def time_backward(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if self._stream is not None and torch.cuda.is_current_stream_capturing():
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():
             return function(*arguments)
-        return self._time(_BACKWARD_TIME, None, function, arguments)
+        return self._time(_BACKWARD_TIME, function, arguments)
 
-    def _time(
-        self,
-        event: str,
-        counts: Tensor | None,
-        function: Callable[..., Any],
-        arguments: tuple[Any, ...],
-    ) -> Any:
+    def _time(self, event: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         def report() -> None:
-            if counts is not None:
-                self._owner.report_counts(self._step, counts.tolist())
-            elapsed = (end - start) * 1e3 if self._stream is None else start.elapsed_time(end)
+            if read_counts is not None:
+                self._owner.report_counts(self._step, read_counts())
+            elapsed = start.elapsed_time(end) if self._on_gpu else (end - start) * 1e3
             self._owner.report_time(self._step, event, elapsed)
 
-        start = self._now()
-        try:
-            return function(*arguments)
-        finally:
-            # Also after a failure: the counts may name the bad ids that caused it.
-            end = self._now()
-            self._submit(end, report)
+        read_counts, self._read_counts = self._read_counts, None
+        with self._owner.engine.on_device():
+            start = self._now()
+            try:
+                return function(*arguments)
+            finally:
+                # Also after a failure: the counts may name the bad ids that caused it.
+                end = self._now()
+                self._owner.submit(report, end if self._on_gpu else None)
 
     def _now(self) -> Any:
-        if self._stream is None:
+        if not self._on_gpu:
             return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(self._stream)
+        # Unlike `torch.cuda.Event`, it finds the current stream without slow Python.
+        event = torch.Event("cuda", enable_timing=True)
+        event.record()
         return event
-
-    def _submit(self, ready: Any, report: Callable[[], None]) -> None:
-        if self._stream is not None:
-            _in_flight.pending.append(_in_flight.Pending(ready, report, self._owner.warn_of_loss))
-            return
-        try:
-            report()
-        except Exception as error:
-            self._owner.warn_of_loss(error)

@@ -8,12 +8,12 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
-from itertools import islice
 from types import BuiltinMethodType, MethodType
+from typing import Any
 
-from recsys_monitoring._event import Event
+from recsys_monitoring._event import Event, Report
 from recsys_monitoring._sinks.base import BatchSink
 
 _logger = logging.getLogger("recsys_monitoring")
@@ -27,7 +27,7 @@ _REST_SECONDS = 0.5
 
 
 class Channel:
-    """The queue in front of one sink. `put` takes no lock unless the thread is asleep."""
+    """The queue in front of one sink. `put` never waits for the sink."""
 
     def __init__(self, sink: Callable[[Event], object]) -> None:
         self._sink = sink
@@ -35,12 +35,13 @@ class Channel:
         self.reset()
 
     def reset(self) -> None:
-        # An event leaves the queue only after the sink has had it, so empty means flushed.
-        self._events: deque[Event] = deque()
-        self._delivered = 0
+        self._reports: deque[Report] = deque()
+        # In events. One counts as delivered only after the sink has had it.
+        self._accepted = self._delivered = 0
         self._has_work = threading.Event()
         self._is_urgent = threading.Event()
-        self._progress = threading.Condition()
+        self._counting = threading.RLock()
+        self._progress = threading.Condition(self._counting)
         self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
 
@@ -61,23 +62,32 @@ class Channel:
             # A forked worker ends with `os._exit`, which skips `atexit` but not these.
             multiprocessing.util.Finalize(None, _flush_at_exit, exitpriority=0)
 
-    def put(self, events: Sequence[Event], queue_size: int) -> None:
-        room = max(queue_size - len(self._events), 0)
-        self._events.extend(events[:room])
+    def put(self, report: Report, queue_size: int) -> None:
+        size = len(report.values)
+        with self._counting:
+            waiting = self._accepted - self._delivered
+            room = max(queue_size - waiting, 0)
+            if size > room:
+                report = report._replace(
+                    subjects=report.subjects[:room], values=report.values[:room]
+                )
+            if room:
+                self._reports.append(report)
+                self._accepted += len(report.values)
         if not self._has_work.is_set():
             self.start()
             self._has_work.set()
         # A rest must not be what fills the queue.
-        if 4 * len(self._events) >= queue_size and not self._is_urgent.is_set():
+        if 4 * (waiting + size) >= queue_size and not self._is_urgent.is_set():
             self._is_urgent.set()
-        if len(events) > room:
+        if size > room:
             self._warn_of_overflow(queue_size)
 
     def wait(self, deadline: float, stall_seconds: float) -> int:
         """Wait for the events queued so far, and return how many of them are still waiting."""
         with self._progress:
-            goal = self._delivered + len(self._events)
-            if self._events:
+            goal = self._accepted
+            if self._delivered < goal:
                 self._is_urgent.set()
             while self._delivered < goal:
                 if not self._progress.wait(min(deadline - time.monotonic(), stall_seconds)):
@@ -87,24 +97,29 @@ class Channel:
     def _run(self) -> None:
         while self._has_work.wait():
             self._has_work.clear()
-            while self._events:
+            while self._reports:
                 self._deliver_some()
             self._is_urgent.wait(_REST_SECONDS)
             self._is_urgent.clear()
 
     def _deliver_some(self) -> None:
-        count = min(len(self._events), _BATCH_EVENTS) if isinstance(self._sink, BatchSink) else 1
+        if not isinstance(self._sink, BatchSink):
+            for event in self._reports.popleft().events():
+                self._deliver(self._sink, event, 1)
+            return
+        reports, events = [], 0
+        while self._reports and events < _BATCH_EVENTS:
+            reports.append(self._reports.popleft())
+            events += len(reports[-1].values)
+        self._deliver(self._sink.write_reports, reports, events)
+
+    def _deliver(self, take: Callable[[Any], object], delivery: object, events: int) -> None:
         try:
-            if isinstance(self._sink, BatchSink):
-                self._sink.write(list(islice(self._events.copy(), count)))
-            else:
-                self._sink(self._events[0])
+            take(delivery)
         except BaseException as error:  # Even a sink's `sys.exit()` must not end this thread.
             self._warn_once("failed, and loses events for as long as it fails: %r", error)
         with self._progress:
-            for _ in range(count):
-                self._events.popleft()
-            self._delivered += count
+            self._delivered += events
             self._progress.notify_all()
 
     def _warn_of_overflow(self, queue_size: int) -> None:

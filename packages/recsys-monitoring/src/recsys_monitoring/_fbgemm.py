@@ -4,6 +4,8 @@ import ast
 import re
 from functools import lru_cache
 
+from recsys_monitoring._event import Subject
+
 try:
     try:
         from fbgemm_gpu.tbe.monitoring import TBEStatsReporter, TBEStatsReporterConfig
@@ -16,30 +18,29 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-__all__ = ["TBEStatsReporter", "TBEStatsReporterConfig", "parse_report", "parse_reports"]
+__all__ = ["TBEStatsReporter", "TBEStatsReporterConfig", "parse_subjects"]
 
 _SEVERAL_TABLES = re.compile(r"<(\d+) tables>: (\[.*\])")
 _NAME_WITH_FEATURE = re.compile(r"([\w.]+)\[(.*)\]", re.DOTALL)
 _COUNT_SUFFIXES = ("_count", "ids", "_rows")
 
-# A report's name, unit (were it an amount), module, tables and feature.
-Parsed = tuple[str, str, str, tuple[str, ...], str | None]
-
 
 @lru_cache(maxsize=65536)
-def parse_report(event_name: str, embedding_id: str, tbe_id: str) -> Parsed:
+def parse_subjects(
+    names: tuple[tuple[str, str], ...], tbe_id: str, unit: str | None = None
+) -> tuple[Subject, ...]:
+    """The subject of each pair of event name and embedding id. Amounts come with no unit."""
+    return tuple(_parse_subject(*pair, tbe_id, unit) for pair in names)
+
+
+def _parse_subject(event_name: str, embedding_id: str, tbe_id: str, unit: str | None) -> Subject:
     name, feature = _encodable(event_name), None
     if match := _NAME_WITH_FEATURE.fullmatch(name):
         name, feature = match.groups()
     # `report_data_amount` carries counts as well as bytes, and only the name tells which.
-    unit = "count" if name.endswith(_COUNT_SUFFIXES) else "bytes"
+    unit = unit or ("count" if name.endswith(_COUNT_SUFFIXES) else "bytes")
     tables = tuple(map(_encodable, _parse_tables(str(embedding_id))))
-    return name, unit, _encodable(tbe_id), tables, feature
-
-
-@lru_cache(maxsize=1024)
-def parse_reports(subjects: tuple[tuple[str, str], ...], tbe_id: str) -> list[Parsed]:
-    return [parse_report(event_name, embedding_id, tbe_id) for event_name, embedding_id in subjects]
+    return Subject(name, unit, _encodable(tbe_id), tables, feature)
 
 
 def _parse_tables(embedding_id: str) -> list[str]:

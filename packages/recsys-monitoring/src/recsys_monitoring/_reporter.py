@@ -2,18 +2,13 @@
 
 import operator
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from recsys_monitoring import _delivery
-from recsys_monitoring._event import Event
-from recsys_monitoring._fbgemm import (
-    TBEStatsReporter,
-    TBEStatsReporterConfig,
-    parse_report,
-    parse_reports,
-)
+from recsys_monitoring._event import Event, Report, Subject
+from recsys_monitoring._fbgemm import TBEStatsReporter, TBEStatsReporterConfig, parse_subjects
 from recsys_monitoring._rank import current_rank
 from recsys_monitoring._sinks.log import LoggingSink
 
@@ -80,6 +75,10 @@ class StatsReporter(TBEStatsReporter):
             channel.start()
         return True
 
+    def next_report_step(self, step: int) -> int:
+        """The first step from `step` on that reports, so that those before it need not ask."""
+        return step + -step % self._config.interval
+
     def register_stats(self, stats_name: str, amplifier: int = 1) -> None:
         """Every name is accepted, so there is nothing to register."""
 
@@ -111,29 +110,24 @@ class StatsReporter(TBEStatsReporter):
         self._queue(iteration_step, event_name, data_bytes, None, embedding_id, tbe_id)
 
     def report_data_amounts(
-        self, step: int, subjects: tuple[tuple[str, str], ...], amounts: list[int], tbe_id: str
+        self, step: int, names: tuple[tuple[str, str], ...], amounts: list[int], tbe_id: str
     ) -> None:
-        """Many reports for the cost of a few. Each subject is an event name and an embedding id."""
-        rank, now, new = self._rank, time.time(), tuple.__new__  # Skips a Python constructor.
-        events = [
-            new(Event, (name, amount, unit, step, rank, module, tables, feature, now))
-            for (name, unit, module, tables, feature), amount in zip(
-                parse_reports(subjects, tbe_id), amounts, strict=True
-            )
-        ]
-        for channel in self._channels:
-            channel.put(events, self._config.queue_size)
+        """Many amounts for the cost of one, each with its event name and embedding id.
+
+        `names` are cached whole, so a caller passes the same few tuples every time.
+        """
+        self._put(step, parse_subjects(names, tbe_id), amounts)
 
     def _queue(
         self, step: int, name: str, value: float, unit: str | None, embedding_id: str, tbe_id: str
     ) -> None:
-        name, amount_unit, module, tables, feature = parse_report(name, embedding_id, tbe_id)
         value = value if type(value) is int else float(value)
-        event = Event(
-            name, value, unit or amount_unit, step, self._rank, module, tables, feature, time.time()
-        )
+        self._put(step, parse_subjects(((name, embedding_id),), tbe_id, unit), (value,))
+
+    def _put(self, step: int, subjects: tuple[Subject, ...], values: Sequence[float]) -> None:
+        report = Report(subjects, values, step, self._rank, time.time())
         for channel in self._channels:
-            channel.put([event], self._config.queue_size)
+            channel.put(report, self._config.queue_size)
 
 
 def _positive_integer(name: str, value: int) -> int:

@@ -52,7 +52,12 @@ class StaticIds:
         return any(reporter.reports_within(steps) for reporter, steps in self.reporters.items())
 
     def look_up(self, call: Call) -> Any:
-        return call.module.compute_and_output_dist(*self._inputs.pop(call.name))  # type: ignore[operator]
+        steps = {reporter: reporter.step for reporter in self.reporters}
+        try:
+            return call.module.compute_and_output_dist(*self._inputs.pop(call.name))  # type: ignore[operator]
+        finally:
+            for reporter, step in steps.items():  # A capture is not a step.
+                reporter.step = step
 
     def refill(self, prefetch: Prefetch) -> None:
         """Use up the ids that `prefetch` received, which must have the same `lookup_form`."""
@@ -61,4 +66,4 @@ class StaticIds:
             for name, tensor in _adapter.kjt_parts(kjt).items():
                 parts[name].copy_(tensor)
         for reporter in self.reporters.elements():
-            reporter.advance()
+            reporter.count_replayed_step()

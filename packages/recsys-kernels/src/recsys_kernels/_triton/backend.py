@@ -1,15 +1,17 @@
 """Which kernels a forward and a backward launch, and in what order."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from recsys_kernels._backend import COUNTS, Saved, Storage
+from recsys_kernels._backend import Saved, Storage
 from recsys_kernels._batch import Shape, VariableLayout, variable_layout
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._options import Options
 from recsys_kernels._triton import alarm, tiles
 from recsys_kernels._triton.bounds import begin_forward, check_sequence_ids, scalars_and_floors
-from recsys_kernels._triton.count import count_ids, load_count_kernel
+from recsys_kernels._triton.count import IdCounter
 from recsys_kernels._triton.gather import pool
 from recsys_kernels._triton.histogram import count_and_pool, update_from_counts
 from recsys_kernels._triton.plan import Route, make_plan
@@ -27,6 +29,7 @@ class TritonBackend:
         self._device = device
         self._pooled = options.pooling != "none"
         self._plan = make_plan(geometry, options, device)
+        self._counter = IdCounter(self._plan, device)
         if options.bounds_check == "warning" and device.type == "cuda":
             self._alarm = alarm.flag()
         else:
@@ -132,15 +135,13 @@ class TritonBackend:
             for classes in route.gather.passes:
                 reduce_and_update(plan, classes, rule, tables, keys, order, sources, factors, grad)
 
-    def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Tensor:
-        counts = count_ids(self._plan, shape, self._layout(shape), indices, offsets)
-        return counts.to("cpu", non_blocking=True)
+    def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Callable[[], list[int]]:
+        layout = self._layout(shape)
+        first_bags = None if layout is None else layout.first_bags
+        return self._counter.count(shape, first_bags, indices, offsets)
 
     def prepare_to_count(self, shape: Shape, indices: Tensor, offsets: Tensor) -> None:
-        load_count_kernel(self._plan, shape, indices, offsets)
-        # Pinning memory is slow, and torch keeps this for the first copy of the counts.
-        size = COUNTS * len(self._geometry.feature_tables)
-        torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=indices.is_cuda)
+        self._counter.prepare(shape, indices, offsets)
 
     def _tables(self, storage: Storage, saved: Saved, seed: Tensor | None) -> Tables:
         state = storage.weights, storage.momentum1, storage.momentum2

@@ -1,7 +1,11 @@
-"""A batch's ids, distinct rows and out-of-range ids, counted in one launch.
+"""A batch's ids, distinct rows and out-of-range ids.
 
-A bitmap holds a bit for each key, and the id that sets a bit counts its row.
+A bitmap holds a bit for each key, and the id that sets a bit counts its row. Kernels also clear it
+and write the counts to the host: run once in a hundred steps, torch's `zeros` and `to` take twice
+as long to launch.
 """
+
+from collections.abc import Callable
 
 import torch
 import triton
@@ -9,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from recsys_kernels._backend import COUNTS
-from recsys_kernels._batch import Shape, VariableLayout
+from recsys_kernels._batch import Shape
 from recsys_kernels._triton.common import Value, check_ids
 from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.plan import FIRST_KEY, RECORD, ROWS, Plan
@@ -21,32 +25,83 @@ _FIRST_IDS = tl.constexpr(32)
 _FEATURE_BLOCK = tl.constexpr(128)
 _MAX_PROGRAMS = 2048
 
-
-def count_ids(
-    plan: Plan, shape: Shape, layout: VariableLayout | None, indices: Tensor, offsets: Tensor
-) -> Tensor:
-    records = _records(plan)
-    features = records.shape[0]
-    # The bitmap follows the counts, so that one launch clears both.
-    words = COUNTS * features + ceil_div(plan.no_key, 32)
-    counts = torch.zeros(words, dtype=torch.int32, device=indices.device)
-    programs = min(ceil_div(shape.ids, _BLOCK.value), ceil_div(_MAX_PROGRAMS, features))
-    batch = indices, offsets, layout and layout.first_bags, shape.samples, shape.bags, shape.ids
-    launch(_count_ids, (programs, features), (records, counts, *batch))
-    return counts[: COUNTS * features]
+# Torch does not know that kernels write to these, so they are never freed, only used again.
+_host_buffers: list[Tensor] = []
+_unused_host_buffers: dict[tuple[int, bool], list[Tensor]] = {}
 
 
-def load_count_kernel(plan: Plan, shape: Shape, indices: Tensor, offsets: Tensor) -> None:
-    """Compile and load the kernel for batches like this one. An empty grid launches nothing."""
-    unused = torch.empty(1, dtype=torch.int32, device=indices.device)
-    batch = indices, offsets, None if shape.sizes is None else unused, 0, 0, 0
-    launch(_count_ids, (0, 1), (_records(plan), unused, *batch))
+class IdCounter:
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        assert plan.routes[0].gather is not None
+        self._records = plan.routes[0].gather.records  # Of all features, in order.
+        self._features = plan.routes[0].gather.features
+        self._counts = COUNTS * self._features
+        self._words = self._counts + ceil_div(plan.no_key, 32)  # The bitmap follows the counts.
+        self._device = device
+        self._pinned = device.type == "cuda"
+
+    def count(
+        self, shape: Shape, first_bags: Tensor | None, indices: Tensor, offsets: Tensor
+    ) -> Callable[[], list[int]]:
+        scratch = torch.empty(self._words, dtype=torch.int32, device=self._device)
+        host, block = self._take_host_buffer(), _BLOCK.value
+        programs = min(ceil_div(shape.ids, block), ceil_div(_MAX_PROGRAMS, self._features))
+        grids = ceil_div(self._words, block), programs, ceil_div(self._counts, block)
+        self._launch(grids, scratch, host, shape, first_bags, indices, offsets)
+
+        def read() -> list[int]:
+            counts = host.tolist()
+            self._give_back(host)
+            return counts
+
+        return read
+
+    def prepare(self, shape: Shape, indices: Tensor, offsets: Tensor) -> None:
+        """Pin memory, and compile and load the kernels. An empty grid launches nothing."""
+        unread = torch.empty(1, dtype=torch.int32, device=self._device)
+        host, first_bags = self._take_host_buffer(), None if shape.sizes is None else unread
+        self._launch((0, 0, 0), unread, host, shape, first_bags, indices, offsets)
+        self._give_back(host)
+
+    def _launch(
+        self,
+        grids: tuple[int, int, int],
+        scratch: Tensor,
+        host: Tensor,
+        shape: Shape,
+        first_bags: Tensor | None,
+        indices: Tensor,
+        offsets: Tensor,
+    ) -> None:
+        batch = indices, offsets, first_bags, shape.samples, shape.bags, shape.ids
+        launch(_clear, (grids[0], 1), (scratch, self._words))
+        launch(_count_ids, (grids[1], self._features), (self._records, scratch, *batch))
+        launch(_copy_out, (grids[2], 1), (scratch, host, self._counts))
+
+    def _take_host_buffer(self) -> Tensor:
+        try:
+            return _unused_host_buffers[self._counts, self._pinned].pop()
+        except (KeyError, IndexError):
+            host = torch.empty(
+                self._counts, dtype=torch.int32, device="cpu", pin_memory=self._pinned
+            )
+            _host_buffers.append(host)
+            return host
+
+    def _give_back(self, host: Tensor) -> None:
+        _unused_host_buffers.setdefault((self._counts, self._pinned), []).append(host)
 
 
-def _records(plan: Plan) -> Tensor:
-    """Those of all features, in order."""
-    assert plan.routes[0].gather is not None
-    return plan.routes[0].gather.records
+@triton.jit(do_not_specialize=["words"])
+def _clear(scratch: Value, words: Value) -> None:
+    at = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
+    tl.store(scratch + at, 0, at < words)
+
+
+@triton.jit(do_not_specialize=["host", "count"])
+def _copy_out(counts: Value, host: Value, count: Value) -> None:
+    at = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
+    tl.store(host + at, tl.load(counts + at, at < count), at < count)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import importlib.util
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from recsys_monitoring._event import Event
+from recsys_monitoring._event import Event, Report
 
 
 class BatchSink(ABC):
@@ -12,6 +12,9 @@ class BatchSink(ABC):
 
     @abstractmethod
     def write(self, events: Sequence[Event]) -> None: ...
+
+    def write_reports(self, reports: Sequence[Report]) -> None:
+        self.write([event for report in reports for event in report.events()])
 
     def __call__(self, event: Event) -> None:
         self.write([event])

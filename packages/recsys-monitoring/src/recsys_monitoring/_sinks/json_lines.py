@@ -2,14 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
 from math import isfinite
 from operator import attrgetter
 
-from recsys_monitoring._event import Event
+from recsys_monitoring._event import Event, Report, Subject
 from recsys_monitoring._sinks.base import BatchSink
 from recsys_monitoring._sinks.files import append, local_path
 
@@ -26,27 +26,27 @@ class JsonLinesSink(BatchSink):
         object.__setattr__(self, "path", local_path(self.path))
 
     def write(self, events: Sequence[Event]) -> None:
-        for rank, group in groupby(events, attrgetter("rank")):
+        self.write_reports([Report.of(event) for event in events])
+
+    def write_reports(self, reports: Sequence[Report]) -> None:
+        for rank, group in groupby(reports, attrgetter("rank")):
             path = os.fspath(self.path).replace("{rank}", str(rank))
-            append(path, _lines(group).encode(), terminator=b"\n")
+            append(path, "".join(map(_lines, group)).encode(), terminator=b"\n")
 
 
-def _lines(events: Iterable[Event]) -> str:
-    lines = []
-    for (step, time), report in groupby(events, attrgetter("step", "time")):
-        middle, end = f', "step": {step}, "value": ', f', "time": {time:.3f}}}\n'
-        lines += [
-            f"{_line_start(name, unit, rank, module, tables, feature)}{middle}"
-            f"{value if isfinite(value) else 'null'}{end}"
-            for name, value, unit, _, rank, module, tables, feature, _ in report
-        ]
+def _lines(report: Report) -> str:
+    middle, end = f', "step": {report.step}, "value": ', f', "time": {report.time:.3f}}}\n'
+    pairs = zip(_line_starts(report.subjects, report.rank), report.values, strict=True)
+    lines = [
+        f"{start}{middle}{value if isfinite(value) else 'null'}{end}" for start, value in pairs
+    ]
     return "".join(lines)
 
 
 # Encoding holds the interpreter lock that training needs, so the fields that repeat are cached.
 @lru_cache(maxsize=65536)
-def _line_start(
-    name: str, unit: str, rank: int, module: str, tables: tuple[str, ...], feature: str | None
-) -> str:
-    fields = {"version": _FORMAT_VERSION, "name": name, "unit": unit, "rank": rank}
-    return json.dumps({**fields, "module": module, "tables": tables, "feature": feature})[:-1]
+def _line_starts(subjects: tuple[Subject, ...], rank: int) -> list[str]:
+    return [
+        json.dumps({"version": _FORMAT_VERSION, **subject._asdict(), "rank": rank})[:-1]
+        for subject in subjects
+    ]

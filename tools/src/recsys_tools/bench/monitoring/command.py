@@ -10,6 +10,7 @@ import typer
 
 from recsys_tools.bench.device import Device
 from recsys_tools.bench.monitoring.loggers import measure_calls
+from recsys_tools.bench.monitoring.settings import Settings, Sink
 from recsys_tools.bench.pipeline.results import BAGS
 from recsys_tools.doctor import require_working_stack
 from recsys_tools.ranks import run_ranks
@@ -31,8 +32,15 @@ def command(
     dlrm: Annotated[
         bool, typer.Option("--dlrm", help="Time a whole DLRM step, not a lookup alone.")
     ] = False,
+    cuda_graphs: Annotated[
+        bool, typer.Option("--cuda-graphs", help="Replay the DLRM from CUDA graphs.")
+    ] = False,
+    sink: Annotated[
+        Sink, typer.Option(help="Where the events go. Each writes a file.")
+    ] = Sink.jsonl,
     interval: Annotated[int, typer.Option(min=1, max=10_000, help="Steps per report.")] = 100,
-    repeats: Annotated[int, typer.Option(min=2, max=1000, help="Timed rounds.")] = 15,
+    reports: Annotated[int, typer.Option(min=1, max=1000, help="Reports in a timed run.")] = 5,
+    repeats: Annotated[int, typer.Option(min=2, max=10_000, help="Pairs of timed runs.")] = 15,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
 ) -> None:
     """The cost of a suppressed log call, and of embedding statistics in a training step."""
@@ -44,16 +52,19 @@ def command(
     from recsys_tools.bench.monitoring.steps import DIM, DLRM_ROWS, ROWS
 
     on_gpu = device is not Device.cpu and torch.cuda.is_available()
+    if cuda_graphs and not (dlrm and on_gpu):
+        raise typer.BadParameter("--cuda-graphs needs --dlrm and a GPU")
     hardware = torch.cuda.get_device_name() if on_gpu else f"{len(os.sched_getaffinity(0))} cores"
     machine = f"{hardware}, Python {platform.python_version()}, torch {torch.__version__}"
     calls = measure_calls()
     kind, sizes = "cuda" if on_gpu else "cpu", batch_size or ([512, 8192] if on_gpu else [512])
-    arguments = (kind, sizes, None if dlrm else (tables, bag), interval, repeats)
+    lookup = None if dlrm else (tables, bag)
+    settings = Settings(kind, sizes, lookup, cuda_graphs, sink, interval, reports, repeats)
     if dlrm:
-        overheads = run_ranks(_measure, 1, *arguments, device=kind, timeout=None)[0]
+        overheads = run_ranks(_measure, 1, settings, device=kind, timeout=None)[0]
         step = f"a whole DLRM's, with at most {DLRM_ROWS[kind]:,} rows a table"
     else:
-        overheads = _measure(*arguments)
+        overheads = _measure(settings)
         step = (
             f"a lookup and its update alone: {tables} tables of {ROWS:,} × {DIM}, {bag} ids a bag"
         )
@@ -66,30 +77,28 @@ def command(
     for case, nanoseconds in calls.items():
         typer.echo(f"  {case:<46}{nanoseconds:>7,.0f} ns")
     typer.echo(
-        f"\nStatistics every {interval} steps, to a JSON Lines file.\nA step is {step}.\n"
-        f"  {'batch':>7}{'step ms':>9}{'report ms':>11}{'its share':>11}   overhead (quartiles)"
+        f"\nStatistics every {interval} steps, to the {sink.value} sink.\nA step is {step}.\n"
+        f"  {'batch':>7}{'step ms':>9}   overhead ± standard error"
     )
     for row in overheads:
-        low, median, high = row.overhead_quartiles
-        share = row.report_ms / (interval * row.step_ms)
         typer.echo(
-            f"  {row.batch_size:>7,}{row.step_ms:>9.3f}{row.report_ms:>11.3f}{share:>11.2%}"
-            f"   {median:+.2%} ({low:+.2%} to {high:+.2%})"
+            f"  {row.batch_size:>7,}{row.step_ms:>9.3f}"
+            f"{row.overhead:>+11.2%} ± {row.standard_error:.2%}"
         )
 
 
-def _measure(
-    device: str, sizes: list[int], lookup: tuple[int, int] | None, interval: int, repeats: int
-) -> list[Any]:
-    """`lookup` is the number of tables and the bag length, or None for the DLRM."""
+def _measure(settings: Settings) -> list[Any]:
+    device, lookup = settings.device, settings.lookup
     if lookup is None:
         start_torch(device)
     from recsys_tools.bench.monitoring.overhead import measure_overhead
     from recsys_tools.bench.monitoring.steps import lookup_alone, whole_dlrm
 
     overheads = []
-    for size in sizes:
-        kind = "lookup" if lookup else "dlrm"
-        make = lookup_alone(device, size, *lookup) if lookup else whole_dlrm(device, size)
-        overheads.append(measure_overhead(kind, make, device, size, interval, repeats))
+    for size in settings.batch_sizes:
+        if lookup is None:
+            make = whole_dlrm(device, size, settings.cuda_graphs)
+        else:
+            make = lookup_alone(device, size, *lookup)
+        overheads.append(measure_overhead(make, size, settings))
     return overheads

@@ -1,18 +1,26 @@
 """Time training steps with and without statistics."""
 
+import logging
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import fmean, stdev
 
 import torch
 
-from recsys_monitoring import JsonLinesSink, StatsReporterConfig
+from recsys_monitoring import (
+    Event,
+    JsonLinesSink,
+    LoggingSink,
+    StatsReporterConfig,
+    TensorBoardSink,
+)
+from recsys_tools.bench.monitoring.settings import Settings, Sink
 from recsys_tools.bench.monitoring.steps import MakeStep, Step
 
-# One report in a hundred steps is near the timer's noise, so frequent reports are timed as well.
-_SHORT_INTERVAL, _SHORT_RUN = 4, 20
+_WARM_UP_STEPS = 10
 
 
 @dataclass(frozen=True)
@@ -20,52 +28,54 @@ class Overhead:
     step: str
     batch_size: int
     step_ms: float
-    report_ms: float  # what one report adds, its sink's work included
-    overhead_quartiles: list[float]  # of runs of `interval` steps, over neighbouring silent runs
-    events: int
+    overhead: float  # The time that statistics add, as a share of the time without them.
+    standard_error: float
+    written_bytes: int
 
 
-def measure_overhead(
-    kind: str, make: MakeStep, device: str, batch_size: int, interval: int, repeats: int
-) -> Overhead:
+def measure_overhead(make: MakeStep, batch_size: int, settings: Settings) -> Overhead:
+    """Compare runs that take turns. Each ends when the device and the sink have finished."""
+    interval, steps = settings.interval, settings.interval * settings.reports
+
     def run(step: Step, steps: int) -> float:
         start = time.perf_counter()
         for _ in range(steps):
             step()
-        if device == "cuda":
+        if settings.device == "cuda":
             torch.cuda.synchronize()
+        if not config.flush():
+            raise TimeoutError("the sink did not take its events")
         return 1000 * (time.perf_counter() - start)
 
-    def run_pairs(config: StatsReporterConfig, steps: int) -> list[tuple[float, float]]:
-        reporting = make(config)
-        # After the warm-up, reports fall mid-interval, and are delivered within the timed run.
-        run(reporting, config.interval + config.interval // 2)
+    with tempfile.TemporaryDirectory() as folder:
+        config = StatsReporterConfig(interval, [_make_sink(settings.sink, Path(folder))])
+        silent, reporting = make(None), make(config)
+        for side in (silent, reporting):
+            # Reports then fall in mid-interval, so that later steps collect them as in training.
+            run(side, -(-_WARM_UP_STEPS // interval) * interval + interval // 2)
         pairs = []
-        for repeat in range(repeats):
+        for repeat in range(settings.repeats):
             order = (silent, reporting) if repeat % 2 else (reporting, silent)
             times = {side: run(side, steps) for side in order}
             pairs.append((times[silent], times[reporting]))
-        config.flush()
-        return pairs
-
-    silent = make(None)
-    run(silent, 2)
-    with tempfile.TemporaryDirectory() as folder:
-        short_file, file = Path(folder, "short"), Path(folder, "stats")
-        short = run_pairs(
-            StatsReporterConfig(_SHORT_INTERVAL, [JsonLinesSink(short_file)]), _SHORT_RUN
-        )
-        pairs = run_pairs(StatsReporterConfig(interval, [JsonLinesSink(file)]), interval)
-        events = file.read_bytes().count(b"\n")
+        written = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+    run_ms = fmean(without for without, _ in pairs)
+    shares = [(with_ - without) / run_ms for without, with_ in pairs]
     return Overhead(
-        kind,
+        "dlrm" if settings.lookup is None else "lookup",
         batch_size,
-        step_ms=median(without for without, _ in pairs) / interval,
-        report_ms=median(with_ - without for without, with_ in short)
-        * _SHORT_INTERVAL
-        / _SHORT_RUN,
-        overhead_quartiles=quantiles(
-            (with_ / without - 1 for without, with_ in pairs), method="inclusive"
-        ),
-        events=events,
+        step_ms=run_ms / steps,
+        overhead=fmean(shares),
+        standard_error=stdev(shares) / len(shares) ** 0.5,
+        written_bytes=written,
     )
+
+
+def _make_sink(kind: Sink, folder: Path) -> Callable[[Event], object]:
+    if kind is Sink.jsonl:
+        return JsonLinesSink(folder / "stats.jsonl")
+    if kind is Sink.tensorboard:
+        return TensorBoardSink(folder)
+    logger = logging.Logger("stats")
+    logger.addHandler(logging.FileHandler(folder / "stats.log"))
+    return LoggingSink(logger)

@@ -10,6 +10,7 @@ from recsys_monitoring import StatsReporterConfig
 
 ROWS, DIM = 100_000, 64
 DLRM_ROWS = {"cuda": 1_000_000, "cpu": 1_000}
+_STEPS_TO_CAPTURE = 4
 
 Step = Callable[[], object]
 MakeStep = Callable[[StatsReporterConfig | None], Step]
@@ -53,6 +54,11 @@ def whole_dlrm(device: str, batch_size: int, cuda_graphs: bool) -> MakeStep:
         accelerate(model)
         pipeline = TrainPipeline(model, optimizer, place, cuda_graphs=cuda_graphs)
         iterator = itertools.cycle(batches)
+        if cuda_graphs:
+            for _ in range(_STEPS_TO_CAPTURE):
+                pipeline.progress(iterator)
+            if (report := pipeline.report()).why_no_graph:
+                raise RuntimeError(f"the DLRM was not captured: {report.why_no_graph}")
         return lambda: pipeline.progress(iterator)
 
     return make
