@@ -1,11 +1,14 @@
+import itertools
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
 
 from recsys_tools import bench
 from recsys_tools.bench.monitoring import overhead
+from recsys_tools.bench.monitoring.settings import Settings, Sink
 
 SMALL = [
     "monitoring",
@@ -13,8 +16,7 @@ SMALL = [
     "--tables=1",
     "--batch-size=4",
     "--interval=2",
-    "--reports=3",
-    "--repeats=2",
+    "--seconds=0",
 ]
 
 
@@ -30,10 +32,27 @@ def test_the_timed_steps_report_and_wait_for_their_sink(monkeypatch):
     assert result.exit_code == 0, result.output
     report = json.loads(result.stdout)
     assert [row["batch_size"] for row in report["statistics"]] == [4]
-    # Eleven steps of warm-up, then two runs of three reports, each of two times and three counts.
-    assert [step for step in steps if 11 < step < 22] == sorted([*range(12, 22, 2)] * 5)
-    assert steps[-1] == 22
+    # Eleven steps of warm-up, then two reports, each of two times and three counts.
+    assert [step for step in steps if step > 11] == [12] * 5 + [14] * 5
     assert len(report["call_nanoseconds"]) == 5
+
+
+def test_a_known_overhead_is_recovered_on_a_host_that_slows_down(monkeypatch):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(overhead, "time", clock)
+
+    def make(config):
+        steps = itertools.count(1)
+
+        def step():
+            reports = config is not None and next(steps) % config.interval == 0
+            clock.now += 0.001 * (1 + clock.now / 10) * (1.5 if reports else 1)
+
+        return step
+
+    settings = Settings("cpu", [1], (1, 1), False, Sink.jsonl, 25, 10)
+    result = overhead.measure_overhead(make, 1, settings)
+    assert result.overhead == pytest.approx(0.5 / 25, rel=0.01)
 
 
 @pytest.mark.parametrize(

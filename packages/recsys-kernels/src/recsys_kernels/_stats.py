@@ -59,6 +59,7 @@ class StepReporter:
         self._size_subjects = tuple((event, name) for name in shards for event in _SIZES)
         self._sizes = [size for own in shards.values() for size in _sizes_of(engine, own)]
         self._table_slots = [COUNTS * table + at for table in tables for at in range(COUNTS)]
+        self._is_one_to_one = tables == tuple(range(len(shards)))
         self._feature_subjects = [
             (_FEATURE_OUT_OF_RANGE.format(feature), table_names[table])
             for feature, table in zip(feature_names or range(len(tables)), tables, strict=True)
@@ -155,6 +156,8 @@ class StepReporter:
             )
 
     def _per_table(self, per_feature: list[int]) -> list[int]:
+        if self._is_one_to_one:
+            return per_feature
         sums = [0] * (COUNTS * len(self.engine.geometry.rows))
         for slot, count in zip(self._table_slots, per_feature, strict=True):
             sums[slot] += count

@@ -39,8 +39,9 @@ def command(
         Sink, typer.Option(help="Where the events go. Each writes a file.")
     ] = Sink.jsonl,
     interval: Annotated[int, typer.Option(min=1, max=10_000, help="Steps per report.")] = 100,
-    reports: Annotated[int, typer.Option(min=1, max=1000, help="Reports in a timed run.")] = 5,
-    repeats: Annotated[int, typer.Option(min=2, max=10_000, help="Pairs of timed runs.")] = 15,
+    seconds: Annotated[
+        int, typer.Option(min=0, max=3600, help="Time each batch size so long, or for two reports.")
+    ] = 30,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
 ) -> None:
     """The cost of a suppressed log call, and of embedding statistics in a training step."""
@@ -59,7 +60,7 @@ def command(
     calls = measure_calls()
     kind, sizes = "cuda" if on_gpu else "cpu", batch_size or ([512, 8192] if on_gpu else [512])
     lookup = None if dlrm else (tables, bag)
-    settings = Settings(kind, sizes, lookup, cuda_graphs, sink, interval, reports, repeats)
+    settings = Settings(kind, sizes, lookup, cuda_graphs, sink, interval, seconds)
     if dlrm:
         overheads = run_ranks(_measure, 1, settings, device=kind, timeout=None)[0]
         step = f"a whole DLRM's, with at most {DLRM_ROWS[kind]:,} rows a table"

@@ -21,6 +21,10 @@ from recsys_tools.bench.monitoring.settings import Settings, Sink
 from recsys_tools.bench.monitoring.steps import MakeStep, Step
 
 _WARM_UP_STEPS = 10
+# A host's speed drifts by more than the overhead, so the two sides take short turns.
+_TURN_STEPS = 10
+# Sooner than a sink's thread would wake by itself, perhaps during the silent side's turn.
+_FLUSH_SECONDS = 0.45
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,26 @@ class Overhead:
 
 
 def measure_overhead(make: MakeStep, batch_size: int, settings: Settings) -> Overhead:
-    """Compare runs that take turns. Each ends when the device and the sink have finished."""
-    interval, steps = settings.interval, settings.interval * settings.reports
+    with tempfile.TemporaryDirectory() as folder:
+        config = StatsReporterConfig(settings.interval, [_make_sink(settings.sink, Path(folder))])
+        times = _time_intervals(make(None), make(config), config, settings)
+        written = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+    seconds = fmean(without for without, _ in times)
+    shares = [(with_ - without) / seconds for without, with_ in times]
+    return Overhead(
+        "dlrm" if settings.lookup is None else "lookup",
+        batch_size,
+        step_ms=1000 * seconds / settings.interval,
+        overhead=fmean(shares),
+        standard_error=stdev(shares) / len(shares) ** 0.5,
+        written_bytes=written,
+    )
+
+
+def _time_intervals(
+    silent: Step, reporting: Step, config: StatsReporterConfig, settings: Settings
+) -> list[tuple[float, float]]:
+    """Each interval's seconds without statistics, and with them and their sink's work."""
 
     def run(step: Step, steps: int) -> float:
         start = time.perf_counter()
@@ -43,32 +65,31 @@ def measure_overhead(make: MakeStep, batch_size: int, settings: Settings) -> Ove
             step()
         if settings.device == "cuda":
             torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    def flush() -> float:
+        start = time.perf_counter()
         if not config.flush():
             raise TimeoutError("the sink did not take its events")
-        return 1000 * (time.perf_counter() - start)
+        return time.perf_counter() - start
 
-    with tempfile.TemporaryDirectory() as folder:
-        config = StatsReporterConfig(interval, [_make_sink(settings.sink, Path(folder))])
-        silent, reporting = make(None), make(config)
-        for side in (silent, reporting):
-            # Reports then fall in mid-interval, so that later steps collect them as in training.
-            run(side, -(-_WARM_UP_STEPS // interval) * interval + interval // 2)
-        pairs = []
-        for repeat in range(settings.repeats):
-            order = (silent, reporting) if repeat % 2 else (reporting, silent)
-            times = {side: run(side, steps) for side in order}
-            pairs.append((times[silent], times[reporting]))
-        written = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
-    run_ms = fmean(without for without, _ in pairs)
-    shares = [(with_ - without) / run_ms for without, with_ in pairs]
-    return Overhead(
-        "dlrm" if settings.lookup is None else "lookup",
-        batch_size,
-        step_ms=run_ms / steps,
-        overhead=fmean(shares),
-        standard_error=stdev(shares) / len(shares) ** 0.5,
-        written_bytes=written,
-    )
+    interval = settings.interval
+    for side in (silent, reporting):
+        # Reports then fall in mid-interval, so that later steps collect them as in training.
+        run(side, -(-_WARM_UP_STEPS // interval) * interval + interval // 2)
+    flush()
+    times: list[dict[Step, float]] = []
+    started = flushed = time.perf_counter()
+    while len(times) < 2 or time.perf_counter() < started + settings.seconds:
+        times.append({silent: 0.0, reporting: 0.0})
+        for turn, done in enumerate(range(0, interval, _TURN_STEPS), len(times)):
+            for side in (silent, reporting) if turn % 2 else (reporting, silent):
+                times[-1][side] += run(side, min(_TURN_STEPS, interval - done))
+            if time.perf_counter() > flushed + _FLUSH_SECONDS:
+                times[-1][reporting] += flush()
+                flushed = time.perf_counter()
+    times[-1][reporting] += flush()
+    return [(each[silent], each[reporting]) for each in times]
 
 
 def _make_sink(kind: Sink, folder: Path) -> Callable[[Event], object]:

@@ -18,5 +18,4 @@ class Settings:
     cuda_graphs: bool
     sink: Sink
     interval: int
-    reports: int
-    repeats: int
+    seconds: int
