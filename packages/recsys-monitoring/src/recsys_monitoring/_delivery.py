@@ -38,6 +38,7 @@ class Channel:
         self._reports: deque[Report] = deque()
         # In events. One counts as delivered only after the sink has had it.
         self._accepted = self._delivered = 0
+        self._awaited = 0  # The most that a flush has waited for.
         self._has_work = threading.Event()
         self._is_urgent = threading.Event()
         self._counting = threading.RLock()
@@ -86,7 +87,7 @@ class Channel:
     def wait(self, deadline: float, stall_seconds: float) -> int:
         """Wait for the events queued so far, and return how many of them are still waiting."""
         with self._progress:
-            goal = self._accepted
+            goal = self._awaited = self._accepted
             if self._delivered < goal:
                 self._is_urgent.set()
             while self._delivered < goal:
@@ -118,9 +119,10 @@ class Channel:
             take(delivery)
         except BaseException as error:  # Even a sink's `sys.exit()` must not end this thread.
             self._warn_once("failed, and loses events for as long as it fails: %r", error)
-        with self._progress:
-            self._delivered += events
-            self._progress.notify_all()
+        self._delivered += events
+        if self._delivered - events < self._awaited:
+            with self._progress:
+                self._progress.notify_all()
 
     def _warn_of_overflow(self, queue_size: int) -> None:
         problem = "is %d events behind, so new ones are dropped until it catches up"
