@@ -3,6 +3,7 @@ import http.client
 import json
 import os
 import socket
+import sys
 
 import pytest
 from prometheus_client import REGISTRY
@@ -16,6 +17,7 @@ from recsys_monitoring import (
     StatsReporterConfig,
     TensorBoardSink,
 )
+from recsys_monitoring._sinks.tensorboard import _find_crc32c
 
 NAMES = [
     "plain",
@@ -72,6 +74,20 @@ def test_log_lines_show_by_default_and_hold_no_control_characters(caplog):
     assert caplog.messages[-1].endswith("tables ['a', 'b']: tbe.forward_time 1.500 ms")
 
 
+def test_a_log_line_holds_one_table_at_one_step(caplog):
+    config = StatsReporterConfig(1, [LoggingSink()])
+    reporter = config.create_reporter()
+    names = (("tbe.ids", "a"), ("tbe.table_bytes", "a"), ("tbe.table_bytes", "b"))
+    reporter.report_data_amounts(1, names, [7, 3 << 20, 64], "m")
+    reporter.report_data_amounts(2, names[2:], [65], "m")
+    assert config.flush()
+    assert caplog.messages == [
+        "rank 2 step 1 module 'm' tables ['a']: tbe.ids 7, tbe.table_bytes 3.00 MB",
+        "rank 2 step 1 module 'm' tables ['b']: tbe.table_bytes 64 bytes",
+        "rank 2 step 2 module 'm' tables ['b']: tbe.table_bytes 65 bytes",
+    ]
+
+
 def test_json_lines_hold_every_field(tmp_path):
     send(JsonLinesSink(tmp_path / "new" / "stats-{rank}.jsonl"))
     *ids, feature, duration = read_lines(tmp_path / "new" / "stats-2.jsonl")
@@ -101,7 +117,18 @@ def test_json_lines_stay_valid_after_a_torn_line_and_for_odd_values(tmp_path):
     assert (line["value"], line["tables"]) == (None, ["caf\\udce9"])
 
 
-def test_tensorboard_reads_the_event_file(tmp_path):
+@pytest.fixture(params=["google_crc32c", "tensorboard"])
+def each_checksum(request, monkeypatch):
+    if request.param == "google_crc32c":
+        pytest.importorskip("google_crc32c")
+    else:
+        monkeypatch.setitem(sys.modules, "google_crc32c", None)
+    _find_crc32c.cache_clear()
+    yield
+    _find_crc32c.cache_clear()
+
+
+def test_tensorboard_reads_the_event_file(tmp_path, each_checksum):
     send(TensorBoardSink(tmp_path), step=10)
     send(TensorBoardSink(tmp_path), step=20)
     expected = {

@@ -11,13 +11,10 @@ class BatchSink(ABC):
     """A sink that is cheaper when given all waiting events at once."""
 
     @abstractmethod
-    def write(self, events: Sequence[Event]) -> None: ...
-
-    def write_reports(self, reports: Sequence[Report]) -> None:
-        self.write([event for report in reports for event in report.events()])
+    def write_reports(self, reports: Sequence[Report]) -> None: ...
 
     def __call__(self, event: Event) -> None:
-        self.write([event])
+        self.write_reports([Report.of(event)])
 
 
 def require_extra(sink: object, module: str, distribution: str) -> None:

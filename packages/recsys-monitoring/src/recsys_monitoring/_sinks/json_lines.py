@@ -9,7 +9,7 @@ from itertools import groupby
 from math import isfinite
 from operator import attrgetter
 
-from recsys_monitoring._event import Event, Report, Subject
+from recsys_monitoring._event import Report, Subject
 from recsys_monitoring._sinks.base import BatchSink
 from recsys_monitoring._sinks.files import append, local_path
 
@@ -24,9 +24,6 @@ class JsonLinesSink(BatchSink):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", local_path(self.path))
-
-    def write(self, events: Sequence[Event]) -> None:
-        self.write_reports([Report.of(event) for event in events])
 
     def write_reports(self, reports: Sequence[Report]) -> None:
         for rank, group in groupby(reports, attrgetter("rank")):

@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
+from operator import itemgetter
 
-from recsys_monitoring._event import Event
+from recsys_monitoring._event import Report, Subject
 from recsys_monitoring._sinks.base import BatchSink
 from recsys_monitoring._text import format_size
 
@@ -25,27 +27,38 @@ class LoggingSink(BatchSink):
         if not isinstance(self.level, int):
             raise TypeError(f"level must be a number such as logging.INFO, not {self.level!r}")
 
-    def write(self, events: Sequence[Event]) -> None:
+    def write_reports(self, reports: Sequence[Report]) -> None:
         logger = logging.getLogger(self.logger) if isinstance(self.logger, str) else self.logger
         if logger.name == _DEFAULT_LOGGER and logger.level == logging.NOTSET:
             # Whoever chose this sink wants its lines, which the root's WARNING would hide.
             logger.setLevel(logging.INFO)
         if logger.isEnabledFor(self.level):
-            for subject, group in groupby(events, _subject):
-                logger.log(self.level, "%s: %s", subject, ", ".join(map(_measurement, group)))
+            pieces = [piece for report in reports for piece in _pieces(report)]
+            for heading, group in groupby(pieces, itemgetter(0)):
+                logger.log(self.level, "%s: %s", heading, ", ".join(map(itemgetter(1), group)))
 
 
-def _subject(event: Event) -> str:
+def _pieces(report: Report) -> list[tuple[str, str]]:
+    """Each measurement's text, after the heading of the line that it belongs on."""
+    moment = f"rank {report.rank} step {report.step} "
+    return [
+        (moment + place, f"{name} {value if unit == 'count' else _amount(value, unit)}")
+        for (place, name, unit), value in zip(_labels(report.subjects), report.values, strict=True)
+    ]
+
+
+@lru_cache(maxsize=65536)
+def _labels(subjects: tuple[Subject, ...]) -> list[tuple[str, str, str]]:
     # `repr` escapes quotes, newlines and terminal controls, and leaves other scripts readable.
-    text = f"rank {event.rank} step {event.step} module {event.module!r} tables {[*event.tables]}"
-    return text if event.feature is None else f"{text} feature {event.feature!r}"
+    return [(_place(subject), repr(subject.name)[1:-1], subject.unit) for subject in subjects]
 
 
-def _measurement(event: Event) -> str:
-    name = repr(event.name)[1:-1]
-    if event.unit == "count":
-        return f"{name} {event.value}"
-    if event.unit == "bytes":
-        size = format_size(event.value) if event.value >= 1 << 20 else f"{event.value} bytes"
-        return f"{name} {size}"
-    return f"{name} {event.value:.3f} {event.unit}"
+def _place(subject: Subject) -> str:
+    text = f"module {subject.module!r} tables {[*subject.tables]}"
+    return text if subject.feature is None else f"{text} feature {subject.feature!r}"
+
+
+def _amount(value: float, unit: str) -> str:
+    if unit == "bytes":
+        return format_size(value) if value >= 1 << 20 else f"{value} bytes"
+    return f"{value:.3f} {unit}"

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from recsys_monitoring._event import Event
+from recsys_monitoring._event import Event, Report
 from recsys_monitoring._sinks.base import BatchSink, require_extra
 
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
@@ -29,14 +29,15 @@ class PrometheusSink(BatchSink):
         if self.port is not None and (type(self.port) is not int or not 0 < self.port < 65536):
             raise ValueError(f"port must be an integer from 1 to 65535, not {self.port!r}")
 
-    def write(self, events: Sequence[Event]) -> None:
+    def write_reports(self, reports: Sequence[Report]) -> None:
         with _opening:
             key = None if self.port is None else (os.getpid(), self)
             if key not in _collectors:
-                _collectors[key] = self._open(events[0].rank)
+                _collectors[key] = self._open(reports[0].rank)
         latest = _collectors[key].latest
-        for event in events:
-            latest[event.name, event.rank, event.module, event.tables, event.feature] = event
+        for report in reports:
+            for event in report.events():
+                latest[event.name, event.rank, event.module, event.tables, event.feature] = event
 
     def _open(self, rank: int) -> "_Collector":
         from prometheus_client import REGISTRY, CollectorRegistry, start_http_server

@@ -1,18 +1,17 @@
 """Statistics as TensorBoard scalars."""
 
-import io
 import os
 import re
 import socket
+import struct
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
 
-from recsys_monitoring._event import Event
+from recsys_monitoring._event import Report, Subject
 from recsys_monitoring._sinks.base import BatchSink, require_extra
 from recsys_monitoring._sinks.files import append, local_path
 
@@ -30,10 +29,11 @@ class TensorBoardSink(BatchSink):
         require_extra(self, "tensorboard", "tensorboard")
         object.__setattr__(self, "log_dir", local_path(self.log_dir))
 
-    def write(self, events: Sequence[Event]) -> None:
-        for rank, group in groupby(events, attrgetter("rank")):
+    def write_reports(self, reports: Sequence[Report]) -> None:
+        for rank, group in groupby(reports, attrgetter("rank")):
             path, header = _event_file(os.path.join(self.log_dir, f"rank{rank}"), os.getpid())
-            append(path, _records(map(_scalars, _by_step(group))), header=header)
+            steps = (list(of_step) for _, of_step in groupby(group, attrgetter("step")))
+            append(path, b"".join(_record(_scalars(step)) for step in steps), header=header)
 
 
 @cache
@@ -44,37 +44,51 @@ def _event_file(folder: str, pid: int) -> tuple[str, bytes]:
     now = time.time()
     name = f"events.out.tfevents.{int(now):010d}.{socket.gethostname()}.{pid}.recsys"
     header = event_pb2.Event(wall_time=now, file_version="brain.Event:2")
-    return os.path.join(folder, name), _records([header])
+    return os.path.join(folder, name), _record(header.SerializeToString())
 
 
-def _records(messages: Iterable[Any]) -> bytes:
+def _record(message: bytes) -> bytes:
     # `EventFileWriter` would add a second thread and queue, and keep a torn record on a full disk.
-    from tensorboard.summary.writer.record_writer import RecordWriter
-
-    buffer = io.BytesIO()
-    writer = RecordWriter(buffer)
-    for message in messages:
-        writer.write(message.SerializeToString())
-    return buffer.getvalue()
+    length = struct.pack("<Q", len(message))
+    return length + _checksum(length) + message + _checksum(message)
 
 
-def _by_step(events: Iterable[Event]) -> list[list[Event]]:
-    return [list(group) for _, group in groupby(events, attrgetter("step"))]
+def _checksum(data: bytes) -> bytes:
+    """A CRC-32C, rotated and offset as the TFRecord format requires."""
+    crc = _find_crc32c()(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def _scalars(events: list[Event]) -> Any:
+@cache
+def _find_crc32c() -> Callable[[bytes], int]:
+    # TensorBoard's own is a Python loop over the bytes, and costs more than the rest of a report.
+    try:
+        from google_crc32c import value
+    except ImportError:
+        from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import crc32c
+
+        return crc32c
+    return value
+
+
+def _scalars(reports: list[Report]) -> bytes:
     from tensorboard.compat.proto import event_pb2
 
-    message = event_pb2.Event(wall_time=events[0].time, step=events[0].step)
+    message = event_pb2.Event(wall_time=reports[0].time, step=reports[0].step)
     add = message.summary.value.add
-    for event in events:
-        tag = _tag(event.name, event.module, event.tables, event.feature)
-        add(tag=tag, simple_value=event.value)
-    return message
+    for report in reports:
+        for tag, value in zip(_tags(report.subjects), report.values, strict=True):
+            add(tag=tag, simple_value=value)
+    return message.SerializeToString()
 
 
 @lru_cache(maxsize=65536)
-def _tag(name: str, module: str, tables: tuple[str, ...], feature: str | None) -> str:
+def _tags(subjects: tuple[Subject, ...]) -> list[str]:
+    return [_tag(subject) for subject in subjects]
+
+
+def _tag(subject: Subject) -> str:
+    name, _, module, tables, feature = subject
     shown = ", ".join(tables[:_TABLES_IN_A_TAG])
     if len(tables) > _TABLES_IN_A_TAG:
         shown += f" and {len(tables) - _TABLES_IN_A_TAG} more"
