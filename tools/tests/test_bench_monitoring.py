@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from recsys_tools import bench
-from recsys_tools.bench.monitoring import overhead
+from recsys_tools.bench.monitoring import overhead, sinks
 from recsys_tools.bench.monitoring.settings import Settings, Sink
 
 SMALL = [
@@ -27,7 +27,7 @@ def test_the_timed_steps_report_and_wait_for_their_sink(monkeypatch):
         time.sleep(0.02)
         steps.append(event.step)
 
-    monkeypatch.setattr(overhead, "_make_sink", lambda *_: slow)
+    monkeypatch.setattr(overhead, "make_sink", lambda *_: slow)
     result = CliRunner().invoke(bench.app, [*SMALL, "--json"])
     assert result.exit_code == 0, result.output
     report = json.loads(result.stdout)
@@ -72,9 +72,21 @@ def test_each_step_and_sink_writes_its_events(options):
     assert row["written_bytes"] > 1000
 
 
-def test_the_text_names_both_costs():
+def test_a_sinks_time_covers_every_event_of_a_report(monkeypatch):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+
+    def one_microsecond(event):
+        clock.now += 1e-6
+
+    monkeypatch.setattr(sinks, "time", clock)
+    monkeypatch.setattr(sinks, "make_sink", lambda *_: one_microsecond)
+    assert sinks.measure_sinks(4) == pytest.approx({kind.value: 4 * 3 + 2 for kind in Sink})
+
+
+def test_the_text_names_each_cost():
     result = CliRunner().invoke(bench.app, SMALL)
     assert "after its one emission" in result.stdout
+    assert "queued and flushed" in result.stdout
     assert "Statistics every 2 steps" in result.stdout
 
 

@@ -50,6 +50,7 @@ def command(
     require_working_stack(device.value if device else "auto")
     import torch
 
+    from recsys_tools.bench.monitoring.sinks import measure_sinks
     from recsys_tools.bench.monitoring.steps import DIM, DLRM_ROWS, ROWS
 
     on_gpu = device is not Device.cpu and torch.cuda.is_available()
@@ -57,7 +58,7 @@ def command(
         raise typer.BadParameter("--cuda-graphs needs --dlrm and a GPU")
     hardware = torch.cuda.get_device_name() if on_gpu else f"{len(os.sched_getaffinity(0))} cores"
     machine = f"{hardware}, Python {platform.python_version()}, torch {torch.__version__}"
-    calls = measure_calls()
+    calls, sinks = measure_calls(), measure_sinks(tables)
     kind, sizes = "cuda" if on_gpu else "cpu", batch_size or ([512, 8192] if on_gpu else [512])
     lookup = None if dlrm else (tables, bag)
     settings = Settings(kind, sizes, lookup, cuda_graphs, sink, interval, seconds)
@@ -70,13 +71,21 @@ def command(
             f"a lookup and its update alone: {tables} tables of {ROWS:,} × {DIM}, {bag} ids a bag"
         )
     if as_json:
-        report = {"machine": machine, "call_nanoseconds": calls, "statistics": overheads}
+        report = {
+            "machine": machine,
+            "call_nanoseconds": calls,
+            "sink_microseconds": sinks,
+            "statistics": overheads,
+        }
         typer.echo(json.dumps(report, default=dataclasses.asdict, indent=2))
         return
 
     typer.echo(f"{machine}\n\nA log call that emits nothing")
     for case, nanoseconds in calls.items():
         typer.echo(f"  {case:<46}{nanoseconds:>7,.0f} ns")
+    typer.echo(f"\nA report of {tables} tables, queued and flushed")
+    for name, microseconds in sinks.items():
+        typer.echo(f"  {name:<46}{microseconds:>7,.0f} µs")
     typer.echo(
         f"\nStatistics every {interval} steps, to the {sink.value} sink.\nA step is {step}.\n"
         f"  {'batch':>7}{'step ms':>9}   overhead ± standard error"

@@ -1,23 +1,16 @@
 """Time training steps with and without statistics."""
 
-import logging
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 
 import torch
 
-from recsys_monitoring import (
-    Event,
-    JsonLinesSink,
-    LoggingSink,
-    StatsReporterConfig,
-    TensorBoardSink,
-)
-from recsys_tools.bench.monitoring.settings import Settings, Sink
+from recsys_monitoring import StatsReporterConfig
+from recsys_tools.bench.monitoring.settings import Settings
+from recsys_tools.bench.monitoring.sinks import make_sink
 from recsys_tools.bench.monitoring.steps import MakeStep, Step
 
 _WARM_UP_STEPS = 10
@@ -39,7 +32,7 @@ class Overhead:
 
 def measure_overhead(make: MakeStep, batch_size: int, settings: Settings) -> Overhead:
     with tempfile.TemporaryDirectory() as folder:
-        config = StatsReporterConfig(settings.interval, [_make_sink(settings.sink, Path(folder))])
+        config = StatsReporterConfig(settings.interval, [make_sink(settings.sink, Path(folder))])
         times = _time_intervals(make(None), make(config), config, settings)
         written = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
     seconds = fmean(without for without, _ in times)
@@ -90,13 +83,3 @@ def _time_intervals(
                 flushed = time.perf_counter()
     times[-1][reporting] += flush()
     return [(each[silent], each[reporting]) for each in times]
-
-
-def _make_sink(kind: Sink, folder: Path) -> Callable[[Event], object]:
-    if kind is Sink.jsonl:
-        return JsonLinesSink(folder / "stats.jsonl")
-    if kind is Sink.tensorboard:
-        return TensorBoardSink(folder)
-    logger = logging.Logger("stats")
-    logger.addHandler(logging.FileHandler(folder / "stats.log"))
-    return LoggingSink(logger)
