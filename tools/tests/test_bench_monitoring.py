@@ -6,9 +6,12 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
+from recsys_monitoring import StatsReporterConfig
 from recsys_tools import bench
 from recsys_tools.bench.monitoring import overhead, sinks
 from recsys_tools.bench.monitoring.settings import Settings, Sink
+from recsys_tools.bench.monitoring.steps import whole_dlrm
+from recsys_tools.ranks import run_ranks
 
 SMALL = [
     "monitoring",
@@ -34,7 +37,22 @@ def test_the_timed_steps_report_and_wait_for_their_sink(monkeypatch):
     assert [row["batch_size"] for row in report["statistics"]] == [4]
     # Eleven steps of warm-up, then two reports, each of two times and three counts.
     assert [step for step in steps if step > 11] == [12] * 5 + [14] * 5
+    assert len(steps) == 7 * 5 + 2  # The two sizes come once.
     assert len(report["call_nanoseconds"]) == 5
+
+
+def count_dlrm_events(steps):
+    events = []
+    config = StatsReporterConfig(2, [events.append])
+    step = whole_dlrm("cpu", 4, cuda_graphs=False)(config)
+    for _ in range(steps):
+        step()
+    assert config.flush()
+    return len(events)
+
+
+def test_a_whole_dlrm_reports_each_of_its_tables():
+    assert run_ranks(count_dlrm_events, 1, 7) == [3 * (2 + 26 * 3) + 26 * 2]
 
 
 def test_a_known_overhead_is_recovered_on_a_host_that_slows_down(monkeypatch):
