@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -45,6 +45,10 @@ class ModelParallel2D(DistributedModelParallel):
         init_data_parallel, init_parameters, data_parallel_wrapper: as in
             `DistributedModelParallel`.
     """
+
+    # Tells recsys-pipeline that forward returns what its one child returns, and computes nothing
+    # else.
+    forward_is_transparent: ClassVar[bool] = True
 
     def __init__(
         self,
