@@ -27,7 +27,7 @@ class LookupModule(nn.Module):
     placeholder_autograd_tensor: nn.Parameter
     bounds_check_warning: Tensor
     _engine: Engine
-    _step_reporter: StepReporter | None
+    _step_reporter: StepReporter | None  # Pickles and recsys-pipeline 0.1 know it by this name.
 
     def _storage(self) -> Storage:
         raise NotImplementedError
@@ -66,6 +66,14 @@ class LookupModule(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._register()
+
+    def step_counter(self) -> StepReporter | None:
+        """What counts this module's steps, or None without statistics.
+
+        On the class that defines `forward`, this method tells recsys-pipeline that a CUDA graph
+        may replay that forward, if the counter hears of each replay.
+        """
+        return self._step_reporter
 
     def forward(
         self,

@@ -6,7 +6,8 @@ results ready and hands them to the reporter, so no step waits.
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import compress
 from typing import Any
 
@@ -108,6 +109,15 @@ class StepReporter:
     def reports_within(self, steps: int) -> bool:
         """Whether any of the next `steps` reports, and so cannot be replayed."""
         return any(map(self._reporter.should_report, range(self.step + 1, self.step + steps + 1)))
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """Forwards inside leave the step count as it was: a graph's capture is not a step."""
+        step = self.step
+        try:
+            yield
+        finally:
+            self.step = step
 
     def submit(self, report: Callable[[], None], ready: torch.Event | None) -> None:
         """Call `report` now, or from a step that finds the device past `ready`."""
