@@ -14,7 +14,10 @@ import zipfile
 from email import message_from_bytes
 
 import pytest
-from markdown_examples import LIBRARIES, ROOT, code_blocks, run, run_readme
+
+from testkit import ROOT
+
+from .markdown_examples import LIBRARIES, code_blocks, run, run_readme
 
 pytestmark = pytest.mark.timeout(1800)
 

@@ -5,9 +5,9 @@ import re
 import signal
 import subprocess
 from contextlib import suppress
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+from testkit import ROOT
+
 LIBRARIES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TRITON_INTERPRET", "PYTEST_")

@@ -5,7 +5,8 @@ from typer.testing import CliRunner
 
 from recsys_tools.__main__ import app
 from recsys_tools.bench.collectives import measure
-from recsys_tools.ranks import RankFailure, run_ranks
+from recsys_tools.ranks import RankFailure
+from testkit.ranks import run_once
 
 NAMES = [
     "reduce-scatter forward",
@@ -42,14 +43,14 @@ def test_groups_of_one_have_only_the_all_reduce():
     assert "4,096" in result.stdout
 
 
-def with_an_all_reduce_that_does_nothing():
+def with_an_all_reduce_that_does_nothing(_kind):
     measure.all_reduce_coalesced = lambda *_: None
     measure.measure(measure.Settings(1, False, [64], 4, 1))
 
 
 def test_a_wrong_result_gets_no_time():
     with pytest.raises(RankFailure, match="all-reduce of 64 bytes gave a wrong result"):
-        run_ranks(with_an_all_reduce_that_does_nothing, 2)
+        run_once("cpu", 2, with_an_all_reduce_that_does_nothing)
 
 
 @pytest.mark.parametrize(

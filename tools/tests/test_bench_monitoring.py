@@ -11,7 +11,7 @@ from recsys_tools import bench
 from recsys_tools.bench.monitoring import overhead, sinks
 from recsys_tools.bench.monitoring.settings import Settings, Sink
 from recsys_tools.bench.monitoring.steps import whole_dlrm
-from recsys_tools.ranks import run_ranks
+from testkit.ranks import run_once
 
 SMALL = [
     "monitoring",
@@ -41,7 +41,7 @@ def test_the_timed_steps_report_and_wait_for_their_sink(monkeypatch):
     assert len(report["call_nanoseconds"]) == 5
 
 
-def count_dlrm_events(steps):
+def count_dlrm_events(_kind, steps):
     events = []
     config = StatsReporterConfig(2, [events.append])
     step = whole_dlrm("cpu", 4, cuda_graphs=False)(config)
@@ -52,7 +52,7 @@ def count_dlrm_events(steps):
 
 
 def test_a_whole_dlrm_reports_each_of_its_tables():
-    assert run_ranks(count_dlrm_events, 1, 7) == [3 * (2 + 26 * 3) + 26 * 2]
+    assert run_once("cpu", 1, count_dlrm_events, 7) == [3 * (2 + 26 * 3) + 26 * 2]
 
 
 def test_a_known_overhead_is_recovered_on_a_host_that_slows_down(monkeypatch):

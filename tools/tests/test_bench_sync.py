@@ -7,7 +7,8 @@ from recsys_sharding import ModelParallel2D, SyncStats
 from recsys_tools.__main__ import app
 from recsys_tools.bench.sync import measure
 from recsys_tools.bench.sync.workload import Settings
-from recsys_tools.ranks import RankFailure, run_ranks
+from recsys_tools.ranks import RankFailure
+from testkit.ranks import run_once
 
 SMALL = "--rows 20000 --tables 2 --dim 8 --batch-size 8 --repeats 1"
 
@@ -42,14 +43,14 @@ def test_the_table_shows_ours_beside_dense():
         assert text in result.stdout
 
 
-def with_a_sync_that_does_nothing():
+def with_a_sync_that_does_nothing(_kind):
     ModelParallel2D.sync = lambda self: SyncStats()
     measure.measure(Settings(1, False, 1, 100, 8, 4, 1, [1], [], 1))
 
 
 def test_a_wrong_sync_gets_no_time():
     with pytest.raises(RankFailure, match="after 1 step gave a wrong result"):
-        run_ranks(with_a_sync_that_does_nothing, 2)
+        run_once("cpu", 2, with_a_sync_that_does_nothing)
 
 
 @pytest.mark.parametrize(

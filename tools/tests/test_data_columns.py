@@ -4,10 +4,11 @@ import random
 
 import pyarrow as pa
 import pytest
-from click_files import HEADER, as_text, click_rows, read, write
 
 from recsys_tools.data.ids import canonical, hash_text
 from recsys_tools.errors import UserError
+
+from .click_files import HEADER, as_text, click_rows, read, write
 
 
 def plain_hash(text):

@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
-from click_files import HEADER, as_text, click_rows, criteo_rows, read, write
 
 from recsys_tools.data import lines
 from recsys_tools.errors import UserError
+
+from .click_files import HEADER, as_text, click_rows, criteo_rows, read, write
 
 ROWS = click_rows()
 TABLE = [HEADER, *ROWS]

@@ -1,10 +1,11 @@
 """Ranks split the rows into equal numbers of steps, without overlap or loss."""
 
 import pytest
-from click_files import numbered_spool
 
 from recsys_tools.data import order, spool
 from recsys_tools.data.order import Part
+
+from .click_files import numbered_spool
 
 
 @pytest.fixture(autouse=True)

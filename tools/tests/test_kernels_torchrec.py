@@ -5,7 +5,6 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from pipeline_kit import plan_for
 from torch import nn
 from torchrec import (
     EmbeddingBagCollection,
@@ -23,7 +22,8 @@ from torchrec.distributed.types import ShardingPlan
 from torchrec.optim import WarmupOptimizer, WarmupPolicy, WarmupStage
 
 from recsys_kernels import accelerate
-from recsys_tools.ranks import run_ranks
+from testkit.ranks import run_once
+from testkit.training import plan_for
 
 ROWS = 50
 FEATURES = ["table", "table2", "mean", "rows", "columns", "replicated"]
@@ -146,7 +146,7 @@ def train_on_fixed_and_variable_batches(device_type):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_every_sharding_trains_like_stock_under_a_schedule(device):
-    ranks = run_ranks(train_on_fixed_and_variable_batches, 2, device, device=device, timeout=240)
+    ranks = run_once(device, 2, train_on_fixed_and_variable_batches)
     for rank, report, before, stock, ours in [(r, *run) for r in (0, 1) for run in ranks[r]]:
         torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-5)
         with pytest.raises(AssertionError):

@@ -10,8 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, EmbeddingLocation
-from markdown_examples import ROOT, code_blocks, run
-from pipeline_kit import plan_for
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -20,7 +18,11 @@ from torchrec.distributed.types import ShardingPlan
 
 from recsys_kernels import TableBatchedEmbeddingBags, accelerate
 from recsys_monitoring import JsonLinesSink, StatsReporterConfig, one_time_rank0_logger
-from recsys_tools.ranks import run_ranks
+from testkit import ROOT
+from testkit.ranks import run_once
+from testkit.training import plan_for
+
+from .markdown_examples import code_blocks, run
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -143,7 +145,6 @@ def test_a_late_backward_on_a_side_stream_is_reported_without_a_flush():
 def test_the_last_steps_report_is_written_at_exit(tmp_path):
     script = """
 import torch
-from test_monitoring_end_to_end import *
 module = make_module("cuda", StatsReporterConfig(1, [JsonLinesSink("stats")]))
 batch = make_batch("cuda")
 train(module, "cuda", 1)
@@ -151,13 +152,13 @@ torch.cuda._sleep(1_000_000_000)
 module(*batch).sum().backward()
 del module
 """
-    path = f"import sys; sys.path += {sys.path!r}"
-    run([sys.executable, "-c", path + script], tmp_path, CUDA_VISIBLE_DEVICES=None)
+    imports = f"import sys; sys.path += {sys.path!r}; from {__name__} import *"
+    run([sys.executable, "-c", imports + script], tmp_path, CUDA_VISIBLE_DEVICES=None)
     lines = read(tmp_path / "stats")
     assert [line["step"] for line in lines if line["name"] == "tbe.backward_time"] == [1, 2]
 
 
-def train_sharded(folder, device_type):
+def train_sharded(device_type, folder):
     """Returns how often the rank-0 logger spoke here."""
     device = torch.device(
         device_type, torch.cuda.current_device() if device_type == "cuda" else None
@@ -202,7 +203,7 @@ def train_sharded(folder, device_type):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_ranks_of_a_sharded_model_share_one_file(device, tmp_path):
-    assert run_ranks(train_sharded, 2, tmp_path, device, device=device) == [1, 0]
+    assert run_once(device, 2, train_sharded, tmp_path) == [1, 0]
     stock, accelerated = read(tmp_path / "stock"), read(tmp_path / "accelerated")
     for lines in (stock, accelerated):
         assert {(line["rank"], *line["tables"]) for line in lines} == {(0, "user"), (1, "item")}

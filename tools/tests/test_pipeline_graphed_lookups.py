@@ -2,15 +2,15 @@
 
 import sys
 
-import pipeline_kit as kit
 import pytest
 import torch
-from pipeline_launch import launch, scenarios_in
 from torchrec import KeyedJaggedTensor
 
 import recsys_kernels
 from recsys_monitoring import StatsReporterConfig
 from recsys_pipeline import TrainPipeline
+from testkit import training as kit
+from testkit.ranks import Ranks, each_scenario, scenarios_in
 
 pytestmark = pytest.mark.gpu
 
@@ -125,14 +125,12 @@ def check_fbgemms_kernels_stay_outside(setup):
     compare(pipeline, plain, fixed_counts(6), False)
 
 
-SCENARIOS = scenarios_in(sys.modules[__name__])
-
-
 @pytest.fixture(scope="module")
-def verify():
-    return launch(SCENARIOS, "cuda", 1)
+def ranks():
+    with Ranks("cuda", 1) as ranks:
+        yield ranks
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
-def test_scenario(verify, scenario):
-    verify(scenario)
+@each_scenario(scenarios_in(sys.modules[__name__]))
+def test_scenario(ranks, scenario):
+    ranks.run(kit.run_scenario, scenario, {})

@@ -5,16 +5,16 @@ On a GPU the steps replay from CUDA graphs, while both sync and stats depend on 
 
 import sys
 
-import pipeline_kit as kit
 import pytest
 import torch
-from pipeline_launch import launch, scenarios_in
-from sharding_kit import stock_collection
 
 import recsys_kernels
 from recsys_monitoring import StatsReporterConfig
 from recsys_pipeline import TrainPipeline
 from recsys_sharding import ModelParallel2D, ReplicaSync
+from testkit import training as kit
+from testkit.ranks import KINDS, Ranks, each_scenario, scenarios_in
+from testkit.stock import stock_collection
 
 GROUP, STEPS = 2, 7
 
@@ -82,14 +82,12 @@ def check_our_kernels_sync_and_report_every_step(setup):
     assert {step for step, *_ in ours} == set(range(1, STEPS + 1))
 
 
-SCENARIOS = scenarios_in(sys.modules[__name__])
+@pytest.fixture(scope="module", params=KINDS)
+def ranks(request):
+    with Ranks(request.param, 2 * GROUP) as ranks:
+        yield ranks
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def verify(request):
-    return launch(SCENARIOS, request.param, 2 * GROUP, cuda_graphs=request.param == "cuda")
-
-
-@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
-def test_scenario(verify, scenario):
-    verify(scenario)
+@each_scenario(scenarios_in(sys.modules[__name__]))
+def test_scenario(ranks, scenario):
+    ranks.run(kit.run_scenario, scenario, {"cuda_graphs": ranks.kind == "cuda"})

@@ -2,7 +2,10 @@ import re
 import sys
 
 import pytest
-from markdown_examples import LIBRARIES, ROOT, code_blocks, run_readme
+
+from testkit import ROOT
+
+from .markdown_examples import LIBRARIES, code_blocks, run_readme
 
 
 @pytest.mark.parametrize("library", LIBRARIES, ids=lambda library: library.name)

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.distributed as dist
-from sharding_kit import stock_collection
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.distributed import sharding_plan
@@ -12,7 +11,8 @@ from torchrec.distributed.types import ShardingPlan, ShardingStrategy
 
 import recsys_kernels
 from recsys_sharding import ModelParallel2D, ReplicaSync, fused_params
-from recsys_tools.ranks import run_ranks
+from testkit.ranks import run_once
+from testkit.stock import stock_collection
 
 ROWS = {"whole": 901, "rows": 1203, "columns": 701}
 WIDTH, BATCH = 16, 8
@@ -113,16 +113,16 @@ ROWWISE = "exact_rowwise_adagrad"
 
 def test_both_models_on_gloo():
     cases = [(False, False, ROWWISE), (False, True, ROWWISE), (True, False, ROWWISE)]
-    run_ranks(compare, 4, "cpu", cases)
+    run_once("cpu", 4, compare, cases)
 
 
 @pytest.mark.gpu
 def test_model_parallel_2d_on_nccl():
     cases = [(False, False, ROWWISE), (False, True, ROWWISE), (False, True, "adam")]
-    run_ranks(compare, 4, "cuda", cases, device="cuda", timeout=240)
+    run_once("cuda", 4, compare, cases)
 
 
 @pytest.mark.gpu
 def test_stock_dmp_collection_on_nccl():
     cases = [(True, False, ROWWISE), (True, True, ROWWISE)]
-    run_ranks(compare, 4, "cuda", cases, device="cuda", timeout=240)
+    run_once("cuda", 4, compare, cases)

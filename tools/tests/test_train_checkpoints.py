@@ -12,10 +12,11 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from click_files import HEADER, as_text, click_rows, write
-from recsys_command import finish, predict, recsys, refusal, start, train
 
 from recsys_tools.train.run_folder import RunFolder
+
+from .click_files import HEADER, as_text, click_rows, write
+from .recsys_command import finish, predict, recsys, refusal, start, train
 
 ROWS = click_rows(600)
 OPTIONS = ["--checkpoint-every", 5, "--device", "cpu"]  # The run has 15 steps.

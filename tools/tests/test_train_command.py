@@ -9,9 +9,10 @@ import subprocess
 import sys
 
 import pytest
-from click_files import HEADER, as_text, click_rows, write
-from recsys_command import finish, predict, recsys, refusal, start, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from .click_files import HEADER, as_text, click_rows, write
+from .recsys_command import finish, predict, recsys, refusal, start, train
 
 ROWS = click_rows(1503)
 SCORES = ["auc", "log_loss", "normalized_entropy", "calibration"]

@@ -4,9 +4,9 @@ import threading
 
 import pytest
 import torch
-from pipeline_kit import logged
 
 from recsys_pipeline import DataLoadingThread, _loader
+from testkit.logs import logged
 
 pytestmark = pytest.mark.timeout(60)
 

@@ -1,18 +1,19 @@
-import contextlib
-
 import pytest
-from sharding_ranks import Ranks
+
+from testkit.ranks import Ranks
+
+from .kit import share_meshes
 
 
 @pytest.fixture(scope="session")
 def gloo():
-    with contextlib.closing(Ranks("cpu", 4)) as ranks:
+    with Ranks("cpu", 4) as ranks:
         yield ranks
 
 
 @pytest.fixture(scope="session")
 def nccl():
-    with contextlib.closing(Ranks("cuda", 4)) as ranks:
+    with Ranks("cuda", 4, prepare=share_meshes) as ranks:
         yield ranks
 
 

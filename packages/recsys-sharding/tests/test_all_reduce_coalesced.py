@@ -1,9 +1,10 @@
 import pytest
-import sharding_kit as kit
 import torch
 import torch.distributed as dist
 
 from recsys_sharding import all_reduce_coalesced
+
+from . import kit
 
 SUM, AVG = dist.ReduceOp.SUM, dist.ReduceOp.AVG
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.complex64)

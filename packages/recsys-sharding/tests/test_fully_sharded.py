@@ -1,15 +1,15 @@
-import contextlib
 import gc
 
 import pytest
-import sharding_kit as kit
 import torch
 import torch.distributed as dist
-from sharding_ranks import Ranks
-from sharding_reference import Reference
 from torch.utils.checkpoint import checkpoint
 
 from recsys_sharding._adapter import can_guard
+from testkit.ranks import Ranks
+
+from . import kit
+from .reference import Reference
 
 
 def table_bytes(model):
@@ -68,7 +68,7 @@ def train_eval_train(kind):
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_train_eval_train_on_six_ranks(kind):
-    with contextlib.closing(Ranks(kind, 6)) as six:
+    with Ranks(kind, 6) as six:
         six.run(train_eval_train)
 
 

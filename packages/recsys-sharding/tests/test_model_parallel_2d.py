@@ -1,16 +1,16 @@
-import contextlib
 import copy
 
 import pytest
-import sharding_kit as kit
 import torch
 import torch.distributed as dist
-from sharding_ranks import Ranks
-from sharding_reference import Reference
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.types import ShardingStrategy
 
 from recsys_sharding import ModelParallel2D
+from testkit.ranks import Ranks
+
+from . import kit
+from .reference import Reference
 
 ROWWISE = "exact_row_wise_adagrad"
 
@@ -61,7 +61,7 @@ def test_training_matches_a_single_process(ranks, case):
 
 
 def test_one_rank_is_a_world_too():
-    with contextlib.closing(Ranks("cpu", 1)) as alone:
+    with Ranks("cpu", 1) as alone:
         alone.run(matches_reference, [[0]], ROWWISE, {}, None)
 
 

@@ -3,7 +3,6 @@ import itertools
 from unittest import mock
 
 import pytest
-import sharding_kit as kit
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -11,6 +10,8 @@ from torchrec import DataType, KeyedJaggedTensor
 from torchrec.distributed import sharding_plan
 
 from recsys_sharding import ReplicaSync, SyncStats, _touched_rows
+
+from . import kit
 
 
 def trainer(model):

@@ -7,11 +7,11 @@ import pickle
 import signal
 import tempfile
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, Future, ProcessPoolExecutor, wait
 from datetime import timedelta
-from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 from recsys_tools.errors import UserError
@@ -25,6 +25,9 @@ _SHARED_GPU_ENVIRONMENT = {
     "NCCL_P2P_DISABLE": "1",
     "NCCL_SHM_DISABLE": "1",
 }
+# The peers of a rank that is killed fail too, and may be heard of a moment before it is.
+_SECONDS_TO_NOTICE_A_DEATH = 0.3
+_SECONDS_TO_EXIT = 10
 
 
 class RankFailure(RuntimeError):
@@ -35,6 +38,69 @@ class RankFailure(RuntimeError):
         self.user_error = user_error  # One line for the user, unless the fault is a bug.
 
 
+class LocalRanks:
+    """Processes with a default process group on loopback: gloo for "cpu", NCCL for "cuda".
+
+    Each is the one worker of its own executor, which carries its calls and notices its death.
+    """
+
+    def __init__(self, world_size: int, device: str, timeout: float | None) -> None:
+        self.processes: list[BaseProcess] = []
+        self._timeout = timeout
+        self._folder = tempfile.TemporaryDirectory()
+        context = process_context(device)
+        self._executors = [ProcessPoolExecutor(1, context) for _ in range(world_size)]
+        setup = (world_size, device, f"{self._folder.name}/store", dict(os.environ), timeout)
+        try:
+            joined = []
+            for rank, executor in enumerate(self._executors):
+                others = set(multiprocessing.active_children())
+                joined.append(executor.submit(_call, pickle.dumps((_join_group, (rank, *setup)))))
+                self.processes += set(multiprocessing.active_children()) - others
+            self._collect(joined)
+        except BaseException:
+            self.kill()
+            raise
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> list[Future[bytes]]:
+        """Start `function(*args)` on every rank."""
+        call = pickle.dumps((function, args))
+        return [executor.submit(_call, call) for executor in self._executors]
+
+    def run(self, function: Callable[..., Result], *args: Any) -> list[Result]:
+        """Each rank's result of `function(*args)`, or a `RankFailure` as soon as one fails."""
+        return self._collect(self.submit(function, *args))
+
+    def finish(self) -> None:
+        """Let the ranks exit by themselves, so that they flush what they have buffered."""
+        wait(self.submit(_leave_group), _SECONDS_TO_EXIT)
+        for executor in self._executors:
+            executor.shutdown(wait=False)
+        for process in self.processes:
+            process.join(_SECONDS_TO_EXIT)
+
+    def kill(self) -> None:
+        for process in self.processes:
+            process.kill()
+        for executor in self._executors:
+            executor.shutdown()
+        self._folder.cleanup()
+
+    def _collect(self, calls: list[Future[bytes]]) -> list[Any]:
+        done, waiting = wait(calls, self._timeout, FIRST_EXCEPTION)
+        if failures := [error for call in calls if call in done and (error := call.exception())]:
+            wait(waiting, _SECONDS_TO_NOTICE_A_DEATH)
+            for rank, call in enumerate(calls):
+                if call.done() and isinstance(call.exception(), BrokenExecutor):
+                    died = f"rank {rank} died without a result"
+                    raise RankFailure(died, f"{died}; it may have run out of memory")
+            raise failures[0] from None
+        if waiting:
+            stuck = [rank for rank, call in enumerate(calls) if call in waiting]
+            raise RankFailure(f"ranks {stuck} did not finish within {self._timeout} s")
+        return [pickle.loads(call.result()) for call in calls]
+
+
 def run_ranks(
     function: Callable[..., Result],
     world_size: int,
@@ -42,32 +108,17 @@ def run_ranks(
     device: str = "cpu",
     timeout: float | None = 120.0,
 ) -> list[Result]:
-    """Call `function(*args)` in `world_size` processes and return each one's result.
+    """Call `function(*args)` on new `LocalRanks` and return each one's result.
 
-    Each process has a default process group on loopback: gloo for "cpu", NCCL for "cuda", with
-    its current device set. The first failure, or `timeout` seconds, ends them all.
+    The first failure, or `timeout` seconds, ends them all.
     """
-    context = process_context(device)
-    call = pickle.dumps((function, args))
-    with tempfile.TemporaryDirectory() as folder:
-        processes, pipes = [], []
-        try:
-            for rank in range(world_size):
-                receiver, sender = context.Pipe(duplex=False)
-                setup = (rank, world_size, device, f"{folder}/store", dict(os.environ), timeout)
-                process = context.Process(target=_run_rank, args=(call, sender, *setup))
-                process.start()
-                sender.close()
-                processes.append(process)
-                pipes.append(receiver)
-            results = _collect(pipes, timeout)
-            for process in processes:
-                process.join(10)
-            return results
-        finally:
-            for process in processes:
-                process.kill()
-                process.join()
+    ranks = LocalRanks(world_size, device, timeout)
+    try:
+        results = ranks.run(function, *args)
+        ranks.finish()
+        return results
+    finally:
+        ranks.kill()
 
 
 @contextlib.contextmanager
@@ -118,29 +169,17 @@ def _end_with_parent() -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _collect(pipes: list[Connection], timeout: float | None) -> list[Any]:
-    deadline = None if timeout is None else time.monotonic() + timeout
-    results: dict[int, Any] = {}
-    while waiting := [rank for rank in range(len(pipes)) if rank not in results]:
-        left = None if deadline is None else max(deadline - time.monotonic(), 0)
-        ready = wait([pipes[rank] for rank in waiting], left)
-        if not ready:
-            raise RankFailure(f"ranks {waiting} did not finish within {timeout} s")
-        for rank in (rank for rank in waiting if pipes[rank] in ready):
-            try:
-                succeeded, results[rank] = pickle.loads(pipes[rank].recv_bytes())
-            except EOFError:
-                died = f"rank {rank} died without a result"
-                raise RankFailure(died, f"{died}; it may have run out of memory") from None
-            if not succeeded:
-                trace, user_error = results[rank]
-                raise RankFailure(f"rank {rank} failed:\n{trace}", user_error)
-    return [results[rank] for rank in range(len(pipes))]
+def _call(call: bytes) -> bytes:
+    """Plain pickles go in and out, since an executor's would put tensors in shared memory."""
+    try:
+        function, args = pickle.loads(call)
+        return pickle.dumps(function(*args))
+    except BaseException as error:
+        message = f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}"
+        raise RankFailure(message, str(error) if isinstance(error, UserError) else None) from None
 
 
-def _run_rank(
-    call: bytes,
-    pipe: Connection,
+def _join_group(
     rank: int,
     world_size: int,
     device: str,
@@ -156,25 +195,23 @@ def _run_rank(
     os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size))
     if device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # As in the server that it forked from.
-    try:
-        import torch
-        import torch.distributed as dist
+    import torch
+    import torch.distributed as dist
 
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // world_size))
-        if device == "cuda":
-            choose_gpu(rank, rank, world_size, world_size)
-        dist.init_process_group(
-            "nccl" if device == "cuda" else "gloo",
-            store=dist.FileStore(store_path, world_size),
-            rank=rank,
-            world_size=world_size,
-            timeout=None if timeout is None else timedelta(seconds=timeout),
-        )
-        function, args = pickle.loads(call)
-        pipe.send_bytes(pickle.dumps((True, function(*args))))
-    except BaseException as error:
-        user_error = str(error) if isinstance(error, UserError) else None
-        pipe.send_bytes(pickle.dumps((False, (traceback.format_exc(), user_error))))
-        return
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // world_size))
+    if device == "cuda":
+        choose_gpu(rank, rank, world_size, world_size)
+    dist.init_process_group(
+        "nccl" if device == "cuda" else "gloo",
+        store=dist.FileStore(store_path, world_size),
+        rank=rank,
+        world_size=world_size,
+        timeout=None if timeout is None else timedelta(seconds=timeout),
+    )
+
+
+def _leave_group() -> None:
+    import torch.distributed as dist
+
     if dist.is_initialized():
         dist.destroy_process_group()

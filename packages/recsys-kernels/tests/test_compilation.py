@@ -1,0 +1,56 @@
+"""The kernels, compiled for an H100 with no GPU at hand."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import torch
+from triton._C.libtriton import native_specialize_impl
+from triton.backends.compiler import BaseBackend
+
+from recsys_kernels._triton.launch import write_lowering
+from testkit import ROOT
+
+
+@pytest.mark.parametrize("specialised", [True, False])
+def test_arguments_that_share_a_launch_share_tritons_variant(specialised):
+    floats, halves = torch.zeros(64), torch.zeros(64, dtype=torch.float16)
+    tensors = [None, floats, floats[1:], floats[4:], torch.zeros(0), halves, halves[4:], halves[8:]]
+    numbers = [0, 1, 2, 15, 16, 17, 2**31 - 16, 2**31 - 1, 2**31, 2**31 + 1, 2**40]
+    lower, variants = write_lowering((floats, 0, (None, 0)), [specialised] * 3), {}
+    for tensor, number, inner in itertools.product(tensors, numbers, [(None, 1), (floats, 16)]):
+        values, traits = lower((tensor, number, inner))
+        assert values[:2] == (0 if tensor is None else tensor.data_ptr(), number)
+        assert values[2] == (0 if inner[0] is None else floats.data_ptr(), inner[1])
+        if traits is not None:
+            variant = [
+                native_specialize_impl(BaseBackend, argument, False, specialised, True)
+                for argument in (tensor, number, inner)
+            ]
+            assert variants.setdefault(traits, variant) == variant
+    # None and two dtypes; if it matters, 1, a multiple of 16 or neither; and the two tuples.
+    assert len(variants) == 3 * (3 if specialised else 1) * 2
+
+
+def test_batch_sizes_share_a_few_variants_that_fit_in_registers(tmp_path):
+    sizes = [(1, 1), (16, 1), (17, 3), (1000, 2), (20_000, 1), (33, 16), (64, 31)]
+    options = {"optimizer": "exact_row_wise_adagrad", "weights_precision": "fp16"}
+    cases = [
+        ([(20, 64), (1000, 64)], options, [(*size, False) for size in sizes]),
+        ([(1000, 64)], {**options, "pooling_mode": "none"}, [(1, 1, False), (5, 7, False)]),
+    ]
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", f"{__package__}.compiler", json.dumps(cases)]
+    kernels = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
+
+    variants = Counter(kernel["name"] for kernel in kernels)
+    # The offsets' check has a form for few bags and one for many. The walk has one per module.
+    assert (variants.pop("_finish_check"), variants.pop("_walk_windows")) == (2, 2)
+    assert len(variants) == 13
+    assert set(variants.values()) == {1}
+    main_loops = [k for k in kernels if k["name"] in ("_pool", "_walk_windows")]
+    assert not any(kernel["spilled_bytes"] for kernel in main_loops)

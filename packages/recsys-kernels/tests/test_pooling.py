@@ -1,0 +1,148 @@
+"""Forward and backward against the float64 reference, across layouts and types."""
+
+import numpy as np
+import pytest
+import torch
+
+from recsys_kernels._triton import tiles
+
+from .kit import CUDA, Pair, batch_of, on_each_device, on_every_backend, on_triton
+
+ADAGRAD = {"optimizer": "exact_row_wise_adagrad", "learning_rate": 0.1}
+
+
+@on_every_backend
+@pytest.mark.parametrize(
+    ("pooling", "weighted"), [("sum", 0), ("sum", 1), ("mean", 0), ("mean", 1)]
+)
+def test_mixed_widths_and_a_table_shared_by_distant_features(backend, pooling, weighted):
+    pair = Pair(backend, [(9, 12), (300, 8)], [0, 1, 0], pooling_mode=pooling, **ADAGRAD)
+    pair.step(pair.batch(5, weighted=weighted))
+
+
+@on_every_backend
+def test_no_pooling_gives_one_row_per_id_and_ignores_weights(backend):
+    pair = Pair(backend, [(9, 12), (300, 12)], [0, 1, 0], pooling_mode="none", **ADAGRAD)
+    batch = pair.batch(4, weighted=True)
+    assert pair.step(batch).shape == (len(batch.indices), 12)
+
+
+@on_every_backend
+@pytest.mark.parametrize("pooling", ["sum", "mean"])
+def test_variable_batches_with_empty_ranks_and_features(backend, pooling):
+    pair = Pair(backend, [(9, 4), (30, 8)], [1, 0, 1], pooling_mode=pooling, **ADAGRAD)
+    pair.step(pair.batch([[2, 0, 3], [0, 0, 0], [1, 4, 2]], weighted=pooling == "mean"))
+
+
+@on_each_device
+@pytest.mark.parametrize("pooling", ["sum", "none"])
+@pytest.mark.parametrize("dim", [1, 7, 64, 130, 1000, 4096])
+def test_any_width(backend, dim, pooling):
+    pair = Pair(backend, [(40, dim), (3, dim)], pooling_mode=pooling, **ADAGRAD)
+    for _ in range(2):
+        pair.step(pair.batch(150, (0, 6)))
+
+
+@on_every_backend
+def test_odd_and_very_wide_rows_in_one_module(backend):
+    pair = Pair(backend, [(5, 257), (4, 1), (6, 129)], **ADAGRAD)
+    pair.step(pair.batch(2, (1, 2), weighted=True))
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("table", "output"), [("fp16", "fp32"), ("bf16", "bf16"), ("fp32", "fp16"), ("fp16", "bf16")]
+)
+def test_table_and_output_precisions(backend, table, output):
+    specs = [(20, 32), (500, 32)]
+    pair = Pair(backend, specs, weights_precision=table, output_dtype=output, **ADAGRAD)
+    pair.step(pair.batch(40, weighted=True))
+    pair.step(pair.batch(40, (20, 40)))
+
+
+@on_every_backend
+def test_float16_tables_and_int32_ids(backend):
+    pair = Pair(backend, [(20, 16)], weights_precision=torch.float16, **ADAGRAD)
+    pair.step(pair.batch(6), id_dtype=torch.int32)
+
+
+@on_every_backend
+@pytest.mark.parametrize("pooling", ["sum", "mean", "none"])
+@pytest.mark.parametrize("bags", [[], [[], [], [], []]], ids=["no bags", "empty bags"])
+def test_nothing_to_look_up(backend, pooling, bags):
+    pair = Pair(backend, [(5, 8), (6, 8)], pooling_mode=pooling, optimizer="adam")
+    assert not pair.step(batch_of(bags, weights=[])).any()
+
+
+@on_every_backend
+def test_a_table_with_no_rows_gives_zeros(backend):
+    pair = Pair(backend, [(4, 8), (0, 8), (4, 8)], **ADAGRAD)
+    assert not pair.step(batch_of([[3], [0, 1], [0]]))[:, 8:16].any()
+
+
+@on_every_backend
+def test_only_wanted_features_get_weight_gradients_and_all_tables_learn(backend):
+    pair = Pair(backend, [(9, 8), (30, 8)], **ADAGRAD)
+    pair.step(pair.batch(4, (1, 3), weighted=True), wanted=[0, 1])
+
+
+@on_every_backend
+def test_gradients_that_are_slices_or_broadcasts(backend):
+    pair = Pair(backend, [(9, 8)], **ADAGRAD)
+    wide = torch.randn(3, 21, generator=torch.Generator().manual_seed(0)).to(pair.device)
+    aligned = torch.cat([wide, wide[:, :3]], 1)
+    for grad in (
+        aligned[:, 8:16],
+        wide[:, 1:9],
+        wide[:1, :8].expand(3, 8),
+        wide[0, 0].expand(3, 8),
+    ):
+        pair.step(pair.batch(3, (1, 2)), grad)
+
+
+@on_triton
+@pytest.mark.parametrize("groups", [1, 3, tiles.MAX_GROUPS])
+def test_bags_on_both_sides_of_the_short_path(backend, groups, monkeypatch):
+    monkeypatch.setattr(tiles, "forward_groups", lambda *_: groups)
+    pair = Pair(backend, [(300, 64)])
+    short = tiles.SHORT_BAG_DEPTH * groups
+    for longest in (short, short + 1):
+        lengths = [longest, 0, 1, longest - 1, 2, 1, longest]
+        pair.step(batch_of([pair.rng.integers(300, size=n) for n in lengths]))
+
+
+@on_triton
+def test_bags_on_both_sides_of_the_gather_depth_and_the_id_span(backend):
+    pair = Pair(backend, [(300, 128)])
+    lengths = [tiles.LONG_BAG_DEPTH, tiles.LONG_BAG_DEPTH + 1, 32, 33]
+    pair.step(batch_of([pair.rng.integers(3, size=n) for n in lengths]))
+
+
+@on_triton
+def test_runs_on_both_sides_of_every_chunk_threshold(backend):
+    chunk = tiles.window(1, tiles.WARP_ELEMENTS) * 8 // tiles.WARP_ELEMENTS
+    spans = [1, tiles.LOCKSTEP_CHUNKS + 1, tiles.LOCKSTEP_CHUNKS + 2]
+    runs = [chunk * span + extra for span in spans for extra in (0, -1, 1)]
+    pair = Pair(backend, [(300, 8)], **ADAGRAD)
+    ids = pair.rng.permutation([row for row, run in enumerate(runs) for _ in range(run)])
+    pair.step(batch_of([ids[start::16] for start in range(16)]))
+
+
+@pytest.mark.parametrize("backend", [CUDA])
+@pytest.mark.parametrize("dims", [(16, 16), (128, 128), (4, 24, 64, 100, 256, 520)])
+def test_large_batches_with_hot_rows(backend, dims, monkeypatch):
+    monkeypatch.setattr(tiles, "ENOUGH_PROGRAMS", 64)
+    specs = [((2, 3000)[table % 2], dim) for table, dim in enumerate(dims)]
+    pair = Pair(backend, specs, **ADAGRAD)
+    pair.step(pair.batch(20_000 // len(dims), (0, 12)))
+
+
+@on_each_device
+def test_random_modules(backend):
+    for seed in range(12 if backend == "cpu" else 2):
+        rng = np.random.default_rng(seed)
+        specs = [(int(rng.integers(1, 400)), int(rng.integers(1, 40))) for _ in range(3)]
+        features = [*rng.permutation(3).tolist(), *rng.integers(3, size=2).tolist()]
+        pair = Pair(backend, specs, features, pooling_mode=["sum", "mean"][seed % 2], **ADAGRAD)
+        for longest in (3, 70):
+            pair.step(pair.batch(int(rng.integers(1, 30)), (0, longest), weighted=seed % 3 == 2))

@@ -1,0 +1,117 @@
+"""`BinnedAUC` against scikit-learn."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+
+from recsys_metrics import BinnedAUC
+from testkit.ranks import KINDS
+
+ROWS = 50_000
+SCORES = {
+    "uniform": lambda: torch.rand(ROWS),
+    "log-normal": lambda: 0.001 * torch.randn(ROWS).exp(),
+    "narrow log-normal": lambda: 0.001 * (0.1 * torch.randn(ROWS)).exp(),
+    "near one": lambda: 1 - 0.001 * torch.rand(ROWS),
+    "logits": lambda: 3 * torch.randn(ROWS),
+    "ties": lambda: torch.randint(5, (ROWS,)) / 4,
+    "bfloat16": lambda: torch.rand(ROWS).bfloat16(),
+}
+
+
+def auc_of(*columns, **options):
+    metric = BinnedAUC(**options)
+    metric.update(*map(torch.tensor, columns))
+    return metric
+
+
+@pytest.mark.parametrize("device", KINDS)
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("kind", SCORES)
+def test_it_is_within_its_bound_of_scikit_learn(kind, weighted, device):
+    torch.manual_seed(0)
+    scores = SCORES[kind]()
+    labels = torch.rand(ROWS) < 0.2 * scores.argsort().argsort() / ROWS
+    columns = [scores, labels, torch.rand(ROWS)][: 2 + weighted]
+    metric = BinnedAUC().to(device)
+    for batch in zip(*(column.to(device).split(7000) for column in columns), strict=True):
+        metric.update(*batch)
+    exact = roc_auc_score(labels, scores.double(), sample_weight=columns[2] if weighted else None)
+    error = abs(metric.compute().item() - exact)
+    assert error < 1e-4
+    assert error <= metric.error_bound() + 1e-9
+    assert metric.histogram.shape == (2, 65_536)
+
+
+@pytest.mark.parametrize("labels", [[0, 0, 1, 1], [1, 1, 0, 0]])
+def test_ties_count_as_half(labels):
+    assert auc_of([0.5] * 4, labels).compute() == 0.5
+
+
+def test_the_bound_is_reached_when_one_bin_hides_the_order():
+    metric = auc_of([0.6, 0.6000001], [0, 1], report_error_bound=True)
+    assert metric.compute() == {"auc": 0.5, "error_bound": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("columns", "cause"),
+    [
+        (([0.1, 0.9, math.nan], [0, 1, 1]), "1 rows had a NaN"),
+        (([0.1, 0.9, math.inf], [0, 1, 1]), "1 rows had a NaN or infinite score"),
+        (([0.1, 0.9, 0.5], [0, 1, -1]), "a label outside"),
+        (([0.1, 0.9, 0.5], [0, 1, 2], [1, 1, 1]), "a label outside"),
+        (([0.1, 0.9, 0.5], [0, 1, math.nan]), "a label outside"),
+        (([0.1, 0.9, 0.5], [0, 1, 1], [1, 1, -1]), "weight"),
+        (([0.1, 0.9, 0.5], [0, 1, 0], [1, 1, math.inf]), "weight"),
+        (([0.1, 0.9], [1, 1]), "only one class"),
+        (([0.1, 0.9], [0, 1], [0, 1]), "only one class"),
+        (([], []), "no rows"),
+    ],
+)
+def test_no_plausible_number_comes_of_bad_rows(columns, cause):
+    metric = auc_of(*columns)
+    for read in (metric.compute, metric.error_bound):
+        with pytest.warns(RuntimeWarning, match=cause):
+            assert read().isnan()
+
+
+def test_padding_of_weight_zero_is_ignored():
+    assert auc_of([0.1, 0.9, math.nan], [0, 1, -1], [1, 1, 0]).compute() == 1
+
+
+def test_bad_arguments_are_refused():
+    with pytest.raises(
+        ValueError, match=r"labels have shape \[3\], but predictions have shape \[2\]"
+    ):
+        auc_of([0.1, 0.9], [0, 1, 1])
+    with pytest.raises(TypeError, match="predictions must be a tensor, not a list"):
+        BinnedAUC().update([0.1], torch.ones(1))
+    with pytest.raises(ValueError, match="num_bins must be an integer from 64"):
+        BinnedAUC(10**12)
+
+
+def test_a_call_gives_the_batchs_value_and_keeps_the_total():
+    metric = auc_of([0.1, 0.9], [0, 1])
+    assert metric(torch.tensor([[0.4], [0.6]]), torch.tensor([1, 0])) == 0
+    assert metric.compute() == 0.75
+
+
+def test_state_survives_casts_copies_and_checkpoints():
+    metric = auc_of([0.1, 0.4, 0.6, 0.9], [0, 1, 0, 1], [2**30 + 1, 1, 1, 1])
+    expected, loaded = metric.compute(), BinnedAUC()
+    torch.nn.Sequential(metric).to(torch.bfloat16)
+    loaded.load_state_dict(metric.state_dict())
+    for twin in (metric, loaded, copy.deepcopy(metric), pickle.loads(pickle.dumps(metric))):
+        assert twin.compute() == expected
+    with pytest.raises(ValueError, match="BinnedAUC of 128 bins needs"):
+        BinnedAUC(128).load_state_dict(metric.state_dict())
+
+
+def test_the_bins_of_saved_histograms_never_move():
+    scores = [-1.0, 0.0, 0.001, 0.5001, 0.999, 2.0]
+    bins = auc_of(scores, [0] * 6).state_dict()["histogram"][0].nonzero().flatten()
+    assert bins.tolist() == [1536, 3072, 18623, 32768, 46912, 62772]

@@ -1,0 +1,223 @@
+"""Batches, buffers, iterators and bad arguments, with ordinary models in this process."""
+
+import collections
+import dataclasses
+import gc
+import logging
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils import _pytree
+from torch.utils.data import DataLoader
+from torchrec import JaggedTensor, KeyedJaggedTensor
+
+from recsys_pipeline import TrainPipeline
+from testkit.logs import logged
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+class Echo(nn.Module):
+    """Returns `look(batch)` as its output."""
+
+    def __init__(self, look=lambda batch: batch):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(()))
+        self.look = look
+
+    def forward(self, batch):
+        return self.weight.square(), self.look(batch)
+
+
+def echoing(device="cpu", look=lambda batch: batch, **options):
+    return TrainPipeline(Echo(look).to(device), None, device, **options)
+
+
+def numbered(count):
+    return [torch.full((4,), number) for number in range(count)]
+
+
+def numbers(outputs):
+    return [int(output[0]) for output in outputs]
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    x: torch.Tensor
+    note: str = "kept"
+
+
+class Registered:
+    def __init__(self, x):
+        self.x = x
+
+
+class Casting:
+    def __init__(self, x):
+        self.x, self.on_host = x, x
+
+    def to(self, device):
+        moved = Casting(self.x.to(device, torch.float64))
+        moved.on_host = self.on_host
+        return moved
+
+
+_pytree.register_pytree_node(Registered, lambda r: ([r.x], None), lambda xs, _: Registered(*xs))
+Named = collections.namedtuple("Named", "x")
+FORMS = {
+    "tensor": (lambda x: x, lambda batch: batch),
+    "nested": (lambda x: {"a": [None, (x, "text")]}, lambda batch: batch["a"][1][0]),
+    "namedtuple": (Named, lambda batch: batch.x),
+    "frozen": (Frozen, lambda batch: batch.x),
+    "pytree": (Registered, lambda batch: batch.x),
+    "transposed": (lambda x: x.expand(3, -1).contiguous().T, lambda batch: batch[:, 1]),
+    "jagged": (
+        lambda x: JaggedTensor(x, lengths=torch.tensor([len(x)])),
+        lambda batch: batch.values(),
+    ),
+    "keyed": (
+        lambda x: KeyedJaggedTensor(["a"], x, offsets=torch.tensor([0, len(x)])),
+        lambda batch: batch["a"].values(),
+    ),
+}
+
+
+@pytest.mark.parametrize("inplace_copy", [True, False])
+@pytest.mark.parametrize("form", FORMS)
+def test_kept_outputs_stay_right_for_any_batch_of_any_size(device, form, inplace_copy):
+    wrap, unwrap = FORMS[form]
+    tensors = [torch.arange(size) + size for size in (5, 3, 0, 9, 9, 1, 40, 2, 5, 5, 5, 7)]
+    outputs = list(echoing(device, inplace_copy=inplace_copy).train(map(wrap, tensors)))
+    assert {type(output) for output in outputs} == {type(wrap(tensors[0]))}
+    assert {unwrap(output).device.type for output in outputs} == {device}
+    assert [unwrap(output).tolist() for output in outputs] == [each.tolist() for each in tensors]
+
+
+def test_a_batchs_own_to_decides_what_moves(device):
+    (output,) = echoing(device).train([Casting(torch.ones(2))])
+    assert (output.x.dtype, output.x.device.type) == (torch.float64, device)
+    assert output.on_host.is_cpu
+
+
+def test_buffers_are_reused_when_sizes_vary(device):
+    # Storages are told apart by a mark, since an allocator may reuse a freed one's address.
+    def buffer_number(batch):
+        return vars(batch.untyped_storage()).setdefault("mark", object())
+
+    batches = [torch.zeros(100 - step % 7) for step in range(50)]
+    assert len(set(echoing(device, buffer_number).train(batches))) <= 4
+    assert len(set(echoing(device, buffer_number, inplace_copy=False).train(batches))) == 50
+
+
+def test_an_iterator_may_overwrite_what_it_gave(device):
+    shared = torch.zeros(4)
+    assert numbers(echoing(device).train(shared.fill_(n) for n in range(9))) == [*range(9)]
+
+
+def test_only_the_first_batchs_size_is_logged(monkeypatch):
+    # The logger speaks once in a process, which another test may have used up.
+    monkeypatch.setattr("recsys_pipeline._pipeline.one_time_logger", logging.getLogger)
+    with logged() as records:
+        list(echoing().train([torch.zeros(2**19), torch.zeros(3), torch.zeros(4)]))
+    assert [record.getMessage() for record in records] == [
+        "Copying batches in place to cpu; the first is 2.00 MB"
+    ]
+
+
+def test_an_iterator_resumes_where_a_loop_left_it():
+    pipeline, iterator = echoing(), iter(numbered(9))
+    for output in pipeline.train(iterator):
+        if output[0] == 2:
+            break
+    assert numbers([pipeline.progress(iterator)]) == [3]
+    assert numbers(pipeline.remaining(iterator)) == [4, 5, 6, 7, 8]
+
+
+def test_reset_drops_what_was_read_ahead():
+    pipeline, iterator = echoing(), iter(numbered(9))
+    pipeline.progress(iterator)
+    pipeline.reset()
+    assert numbers(pipeline.train(iterator)) == [3, 4, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize("taken", [1, 3])
+def test_a_persistent_loader_starts_again_from_its_first_batch(taken):
+    loader = DataLoader(numbered(4), None, num_workers=1, persistent_workers=True)
+    pipeline, iterator = echoing(), iter(loader)
+    for _ in range(taken):
+        pipeline.progress(iterator)
+    iterator = iter(loader)
+    assert numbers(iter(lambda: pipeline.progress(iterator).tolist(), None)) == [0, 1, 2, 3]
+
+
+def test_an_abandoned_iterator_is_freed():
+    pipeline, iterator = echoing(), (batch for batch in numbered(9))
+    pipeline.progress(iterator)
+    reference = weakref.ref(iterator)
+    del iterator
+    list(pipeline.train(numbered(2)))
+    gc.collect()
+    assert reference() is None
+
+
+def test_evaluation_restores_each_modules_mode():
+    model = Echo(lambda _: (model.training, model.frozen.training, torch.is_grad_enabled()))
+    model.frozen = nn.Dropout().eval()
+    pipeline = TrainPipeline(model, None, "cpu")
+    assert next(pipeline.evaluate(numbered(3))) == (False, False, False)
+    assert next(pipeline.train(numbered(3))) == (True, False, True)
+
+
+def test_evaluating_in_inference_mode_then_training(device):
+    model = nn.Linear(4, 1).to(device)
+    model.register_forward_hook(lambda _, args, output: (output.sum(), args[0].clone()))
+    pipeline, batches = TrainPipeline(model, None, device), [each.float() for each in numbered(6)]
+    with torch.inference_mode():
+        assert numbers(pipeline.evaluate(batches)) == [*range(6)]
+    assert numbers(pipeline.train(batches)) == [*range(6)]
+    assert model.weight.grad.tolist() == [[15.0] * 4]
+
+
+def test_graphs_on_a_cpu_say_why_not():
+    pipeline = echoing(cuda_graphs=True)
+    assert numbers(pipeline.train(numbered(5))) == [*range(5)]
+    assert pipeline.report().why_no_graph == "the device is cpu"
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"model": len}, TypeError, "model must be"),
+        ({"optimizer": "adam"}, TypeError, "optimizer must be"),
+        ({"device": "meta"}, ValueError, "CPU or CUDA"),
+        ({"autocast": True}, ValueError, "autocast must be"),
+        ({"max_grad_norm": float("nan")}, ValueError, "must be positive"),
+        ({"sync_interval": 0}, ValueError, "positive integer"),
+        ({"replica_sync": object()}, TypeError, "maybe_sync"),
+        ({"id_transforms": "hash"}, TypeError, "must be a list"),
+        ({"id_transforms": ["hash"]}, ValueError, "'hash' is not a submodule"),
+        ({"id_transforms": [""]}, ValueError, "trainable parameters"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    with pytest.raises(error, match=message):
+        TrainPipeline(**{"model": Echo(), "optimizer": None, "device": "cpu", **options})
+
+
+def test_bad_calls():
+    with pytest.raises(TypeError, match=r"call iter\(\)"):
+        echoing().progress(numbered(2))
+    with pytest.raises(TypeError, match="gave a NoneType"):
+        list(echoing().train([None]))
+    with pytest.raises(TypeError, match=r"must return \(loss, output\)"):
+        list(TrainPipeline(nn.Identity(), None, "cpu").train(numbered(2)))
+    with pytest.raises(RuntimeError, match="gradients disabled"), torch.no_grad():
+        list(echoing().train(numbered(2)))
+    pipeline = echoing(look=lambda _: list(pipeline.evaluate(numbered(1))))
+    with pytest.raises(RuntimeError, match="middle of a step"):
+        list(pipeline.train(numbered(2)))
