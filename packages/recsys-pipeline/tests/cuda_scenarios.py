@@ -8,17 +8,24 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torchrec import KeyedTensor
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.types import ShardingPlan
 
-from recsys_pipeline import TrainPipeline, _gathers
+from recsys_pipeline import TrainPipeline
+from recsys_pipeline._graphs import index_backward
 from testkit.logs import logged
 from testkit.training import (
     WIDTH,
     Batch,
     Model,
+    PlainLoop,
     WithSequence,
     assert_same,
+    dense_optimizer,
     make_batch,
     make_batches,
+    make_plan,
+    make_sharders,
     rank,
 )
 
@@ -149,6 +156,34 @@ def check_what_cannot_be_captured_says_why(setup):
         assert sum(reason in record.getMessage() for record in records) == 1
 
 
+def check_a_model_that_syncs_itself_keeps_its_loss_code(setup):
+    class Syncing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Model()
+
+        def forward(self, batch):
+            loss, output = self.inner(batch)
+            return loss * 3, output
+
+        def maybe_sync(self):
+            pass
+
+    def build():
+        torch.manual_seed(rank())
+        module = Syncing()
+        tables = make_plan(module.inner, dist.get_world_size(), setup.device).plan["bags"]
+        plan = ShardingPlan({"inner.bags": tables})
+        model = DistributedModelParallel(
+            module, device=setup.device, plan=plan, sharders=make_sharders()
+        )
+        return model, dense_optimizer(model), setup.device
+
+    pipeline, batches = TrainPipeline(*build(), **setup.options), make_batches(7)
+    assert_same(pipeline.train(batches), PlainLoop(*build()).train(batches))
+    assert pipeline.report().graph_replays == 4
+
+
 def check_training_goes_on_after_a_capture_fails(setup):
     class Waiting(Model):
         def embed(self, batch):
@@ -175,7 +210,8 @@ def check_operators_that_upload_their_own_arguments(setup):
             del held
             yield batch
 
-    print(train_both(setup, Regrouping, batches))
+    report = train_both(setup, Regrouping, batches)
+    assert (report.why_no_graph, report.graph_replays) == (None, 9)
 
 
 def check_a_slow_device_and_a_loader_that_reuses_its_memory(setup):
@@ -201,9 +237,8 @@ def check_a_slow_device_and_a_loader_that_reuses_its_memory(setup):
         )
 
 
-def check_the_host_runs_ahead_of_the_compute_stream(setup):
-    if dist.get_world_size() > 1:
-        return  # ranks that share a GPU wait for each other's kernels
+def the_host_runs_ahead_of_the_compute_stream(setup):
+    assert dist.get_world_size() == 1, "ranks that share a GPU wait for each other's kernels"
     for cuda_graphs in (False, True):
         pipeline = TrainPipeline(*setup.build(), setup.device, cuda_graphs=cuda_graphs)
         iterator = itertools.repeat(make_batch(0))
@@ -238,6 +273,8 @@ def check_an_interaction_layer(setup):
             vectors = super().embed(batch).view(-1, 3, WIDTH)
             return (vectors @ vectors.mT)[:, self.pairs[0], self.pairs[1]].repeat(1, WIDTH)
 
-    with mock.patch.object(_gathers._Gather, "apply", wraps=_gathers._Gather.apply) as quicker:
+    with mock.patch.object(
+        index_backward._Gather, "apply", wraps=index_backward._Gather.apply
+    ) as quicker:
         assert train_both(setup, Interacting).graph_replays == 4
     quicker.assert_called_once()

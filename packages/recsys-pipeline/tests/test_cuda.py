@@ -2,7 +2,7 @@
 
 import pytest
 
-from testkit.ranks import Ranks, each_scenario, scenarios_in
+from testkit.ranks import Ranks, each_scenario, run_once, scenarios_in
 from testkit.training import run_scenario
 
 from . import cuda_scenarios
@@ -19,3 +19,7 @@ def ranks(request):
 @each_scenario(scenarios_in(cuda_scenarios))
 def test_scenario(ranks, scenario):
     ranks.run(run_scenario, scenario, {"cuda_graphs": True})
+
+
+def test_the_host_runs_ahead_of_the_compute_stream():
+    run_once("cuda", 1, run_scenario, cuda_scenarios.the_host_runs_ahead_of_the_compute_stream, {})

@@ -5,7 +5,8 @@ import threading
 import pytest
 import torch
 
-from recsys_pipeline import DataLoadingThread, _loader
+from recsys_pipeline import DataLoadingThread
+from recsys_pipeline._input import loader as loader_module
 from testkit.logs import logged
 
 pytestmark = pytest.mark.timeout(60)
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.timeout(60)
 
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
-    monkeypatch.setattr(_loader, "_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(loader_module, "_GRACE_SECONDS", 0.1)
 
 
 def numbered(count=None):

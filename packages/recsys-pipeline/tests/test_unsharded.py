@@ -183,6 +183,17 @@ def test_evaluating_in_inference_mode_then_training(device):
     assert model.weight.grad.tolist() == [[15.0] * 4]
 
 
+def test_an_id_transform_may_be_named_by_the_end_of_its_name():
+    model = Echo(lambda batch: model.left.hash(batch))
+    model.left = nn.ModuleDict({"hash": nn.Identity(), "both": nn.Identity()})
+    model.right = nn.ModuleDict({"both": nn.Identity()})
+    pipeline = TrainPipeline(model, None, "cpu", id_transforms=["hash"])
+    assert numbers(pipeline.train(numbered(3))) == [0, 1, 2]
+    assert pipeline.report().overlapped == {"left.hash": "batch"}
+    with pytest.raises(ValueError, match=r"any of \['left.both', 'right.both'\]"):
+        TrainPipeline(model, None, "cpu", id_transforms=["both"])
+
+
 def test_graphs_on_a_cpu_say_why_not():
     pipeline = echoing(cuda_graphs=True)
     assert numbers(pipeline.train(numbered(5))) == [*range(5)]

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from recsys_pipeline import _adapter
+from recsys_pipeline._compat import (
+    process_groups,
+)
 
 _agreements: "weakref.WeakKeyDictionary[dist.ProcessGroup, Agreement]" = weakref.WeakKeyDictionary()
 
@@ -37,7 +39,7 @@ class Agreement:
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
-        self._backend = _adapter.gloo_beside(group) if group and self.size > 1 else None
+        self._backend = process_groups.gloo_beside(group) if group and self.size > 1 else None
 
     def cast(self, *values: int) -> Ballot:
         return Ballot(values, self._backend)

@@ -13,7 +13,10 @@ import torch
 from torch import nn
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from recsys_pipeline import _adapter
+from recsys_pipeline._compat import (
+    kjts,
+    torch_core,
+)
 
 CONSTANTS = (str, bytes, int, float, type(None), enum.Enum, torch.dtype, torch.device)
 
@@ -49,7 +52,7 @@ def _kind_of_class(cls: type) -> Kind:
             return kind
     if dataclasses.is_dataclass(cls) or hasattr(cls, "to"):
         return Kind.OBJECT
-    if _adapter.pytree_functions(cls):
+    if torch_core.pytree_functions(cls):
         return Kind.PYTREE
     return Kind.OBJECT if issubclass(cls, (SimpleNamespace, Mapping)) else Kind.OPAQUE
 
@@ -82,7 +85,7 @@ def _children(node: Any, kind: Kind) -> list[tuple[Any, Any]]:
     if kind is Kind.OBJECT:
         slots = [name for name in _slot_names(node.__class__) if hasattr(node, name)]
         return [*getattr(node, "__dict__", {}).items(), *((n, getattr(node, n)) for n in slots)]
-    if kind is Kind.PYTREE and (functions := _adapter.pytree_functions(type(node))):
+    if kind is Kind.PYTREE and (functions := torch_core.pytree_functions(type(node))):
         return list(enumerate(functions[0](node)[0]))
     return []
 
@@ -116,7 +119,7 @@ def rebuild(node: Any, replace: Callable[[Any], Any], ancestors: tuple[int, ...]
     values = [child for _, child in new]
     if kind is Kind.SEQUENCE:
         return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
-    if kind is Kind.PYTREE and (functions := _adapter.pytree_functions(type(node))):
+    if kind is Kind.PYTREE and (functions := torch_core.pytree_functions(type(node))):
         return functions[1](values, functions[0](node)[1])
     twin = copy.copy(node)
     for key, child in new:
@@ -132,7 +135,7 @@ def map_tensors(root: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> 
         kind = kind_of(node)
         if kind is Kind.TENSOR:
             return function(node)
-        return _adapter.kjt_map(node, function) if kind is Kind.KJT else DESCEND
+        return kjts.map_tensors(node, function) if kind is Kind.KJT else DESCEND
 
     return rebuild(root, replace)
 
@@ -144,20 +147,11 @@ def tensors_in(nodes: dict[str, Any]) -> list[torch.Tensor]:
         if kind is Kind.TENSOR:
             tensors.append(node)
         elif kind is Kind.KJT:
-            tensors += _adapter.kjt_tensors(node)
+            tensors += kjts.tensors(node)
     return tensors
 
 
-def record_stream(nodes: dict[str, Any], *streams: torch.cuda.Stream) -> None:
-    """Keep the allocator from reusing these tensors' memory while `streams` may read it."""
-    for tensor in tensors_in(nodes):
-        if tensor.is_cuda:
-            for part in _dense_parts(tensor):
-                for stream in streams:
-                    part.record_stream(stream)
-
-
-def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     layout = tensor.layout
     if layout is torch.strided:
         return (tensor.values(),) if tensor.is_nested else (tensor,)
@@ -172,5 +166,5 @@ def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 def batch_nbytes(batch: Any) -> int:
     """The bytes in a batch's tensors, jagged ones included, from their shapes and dtypes alone."""
-    parts = [part for tensor in tensors_in(walk(batch)) for part in _dense_parts(tensor)]
+    parts = [part for tensor in tensors_in(walk(batch)) for part in dense_parts(tensor)]
     return sum(part.numel() * part.element_size() for part in parts)

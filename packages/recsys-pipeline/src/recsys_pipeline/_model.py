@@ -1,9 +1,10 @@
 """What the pipeline needs to know of a model: its wrappers, its sharded modules and its ranks."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -11,13 +12,30 @@ from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.model_parallel import DistributedModelParallel, DMPCollection
 from torchrec.distributed.types import ShardedModule
 
-from recsys_pipeline import _adapter
+from recsys_pipeline._compat import (
+    nn_modules,
+    process_groups,
+    sharded,
+)
+from recsys_pipeline._contracts import (
+    ReplicaSync,
+    as_replica_sync,
+    forward_owner,
+    is_transparent_wrapper,
+)
+
+_PARALLEL_BASES = (DistributedModelParallel, DistributedDataParallel)
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    """Whether `module` only makes its one child parallel. `maybe_sync` marks `ModelParallel2D`."""
-    known = isinstance(module, (DistributedModelParallel, DistributedDataParallel))
-    return (known or hasattr(module, "maybe_sync")) and len(_adapter.children(module)) == 1
+    """Whether `module` is there to make its one child parallel."""
+    is_parallel = isinstance(module, _PARALLEL_BASES) or is_transparent_wrapper(module)
+    return is_parallel and len(nn_modules.children(module)) == 1
+
+
+def has_transparent_forward(module: nn.Module) -> bool:
+    """Whether `module.forward` returns what its child does, and computes nothing else."""
+    return is_transparent_wrapper(module) or forward_owner(module) in _PARALLEL_BASES
 
 
 def named_modules(
@@ -32,7 +50,7 @@ def named_modules(
             continue
         found[id(module)] = (name, module)
         if not isinstance(module, ShardedModule) and module not in leaves:
-            for key, child in reversed(_adapter.children(module)):
+            for key, child in reversed(nn_modules.children(module)):
                 pending.append((name if is_wrapper(module) else f"{name}.{key}".lstrip("."), child))
     return list(found.values())
 
@@ -44,6 +62,10 @@ def find_transforms(model: nn.Module, declared: Sequence[nn.Module | str]) -> di
     transforms = {}
     for wanted in declared:
         matches = [(name, each) for name, each in modules if wanted is each or wanted == name]
+        if not matches and isinstance(wanted, str):
+            matches = [(name, each) for name, each in modules if name.endswith(f".{wanted}")]
+            if len(matches) > 1:
+                raise ValueError(f"id_transforms: {wanted!r} may be any of {[*dict(matches)]}")
         if not matches:
             raise ValueError(f"id_transforms: {wanted!r} is not a submodule of the model")
         name, module = matches[0]
@@ -61,7 +83,9 @@ def find_transforms(model: nn.Module, declared: Sequence[nn.Module | str]) -> di
 def find_group(model: nn.Module) -> dist.ProcessGroup | None:
     """The ranks that step `model` together, or None for a model that is local to this one."""
     modules = [module for _, module in named_modules(model)]
-    groups = [group for module in modules if (group := _adapter.model_group(module)) is not None]
+    groups = [
+        group for module in modules if (group := process_groups.model_group(module)) is not None
+    ]
     if groups:
         return max(groups, key=lambda group: group.size())
     spans_ranks = any(isinstance(parameter, DTensor) for parameter in model.parameters())
@@ -73,38 +97,44 @@ def replicated_parameters(model: nn.Module) -> list[nn.Parameter]:
     found: dict[int, Any] = {}
     for _, module in named_modules(model):
         if isinstance(module, ShardedModule):
-            own = _adapter.replicated_parameters(module)
+            own = sharded.replicated_parameters(module)
         else:
-            own = list(_adapter.parameter_slots(module).values())
+            own = list(nn_modules.parameter_slots(module).values())
         found.update((id(each), each) for each in own if each is not None)
     return list(found.values())
 
 
-def replica_syncs(model: nn.Module, extra: Any, interval: int | None) -> list[Callable[[], Any]]:
-    """What to call after each optimizer step to keep 2D replicas together."""
-    if extra is not None:
-        if not callable(getattr(extra, "maybe_sync", None)):
-            raise TypeError(f"replica_sync must have a maybe_sync method, and {extra!r} has none")
-        return [extra.maybe_sync]
-    syncs: list[Callable[[], Any]] = []
+def replica_syncs(model: nn.Module, given: Any, interval: int | None) -> list[ReplicaSync]:
+    """What keeps 2D replicas together."""
+    if given is not None:
+        if as_replica_sync(given) is None:
+            raise TypeError(f"replica_sync must have a maybe_sync method, and {given!r} has none")
+        return [given]
+    syncs: list[ReplicaSync] = []
     for _, module in named_modules(model):
-        if callable(maybe_sync := getattr(module, "maybe_sync", None)):
-            return [*syncs, maybe_sync]  # it answers for whatever it wraps
+        if (own := as_replica_sync(module)) is not None:
+            return [*syncs, own]  # it answers for whatever it wraps
         if isinstance(module, DMPCollection) and interval is not None:
-            syncs.append(_every(interval, module))
+            syncs.append(_StockSync(module, interval))
     return syncs
 
 
-def _every(interval: int, module: DMPCollection) -> Callable[[], None]:
-    steps = 0
+class _StockSync:
+    def __init__(self, module: DMPCollection, interval: int) -> None:
+        self._module, self._interval, self._steps = module, interval, 0
 
-    def maybe_sync() -> None:
-        nonlocal steps
-        steps += 1
-        if steps % interval == 0:
-            module.sync()
+    def maybe_sync(self) -> None:
+        self._steps += 1
+        if self._steps % self._interval == 0:
+            self._module.sync()
 
-    return maybe_sync
+
+def split_result(result: Any, training: bool) -> tuple[Any, Any]:
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        raise TypeError(f"the model must return (loss, output), not a {type(result).__name__}")
+    if training and not isinstance(result[0], torch.Tensor):
+        raise TypeError(f"the model's loss must be a tensor, not a {type(result[0]).__name__}")
+    return result[0], result[1]
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
-"""The training loop."""
+"""The training loop: passes over the caller's iterators."""
 
-import contextlib
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -8,25 +7,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
-from torchrec.distributed.types import ShardedModule
 
 from recsys_monitoring import LazyStr, format_size, one_time_logger
-from recsys_pipeline import _adapter, _model
+from recsys_pipeline import _model
 from recsys_pipeline._agreement import agreement_among
 from recsys_pipeline._batch import batch_nbytes
-from recsys_pipeline._capture import split_result
-from recsys_pipeline._feed import Feed, Leftover, Position
-from recsys_pipeline._graphs import DenseGraphs
-from recsys_pipeline._lookahead import Lookahead
+from recsys_pipeline._input.buffers import BufferPool
+from recsys_pipeline._input.feed import Feed, Leftover, Position
+from recsys_pipeline._input.source import Source, Sources
+from recsys_pipeline._input.transfer import Transfer, resolve_device
+from recsys_pipeline._overlap.contents import tracking_versions
 from recsys_pipeline._report import Report
-from recsys_pipeline._source import Source, Sources
-from recsys_pipeline._transfer import BufferPool, Transfer, resolve_device
+from recsys_pipeline._step import StepRunner
+from recsys_pipeline._streams import side_stream
 
 _END = object()
-
-# DDP with a static graph must see this many backward passes before it may be told to skip one.
-_DDP_SETUP_STEPS = 2
 
 
 class TrainPipeline:
@@ -76,32 +71,27 @@ class TrainPipeline:
             raise ValueError(f"max_grad_norm must be positive, not {max_grad_norm!r}")
         if sync_interval is not None and (not isinstance(sync_interval, int) or sync_interval < 1):
             raise ValueError(f"sync_interval must be a positive integer, not {sync_interval!r}")
-        self._model, self._optimizer, self._device = model, optimizer, resolve_device(device)
-        self._autocast, self._max_grad_norm = autocast, max_grad_norm
+        self._model, self._device = model, resolve_device(device)
         self._group = _model.find_group(model) if process_group is None else process_group
-        self._syncs = _model.replica_syncs(model, replica_sync, sync_interval)
-        self._clipped = [] if max_grad_norm is None else _model.replicated_parameters(model)
-
-        modules = _model.named_modules(model)
-        self._modules = [module for _, module in modules]
-        self._ddps = [each for each in self._modules if isinstance(each, DistributedDataParallel)]
-        self._early = {name: each for name, each in modules if isinstance(each, ShardedModule)}
-        self._early.update(_model.find_transforms(model, id_transforms))
-
-        self._copy_stream = self._id_stream = None
-        if self._device.type == "cuda":
-            self._copy_stream = torch.cuda.Stream(self._device, priority=-1)
-            self._id_stream = torch.cuda.Stream(self._device, priority=-1)
+        self._modules = [module for _, module in _model.named_modules(model)]
+        self._steps = StepRunner(
+            model,
+            optimizer,
+            self._device,
+            self._group,
+            syncs=_model.replica_syncs(model, replica_sync, sync_interval),
+            id_transforms=_model.find_transforms(model, id_transforms),
+            cuda_graphs=cuda_graphs,
+            autocast=autocast,
+            max_grad_norm=max_grad_norm,
+        )
+        self._copy_stream = side_stream(self._device)
         self._pool = BufferPool(self._device) if inplace_copy else None
         self._transfer = Transfer(self._device, self._copy_stream, self._pool)
-        self._graphs = DenseGraphs(model, self._early, self._device) if cuda_graphs else None
-
         self._sources = Sources()
         self._feed: Feed | None = None
         self._feed_owner: object = None
-        self._lookahead = Lookahead(self._early, self._group, self._id_stream)
         self._leftover: Leftover | None = None
-        self._trained_steps = 0
         self._has_logged_size = self._is_stepping = False
 
     def progress(self, dataloader_iter: Iterator[Any]) -> Any:
@@ -130,16 +120,7 @@ class TrainPipeline:
 
     def report(self) -> Report:
         """What the latest pass overlaps and captures, and why not the rest."""
-        calls = self._lookahead.calls
-        reasons = {name: "it has not been called yet" for name in self._early if name not in calls}
-        reasons.update((name, call.why_not) for name, call in calls.items() if call.why_not)
-        return Report(
-            {name: ", ".join(call.paths) for name, call in calls.items() if call.arguments},
-            reasons,
-            0 if self._graphs is None else self._graphs.replays,
-            "cuda_graphs is off" if self._graphs is None else self._graphs.why_not,
-            self._graphs is not None and self._graphs.holds_lookups,
-        )
+        return self._steps.report()
 
     def remaining(self, iterator: Iterator[Any]) -> Iterator[Any]:
         """The batches read ahead from `iterator` and not run, then the rest of it.
@@ -155,8 +136,7 @@ class TrainPipeline:
         self._sources.clear()
         if self._pool is not None:
             self._pool.clear()
-        if self._graphs is not None:
-            self._graphs.clear()
+        self._steps.drop_graphs()
 
     def _outputs(self, source: Source, training: bool) -> Iterator[Any]:
         owner = object()
@@ -189,7 +169,8 @@ class TrainPipeline:
         self._is_stepping = True
         try:
             while (position := self._advance(feed, training)) is not None:
-                output = self._step(feed, position, training)
+                self._log_first_size(position)
+                output = self._steps.run(feed, position, training)
                 if position.is_real:
                     return output
             return _END
@@ -208,8 +189,7 @@ class TrainPipeline:
         feed, self._feed, self._feed_owner = self._feed, None, None
         if feed is not None:
             feed.close()
-            if self._id_stream is not None:
-                torch.cuda.current_stream(self._device).wait_stream(self._id_stream)
+            self._steps.wait_for_prefetches()
 
     def _advance(self, feed: Feed, training: bool) -> Position | None:
         if self._pool is not None:
@@ -219,7 +199,7 @@ class TrainPipeline:
                 self._copy_stream.wait_stream(torch.cuda.current_stream(self._device))
         position = None
         try:
-            with _tracking_versions():
+            with tracking_versions():
                 position = feed.advance(training)
         finally:
             if position is None:
@@ -228,36 +208,6 @@ class TrainPipeline:
             self._leftover = feed.leftover
         return position
 
-    def _step(self, feed: Feed, position: Position, training: bool) -> Any:
-        self._log_first_size(position)
-        if position.tally.any_new_layout:
-            self._lookahead = Lookahead(self._early, self._group, self._id_stream)
-        compute = None if self._id_stream is None else torch.cuda.current_stream(self._device)
-        if compute is not None:
-            position.staged.hand_to(compute)
-        upcoming = feed.upcoming(position, training)
-        with _tracking_versions():
-            if position.prefetch is not None:
-                position.prefetch.receive(compute)
-            self._start_prefetch(upcoming)
-        if training and self._optimizer is not None:
-            self._optimizer.zero_grad()
-        with contextlib.ExitStack() as scope:
-            if not training:
-                scope.enter_context(torch.no_grad())
-            elif self._trained_steps >= _DDP_SETUP_STEPS:
-                for ddp in filter(_adapter.reduces_nothing, self._ddps):
-                    scope.enter_context(ddp.no_sync())
-            loss, output = self._forward(position, training)
-            with _tracking_versions():
-                self._start_prefetch(upcoming)  # a feed's first forward has only now shown how
-                feed.fill()
-                if upcoming is not None and upcoming.prefetch is not None:
-                    upcoming.prefetch.send_ids()
-            if training:
-                self._update(loss)
-        return output
-
     def _log_first_size(self, position: Position) -> None:
         if not self._has_logged_size and self._pool is not None:
             self._has_logged_size = True
@@ -265,46 +215,3 @@ class TrainPipeline:
             if logger.isEnabledFor(logging.INFO):
                 size = LazyStr(lambda: format_size(batch_nbytes(position.staged.batch)))
                 logger.info("Copying batches in place to %s; the first is %s", self._device, size)
-
-    def _start_prefetch(self, position: Position | None) -> None:
-        if position is not None and position.prefetch is None:
-            with self._autocasting():
-                position.prefetch = self._lookahead.start(position.staged)
-
-    def _autocasting(self) -> contextlib.AbstractContextManager[Any]:
-        if self._autocast is None:
-            return contextlib.nullcontext()
-        return torch.autocast(self._device.type, self._autocast)
-
-    def _forward(self, position: Position, training: bool) -> tuple[Any, Any]:
-        prefetch, position.prefetch = position.prefetch, None
-        with self._autocasting(), self._lookahead.intercepting(position.staged, prefetch):
-            if self._graphs is None:
-                return split_result(self._model(position.staged.batch), training)
-            calls = list(self._lookahead.calls.values())
-            return self._graphs.forward(
-                position.staged, calls, prefetch, training, agreement_among(self._group)
-            )
-
-    def _update(self, loss: torch.Tensor) -> None:
-        with contextlib.ExitStack() as scope:
-            if torch.is_autocast_enabled(self._device.type):
-                # The caller's autocast spans steps, so it would go on using the old weights' casts.
-                scope.callback(torch.clear_autocast_cache)
-                scope.enter_context(torch.autocast(self._device.type, enabled=False))
-            # With one device, autograd's worker thread adds only the cost of waking it.
-            with torch.autograd.set_multithreading_enabled(False):
-                (loss.sum() if loss.dim() else loss).backward()
-            if self._max_grad_norm is not None:
-                nn.utils.clip_grad_norm_(self._clipped, self._max_grad_norm)
-            if self._optimizer is not None:
-                self._optimizer.step()
-        self._trained_steps += 1
-        for sync in self._syncs:
-            sync()
-
-
-def _tracking_versions() -> contextlib.AbstractContextManager[Any]:
-    """Batches outlive a caller's inference mode, and their in-place changes must be visible."""
-    inference = torch.is_inference_mode_enabled()
-    return torch.inference_mode(False) if inference else contextlib.nullcontext()

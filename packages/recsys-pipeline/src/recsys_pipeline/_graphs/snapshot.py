@@ -9,8 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from recsys_pipeline import _adapter, _batch
+from recsys_pipeline import _batch
 from recsys_pipeline._batch import Kind
+from recsys_pipeline._compat import (
+    nn_modules,
+)
 
 # Deep enough for `module.config.weights["click"]`.
 _DEPTH = 3
@@ -28,7 +31,7 @@ class Snapshot:
             self._watch(name or type(module).__name__, vars(module), _DEPTH)
         self._values = [list(view) for view in self._views]
         self._flat = list(itertools.chain.from_iterable(self._values))
-        self._tensors = [each for _, module in modules for each in _adapter.own_tensors(module)]
+        self._tensors = [each for _, module in modules for each in nn_modules.own_tensors(module)]
         self._places = self._tensor_places()
         self._draws = [_state_of(generator) for _, generator in self._generators]
 
@@ -37,7 +40,7 @@ class Snapshot:
         self._views.append(container.values() if is_dict else container)
         self._names.append(name)
         for key, value in container.items() if is_dict else enumerate(container):
-            if not depth or key in _adapter.INERT_ATTRIBUTES or isinstance(value, nn.Module):
+            if not depth or key in nn_modules.INERT_ATTRIBUTES or isinstance(value, nn.Module):
                 continue
             if isinstance(value, random.Random) or hasattr(type(value), "bit_generator"):
                 self._generators.append((f"{name}.{key}", value))

@@ -11,7 +11,8 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from recsys_monitoring import one_time_rank0_logger
-from recsys_pipeline._transfer import Staged, Transfer, resolve_device
+from recsys_pipeline._input.transfer import Transfer, resolve_device
+from recsys_pipeline._streams import Staged
 
 Batch = TypeVar("Batch")
 

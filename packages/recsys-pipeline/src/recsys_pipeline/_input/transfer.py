@@ -1,21 +1,19 @@
 """Copying a batch to the device, on a stream of its own and into reused buffers."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from recsys_pipeline import _adapter, _batch
+from recsys_pipeline import _batch
 from recsys_pipeline._batch import Kind
-
-# Three batches are in flight, and a caller often holds the last output or two.
-_BUFFERS_PER_TENSOR = 6
+from recsys_pipeline._compat import kjts, torch_core
+from recsys_pipeline._input.buffers import BufferPool
+from recsys_pipeline._streams import Staged, on_stream, record_stream
 
 
 def resolve_device(device: torch.device | str | int) -> torch.device:
@@ -27,71 +25,6 @@ def resolve_device(device: torch.device | str | int) -> torch.device:
     if not torch.cuda.is_available():
         raise ValueError(f"device is {device}, but torch sees no CUDA device")
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
-
-
-def on_stream(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext() if stream is None else stream
-
-
-@dataclass
-class Staged:
-    """A batch on the device, which a stream may read once it has waited for `ready`."""
-
-    batch: Any
-    nodes: dict[str, Any]
-    ready: torch.cuda.Event | None = None
-
-    def hand_to(self, stream: torch.cuda.Stream) -> None:
-        if self.ready is not None:
-            stream.wait_event(self.ready)
-        _batch.record_stream(self.nodes, stream)
-
-
-class _Buffer:
-    def __init__(self, size: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.size = size
-        self.tensor = torch.empty(size, dtype=dtype, device=device)
-        self.free = False
-        self._storage = self.tensor.untyped_storage()
-        self._own_users = _adapter.storage_users(self._storage)
-
-    def is_unused(self) -> bool:
-        return _adapter.storage_users(self._storage) == self._own_users
-
-
-class BufferPool:
-    """Device buffers, each reused only when no tensor anywhere still points into it.
-
-    So an output that aliases its batch, as DLRM's labels do, is never overwritten.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._buffers: dict[tuple[int, torch.dtype], list[_Buffer]] = {}
-
-    def reclaim(self) -> None:
-        for buffers in self._buffers.values():
-            for buffer in buffers:
-                buffer.free = buffer.free or buffer.is_unused()
-
-    def clear(self) -> None:
-        self._buffers.clear()
-
-    def take(self, position: int, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """Room for the batch's `position`-th tensor, which must be contiguous."""
-        buffers = self._buffers.setdefault((position, dtype), [])
-        size = like.numel()
-        buffer = next((each for each in buffers if each.free and each.size >= size), None)
-        if buffer is None:
-            sizes = {each.size for each in buffers}
-            if sizes - {size}:
-                # Sizes vary, so leave room: otherwise every new largest batch would allocate.
-                size = max(sizes) if size <= max(sizes) else size + size // 16
-            buffers[:] = [each for each in buffers if not each.free][1 - _BUFFERS_PER_TENSOR :]
-            buffer = _Buffer(size, dtype, self._device)
-            buffers.append(buffer)
-        buffer.free = False
-        return buffer.tensor.as_strided(like.shape, like.stride())
 
 
 class _Copies(TorchFunctionMode):
@@ -111,7 +44,7 @@ class _Copies(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.Tensor.to and _is_plain(args[0]):
-            device, dtype = _adapter.parse_to(args[1:], kwargs) or (None, None)
+            device, dtype = torch_core.parse_to(args[1:], kwargs) or (None, None)
             if device is not None and self._is_ours(device):
                 return self._copy(args[0], dtype or args[0].dtype)
         return func(*args, **kwargs)
@@ -182,16 +115,16 @@ class Transfer:
             sources = _batch.walk(batch)
             if any(tensor.is_cuda for tensor in _batch.tensors_in(sources)):
                 self._stream.wait_stream(torch.cuda.current_stream(self._device))
-                _batch.record_stream(sources, self._stream)
+                record_stream(sources, self._stream)
         copies = _Copies(self._device, self._pool, self._non_blocking)
         with on_stream(self._stream), copies:
             moved = _batch.rebuild(batch, self._move)
         if self._stream is not None:
             self._last_copy = self._stream.record_event()
         nodes = _batch.walk(moved)
-        kjts = [node for node in nodes.values() if _batch.kind_of(node) is Kind.KJT]
-        for kjt in kjts:
-            _adapter.kjt_after_copy(kjt, copies.origins)
+        jagged = [node for node in nodes.values() if _batch.kind_of(node) is Kind.KJT]
+        for kjt in jagged:
+            kjts.after_copy(kjt, copies.origins)
         return Staged(moved, nodes, self._last_copy)
 
     def _move(self, node: Any) -> Any:

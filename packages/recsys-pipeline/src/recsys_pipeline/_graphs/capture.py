@@ -15,25 +15,26 @@ from torch import nn
 from torchrec.distributed.types import Awaitable
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
-from recsys_pipeline import _adapter, _batch
+from recsys_pipeline import _batch
 from recsys_pipeline._batch import Kind
-from recsys_pipeline._gathers import DistinctGathers
-from recsys_pipeline._lookahead import Call, Prefetch
-from recsys_pipeline._probe import PooledSpec, Probe
-from recsys_pipeline._recording import capturing
-from recsys_pipeline._static_ids import StaticIds
+from recsys_pipeline._compat import (
+    kjts,
+    nn_modules,
+    sharded,
+    torch_core,
+)
+from recsys_pipeline._graphs.index_backward import DistinctGathers
+from recsys_pipeline._graphs.probe import PooledSpec, Probe
+from recsys_pipeline._graphs.recording import capturing
+from recsys_pipeline._graphs.static_ids import StaticIds
+from recsys_pipeline._model import split_result
+from recsys_pipeline._overlap.calls import Call
+from recsys_pipeline._overlap.prefetch import Prefetch
+from recsys_pipeline._patching import overriding
 
 
 class Uncapturable(Exception):
     """Its message completes "CUDA graphs are not in use: ..."."""
-
-
-def split_result(result: Any, training: bool) -> tuple[Any, Any]:
-    if not isinstance(result, (tuple, list)) or len(result) != 2:
-        raise TypeError(f"the model must return (loss, output), not a {type(result).__name__}")
-    if training and not isinstance(result[0], torch.Tensor):
-        raise TypeError(f"the model's loss must be a tensor, not a {type(result[0]).__name__}")
-    return result[0], result[1]
 
 
 def _fixed_tensors(nodes: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -41,7 +42,7 @@ def _fixed_tensors(nodes: dict[str, Any]) -> dict[str, torch.Tensor]:
     tensors = {}
     for path, node in nodes.items():
         kind = _batch.kind_of(node)
-        tensor = _adapter.kjt_bag_sizes(node) if kind is Kind.KJT else node
+        tensor = kjts.bag_sizes(node) if kind is Kind.KJT else node
         if kind in (Kind.TENSOR, Kind.KJT) and tensor is not None:
             tensors[path] = tensor
     return tensors
@@ -51,10 +52,10 @@ def _static_twin(node: Any) -> Any:
     kind = _batch.kind_of(node)
     if kind is Kind.TENSOR:
         return node.clone()
-    return _adapter.kjt_sealed(node) if kind is Kind.KJT else _batch.DESCEND
+    return kjts.seal(node) if kind is Kind.KJT else _batch.DESCEND
 
 
-class _Inlet(torch.autograd.Function):
+class _PooledInput(torch.autograd.Function):
     """Pooled embeddings as the graph sees them: memory that is filled before each replay.
 
     Unlike a leaf, it is freed after its last use, so the rest of the graph can reuse the memory.
@@ -109,7 +110,7 @@ class DenseGraph:
             results[name] = _batch.rebuild(output, _static_twin)
             nodes.update(_batch.walk(results[name], f"{name}()"))
         self._inputs = _fixed_tensors(nodes)
-        self._inlets: dict[str, tuple[PooledSpec, torch.Tensor]] = {}
+        self._pooled: dict[str, tuple[PooledSpec, torch.Tensor]] = {}
         self._grads: list[torch.Tensor] = []
         self._trained_lookups: list[str] = []
         self._parameters: list[nn.Parameter] = []
@@ -117,7 +118,7 @@ class DenseGraph:
 
         self._anchor = anchor = torch.zeros((), device=stream.device, requires_grad=True)
         lookups = [call.name for call in prefetch.calls if call.is_lookup]
-        inlet_grads: dict[str, list[torch.Tensor]] = {name: [] for name in lookups}
+        pooled_grads: dict[str, list[torch.Tensor]] = {name: [] for name in lookups}
         gathers = probe.distinct_gathers
 
         def answer(call: Call) -> Any:
@@ -130,33 +131,35 @@ class DenseGraph:
         ):
             # Allocated first, so that no kernel of the graph writes there before they are read.
             for name, spec in () if ids else zip(lookups, probe.lookups, strict=True):
-                results[name] = spec and self._open_inlet(name, spec, anchor, inlet_grads[name])
+                results[name] = spec and self._allocate_pooled(
+                    name, spec, anchor, pooled_grads[name]
+                )
             with DistinctGathers(gathers) if gathers else contextlib.nullcontext():
                 loss, self._output = split_result(root.forward(batch), training)
             if training:
                 loss = loss.sum() if loss.dim() else loss
-                self._capture_backward(loss, anchor, aliases, inlet_grads)
+                self._capture_backward(loss, anchor, aliases, pooled_grads)
         self._loss = loss.detach() if training else None
         _check_output(self._output)
         self._output = _batch.map_tensors(self._output, torch.Tensor.detach)
         self._grad_addresses = {grad.data_ptr() for grad in self._grads}
         # The embeddings' gradients are spent within their step, so other graphs may reuse the room.
         trained = len(self._trained_lookups)
-        self._grads[:trained] = map(_adapter.unowned_alias, self._grads[:trained])
+        self._grads[:trained] = map(torch_core.unowned_alias, self._grads[:trained])
 
-    def _open_inlet(
+    def _allocate_pooled(
         self, name: str, spec: PooledSpec, anchor: torch.Tensor, grad: list[Any]
     ) -> Any:
-        values = _Inlet.apply(anchor if spec.requires_grad else anchor.detach(), spec, grad)
-        self._inlets[name] = (spec, _adapter.unowned_alias(values.detach()))
-        return _adapter.ReadyOutput(KeyedTensor(spec.keys, spec.widths, values))
+        values = _PooledInput.apply(anchor if spec.requires_grad else anchor.detach(), spec, grad)
+        self._pooled[name] = (spec, torch_core.unowned_alias(values.detach()))
+        return sharded.ReadyOutput(KeyedTensor(spec.keys, spec.widths, values))
 
     def _capture_backward(
         self,
         loss: torch.Tensor,
         anchor: torch.Tensor,
         aliases: dict[nn.Parameter, torch.Tensor],
-        inlet_grads: dict[str, list[torch.Tensor]],
+        pooled_grads: dict[str, list[torch.Tensor]],
     ) -> None:
         leaves = [*aliases.values(), anchor]
         if not _leaves_of(loss) <= {id(leaf) for leaf in leaves}:
@@ -166,8 +169,8 @@ class DenseGraph:
             torch.autograd.set_multithreading_enabled(False),
         ):
             grads = torch.autograd.grad(loss, leaves, allow_unused=True)
-        self._trained_lookups = [name for name, grad in inlet_grads.items() if grad]
-        found = [inlet_grads[name].pop().contiguous() for name in self._trained_lookups]
+        self._trained_lookups = [name for name, grad in pooled_grads.items() if grad]
+        found = [pooled_grads[name].pop().contiguous() for name in self._trained_lookups]
         for parameter, grad in zip(aliases, grads, strict=False):
             if grad is not None:
                 self._parameters.append(parameter)
@@ -199,7 +202,7 @@ class DenseGraph:
                 self.ids.refill(prefetch)
             for path, tensor in inputs.items():
                 self._inputs[path].copy_(tensor)
-        pooled = {name: self._fill_inlet(name, pending.pop(name)) for name in self._inlets}
+        pooled = {name: self._fill_pooled(name, pending.pop(name)) for name in self._pooled}
         self._graph.replay()
         output = _batch.map_tensors(self._output, torch.clone)
         if not self._training:
@@ -207,12 +210,12 @@ class DenseGraph:
         trained = [*(pooled[name] for name in self._trained_lookups), *self._parameters]
         return _Replayed.apply(self._loss, self._grads, self._anchor, *trained), output
 
-    def _fill_inlet(self, name: str, result: Any) -> torch.Tensor:
-        spec, inlet = self._inlets[name]
+    def _fill_pooled(self, name: str, result: Any) -> torch.Tensor:
+        spec, static = self._pooled[name]
         values = (result.wait() if isinstance(result, Awaitable) else result).values()
         if values.shape != spec.shape:
             raise RuntimeError(f"{name} returned {values.shape}, but {spec.shape} was captured")
-        inlet.copy_(values.detach())
+        static.copy_(values.detach())
         return values
 
 
@@ -242,7 +245,7 @@ def _aliased_parameters(modules: Sequence[nn.Module]) -> Iterator[dict[nn.Parame
     """
     aliases: dict[nn.Parameter, torch.Tensor] = {}
     swapped = []
-    for slots in map(_adapter.parameter_slots, modules):
+    for slots in map(nn_modules.parameter_slots, modules):
         for name, parameter in slots.items():
             if parameter is not None and parameter.requires_grad:
                 slots[name] = aliases.setdefault(parameter, nn.Parameter(parameter.detach()))
@@ -270,7 +273,7 @@ def _standing_in(
 
     modules = dict.fromkeys(call.module for call in calls)
     answers = [(module, functools.partial(answer, module)) for module in modules]
-    with _adapter.overriding(_adapter.WHOLE_CALL, answers):
+    with overriding(nn_modules.WHOLE_CALL, answers):
         yield
     if expected:
         raise different

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from recsys_pipeline import _gathers
+from recsys_pipeline._graphs import index_backward
 
 ROWS, COLUMNS = torch.triu_indices(5, 5, offset=1)
 ALL = slice(None)
@@ -24,8 +24,8 @@ def test_gradients_equal_autograds(device, shape, index, is_distinct):
     source = torch.randn(shape, device=device, requires_grad=True)
     index = tuple(each if each is ALL else each.to(device) for each in index)
     indices = [None if each is ALL else each for each in index]
-    assert _gathers.are_distinct(source, indices) == is_distinct
-    with _gathers.DistinctGathers({_gathers.identify(source, indices)}):
+    assert index_backward.are_distinct(source, indices) == is_distinct
+    with index_backward.DistinctGathers({index_backward.identify(source, indices)}):
         ours = source[index]
     theirs = source[index]
     assert type(ours.grad_fn) is not type(theirs.grad_fn)
@@ -46,6 +46,6 @@ def test_gradients_equal_autograds(device, shape, index, is_distinct):
 )
 def test_other_indexing_is_left_alone(index):
     source = torch.randn(5, 5, 5, requires_grad=True)
-    with _gathers.DistinctGathers({_gathers.identify(source, [None, ROWS, COLUMNS])}):
+    with index_backward.DistinctGathers({index_backward.identify(source, [None, ROWS, COLUMNS])}):
         ours = source[index]
     assert type(ours.grad_fn) is type(source[index].grad_fn)

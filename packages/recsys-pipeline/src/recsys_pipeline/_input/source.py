@@ -8,9 +8,12 @@ from typing import Any
 
 import torch
 
-from recsys_pipeline import _adapter
-from recsys_pipeline._loader import DataLoadingThread
-from recsys_pipeline._transfer import Staged, Transfer
+from recsys_pipeline._compat import (
+    data_loader,
+)
+from recsys_pipeline._input.loader import DataLoadingThread
+from recsys_pipeline._input.transfer import Transfer
+from recsys_pipeline._streams import Staged
 
 # What one `next` gave. StopIteration marks the end.
 Item = Staged | Exception
@@ -23,7 +26,7 @@ class Source:
         self.iterator = iterator
         self.held: deque[Item] = deque()
         self._unread = length
-        self._position = _adapter.loader_position(iterator)
+        self._position = data_loader.loader_position(iterator)
 
     def take(self, transfer: Transfer) -> Item:
         """The next batch, or the exception to raise when its turn comes."""
@@ -39,7 +42,7 @@ class Source:
         except Exception as error:
             return error
         finally:
-            self._position = _adapter.loader_position(self.iterator)
+            self._position = data_loader.loader_position(self.iterator)
         if self._unread is not None:
             self._unread -= 1
         try:
@@ -51,7 +54,7 @@ class Source:
 
     def was_rewound(self) -> bool:
         """`iter(loader)` resets and returns the same iterator when its workers are persistent."""
-        position = _adapter.loader_position(self.iterator)
+        position = data_loader.loader_position(self.iterator)
         return position is not None and self._position is not None and position < self._position
 
     def count_remaining(self) -> tuple[int, bool]:

@@ -10,18 +10,23 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
-from torchrec.distributed.model_parallel import DistributedModelParallel
 
-from recsys_pipeline import _adapter, _batch, _model
+from recsys_pipeline import _batch, _model
 from recsys_pipeline._agreement import Agreement
 from recsys_pipeline._batch import Kind
-from recsys_pipeline._capture import DenseGraph, Uncapturable, split_result
-from recsys_pipeline._lookahead import Call, Prefetch
-from recsys_pipeline._probe import Probe
-from recsys_pipeline._snapshot import Snapshot
-from recsys_pipeline._static_ids import StaticIds, lookup_form
-from recsys_pipeline._transfer import Staged
+from recsys_pipeline._compat import (
+    kjts,
+    nn_modules,
+)
+from recsys_pipeline._graphs.capture import DenseGraph, Uncapturable
+from recsys_pipeline._graphs.probe import Probe
+from recsys_pipeline._graphs.snapshot import Snapshot
+from recsys_pipeline._graphs.static_ids import StaticIds, lookup_form
+from recsys_pipeline._model import split_result
+from recsys_pipeline._overlap.calls import Call
+from recsys_pipeline._overlap.prefetch import Prefetch
+from recsys_pipeline._patching import overriding
+from recsys_pipeline._streams import Staged
 
 _logger = logging.getLogger("recsys_pipeline")
 
@@ -29,8 +34,6 @@ _MOST_GRAPHS = 4
 _MOST_SHAPES = 256
 # State that changes this many times in a row, each within so few steps, is not worth capturing.
 _MOST_CHANGES, _FEW_STEPS = 8, 50
-
-_PLAIN_FORWARDS = (DistributedModelParallel.forward, DistributedDataParallel.forward)
 
 
 class _NotYet(Exception):
@@ -60,7 +63,7 @@ class _Mode:
     new_shapes: int = 0
 
 
-class DenseGraphs:
+class GraphCache:
     def __init__(self, model: nn.Module, early: dict[str, nn.Module], device: torch.device) -> None:
         self.replays = 0
         self.holds_lookups = False
@@ -70,7 +73,7 @@ class DenseGraphs:
         self._root = model
         while _model.is_wrapper(self._root):
             self._wrappers.append(self._root)
-            self._root = _adapter.children(self._root)[0][1]
+            self._root = nn_modules.children(self._root)[0][1]
         self._modes = {True: _Mode(), False: _Mode()}
         self._stream: torch.cuda.Stream | None = None
         self._pool: Any = None
@@ -116,7 +119,7 @@ class DenseGraphs:
             self._last_replayed = graph
             self.replays += 1
             self.holds_lookups = graph.ids is not None
-            with _adapter.overriding("forward", [(self._root, lambda _: graph.replay(prefetch))]):
+            with overriding("forward", [(self._root, lambda _: graph.replay(prefetch))]):
                 return self._model(staged.batch)
         self.why_not = self.why_not or "another rank has no graph for its batch"
         if probe is None:
@@ -198,20 +201,20 @@ class DenseGraphs:
                     mode.snapshot = Snapshot(self._dense_modules())
         if mode.obstacle:
             raise Uncapturable(mode.obstacle)
-        if _adapter.has_global_hooks() or any(map(_adapter.has_hooks, self._wrappers)):
+        if nn_modules.has_global_hooks() or any(map(nn_modules.has_hooks, self._wrappers)):
             raise Uncapturable("the model's wrapper has hooks, or every module has")
 
     def _obstacle_in_modules(self) -> str | None:
         for wrapper in self._wrappers:
-            if type(wrapper).forward not in _PLAIN_FORWARDS and not hasattr(wrapper, "maybe_sync"):
+            if not _model.has_transparent_forward(wrapper):
                 return f"{type(wrapper).__name__} overrides the forward of its parallel base class"
         for name, module in self._dense_modules():
             name = name or type(module).__name__
             if _model.is_wrapper(module):
                 return f"{name} is parallel by itself; wrap the module that computes the loss"
-            if _adapter.has_hooks(module):
+            if nn_modules.has_hooks(module):
                 return f"{name} has hooks, and a replay runs no Python"
-            for tensor in _adapter.own_tensors(module):
+            for tensor in nn_modules.own_tensors(module):
                 if type(tensor) not in (nn.Parameter, torch.Tensor):
                     return f"{name} holds a {type(tensor).__name__}"
         return None
@@ -230,12 +233,12 @@ class DenseGraphs:
         step, place = (self._root, modules, prefetch, shape.probe), (self._stream, self._pool)
         try:
             graph = DenseGraph(*step, ids, training, *place)
-            if ids and ids.reporters:
+            if ids and ids.counters:
                 shape.reporting_graph = DenseGraph(*step, None, training, *place)
             shape.graph = graph
         except Uncapturable as reason:
             return str(reason)
-        except _adapter.IdsWereRead:
+        except kjts.IdsWereRead:
             return "forward reads ids, whose number varies, outside a sharded module"
         except Exception as error:  # whatever is the model's own fault is raised by the plain step
             first_line = str(error).partition("\n")[0]
@@ -253,10 +256,10 @@ def _signature(nodes: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
                 raise Uncapturable(f"{path} is not a dense CUDA tensor without gradient")
             forms.append((path, (node.shape, node.dtype)))
         elif kind is Kind.KJT:
-            sizes = _adapter.kjt_bag_sizes(node)
+            sizes = kjts.bag_sizes(node)
             if sizes is None or node.variable_stride_per_key():
                 raise Uncapturable(f"{path} has a variable batch size per feature")
-            form = (tuple(node.keys()), sizes.shape, sizes.dtype, _adapter.kjt_has_lengths(node))
+            form = (tuple(node.keys()), sizes.shape, sizes.dtype, kjts.has_lengths(node))
             forms.append((path, form))
         elif kind is Kind.OPAQUE:
             raise Uncapturable(f"{path} is a {type(node).__name__}, which a graph cannot be given")

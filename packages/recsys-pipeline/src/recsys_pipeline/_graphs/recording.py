@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from recsys_pipeline import _adapter
+from recsys_pipeline._compat import (
+    torch_core,
+)
 
 
 @contextlib.contextmanager
@@ -39,7 +41,7 @@ def _end_capture(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, pool: A
     try:
         graph.capture_end()
     except RuntimeError:
-        _adapter.stop_allocating_to_pool(stream.device, pool)
+        torch_core.stop_allocating_to_pool(stream.device, pool)
         # The random generator still thinks it is being captured, until a capture ends well.
         spare = torch.cuda.CUDAGraph()
         spare.capture_begin(capture_error_mode="thread_local")

@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from recsys_pipeline import _adapter, _batch
+from recsys_pipeline import _batch
 from recsys_pipeline._agreement import Agreement, Ballot
 from recsys_pipeline._batch import Kind
-from recsys_pipeline._lookahead import Prefetch
-from recsys_pipeline._source import Item, Source
-from recsys_pipeline._transfer import Staged, Transfer
+from recsys_pipeline._compat import (
+    kjts,
+)
+from recsys_pipeline._input.source import Item, Source
+from recsys_pipeline._input.transfer import Transfer
+from recsys_pipeline._overlap.prefetch import Prefetch
+from recsys_pipeline._streams import Staged
 
 _logger = logging.getLogger("recsys_pipeline")
 
@@ -79,7 +83,7 @@ def _layout(staged: Staged) -> list[Any]:
         kind = _batch.kind_of(node)
         if kind is Kind.KJT:
             weighted, variable = node.weights_or_none() is None, node.variable_stride_per_key()
-            empty = (sizes := _adapter.kjt_bag_sizes(node)) is None or sizes.numel() == 0
+            empty = (sizes := kjts.bag_sizes(node)) is None or sizes.numel() == 0
             layout.append((path, tuple(node.keys()), weighted, variable, empty))
         elif kind is not Kind.CONSTANT:
             layout.append((path, kind))

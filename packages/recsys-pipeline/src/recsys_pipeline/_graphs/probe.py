@@ -15,9 +15,15 @@ from torch import nn
 from torchrec.distributed.types import Awaitable, ShardedModule
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
-from recsys_pipeline import _adapter, _batch, _gathers
+from recsys_pipeline import _batch
+from recsys_pipeline._compat import (
+    nn_modules,
+    torch_core,
+)
+from recsys_pipeline._graphs import index_backward
+from recsys_pipeline._patching import overriding
 
-_LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
+_LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class PooledSpec:
     requires_grad: bool
 
 
-class Probe(_adapter.TorchDispatchMode):
+class Probe(torch_core.TorchDispatchMode):
     """Finds the first `obstacle` to a capture, and each lookup's form. It changes no result."""
 
     def __init__(self) -> None:
@@ -48,8 +54,8 @@ class Probe(_adapter.TorchDispatchMode):
         calls = [(module, functools.partial(self._unwatched, module)) for module in skipped]
         with (
             self._awaitables,
-            _adapter.overriding("forward", [(root, functools.partial(self._watch, root.forward))]),
-            _adapter.overriding(_adapter.WHOLE_CALL, calls),
+            overriding("forward", [(root, functools.partial(self._watch, root.forward))]),
+            overriding(nn_modules.WHOLE_CALL, calls),
         ):
             yield
         self.finished = True
@@ -63,19 +69,19 @@ class Probe(_adapter.TorchDispatchMode):
         return result
 
     def _unwatched(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        with _adapter.without_dispatch_modes():
-            result = _adapter.call_with_hooks(module, *args, **kwargs)
+        with torch_core.without_dispatch_modes():
+            result = nn_modules.call_with_hooks(module, *args, **kwargs)
         if isinstance(module, ShardedModule):
             self.lookups.append(None)
             if isinstance(result, Awaitable):
                 wait = functools.partial(self._unwatched_wait, result.wait, len(self.lookups) - 1)
-                self._awaitables.enter_context(_adapter.overriding("wait", [(result, wait)]))
+                self._awaitables.enter_context(overriding("wait", [(result, wait)]))
             else:
                 self._note(result, len(self.lookups) - 1)
         return result
 
     def _unwatched_wait(self, wait: Callable[[], Any], index: int) -> Any:
-        with _adapter.without_dispatch_modes():
+        with torch_core.without_dispatch_modes():
             result = wait()
         self._note(result, index)
         return result
@@ -98,8 +104,8 @@ class Probe(_adapter.TorchDispatchMode):
         if self.obstacle is None and (problem := _problem_with(func, (args, kwargs), result)):
             self._found(f"forward {problem} ({func.overloadpacket} at {_callers_line()})")
         if func is torch.ops.aten.index.Tensor and args[0].requires_grad:
-            key = _gathers.identify(*args)
-            if key and _gathers.are_distinct(*args):
+            key = index_backward.identify(*args)
+            if key and index_backward.are_distinct(*args):
                 self.distinct_gathers.add(key)
         return result
 

@@ -1,0 +1,1 @@
+"""All that this package reads of the private parts of torch and TorchRec."""

@@ -1,0 +1,103 @@
+"""The tensors and caches inside a `KeyedJaggedTensor` (KJT)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+
+
+def tensors(kjt: KeyedJaggedTensor) -> list[torch.Tensor]:
+    inverse = kjt._inverse_indices
+    parts = (
+        kjt._values,
+        kjt._weights,
+        kjt._lengths,
+        kjt._offsets,
+        kjt._stride_per_key_per_rank,
+        None if inverse is None else inverse[1],
+    )
+    return [part for part in parts if part is not None]
+
+
+def bag_sizes(kjt: KeyedJaggedTensor) -> torch.Tensor | None:
+    """The lengths, or else the offsets: the part whose shape depends on batch size alone."""
+    return kjt._lengths if kjt._lengths is not None else kjt._offsets
+
+
+def has_lengths(kjt: KeyedJaggedTensor) -> bool:
+    return kjt._lengths is not None
+
+
+def shallow_copy(kjt: KeyedJaggedTensor) -> KeyedJaggedTensor:
+    """The same tensors with caches of their own."""
+    copy = object.__new__(type(kjt))
+    vars(copy).update(vars(kjt))
+    return copy
+
+
+def map_tensors(
+    kjt: KeyedJaggedTensor, function: Callable[[torch.Tensor], torch.Tensor]
+) -> KeyedJaggedTensor:
+    copy = shallow_copy(kjt)
+    copy._jt_dict = None
+    for name in ("_values", "_weights", "_lengths", "_offsets"):
+        if (tensor := getattr(kjt, name)) is not None:
+            setattr(copy, name, function(tensor))
+    if (inverse := kjt._inverse_indices) is not None:
+        copy._inverse_indices = (inverse[0], function(inverse[1]))
+    return copy
+
+
+def lookup_parts(kjt: KeyedJaggedTensor) -> dict[str, torch.Tensor]:
+    """The tensors that a lookup needs, by attribute."""
+    names = ("_values", "_weights", "_lengths" if has_lengths(kjt) else "_offsets")
+    return {name: part for name in names if (part := getattr(kjt, name)) is not None}
+
+
+def clone_parts(kjt: KeyedJaggedTensor) -> KeyedJaggedTensor:
+    copy = shallow_copy(kjt)
+    copy._jt_dict = copy._offsets = None
+    vars(copy).update((name, part.clone()) for name, part in lookup_parts(kjt).items())
+    return copy
+
+
+def after_copy(kjt: KeyedJaggedTensor, origins: dict[int, torch.Tensor]) -> None:
+    """Count each key's ids from the host's lengths, so that nothing reads them off the device.
+
+    `origins` maps the `id` of a copy to the host tensor it came from.
+    """
+    kjt._jt_dict = None  # `KeyedJaggedTensor.to` carries this cache of host tensors along
+    origin = origins.get(id(bag_sizes(kjt)))
+    if kjt._length_per_key is None and origin is not None:
+        host = shallow_copy(kjt)
+        host._lengths, host._offsets = (origin, None) if has_lengths(kjt) else (None, origin)
+        kjt._length_per_key = host.length_per_key()
+
+
+def forget_counts(kjt: KeyedJaggedTensor) -> None:
+    kjt._length_per_key = kjt._offset_per_key = None
+
+
+class IdsWereRead(Exception):
+    """Code asked a sealed `KeyedJaggedTensor` for something whose size varies."""
+
+
+class _SealedKJT(KeyedJaggedTensor):
+    def __getattr__(self, name: str) -> Any:
+        if name in _SEALED:
+            raise IdsWereRead
+        raise AttributeError(name)
+
+
+_SEALED = ("_values", "_weights", "_length_per_key", "_offset_per_key", "_jt_dict")
+
+
+def seal(kjt: KeyedJaggedTensor) -> KeyedJaggedTensor:
+    """A copy with keys, stride and lengths of its own, whose ids raise `IdsWereRead`."""
+    sealed: Any = object.__new__(_SealedKJT)
+    vars(sealed).update({name: value for name, value in vars(kjt).items() if name not in _SEALED})
+    sealed._lengths = sealed._offsets = None
+    if (sizes := bag_sizes(kjt)) is not None:
+        setattr(sealed, "_lengths" if has_lengths(kjt) else "_offsets", sizes.clone())
+    return sealed

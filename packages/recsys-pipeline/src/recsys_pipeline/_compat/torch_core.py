@@ -1,0 +1,48 @@
+"""Tensors' storage and versions, operator dispatch, and pytrees."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch, _pytree
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+without_dispatch_modes = _python_dispatch._disable_current_modes
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """A number that in-place changes raise. Inference tensors have none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def parse_to(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    """The device and dtype that `Tensor.to(*args, **kwargs)` asks for, if that is all it asks."""
+    if "copy" in kwargs or "memory_format" in kwargs or len(args) > 3:
+        return None
+    device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
+    return device, dtype
+
+
+def unowned_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, without keeping it allocated. `tensor` must be contiguous."""
+    storage = torch._C._construct_storage_from_data_pointer(
+        tensor.data_ptr(), tensor.device, tensor.nbytes
+    )
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape)  # type: ignore[call-overload]
+
+
+def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
+    """A failed `capture_end` raises before it does this."""
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def pytree_functions(kind: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The flatten and unflatten functions registered for `kind`."""
+    node = _pytree.SUPPORTED_NODES.get(kind)
+    return None if node is None else (node.flatten_fn, node.unflatten_fn)

@@ -1,0 +1,69 @@
+"""What the pipeline asks of its sibling packages, which it never imports.
+
+A promise about `forward` counts only on the class that defines that `forward`: a subclass that
+overrides it must make the promise again.
+"""
+
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, Protocol
+
+from torch import nn
+
+
+class ReplicaSync(Protocol):
+    """Keeps 2D replicas together, as recsys-sharding's `ModelParallel2D` and `ReplicaSync` do."""
+
+    def maybe_sync(self) -> object:
+        """Called on every rank after each optimizer step."""
+
+
+class TransparentWrapper(Protocol):
+    """A module whose `forward` returns what its one child does, and computes nothing else.
+
+    A CUDA graph then holds the child alone. recsys-sharding's `ModelParallel2D` is one.
+    """
+
+    forward_is_transparent: ClassVar[bool]
+
+
+class StepCounter(Protocol):
+    """Counts a lookup's steps for its statistics, since a replay runs none of its Python."""
+
+    def reports_within(self, steps: int) -> bool:
+        """Whether any of the next `steps` measures itself, and so must not be replayed."""
+
+    def count_replayed_step(self) -> None:
+        """Called once for each forward that a replay stands for."""
+
+    def uncounted(self) -> AbstractContextManager[None]:
+        """Forwards inside it are being captured, and are not steps."""
+
+
+class ReplayableLookup(Protocol):
+    """An embedding kernel that a CUDA graph may replay, as recsys-kernels' modules are.
+
+    Its forward and backward keep all that changes between steps on the device. FBGEMM's do not:
+    they read the learning rate and count steps on the host.
+    """
+
+    def step_counter(self) -> StepCounter | None:
+        """None if it reports no statistics."""
+
+
+def as_replica_sync(candidate: Any) -> ReplicaSync | None:
+    return candidate if callable(getattr(candidate, "maybe_sync", None)) else None
+
+
+def is_transparent_wrapper(module: nn.Module) -> bool:
+    """Whether `module` is a `TransparentWrapper`."""
+    return vars(forward_owner(module)).get("forward_is_transparent") is True
+
+
+def is_replayable(module: nn.Module) -> bool:
+    """Whether `module` is a `ReplayableLookup`."""
+    return "step_counter" in vars(forward_owner(module))
+
+
+def forward_owner(module: nn.Module) -> object:
+    """The class that defines the module's `forward`, or the module if it has one of its own."""
+    return next(each for each in (module, *type(module).__mro__) if "forward" in vars(each))

@@ -1,0 +1,1 @@
+"""Replaying a step's forward and backward from a CUDA graph."""

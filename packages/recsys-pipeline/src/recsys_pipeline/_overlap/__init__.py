@@ -1,0 +1,1 @@
+"""Sending the next batch's ids while this batch computes."""

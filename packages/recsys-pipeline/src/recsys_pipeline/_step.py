@@ -1,0 +1,156 @@
+"""One step: start the next batch's ids, then forward, backward and the optimizer on this one."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torchrec.distributed.types import ShardedModule
+
+from recsys_pipeline import _model
+from recsys_pipeline._agreement import agreement_among
+from recsys_pipeline._compat import nn_modules
+from recsys_pipeline._contracts import ReplicaSync
+from recsys_pipeline._graphs.cache import GraphCache
+from recsys_pipeline._input.feed import Feed, Position
+from recsys_pipeline._overlap.contents import tracking_versions
+from recsys_pipeline._overlap.lookahead import Lookahead
+from recsys_pipeline._report import Report
+from recsys_pipeline._streams import side_stream
+
+# DDP with a static graph must see this many backward passes before it may be told to skip one.
+_DDP_SETUP_STEPS = 2
+
+
+class StepRunner:
+    """Runs a feed's steps. The options are `TrainPipeline`'s."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        device: torch.device,
+        group: dist.ProcessGroup | None,
+        *,
+        syncs: Sequence[ReplicaSync],
+        id_transforms: dict[str, nn.Module],
+        cuda_graphs: bool,
+        autocast: torch.dtype | None,
+        max_grad_norm: float | None,
+    ) -> None:
+        self._model, self._optimizer, self._device, self._group = model, optimizer, device, group
+        self._syncs, self._autocast, self._max_grad_norm = syncs, autocast, max_grad_norm
+        self._clipped = [] if max_grad_norm is None else _model.replicated_parameters(model)
+        modules = _model.named_modules(model)
+        self._ddps = [each for _, each in modules if isinstance(each, DistributedDataParallel)]
+        # The modules whose work may start a step early.
+        self._early = {name: each for name, each in modules if isinstance(each, ShardedModule)}
+        self._early.update(id_transforms)
+        self._id_stream = side_stream(device)
+        self._lookahead = Lookahead(self._early, group, self._id_stream)
+        self._graphs = GraphCache(model, self._early, device) if cuda_graphs else None
+        self._trained_steps = 0
+
+    def run(self, feed: Feed, position: Position, training: bool) -> Any:
+        """Run the batch at `position` and return the model's output."""
+        if position.tally.any_new_layout:
+            self._lookahead = Lookahead(self._early, self._group, self._id_stream)
+        compute = None if self._id_stream is None else torch.cuda.current_stream(self._device)
+        if compute is not None:
+            position.staged.hand_to(compute)
+        upcoming = feed.upcoming(position, training)
+        with tracking_versions():
+            if position.prefetch is not None:
+                position.prefetch.receive(compute)
+            self._start_prefetch(upcoming)
+        if training and self._optimizer is not None:
+            self._optimizer.zero_grad()
+        with self._gradient_mode(training):
+            loss, output = self._forward(position, training)
+            with tracking_versions():
+                self._start_prefetch(upcoming)  # a feed's first forward has only now shown how
+                feed.fill()
+                if upcoming is not None and upcoming.prefetch is not None:
+                    upcoming.prefetch.send_ids()
+            if training:
+                with self._outside_autocast():
+                    self._backward(loss)
+                    self._optimizer_step()
+                for sync in self._syncs:
+                    sync.maybe_sync()
+        return output
+
+    def wait_for_prefetches(self) -> None:
+        """Order the compute stream after the early work of batches that will not run now."""
+        if self._id_stream is not None:
+            torch.cuda.current_stream(self._device).wait_stream(self._id_stream)
+
+    def drop_graphs(self) -> None:
+        if self._graphs is not None:
+            self._graphs.clear()
+
+    def report(self) -> Report:
+        calls = self._lookahead.calls
+        reasons = {name: "it has not been called yet" for name in self._early if name not in calls}
+        reasons.update((name, call.why_not) for name, call in calls.items() if call.why_not)
+        return Report(
+            {name: ", ".join(call.paths) for name, call in calls.items() if call.arguments},
+            reasons,
+            0 if self._graphs is None else self._graphs.replays,
+            "cuda_graphs is off" if self._graphs is None else self._graphs.why_not,
+            self._graphs is not None and self._graphs.holds_lookups,
+        )
+
+    def _start_prefetch(self, position: Position | None) -> None:
+        if position is not None and position.prefetch is None:
+            with self._autocasting():
+                position.prefetch = self._lookahead.start(position.staged)
+
+    def _forward(self, position: Position, training: bool) -> tuple[Any, Any]:
+        prefetch, position.prefetch = position.prefetch, None
+        with self._autocasting(), self._lookahead.intercepting(position.staged, prefetch):
+            if self._graphs is None:
+                return _model.split_result(self._model(position.staged.batch), training)
+            calls = list(self._lookahead.calls.values())
+            return self._graphs.forward(
+                position.staged, calls, prefetch, training, agreement_among(self._group)
+            )
+
+    def _backward(self, loss: torch.Tensor) -> None:
+        # With one device, autograd's worker thread adds only the cost of waking it.
+        with torch.autograd.set_multithreading_enabled(False):
+            (loss.sum() if loss.dim() else loss).backward()
+
+    def _optimizer_step(self) -> None:
+        if self._max_grad_norm is not None:
+            nn.utils.clip_grad_norm_(self._clipped, self._max_grad_norm)
+        if self._optimizer is not None:
+            self._optimizer.step()
+        self._trained_steps += 1
+
+    @contextlib.contextmanager
+    def _gradient_mode(self, training: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as scope:
+            if not training:
+                scope.enter_context(torch.no_grad())
+            elif self._trained_steps >= _DDP_SETUP_STEPS:
+                for ddp in filter(nn_modules.reduces_nothing, self._ddps):
+                    scope.enter_context(ddp.no_sync())
+            yield
+
+    def _autocasting(self) -> contextlib.AbstractContextManager[Any]:
+        if self._autocast is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self._device.type, self._autocast)
+
+    @contextlib.contextmanager
+    def _outside_autocast(self) -> Iterator[None]:
+        with contextlib.ExitStack() as scope:
+            if torch.is_autocast_enabled(self._device.type):
+                # The caller's autocast spans steps, so it would go on using the old weights' casts.
+                scope.callback(torch.clear_autocast_cache)
+                scope.enter_context(torch.autocast(self._device.type, enabled=False))
+            yield

@@ -1,0 +1,41 @@
+"""Handing a batch from the CUDA stream that wrote it to those that read it."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from recsys_pipeline import _batch
+
+
+def side_stream(device: torch.device) -> torch.cuda.Stream | None:
+    """A stream whose short work goes ahead of the compute stream's; None on a CPU."""
+    return torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+
+
+def on_stream(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if stream is None else stream
+
+
+@dataclass
+class Staged:
+    """A batch on the device, which a stream may read once it has waited for `ready`."""
+
+    batch: Any
+    nodes: dict[str, Any]
+    ready: torch.cuda.Event | None = None
+
+    def hand_to(self, stream: torch.cuda.Stream) -> None:
+        if self.ready is not None:
+            stream.wait_event(self.ready)
+        record_stream(self.nodes, stream)
+
+
+def record_stream(nodes: dict[str, Any], *streams: torch.cuda.Stream) -> None:
+    """Keep the allocator from reusing these tensors' memory while `streams` may read it."""
+    for tensor in _batch.tensors_in(nodes):
+        if tensor.is_cuda:
+            for part in _batch.dense_parts(tensor):
+                for stream in streams:
+                    part.record_stream(stream)

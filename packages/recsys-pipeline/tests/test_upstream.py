@@ -1,0 +1,93 @@
+"""Each private part of torch and TorchRec that the pipeline reads is still there."""
+
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils import _python_dispatch
+from torch.utils.data import DataLoader, dataloader
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec.distributed import DistributedModelParallel, sharding_plan
+from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
+from torchrec.distributed.types import ShardingEnv2D, ShardingPlan
+from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+
+import recsys_pipeline
+from recsys_pipeline._compat import nn_modules
+from testkit.ranks import run_once
+from testkit.training import Setup, make_batch, make_sharders, plan_for
+from testkit.upstream import assert_upstream_has
+
+CPU = torch.device("cpu")
+# Asked of users' objects, any of which may lack them.
+USERS_OWN = ["bit_generator", "maybe_sync", "step", "to", "_fields"]
+
+
+def feature_processed_bags():
+    tables = [EmbeddingBagConfig(8, 4, "a", feature_names=["a"])]
+    bags = FeatureProcessedEmbeddingBagCollection(
+        EmbeddingBagCollection(tables, is_weighted=True, device=torch.device("meta")),
+        PositionWeightedModuleCollection({"a": 4}),
+    )
+    sharder = FeatureProcessedEmbeddingBagCollectionSharder(make_sharders()[0])
+    places = {"a": sharding_plan.table_wise(0, compute_kernel="fused")}
+    plan = ShardingPlan({"": plan_for(bags, places, sharder, 2, CPU)})
+    return DistributedModelParallel(bags, device=CPU, plan=plan, sharders=[sharder]).module
+
+
+def environment_2d():
+    mesh = dist.init_device_mesh("cpu", (1, 2), mesh_dim_names=("replicate", "shard"))
+    return ShardingEnv2D(
+        sharding_pg=mesh.get_group("shard"),
+        replica_pg=mesh.get_group("replicate"),
+        global_pg=dist.group.WORLD,
+        device_mesh=mesh,
+    )
+
+
+def check_every_name(_kind):
+    model, _ = Setup(CPU).build()
+    batch = make_batch(0)
+    model(batch)[0].backward()
+    bags, world = model.module.bags, dist.group.WORLD
+    lookup = next(each for each in bags._lookups if len(each._emb_modules))
+    hooks = " ".join(nn_modules._HOOKS)
+    ids = "_values _weights _lengths _offsets _stride_per_key_per_rank _inverse_indices"
+    tensor = torch.ones(1, requires_grad=True)
+    owners = [
+        (sys, "_getframe"),
+        (torch, "_C"),
+        (torch._C, "_nn _storage_Use_Count _construct_storage_from_data_pointer"),
+        (torch._C, "_cuda_endAllocateToPool"),
+        (torch._C._nn, "_parse_to"),
+        (torch._C._CudaStreamBase, "priority"),
+        (_python_dispatch, "_disable_current_modes"),
+        (tensor, "_version _values _indices"),
+        (tensor.untyped_storage(), "_cdata"),
+        (tensor.sum().grad_fn.next_functions[0][0], "variable"),
+        (dataloader, "_BaseDataLoaderIter"),
+        (iter(DataLoader([0])), "_num_yielded"),
+        (nn.Module(), f"_call_impl _compiled_call_impl _modules _parameters _buffers {hooks}"),
+        (nn.modules.module, " ".join(f"_global{kind}" for kind in nn_modules._HOOKS)),
+        (world, "_get_backend _device_types"),
+        (world._get_backend(CPU).options, "_timeout"),
+        (batch.ids, f"{ids} _length_per_key _offset_per_key _jt_dict"),
+        (model._dmp_wrapped_module, "_comm_hooks process_group"),
+        (model, "_env"),
+        (model._env, "process_group"),
+        (environment_2d(), "sharding_pg"),
+        (bags, "_env _lookups _input_dists _output_dists module_sharding_plan"),
+        (bags, "post_lookup_tracker_fn post_odist_tracker_fn"),
+        (bags._input_dists[0], "_dist"),
+        (bags._input_dists[0]._dist, "_pg _splits _stagger"),
+        (lookup, "_emb_modules _feature_processor optim_state_tracker_fn"),
+        (lookup._emb_modules[0], "emb_module"),
+        (feature_processed_bags(), "_row_wise_sharded"),
+    ]
+    assert_upstream_has(recsys_pipeline, owners, elsewhere=[*USERS_OWN, "_global"])
+
+
+def test_every_private_name_exists():
+    run_once("cpu", 2, check_every_name)
