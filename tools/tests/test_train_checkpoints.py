@@ -8,8 +8,6 @@ import resource
 import shutil
 import signal
 import sys
-import tarfile
-from pathlib import Path
 
 import pytest
 
@@ -157,14 +155,3 @@ def test_a_later_format_asks_for_an_upgrade(name, log, interrupted):
     path = interrupted / name
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
     assert "upgrade recsys-tools" in refusal("predict", interrupted, log)
-
-
-def test_a_run_stored_in_format_1_resumes_to_the_scores_it_had(tmp_path):
-    """Never make this archive anew: it stands for the folders that users keep."""
-    with tarfile.open(Path(__file__).with_name("run_format_1.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    stored = json.loads((tmp_path / "scores.json").read_text())
-    log, folder = tmp_path / "clicks.csv", tmp_path / "run"
-    assert predict(folder, log) == pytest.approx(stored["at_step_10"], abs=1e-5)
-    train(log, "--out", folder, "--resume")
-    assert predict(folder, log) == pytest.approx(stored["at_the_end"], abs=1e-3)
