@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
+import itertools
 import lzma
 import re
 import zlib
@@ -39,43 +40,37 @@ _OTHER_FORMATS = [
 def read_lines(name: str, file: io.BufferedReader, encoding: str | None) -> Iterator[bytes]:
     """Yield blocks of lines that each end in one line feed."""
     line, rest = 1, b""
-
-    def fail(reason: str, read: bytes) -> UserError:
-        breaks = _unify_line_ends(rest + read).count(b"\n")
-        return UserError(f"{name}: line {line + breaks}: {reason}")
-
+    # Not `io.TextIOWrapper`: at a fault it drops the text that tells which line it is on.
+    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     try:
-        for block in _as_utf8(_blocks(file), encoding):
-            data = rest + block
-            # A carriage return at the end may be the first half of a CRLF.
-            held = b"\r" if data.endswith(b"\r") else b""
-            data = _unify_line_ends(data.removesuffix(held))
+        for text in _decoded(_blocks(file), encoding):
+            data = rest + line_ends.decode(text).encode()
             end = data.rfind(b"\n") + 1
             if (data.find(b"\n") if end else len(data)) > MAX_LINE_BYTES:
                 raise UserError(
                     f"{name}: line {line}: the line is longer than {MAX_LINE_BYTES >> 20} MiB"
                 )
-            rest = data[end:] + held
+            rest = data[end:]
             if end:
                 yield data[:end]
                 line += data.count(b"\n")
     except _Unreadable as problem:
-        raise fail(problem.reason, problem.read) from None
-    if rest:
-        yield rest.removesuffix(b"\r") + b"\n"
+        line += line_ends.decode(problem.read, final=True).count("\n")
+        raise UserError(f"{name}: line {line}: {problem.reason}") from None
+    except UnicodeError as error:
+        raise UserError(f"{name}: line {line}: this is not {encoding} text ({error})") from None
+    if rest or line_ends.decode("", final=True):
+        yield rest + b"\n"
 
 
 class _Unreadable(Exception):
-    def __init__(self, reason: str, read: bytes = b"") -> None:
+    def __init__(self, reason: str, read: str = "") -> None:
         self.reason = reason
         self.read = read  # The good text between the last block and the fault.
 
 
-def _unify_line_ends(data: bytes) -> bytes:
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
-
-
 def _decompressed(file: io.BufferedReader) -> tuple[Any, str]:
+    # The libraries that choose a decompressor go by the file's name, which a pipe lacks.
     start = file.peek(10)
     if start.startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=file), "gzip"
@@ -90,14 +85,14 @@ def _decompressed(file: io.BufferedReader) -> tuple[Any, str]:
 
 def _blocks(file: io.BufferedReader) -> Iterator[bytes]:
     stream, compression = _decompressed(file)
-    block = bytearray()
+    pieces, size = [], 0
     try:
         # Small reads keep what came before a fault, so that its line is known.
         while piece := stream.read1(1 << 18):
-            block += piece
-            if len(block) >= BLOCK_BYTES:
-                yield bytes(block)
-                block.clear()
+            pieces.append(piece)
+            if (size := size + len(piece)) >= BLOCK_BYTES:
+                yield b"".join(pieces)
+                pieces, size = [], 0
     except EOFError:
         reason = f"the {compression} data is truncated here; copy or download the file again"
     except (OSError, zlib.error, lzma.LZMAError) as error:
@@ -105,38 +100,30 @@ def _blocks(file: io.BufferedReader) -> Iterator[bytes]:
         reason += f" ({error})"
     else:
         reason = ""
-    if block:
-        yield bytes(block)
+    if pieces:
+        yield b"".join(pieces)
     if reason:
         raise _Unreadable(reason)
 
 
-def _as_utf8(blocks: Iterator[bytes], encoding: str | None) -> Iterator[bytes]:
-    block = next(blocks, b"")
+def _decoded(blocks: Iterator[bytes], encoding: str | None) -> Iterator[str]:
+    first = next(blocks, b"")
     for pattern, what in _OTHER_FORMATS:
-        if re.match(pattern, block[:1024]):
+        if re.match(pattern, first[:1024]):
             raise _Unreadable(f"this is {what}")
-    encoding, block = _detect_encoding(block, encoding)
+    encoding, first = _detect_encoding(first, encoding)
     decoder = codecs.getincrementaldecoder(encoding)()
     try:
-        while True:
-            if encoding == "utf-8" and block.isascii() and not decoder.getstate()[0]:
-                yield block
-            else:
-                yield decoder.decode(block).encode()
-            if not (block := next(blocks, b"")):
-                break
-        decoder.decode(b"", final=True)
+        for block in itertools.chain([first], blocks, [b""]):
+            yield decoder.decode(block, final=not block)
     except UnicodeDecodeError as error:
         if b"\0\0" in block[:4096] and encoding == "utf-8":
             raise _Unreadable("this is binary data, not CSV, TSV or Parquet") from None
         raise _Unreadable(
             f"byte 0x{error.object[error.start]:02x} is not {encoding} text; "
             "name the file's encoding, such as --encoding cp1252",
-            error.object[: error.start].decode(encoding, "replace").encode(),
+            error.object[: error.start].decode(encoding, "replace"),
         ) from None
-    except UnicodeError as error:
-        raise _Unreadable(f"this is not {encoding} text ({error})") from None
 
 
 def _detect_encoding(block: bytes, given: str | None) -> tuple[str, bytes]:
