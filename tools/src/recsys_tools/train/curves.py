@@ -1,6 +1,5 @@
 """Training curves for TensorBoard."""
 
-import io
 import os
 import time
 from pathlib import Path
@@ -12,7 +11,10 @@ from recsys_tools.errors import describe, say
 
 
 class Curves:
-    """Writes at once and from this thread: TensorBoard's own writer hangs on a full disk."""
+    """Writes at once and from this thread, so that a full disk costs only the curves.
+
+    TensorBoard's `EventFileWriter` writes from a thread that dies of it, and can leave us waiting.
+    """
 
     def __init__(self, folder: Path, first_step: int) -> None:
         self._path = folder / f"events.out.tfevents.{int(time.time())}.{os.getpid()}.recsys"
@@ -31,12 +33,10 @@ class Curves:
         if self._failed:
             return
         event.wall_time = time.time()
-        record = io.BytesIO()
-        RecordWriter(record).write(event.SerializeToString())
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with open(self._path, "ab") as file:
-                file.write(record.getvalue())
+                RecordWriter(file).write(event.SerializeToString())
         except OSError as error:
             self._failed = True
             say(f"{self._path.parent}: training goes on without curves ({describe(error)})")

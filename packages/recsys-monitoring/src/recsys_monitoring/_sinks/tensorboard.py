@@ -48,7 +48,11 @@ def _event_file(folder: str, pid: int) -> tuple[str, bytes]:
 
 
 def _record(message: bytes) -> bytes:
-    # `EventFileWriter` would add a second thread and queue, and keep a torn record on a full disk.
+    """The bytes that TensorBoard's `RecordWriter` gives, with a faster checksum.
+
+    `RecordWriter` checksums in a Python loop, which makes a report about four times as costly.
+    `EventFileWriter` also adds a second thread and queue, and keeps a torn record on a full disk.
+    """
     length = struct.pack("<Q", len(message))
     return length + _checksum(length) + message + _checksum(message)
 
@@ -61,10 +65,9 @@ def _checksum(data: bytes) -> bytes:
 
 @cache
 def _find_crc32c() -> Callable[[bytes], int]:
-    # TensorBoard's own is a Python loop over the bytes, and costs more than the rest of a report.
     try:
         from google_crc32c import value
-    except ImportError:
+    except ImportError:  # TensorBoard was installed without our extra.
         from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import crc32c
 
         return crc32c
