@@ -5,7 +5,8 @@ import torch
 from typer.testing import CliRunner
 
 from recsys_tools.bench import app
-from recsys_tools.bench.pipeline import command, measure, meters, results, workload
+from recsys_tools.bench.common import dlrm, dlrm_shape
+from recsys_tools.bench.pipeline import command, measure, meters, results
 from recsys_tools.errors import UserError
 
 SMALL = ["pipeline", "--batch-size=8", "--max-rows=50", "--steps=2", "--rounds=1"]
@@ -61,9 +62,9 @@ def test_a_variant_with_other_losses_gets_no_time(loss):
 
 def test_batch_sizes_are_logged_and_ids_are_in_range(monkeypatch, capsys):
     monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
-    settings = results.Settings("cpu", 1, (1024,), 1000, False, 1, 1, None)
-    batches = workload.make_batches(settings, 1024, torch.device("cpu"))[:2]
-    for ids, rows in zip(batches[0].sparse_features.to_dict().values(), settings.rows, strict=True):
+    batches = dlrm.make_batches(1000, 1024, torch.device("cpu"))[:2]
+    features = batches[0].sparse_features.to_dict().values()
+    for ids, rows in zip(features, dlrm_shape.capped_rows(1000), strict=True):
         assert 0 <= ids.values().min() < ids.values().max() < rows
     measure._log_sizes(batches, 1024)
     # 214 ids of 8 bytes; 26 lengths, 13 dense values and a label of 4.

@@ -11,7 +11,7 @@ import torchmetrics as tm
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from recsys_metrics import MetricMismatchError, compute_all, compute_all_async
-from recsys_tools.bench.metrics.traffic import Traffic
+from recsys_tools.bench.common.traffic import Traffic
 from testkit.ranks import KINDS, Ranks, each_scenario
 
 from .kit import assert_equal

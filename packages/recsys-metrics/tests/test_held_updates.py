@@ -9,7 +9,7 @@ from torchrec.metrics import rec_metric
 from torchrec.metrics.metrics_config import RecComputeMode
 
 from recsys_metrics import BinnedAUC, PackedMetricModule
-from recsys_tools.bench.metrics.traffic import Traffic
+from recsys_tools.bench.common.traffic import Traffic
 from testkit.ranks import KINDS
 
 from .kit import (

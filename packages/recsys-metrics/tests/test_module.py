@@ -10,7 +10,7 @@ from torchrec.metrics.metric_module import RecMetricModule, StateMetric
 from torchrec.metrics.metrics_config import ThroughputDef
 
 from recsys_metrics import BinnedAUC, MetricMismatchError, PackedMetricModule, compute_all
-from recsys_tools.bench.metrics.traffic import Traffic
+from recsys_tools.bench.common.traffic import Traffic
 from testkit.ranks import KINDS, Ranks, each_scenario
 
 from .kit import (

@@ -1,17 +1,11 @@
 """The `recsys bench collectives` command."""
 
-import dataclasses
-import json
 import re
 from typing import Annotated
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
-from recsys_tools.bench.collectives import launch
-from recsys_tools.bench.device import Device
+from recsys_tools.bench.common import launch, options, output
 from recsys_tools.doctor import require_working_stack
 from recsys_tools.errors import UserError, one_line_errors, quoted
 
@@ -22,10 +16,10 @@ _COPIES = 10
 
 
 def command(
-    ranks: launch.Ranks = None,
-    sharding_group_size: launch.GroupSize = 2,
-    device: Annotated[Device, typer.Option(help="cpu uses gloo, cuda uses NCCL.")] = Device.cpu,
-    inter_host: launch.InterHost = False,
+    ranks: options.Ranks = None,
+    sharding_group_size: options.GroupSize = 2,
+    device: options.RanksDevice = options.Device.cpu,
+    inter_host: options.InterHost = False,
     size: Annotated[
         list[str] | None,
         typer.Option(
@@ -34,7 +28,7 @@ def command(
     ] = None,
     dim: Annotated[int, typer.Option(min=1, max=2**16, help="Embedding width.")] = 128,
     repeats: Annotated[int, typer.Option(min=1, max=100_000, help="Timed calls.")] = 100,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Latency and bus bandwidth of the collectives in 2D training. Also runs under torchrun."""
     with one_line_errors():
@@ -49,21 +43,19 @@ def command(
             return
     results, machine = outcome
     if as_json:
-        report = {"machine": machine, "settings": settings, "results": results}
-        typer.echo(json.dumps(report, default=dataclasses.asdict, indent=2))
+        output.print_json({"machine": machine, "settings": settings, "results": results})
         return
-    table = Table("collective", box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("ranks", "bytes", "p50 ms", "p90 ms", "p99 ms", "bus GB/s"):
-        table.add_column(heading, justify="right")
+    headings = ("ranks", "bytes", "p50 ms", "p90 ms", "p99 ms", "bus GB/s")
+    table = output.make_table("collective", headings)
     for row in results:
         figures = (f"{x:.3f}" for x in (row.p50_ms, row.p90_ms, row.p99_ms, row.bus_gb_per_s))
         table.add_row(row.collective, str(row.ranks), f"{row.nbytes:,}", *figures)
-    console = Console(highlight=False, markup=False, width=100)
-    console.print(machine, table, sep="\n")
-    console.print(
+    output.print_text(
+        machine,
+        table,
         f"Every result was checked. Times are the slowest rank's over {repeats} calls, with all "
         "groups at work.\nBus bandwidth is bytes × (ranks − 1) / ranks / p50, doubled for the "
-        "all-reduce."
+        "all-reduce.",
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrec.distributed.dist_data import PooledEmbeddingsAllToAll, PooledEmbeddingsReduceScatter
 
 from recsys_sharding import all_reduce_coalesced
-from recsys_tools.bench.collectives import timing
+from recsys_tools.bench.common import timing
 
 _WARM_UP = 2
 

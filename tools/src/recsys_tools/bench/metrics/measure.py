@@ -1,7 +1,6 @@
 """Run TorchRec's metric module and ours on the same batches, compare values, and time them."""
 
 import statistics
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -13,8 +12,9 @@ from torchrec.metrics.metric_module import RecMetricModule, generate_metric_modu
 from torchrec.metrics.metrics_config import MetricsConfig, RecMetricDef, RecMetricEnum, RecTaskInfo
 
 from recsys_metrics import PackedMetricModule
-from recsys_tools.bench.metrics.command import Settings
-from recsys_tools.bench.metrics.traffic import Traffic
+from recsys_tools.bench.common.timing import highest, seconds_when_idle
+from recsys_tools.bench.common.traffic import Traffic
+from recsys_tools.bench.metrics.settings import Settings
 
 NINE = ("ne", "calibration", "ctr", "mse", "mae", "accuracy", "precision", "recall", "weighted_avg")
 UPDATES_BETWEEN_COMPUTES = 4
@@ -81,13 +81,11 @@ def _compare_compute(metric_set: MetricSet, settings: Settings) -> Comparison:
                 counts.append(traffic)
                 continue
             dist.barrier()
-            start = _now(settings)
+            start = seconds_when_idle(settings.device)
             values.append(module.compute())
-            seconds[side, repeat] = _now(settings) - start
+            seconds[side, repeat] = seconds_when_idle(settings.device) - start
         _require_same(metric_set, *values)
-    seconds = seconds.to(settings.device)
-    dist.all_reduce(seconds, op=dist.ReduceOp.MAX)
-    costs = map(_cost, counts[-2:], seconds.tolist())
+    costs = map(_cost, counts[-2:], highest(seconds.tolist()).tolist())
     return Comparison(metric_set.title, dist.get_world_size(), *costs)
 
 
@@ -109,9 +107,9 @@ def _compare_update(metric_set: MetricSet, settings: Settings) -> Comparison:
                     run(module, inputs)
                 counts.append(traffic)
                 continue
-            start = _now(settings)
+            start = seconds_when_idle(settings.device)
             run(module, inputs)
-            seconds[side].append(_now(settings) - start)
+            seconds[side].append(seconds_when_idle(settings.device) - start)
     _require_same(metric_set, *(module.local_compute() for module in modules))
     costs = (
         _cost(*measured, _UPDATES_PER_REPEAT) for measured in zip(counts, seconds, strict=True)
@@ -155,12 +153,6 @@ def _prepare(
         for module in modules:
             module.update(batch)
     return modules, batches
-
-
-def _now(settings: Settings) -> float:
-    if settings.device == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def _cost(traffic: Traffic, seconds: list[float], calls: int = 1) -> Cost:

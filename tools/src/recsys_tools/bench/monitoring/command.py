@@ -1,18 +1,14 @@
 """The `recsys bench monitoring` command."""
 
-import dataclasses
-import json
-import os
 import platform
 from typing import Annotated, Any
 
 import typer
 
-from recsys_tools.bench.device import Device
+from recsys_tools.bench.common import machine, options, output
+from recsys_tools.bench.common.dlrm_shape import BAGS
 from recsys_tools.bench.monitoring.loggers import measure_calls
 from recsys_tools.bench.monitoring.settings import Settings, Sink
-from recsys_tools.bench.pipeline.results import BAGS
-from recsys_tools.doctor import require_working_stack
 from recsys_tools.ranks import run_ranks
 from recsys_tools.stack import start_torch
 
@@ -20,9 +16,7 @@ _MAX_IDS = 2**28
 
 
 def command(
-    device: Annotated[
-        Device | None, typer.Option(show_default="cuda if there is one", help="Where to train.")
-    ] = None,
+    device: options.TrainingDevice = None,
     tables: Annotated[int, typer.Option(min=1, max=100)] = 26,
     batch_size: Annotated[
         list[int] | None,
@@ -42,24 +36,24 @@ def command(
     seconds: Annotated[
         int, typer.Option(min=0, max=3600, help="Time each batch size so long, or for two reports.")
     ] = 30,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """The cost of a suppressed log call, and of embedding statistics in a training step."""
     if max(batch_size or [8192]) * (sum(BAGS) if dlrm else tables * bag) > _MAX_IDS:
         raise typer.BadParameter(f"a batch may have at most {_MAX_IDS:,} ids")
-    require_working_stack(device.value if device else "auto")
+    kind = options.choose_device(device)
     import torch
 
     from recsys_tools.bench.monitoring.sinks import measure_sinks
     from recsys_tools.bench.monitoring.steps import DIM, DLRM_ROWS, ROWS
 
-    on_gpu = device is not Device.cpu and torch.cuda.is_available()
+    on_gpu = kind == "cuda"
     if cuda_graphs and not (dlrm and on_gpu):
         raise typer.BadParameter("--cuda-graphs needs --dlrm and a GPU")
-    hardware = torch.cuda.get_device_name() if on_gpu else f"{len(os.sched_getaffinity(0))} cores"
-    machine = f"{hardware}, Python {platform.python_version()}, torch {torch.__version__}"
+    hardware = torch.cuda.get_device_name() if on_gpu else machine.cores()
+    ran_on = f"{hardware}, Python {platform.python_version()}, torch {torch.__version__}"
     calls, sinks = measure_calls(), measure_sinks(tables)
-    kind, sizes = "cuda" if on_gpu else "cpu", batch_size or ([512, 8192] if on_gpu else [512])
+    sizes = batch_size or ([512, 8192] if on_gpu else [512])
     lookup = None if dlrm else (tables, bag)
     settings = Settings(kind, sizes, lookup, cuda_graphs, sink, interval, seconds)
     if dlrm:
@@ -72,15 +66,15 @@ def command(
         )
     if as_json:
         report = {
-            "machine": machine,
+            "machine": ran_on,
             "call_nanoseconds": calls,
             "sink_microseconds": sinks,
             "statistics": overheads,
         }
-        typer.echo(json.dumps(report, default=dataclasses.asdict, indent=2))
+        output.print_json(report)
         return
 
-    typer.echo(f"{machine}\n\nA log call that emits nothing")
+    typer.echo(f"{ran_on}\n\nA log call that emits nothing")
     for case, nanoseconds in calls.items():
         typer.echo(f"  {case:<46}{nanoseconds:>7,.0f} ns")
     typer.echo(f"\nA report of {tables} tables, queued and flushed")

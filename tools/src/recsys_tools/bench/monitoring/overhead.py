@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 
-import torch
-
 from recsys_monitoring import StatsReporterConfig
+from recsys_tools.bench.common.timing import synchronize
 from recsys_tools.bench.monitoring.settings import Settings
 from recsys_tools.bench.monitoring.sinks import make_sink
 from recsys_tools.bench.monitoring.steps import MakeStep, Step
@@ -56,8 +55,7 @@ def _time_intervals(
         start = time.perf_counter()
         for _ in range(steps):
             step()
-        if settings.device == "cuda":
-            torch.cuda.synchronize()
+        synchronize(settings.device)
         return time.perf_counter() - start
 
     def flush() -> float:

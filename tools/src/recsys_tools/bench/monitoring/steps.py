@@ -7,6 +7,7 @@ import torch
 
 from recsys_kernels import TableBatchedEmbeddingBags, accelerate
 from recsys_monitoring import StatsReporterConfig
+from recsys_tools.bench.common.timing import current_device
 
 ROWS, DIM = 100_000, 64
 DLRM_ROWS = {"cuda": 1_000_000, "cpu": 1_000}
@@ -40,17 +41,14 @@ def lookup_alone(device: str, batch_size: int, tables: int, bag: int) -> MakeSte
 def whole_dlrm(device: str, batch_size: int, cuda_graphs: bool) -> MakeStep:
     """The model of `recsys bench pipeline`. It needs a process group."""
     from recsys_pipeline import TrainPipeline
-    from recsys_tools.bench.collectives.timing import my_device
-    from recsys_tools.bench.pipeline import workload
-    from recsys_tools.bench.pipeline.results import Settings
+    from recsys_tools.bench.common import dlrm
 
-    place = my_device()
-    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
-    settings = Settings(device, 1, (batch_size,), DLRM_ROWS[device], False, 1, 1, None)
-    batches = workload.make_batches(settings, batch_size, place)
+    place = current_device(device)
+    dlrm.use_tf32_on_a_gpu(place)
+    batches = dlrm.make_batches(DLRM_ROWS[device], batch_size, place)
 
     def make(config: StatsReporterConfig | None) -> Step:
-        model, optimizer = workload.build(settings, place, stats_reporter_config=config)
+        model, optimizer = dlrm.build(DLRM_ROWS[device], place, stats_reporter_config=config)
         accelerate(model)
         pipeline = TrainPipeline(model, optimizer, place, cuda_graphs=cuda_graphs)
         iterator = itertools.cycle(batches)

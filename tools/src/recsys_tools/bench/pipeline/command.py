@@ -1,20 +1,15 @@
 """The `recsys bench pipeline` command."""
 
-import dataclasses
-import json
-import os
 import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich import box
-from rich.console import Console
 from rich.table import Table
 
-from recsys_tools.bench.device import Device
-from recsys_tools.bench.pipeline.results import ROWS, Result, Settings
-from recsys_tools.doctor import require_working_stack
+from recsys_tools.bench.common import machine, options, output
+from recsys_tools.bench.common.dlrm_shape import ROWS
+from recsys_tools.bench.pipeline.results import Result, Settings
 from recsys_tools.errors import UserError, describe, one_line_errors
 from recsys_tools.ranks import passing_on_user_errors, run_ranks
 from recsys_tools.stack import start_torch
@@ -24,9 +19,7 @@ _DEFAULTS = {"cuda": ([2048, 16384], max(ROWS), 50), "cpu": ([256], 20_000, 10)}
 
 
 def command(
-    device: Annotated[
-        Device | None, typer.Option(show_default="cuda if there is one", help="Where to train.")
-    ] = None,
+    device: options.TrainingDevice = None,
     ranks: Annotated[int, typer.Option(min=1, max=len(ROWS), help="Ranks on this host.")] = 1,
     batch_size: Annotated[
         list[int] | None,
@@ -50,13 +43,10 @@ def command(
     trace: Annotated[
         Path | None, typer.Option(help="Write each variant's profiler trace into this folder.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Step time and memory of a DLRM in a plain loop, TorchRec's pipeline and ours."""
-    require_working_stack(device.value if device else "auto")
-    import torch
-
-    kind = device.value if device else "cuda" if torch.cuda.is_available() else "cpu"
+    kind = options.choose_device(device)
     sizes, rows, default_steps = _DEFAULTS[kind]
     settings = Settings(
         device=kind,
@@ -73,20 +63,14 @@ def command(
             _check_writable(trace)
         with passing_on_user_errors():
             by_rank = run_ranks(_measure, ranks, settings, device=kind, timeout=24 * 3600)
-    machine, results = by_rank[0][0], _worst_memory([results for _, results in by_rank])
+    ran_on, results = by_rank[0][0], _worst_memory([results for _, results in by_rank])
     if as_json:
-        report = {
-            "machine": machine,
-            "settings": dataclasses.asdict(settings),
-            "results": [dataclasses.asdict(result) for result in results],
-        }
-        typer.echo(json.dumps(report, default=str, indent=2))
+        output.print_json({"machine": ran_on, "settings": settings, "results": results})
         return
-    console = Console(highlight=False, markup=False, width=100)
-    console.print(machine)
+    output.print_text(ran_on)
     for size in settings.batch_sizes:
-        console.print(_table(size, [result for result in results if result.batch_size == size]))
-    console.print(
+        output.print_text(_table(size, [result for result in results if result.batch_size == size]))
+    output.print_text(
         "Each + row adds a feature to the row above; share is its part of the gain over stock.\n"
         "Times are rank 0's. Memory is the highest rank's peak. Losses matched the plain loop's."
     )
@@ -103,17 +87,15 @@ def _check_writable(folder: Path) -> None:
 def _measure(settings: Settings) -> tuple[str, list[Result]]:
     start_torch(settings.device)
     import torch
-    import torchrec
 
     from recsys_tools.bench.pipeline.measure import measure
 
-    hardware = f"{len(os.sched_getaffinity(0))} cores, gloo"
+    hardware = f"{machine.cores()}, gloo"
     if settings.device == "cuda":
         gpus = min(settings.ranks, torch.cuda.device_count())
         link = " over loopback sockets" if gpus < settings.ranks else ""
-        hardware = f"{gpus} × {torch.cuda.get_device_name()}, TF32, NCCL{link}"
-    versions = f"torch {torch.__version__}, TorchRec {torchrec.__version__}"
-    return f"{settings.ranks} rank(s) on {hardware}, {versions}", measure(settings)
+        hardware = f"{machine.gpus(gpus)}, TF32, NCCL{link}"
+    return f"{settings.ranks} rank(s) on {hardware}, {machine.versions()}", measure(settings)
 
 
 def _worst_memory(by_rank: list[list[Result]]) -> list[Result]:
@@ -137,9 +119,7 @@ def _table(size: int, results: list[Result]) -> Table:
         ("retries", "allocation_retries", 1, "{:.0f}"),
         ("RSS MB", "peak_rss_bytes", 2**20, "{:,.0f}"),
     )
-    table = Table(f"batch {size:,}", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading, *_ in columns:
-        table.add_column(heading, justify="right")
+    table = output.make_table(f"batch {size:,}", (heading for heading, *_ in columns), compact=True)
     for result in results:
         cells = [
             "-" if (value := getattr(result, name)) is None else form.format(value / unit)

@@ -1,7 +1,6 @@
 """What each rank runs: every variant on a fresh copy of the same model."""
 
 import itertools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +12,12 @@ from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 import recsys_kernels
 from recsys_monitoring import format_size
 from recsys_pipeline import TrainPipeline, batch_nbytes
-from recsys_tools.bench.pipeline import meters, workload
+from recsys_tools.bench.common import dlrm, machine
+from recsys_tools.bench.common.dlrm_shape import WIDTH, capped_rows
+from recsys_tools.bench.common.timing import current_device
+from recsys_tools.bench.pipeline import meters
 from recsys_tools.bench.pipeline.results import (
     VARIANTS,
-    WIDTH,
     Result,
     Settings,
     Variant,
@@ -41,11 +42,14 @@ class _Run:
 
 def measure(settings: Settings) -> list[Result]:
     on_gpu = settings.device == "cuda"
-    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    torch.set_float32_matmul_precision("high" if on_gpu else "highest")
+    device = current_device(settings.device)
+    dlrm.use_tf32_on_a_gpu(device)
     _check_tables_fit(settings, device)
     variants = [each for each in VARIANTS if on_gpu or not each.cuda_graphs]
-    batches = {size: workload.make_batches(settings, size, device) for size in settings.batch_sizes}
+    batches = {
+        size: dlrm.make_batches(settings.max_rows, size, device, settings.ragged)
+        for size in settings.batch_sizes
+    }
     results = {}
     for size, own in batches.items():
         _log_sizes(own, size)
@@ -69,11 +73,11 @@ def measure(settings: Settings) -> list[Result]:
 
 
 def _check_tables_fit(settings: Settings, device: torch.device) -> None:
-    needed = sum(settings.rows) * (WIDTH + 1) * 4
+    needed = sum(capped_rows(settings.max_rows)) * (WIDTH + 1) * 4
     if device.type == "cuda":
         room = torch.cuda.mem_get_info(device)[0] * min(settings.ranks, torch.cuda.device_count())
     else:
-        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        room = machine.host_memory_bytes()
     if needed > room:
         raise UserError(
             f"the tables need {format_size(needed)}, and there is room for {format_size(room)}:"
@@ -98,7 +102,7 @@ def _warmed_up(
 ) -> tuple[Callable[[], Any], list[float]]:
     """A function that trains one step, and the first steps' losses. Peaks include those steps."""
     meters.release_memory(device)
-    model, optimizer = workload.build(settings, device)
+    model, optimizer = dlrm.build(settings.max_rows, device)
     if variant.kernels and (skipped := recsys_kernels.accelerate(model).skipped):
         raise UserError(f"recsys-kernels skipped tables: {skipped}")
     meters.reset_peaks(device)

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from recsys_tools.bench.common.timing import synchronize
+
 _DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 
 
@@ -41,13 +43,11 @@ def profile_steps(
     """Milliseconds per step in which any stream was at work. Writes `trace`, if given."""
     on_gpu = device.type == "cuda"
     activities = [ProfilerActivity.CUDA] * on_gpu + [ProfilerActivity.CPU] * (trace is not None)
-    if on_gpu:
-        torch.cuda.synchronize(device)
+    synchronize(device.type)
     with profile(activities=activities) as profiler:
         for _ in range(count):
             step()
-        if on_gpu:
-            torch.cuda.synchronize(device)
+        synchronize(device.type)
     with tempfile.TemporaryDirectory() as folder:
         path = trace or Path(folder, "trace.json")
         profiler.export_chrome_trace(str(path))

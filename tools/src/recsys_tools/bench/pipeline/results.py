@@ -3,11 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from recsys_tools.bench.tbe.workloads import SUITE
-
-_TABLES = SUITE["dlrm-multihot"]
-ROWS, BAGS, WIDTH = tuple(_TABLES["rows"]), tuple(_TABLES["bag"]), _TABLES["dim"]
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -19,10 +14,6 @@ class Settings:
     steps: int
     rounds: int
     trace: Path | None
-
-    @property
-    def rows(self) -> list[int]:
-        return [min(rows, self.max_rows) for rows in ROWS]
 
 
 @dataclass(frozen=True)

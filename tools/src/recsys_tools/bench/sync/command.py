@@ -1,16 +1,12 @@
 """The `recsys bench sync` command."""
 
 import dataclasses
-import json
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich import box
-from rich.console import Console
 from rich.table import Table
 
-from recsys_tools.bench.collectives import launch
-from recsys_tools.bench.device import Device
+from recsys_tools.bench.common import launch, options, output
 from recsys_tools.doctor import require_working_stack
 from recsys_tools.errors import UserError, one_line_errors
 
@@ -22,10 +18,10 @@ _COPIES = 5
 
 
 def command(
-    ranks: launch.Ranks = None,
-    sharding_group_size: launch.GroupSize = 2,
-    device: Annotated[Device, typer.Option(help="cpu uses gloo, cuda uses NCCL.")] = Device.cpu,
-    inter_host: launch.InterHost = False,
+    ranks: options.Ranks = None,
+    sharding_group_size: options.GroupSize = 2,
+    device: options.RanksDevice = options.Device.cpu,
+    inter_host: options.InterHost = False,
     rows: Annotated[int, typer.Option(min=1, help="Rows on each rank.")] = 1_000_000,
     tables: Annotated[int, typer.Option(min=1, max=4096, help="Tables that share them.")] = 1,
     dim: Annotated[int, typer.Option(min=4, max=2048, help="Embedding width.")] = 32,
@@ -44,7 +40,7 @@ def command(
         ),
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, max=1000, help="Timed syncs.")] = 9,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Bytes and time of the touched-rows sync, beside dense. Also runs under torchrun."""
     if not steps and not percent:
@@ -72,11 +68,9 @@ def command(
             return
     report, machine = outcome
     if as_json:
-        whole = {"machine": machine, "settings": settings, **dataclasses.asdict(report)}
-        typer.echo(json.dumps(whole, default=dataclasses.asdict, indent=2))
+        output.print_json({"machine": machine, "settings": settings, **dataclasses.asdict(report)})
         return
-    console = Console(highlight=False, markup=False, width=110)
-    console.print(
+    output.print_text(
         f"{machine}\n{world // sharding_group_size} replicas; {rows:,} × {dim} on each rank in "
         f"{tables} table(s); batch {batch_size:,}, {ids_per_bag} ids a bag",
         _table(report.comparisons),
@@ -88,15 +82,14 @@ def command(
         f"({report.tracking_ms / report.step_ms:.1%}).\n"
         f"Fully sharded, a rank frees {report.freed_bytes / 1e6:,.1f} MB of its "
         f"{report.table_bytes / 1e6:,.1f} MB of tables between forward and backward.",
-        sep="\n",
+        width=110,
     )
 
 
 def _table(comparisons: list["Comparison"]) -> Table:
-    table = Table("between syncs", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     counts = ("rows", "collectives", "MB", "fewer bytes")
-    for heading in (*counts, "ms", "stock ms", "in place ms", "speed-up"):
-        table.add_column(heading, justify="right")
+    times = ("ms", "stock ms", "in place ms", "speed-up")
+    table = output.make_table("between syncs", (*counts, *times), compact=True)
     for row in comparisons:
         table.add_row(
             row.between_syncs,

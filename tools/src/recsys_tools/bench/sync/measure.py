@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from recsys_tools.bench.collectives import timing
-from recsys_tools.bench.metrics.traffic import Traffic
+from recsys_tools.bench.common import timing
+from recsys_tools.bench.common.traffic import Traffic
 from recsys_tools.bench.sync.workload import Settings, Workload
 
 _STEP_PAIRS_A_REPEAT = 30

@@ -12,7 +12,7 @@ from torchrec.distributed.sharding_plan import construct_module_sharding_plan, t
 from torchrec.distributed.types import ShardingPlan
 
 from recsys_sharding import ModelParallel2D, fused_params
-from recsys_tools.bench.collectives.timing import my_device
+from recsys_tools.bench.common.timing import my_device
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """The `recsys bench tbe` command."""
 
 import importlib.util
-import json
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from recsys_tools.bench.device import Device
+from recsys_tools.bench.common.options import AsJson, Device
+from recsys_tools.bench.common.output import print_json
 from recsys_tools.bench.tbe.report import draw_chart, print_table, summarise
 from recsys_tools.bench.tbe.workloads import Workload, load_workloads
 from recsys_tools.doctor import require_working_stack
@@ -28,7 +28,7 @@ def command(
     chart: Annotated[
         Path | None, typer.Option(help="Also draw the step times into this .svg or .png file.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time the embedding kernels beside FBGEMM's, after checking that their results agree."""
     with one_line_errors():
@@ -38,7 +38,7 @@ def command(
         require_working_stack(device.value)
         summary = _run(workloads, device.value)
         if as_json:
-            print(json.dumps(summary, indent=2))
+            print_json(summary)
         else:
             print_table(summary)
         if chart is not None:
@@ -60,12 +60,13 @@ def _run(workloads: list[Workload], device_type: str) -> dict[str, Any]:
     import torch
     import triton
 
+    from recsys_tools.bench.common.timing import current_device
     from recsys_tools.bench.tbe.measure import measure
     from recsys_tools.bench.tbe.timing import copy_bytes_per_ms
 
     warnings.filterwarnings("ignore", "TBE B200 optimization")  # FBGEMM says so on any GPU.
     on_gpu = device_type == "cuda"
-    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    device = current_device(device_type)
     copy_rate = copy_bytes_per_ms(device) if on_gpu else None
     results = []
     for workload in workloads:

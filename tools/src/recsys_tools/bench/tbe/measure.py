@@ -21,6 +21,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from torch import Tensor
 
 from recsys_kernels import TableBatchedEmbeddingBags
+from recsys_tools.bench.common.timing import seconds_when_idle
 from recsys_tools.bench.tbe import timing
 from recsys_tools.bench.tbe.batches import Batch, compulsory_bytes, make_batches
 from recsys_tools.bench.tbe.workloads import Workload
@@ -106,8 +107,7 @@ def check_agreement(name: str, ours: Any, theirs: Any, batch: Batch) -> float:
     """Compare one step's output, tables and state. Returns the seconds that our step took."""
     start = time.perf_counter()
     output = _step(ours, batch)
-    timing.synchronize(output.device)
-    seconds = time.perf_counter() - start
+    seconds = seconds_when_idle(output.device.type) - start
     pairs = [("outputs", output, _step(theirs, batch))]
     for a, b in zip(ours.split_embedding_weights(), theirs.split_embedding_weights(), strict=True):
         pairs.append(("tables", a, b))

@@ -5,11 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
+from recsys_tools.bench.common.output import make_table, print_text
 from recsys_tools.errors import printable
 
 if TYPE_CHECKING:
@@ -37,13 +36,10 @@ def summarise(setup: dict[str, Any], results: list["Result"]) -> dict[str, Any]:
 
 def print_table(summary: dict[str, Any]) -> None:
     means, on_gpu = summary["geometric_mean_speedup"], summary["copy_bytes_per_ms"]
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    table.add_column("workload")
-    for kind in means:
-        table.add_column(f"{kind} ms\nFBGEMM / ours", justify="right")
-        table.add_column("\nspeed-up", justify="right")
-    for title in ("floor\nms", "scratch MB\nFBGEMM / ours") if on_gpu else ():
-        table.add_column(title, justify="right")
+    headings = [each for kind in means for each in (f"{kind} ms\nFBGEMM / ours", "\nspeed-up")]
+    if on_gpu:
+        headings += ["floor\nms", "scratch MB\nFBGEMM / ours"]
+    table = make_table("workload", headings)
     for entry in summary["workloads"]:
         ours, fbgemm, cells = entry["ours"], entry["fbgemm"], []
         for kind, speedup in entry["speedup"].items():
@@ -53,11 +49,10 @@ def print_table(summary: dict[str, Any]) -> None:
             cells += [f"{entry['floor_ms']:.3f}", " / ".join(sizes)]
         table.add_row(Text(printable(entry["name"])), *cells)
     table.add_row("geometric mean", *(cell for m in means.values() for cell in ("", f"{m:.2f}×")))
-    console = Console(width=max(Console().width, 140), highlight=False)
     versions = ", ".join(
         f"{name} {summary[name.lower()]}" for name in ("torch", "Triton", "FBGEMM")
     )
-    console.print(Text(f"{summary['device']}; {versions}"), table)
+    print_text(f"{summary['device']}; {versions}", table, width=max(Console().width, 140))
 
 
 def draw_chart(summary: dict[str, Any], path: Path) -> None:

@@ -1,10 +1,11 @@
 """Device time, wall time and peak memory of a step."""
 
 import statistics
-import time
 from collections.abc import Callable
 
 import torch
+
+from recsys_tools.bench.common.timing import seconds_when_idle
 
 Step = Callable[[int], object]
 
@@ -42,12 +43,10 @@ def wall_ms(steps: list[Step], device: torch.device) -> list[float]:
     times: list[list[float]] = [[] for _ in steps]
     for _ in range(_WALL_ROUNDS[device.type]):
         for step, its_times in zip(steps, times, strict=True):
-            synchronize(device)
-            start = time.perf_counter()
+            start = seconds_when_idle(device.type)
             for number in range(_WALL_STEPS):
                 step(number)
-            synchronize(device)
-            its_times.append((time.perf_counter() - start) * 1e3 / _WALL_STEPS)
+            its_times.append((seconds_when_idle(device.type) - start) * 1e3 / _WALL_STEPS)
     return list(map(statistics.median, times))
 
 
@@ -63,8 +62,3 @@ def copy_bytes_per_ms(device: torch.device) -> float:
     source = torch.empty(1 << 30, dtype=torch.uint8, device=device)
     target = torch.empty_like(source)
     return 2 * source.nbytes / device_ms(lambda _: target.copy_(source))
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize()

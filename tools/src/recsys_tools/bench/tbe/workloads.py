@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from recsys_tools.bench.common import dlrm_shape
 from recsys_tools.errors import UserError, describe, quoted
 
 _MAX_FILE_BYTES = 1 << 24
@@ -30,17 +31,11 @@ class Workload:
 
 
 _MILLION = 1_000_000
-_CAP = 10 * _MILLION
 # fmt: off
 SUITE: dict[str, dict[str, Any]] = {
-    # MLPerf DLRMv2's tables and bag lengths, with rows capped at ten million.
     "dlrm-multihot": {
-        "tables": 26, "dim": 128, "batch": 16384, "zipf": 1.05,
-        "rows": [
-            _CAP, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, _CAP, 3067956, 405282, 10,
-            2209, 11938, 155, 4, 976, 14, _CAP, _CAP, _CAP, 590152, 12973, 108, 36,
-        ],
-        "bag": [3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1],
+        "tables": 26, "dim": dlrm_shape.WIDTH, "batch": 16384, "zipf": 1.05,
+        "rows": list(dlrm_shape.ROWS), "bag": list(dlrm_shape.BAGS),
     },
     # The cardinalities of Criteo's Kaggle data.
     "criteo-onehot": {

@@ -14,7 +14,7 @@ from torchrec.models.dlrm import DLRM, DLRMTrain
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
-from recsys_tools.bench.pipeline.results import BAGS, WIDTH, Settings
+from recsys_tools.bench.common.dlrm_shape import BAGS, WIDTH, capped_rows
 
 _DENSE_FEATURES, _BOTTOM, _TOP = 13, [512, 256, WIDTH], [1024, 1024, 512, 256, 1]
 _KEYS = [f"f{index}" for index in range(len(BAGS))]
@@ -23,14 +23,19 @@ _LEARNING_RATE, _EPS = 1e-3, 1e-5
 _BATCHES = 8
 
 
+def use_tf32_on_a_gpu(device: torch.device) -> None:
+    torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")
+
+
 def build(
-    settings: Settings, device: torch.device, **fused_params: object
+    max_rows: int, device: torch.device, **fused_params: object
 ) -> tuple[DistributedModelParallel, CombinedOptimizer]:
     """The same weights at every call: table-wise shards, and Adagrad, row-wise for the tables."""
     torch.manual_seed(dist.get_rank())
+    ranks = dist.get_world_size()
     tables = [
         EmbeddingBagConfig(rows, WIDTH, key, feature_names=[key])
-        for key, rows in zip(_KEYS, settings.rows, strict=True)
+        for key, rows in zip(_KEYS, capped_rows(max_rows), strict=True)
     ]
     bags = EmbeddingBagCollection(tables, device=torch.device("meta"))
     module = DLRMTrain(DLRM(bags, _DENSE_FEATURES, _BOTTOM, _TOP, dense_device=device))
@@ -43,13 +48,13 @@ def build(
         }
     )
     places = {
-        table.name: sharding_plan.table_wise(index % settings.ranks, compute_kernel="fused")
+        table.name: sharding_plan.table_wise(index % ranks, compute_kernel="fused")
         for index, table in enumerate(sorted(tables, key=lambda table: -table.num_embeddings))
     }
     # Ranks may outnumber the GPUs, and the plan puts rank r on GPU r % local_size.
-    local_size = torch.cuda.device_count() if device.type == "cuda" else settings.ranks
+    local_size = torch.cuda.device_count() if device.type == "cuda" else ranks
     plan = sharding_plan.construct_module_sharding_plan(
-        bags, places, sharder, local_size, settings.ranks, device.type
+        bags, places, sharder, local_size, ranks, device.type
     )
     model = DistributedModelParallel(
         module,
@@ -64,19 +69,21 @@ def build(
     return model, CombinedOptimizer([model.fused_optimizer, dense])
 
 
-def make_batches(settings: Settings, size: int, device: torch.device) -> list[Batch]:
+def make_batches(
+    max_rows: int, size: int, device: torch.device, ragged: bool = False
+) -> list[Batch]:
     """Host batches as TorchRec's Criteo loader gives them: pinned, with each key's ids counted."""
     generator = torch.Generator(device).manual_seed(dist.get_rank())
     batches = []
     for _ in range(_BATCHES):
         lengths = torch.tensor(BAGS, device=device).unsqueeze(1).expand(-1, size)
-        if settings.ragged:
+        if ragged:
             draws = torch.rand(lengths.shape, generator=generator, device=device)
             lengths = (draws * (2 * lengths + 1)).long()
         counts = lengths.sum(1).tolist()
         ids = [
             _power_law_ids(count, rows, generator)
-            for count, rows in zip(counts, settings.rows, strict=True)
+            for count, rows in zip(counts, capped_rows(max_rows), strict=True)
         ]
         dense = torch.randn(size, _DENSE_FEATURES, generator=generator, device=device)
         sparse = KeyedJaggedTensor(

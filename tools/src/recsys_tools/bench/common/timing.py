@@ -1,4 +1,4 @@
-"""Time and check work that all ranks do together."""
+"""Time work on a device, and time and check work that all ranks do together."""
 
 import time
 from collections.abc import Callable
@@ -9,24 +9,35 @@ import torch.distributed as dist
 from recsys_tools.errors import UserError
 
 
-def my_device() -> torch.device:
-    on_cuda = dist.get_backend() == "nccl"
+def current_device(device_type: str) -> torch.device:
+    on_cuda = device_type == "cuda"
     return torch.device("cuda", torch.cuda.current_device()) if on_cuda else torch.device("cpu")
 
 
-def wait_for_device() -> None:
-    if dist.get_backend() == "nccl":
+def my_device() -> torch.device:
+    """The device of this rank's collectives."""
+    return current_device("cuda" if dist.get_backend() == "nccl" else "cpu")
+
+
+def synchronize(device_type: str) -> None:
+    if device_type == "cuda":
         torch.cuda.synchronize()
+
+
+def seconds_when_idle(device_type: str) -> float:
+    """The host's clock, read once the device has done all its queued work."""
+    synchronize(device_type)
+    return time.perf_counter()
 
 
 def milliseconds(action: Callable[[], object]) -> float:
     """This rank's wall time for `action`, from a common start until its device is idle."""
-    wait_for_device()
+    device_type = my_device().type
+    synchronize(device_type)
     dist.barrier()
     start = time.perf_counter()
     action()
-    wait_for_device()
-    return (time.perf_counter() - start) * 1e3
+    return (seconds_when_idle(device_type) - start) * 1e3
 
 
 def highest(values: list) -> torch.Tensor:

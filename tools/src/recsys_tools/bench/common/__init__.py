@@ -1,0 +1,1 @@
+"""What the benchmarks share. None of them imports from another."""
