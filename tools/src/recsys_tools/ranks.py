@@ -132,17 +132,6 @@ def passing_on_user_errors() -> Iterator[None]:
         raise
 
 
-def under_torchrun() -> bool:
-    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
-
-
-def torchrun_world_size(ranks: int | None) -> int:
-    """The number of ranks that torchrun started, which `--ranks` must not contradict."""
-    if ranks not in (None, started := int(os.environ["WORLD_SIZE"])):
-        raise UserError(f"torchrun has started {started} rank(s) already; leave out --ranks")
-    return started
-
-
 def process_context(device: str) -> Any:
     if device != "cpu":
         return multiprocessing.get_context("spawn")
@@ -150,6 +139,10 @@ def process_context(device: str) -> Any:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["recsys_tools.preload"])
     return context
+
+
+def backend_for(device: str) -> str:
+    return "nccl" if device == "cuda" else "gloo"
 
 
 def choose_gpu(rank: int, local_rank: int, local_ranks: int, world_size: int) -> None:
@@ -202,7 +195,7 @@ def _join_group(
     if device == "cuda":
         choose_gpu(rank, rank, world_size, world_size)
     dist.init_process_group(
-        "nccl" if device == "cuda" else "gloo",
+        backend_for(device),
         store=dist.FileStore(store_path, world_size),
         rank=rank,
         world_size=world_size,

@@ -10,14 +10,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from recsys_tools import torchrun
 from recsys_tools.errors import UserError, say
-from recsys_tools.ranks import (
-    choose_gpu,
-    passing_on_user_errors,
-    run_ranks,
-    torchrun_world_size,
-    under_torchrun,
-)
+from recsys_tools.ranks import backend_for, passing_on_user_errors, run_ranks
 from recsys_tools.stack import start_torch
 from recsys_tools.train.job import Job, prepare_job
 from recsys_tools.train.settings import Execution
@@ -29,8 +24,8 @@ def launch(
     given: dict[str, Any], execution: Execution, out: Path | None, resume: bool
 ) -> Result | None:
     """The run's result; under torchrun, None on all ranks but the first."""
-    if under_torchrun():
-        return _join_torchrun(given, execution, out, resume)
+    if torchrun.started_this_process():
+        return _train_under_torchrun(given, execution, out, resume)
     ranks = execution.ranks or 1
     _check_groups(execution, ranks)
     # Importing torch takes seconds, so faults in a file are looked for first.
@@ -88,38 +83,30 @@ def _group_of_one(device: str) -> Iterator[None]:
     if device == "cuda":
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         torch.cuda.set_device(0)
-    dist.init_process_group(_backend(device), store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group(backend_for(device), store=dist.HashStore(), rank=0, world_size=1)
     try:
         yield
     finally:
         dist.destroy_process_group()
 
 
-def _backend(device: str) -> str:
-    return "nccl" if device == "cuda" else "gloo"
-
-
-def _join_torchrun(
+def _train_under_torchrun(
     given: dict[str, Any], execution: Execution, out: Path | None, resume: bool
 ) -> Result | None:
-    rank, ranks = int(os.environ["RANK"]), torchrun_world_size(execution.ranks)
-    local_rank = int(os.environ["LOCAL_RANK"])
+    ranks = torchrun.world_size(execution.ranks)
     _check_groups(execution, ranks)
     execution = replace(execution, device=start_torch(execution.device))
     import torch.distributed as dist
 
-    if execution.device == "cuda":
-        choose_gpu(rank, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)), ranks)
-    dist.init_process_group(_backend(execution.device))
-    # The first rank of each host reads the files, which may take far longer than any collective.
-    patient: Any = dist.new_group(backend="gloo", timeout=timedelta(days=2))
+    with torchrun.join(execution.device) as (rank, local_rank), contextlib.ExitStack() as stack:
+        # The first rank of each host reads the files, which may outlast any collective's timeout.
+        patient: Any = dist.new_group(backend="gloo", timeout=timedelta(days=2))
 
-    def exchange(value: object) -> list[Any]:
-        values: list[Any] = [None] * ranks
-        dist.all_gather_object(values, value, group=patient)
-        return values
+        def exchange(value: object) -> list[Any]:
+            values: list[Any] = [None] * ranks
+            dist.all_gather_object(values, value, group=patient)
+            return values
 
-    with contextlib.ExitStack() as stack:
         mine: Job | UserError | None = None
         if local_rank == 0:
             try:
@@ -132,16 +119,15 @@ def _join_torchrun(
             problem = "the ranks have different devices or options; give each the same command"
         if not problem and out and not all(exchange(jobs[0].folder.has_run())):
             problem = f"{out} is not visible on every host; --out needs a shared file system"
-        if problem:
-            # torchrun ends every rank once one exits, so each host's first rank speaks before that.
-            if local_rank == 0:
-                say(f"error: {problem}")
-            exchange(None)
-            dist.destroy_process_group()
-            raise SystemExit(1)
-        result = _train(jobs[rank - local_rank], execution)
-        exchange(None)  # The encoded rows must outlive every rank that reads them.
-    dist.destroy_process_group()
+        if not problem:
+            result = _train(jobs[rank - local_rank], execution)
+        elif local_rank == 0:
+            say(f"error: {problem}")
+        # The encoded rows must outlive every rank that reads them. And torchrun ends every rank
+        # once one exits, so each host's first rank must have spoken before that.
+        exchange(None)
+    if problem:
+        raise SystemExit(1)
     return result if rank == 0 else None
 
 
