@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import re
 
@@ -51,6 +52,7 @@ SAVED_AS = {
     "CR": as_text(TABLE, end="\r"),
     "no last line end": CLEAN[:-1],
     "UTF-16": as_text(TABLE, "\t", "\r\n").encode("utf-16"),
+    "UTF-32": CLEAN.encode("utf-32"),
     "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
     "quoted cells": as_text([[f'"{cell}"' for cell in row] for row in TABLE]),
     "spaces after commas": as_text(TABLE, ", "),
@@ -71,6 +73,7 @@ SAVED_AS = {
     "pandas index": as_text([[str(n - 1) if n else "", *row] for n, row in enumerate(TABLE)]),
     "trailing separator": as_text(TABLE, end=",\n"),
     "gzip": gzip.compress(CLEAN.encode()),
+    "two gzip members": gzip.compress(CLEAN[:999].encode()) + gzip.compress(CLEAN[999:].encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
     "zstd": zstd(CLEAN.encode()),
@@ -90,6 +93,7 @@ FAULTS = {
     "long line": (with_line(250, "x" * (9 << 20)), "line 250: the line is longer than 8 MiB"),
     "truncated gzip": (gzip.compress(CLEAN.encode())[:-500], r"line 2\d\d: .* truncated"),
     "cp1252": (CLEAN.encode("cp1252"), r"line \d+: byte 0xe3 .* --encoding cp1252"),
+    "bad byte after a CR": (b"click,city\r1,oslo\r\xff", "line 3: byte 0xff"),
     "workbook": (b"PK\x03\x04" + bytes(99), "line 1: .*Excel workbook"),
     "same name twice": (CLEAN.replace("views", "price"), "line 1: 2 columns are named 'price'"),
     "rounded id": (with_cell(5, 3, "1.23457E+15"), "line 5: column 'user_id': .* lost digits"),
@@ -138,6 +142,12 @@ def test_rows_and_line_numbers_survive_block_edges(encoding, tmp_path, monkeypat
     assert len(whole) == 16_000
     with pytest.raises(UserError, match="line 32002: the row has 2 cell"):
         read(write(tmp_path / "log.csv", (text + "1,2\r\n").encode(encoding)))
+
+
+def test_a_crlf_that_two_blocks_share_is_one_line_end(monkeypatch):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 1)
+    file = io.BufferedReader(io.BytesIO(b"abc\r\ny\r"), buffer_size=4)
+    assert b"".join(lines.read_lines("log.csv", file, None)) == b"abc\ny\n"
 
 
 def test_what_is_skipped_is_counted(tmp_path, capsys):
