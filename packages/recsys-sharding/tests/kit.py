@@ -26,7 +26,7 @@ from torchrec.distributed.types import ShardingPlan
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from recsys_sharding import ModelParallel2D, fused_params
-from recsys_sharding._layout import Layout
+from recsys_sharding._placement.layout import Layout
 from testkit.stock import stock_collection
 
 LEARNING_RATE = 0.1

@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torchrec.distributed import sharding_plan
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
-from recsys_sharding import _checkpoint, load_checkpoint, save_checkpoint
+from recsys_sharding import load_checkpoint, save_checkpoint
 from testkit.ranks import Ranks
 
 from . import kit
@@ -96,12 +97,9 @@ def refusals(kind, path, expected):
         load_checkpoint(model, path / "missing")
     with pytest.raises(ValueError, match="disagree on weights_only"):
         load_checkpoint(model, path, weights_only=dist.get_rank() == 1)
-    _checkpoint._FORMAT -= 1
-    try:
-        with pytest.raises(ValueError, match="has format 1"):
-            load_checkpoint(model, path)
-    finally:
-        _checkpoint._FORMAT += 1
+    older_release = mock.patch("recsys_sharding._checkpoint.load.FORMAT", 0)
+    with older_release, pytest.raises(ValueError, match="has format 1"):
+        load_checkpoint(model, path)
     assert torch.equal(before, kit.flat(model))
     load_checkpoint(model, path, weights_only=True)
     for name, value in kit.whole_state(model).items():

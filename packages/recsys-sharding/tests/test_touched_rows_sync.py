@@ -9,7 +9,8 @@ from torch import nn
 from torchrec import DataType, KeyedJaggedTensor
 from torchrec.distributed import sharding_plan
 
-from recsys_sharding import ReplicaSync, SyncStats, _touched_rows
+from recsys_sharding import ReplicaSync, SyncStats
+from recsys_sharding._sync import touched_rows
 
 from . import kit
 
@@ -141,8 +142,8 @@ def random_histories(kind):
     model = kit.build_bags(kind, sizes)
     shared = torch.Generator().manual_seed(0)
     mine = torch.Generator().manual_seed(dist.get_rank())
-    for count, limit in itertools.product((1, 40, 1100), (_touched_rows._LOG_IDS, 100)):
-        with mock.patch.multiple(_touched_rows, _LOG_IDS=limit, _LOG_IDS_ON_CPU=limit):
+    for count, limit in itertools.product((1, 40, 1100), (touched_rows._LOG_IDS, 100)):
+        with mock.patch.multiple(touched_rows, _LOG_IDS=limit, _LOG_IDS_ON_CPU=limit):
             for step in range(int(torch.randint(1, 4, (), generator=shared))):
                 ids = [torch.randint(-5, rows + 5, (count,), generator=mine) for rows in sizes]
                 ids = torch.stack(ids)
@@ -286,6 +287,7 @@ def stock_model(kind):
     model = kit.build_stock(kind, custom_all_reduce=average)
     train = trainer(model)
     train()  # before anything watches
+    model.maybe_sync = None  # a name of its own does not make it a ModelParallel2D
     replicas = ReplicaSync(model, sync_every=2)
     kit.assert_sync_gives_dense_average(model, replicas.sync)
     train()

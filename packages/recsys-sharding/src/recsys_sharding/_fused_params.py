@@ -5,7 +5,7 @@ import enum
 from collections.abc import Iterable
 from typing import Any
 
-from recsys_sharding import _adapter
+from recsys_sharding._adapters import optimizers
 
 # Names from torch.optim that are too unlike FBGEMM's for a spelling match.
 _TORCH_NAMES = {"lr": "learning_rate", "betas": "beta1", "epsilon": "eps"}
@@ -17,9 +17,9 @@ def fused_params(**options: Any) -> dict[str, Any]:
     An option whose default is an enum also takes a member's name, as in `optimizer="adam"`.
     A name that the installed TorchRec and FBGEMM do not know raises TypeError.
     """
-    defaults = _adapter.fused_param_defaults()
+    defaults = optimizers.fused_param_defaults()
     for name in options:
-        if name in _adapter.SET_BY_TORCHREC:
+        if name in optimizers.SET_BY_TORCHREC:
             raise TypeError(
                 f"{name!r} cannot be a fused parameter: TorchRec sets it from the tables' configs"
             )

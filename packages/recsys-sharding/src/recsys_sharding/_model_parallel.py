@@ -13,13 +13,16 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ModuleSharder, ShardingPlan
 from torchrec.optim.keyed import CombinedOptimizer
 
-from recsys_sharding import _adapter, _agreement, _plan
-from recsys_sharding._adapter import AllReduceHook, Kernel
+from recsys_sharding._adapters import environment, sharded_model
+from recsys_sharding._adapters.collectives import AllReduceHook
+from recsys_sharding._adapters.kernel import Kernel
+from recsys_sharding._agreement import failing_together, from_first_rank, gather, require_same
 from recsys_sharding._all_reduce import check_hook
-from recsys_sharding._exchange import SyncStats
-from recsys_sharding._fully_sharded import FullyShardedTables
-from recsys_sharding._layout import Layout
-from recsys_sharding._replica_sync import Syncer, replicated_kernels, sync_settings
+from recsys_sharding._placement import plans
+from recsys_sharding._placement.fully_sharded import FullyShardedTables
+from recsys_sharding._placement.layout import Layout
+from recsys_sharding._sync.exchange import SyncStats
+from recsys_sharding._sync.syncer import Syncer, replicated_kernels, sync_settings
 
 logger = logging.getLogger("recsys_sharding")
 
@@ -69,14 +72,14 @@ class ModelParallel2D(DistributedModelParallel):
     ) -> None:
         if not dist.is_initialized():
             raise RuntimeError("call torch.distributed.init_process_group before ModelParallel2D")
-        with _agreement.failing_together():
+        with failing_together():
             device = _claim_device(device)
             layout = Layout(
                 dist.get_world_size(), sharding_group_size, bool(use_inter_host_allreduce)
             )
             sharders = get_default_sharders() if sharders is None else list(sharders)
             if plan is not None:
-                _plan.check_plan(plan, module, sharders, sharding_group_size)
+                plans.check_plan(plan, module, sharders, sharding_group_size)
             settings = {
                 "the device type": device.type,
                 "sharding_group_size": sharding_group_size,
@@ -84,23 +87,23 @@ class ModelParallel2D(DistributedModelParallel):
                 "fully_sharded": bool(fully_sharded),
                 "init_data_parallel": bool(init_data_parallel),
                 **sync_settings(sync_every, touched_rows, all_reduce_hook),
-                **_plan.describe_model(module, sharders),
-                **_plan.describe_plan(plan),
+                **plans.describe_model(module, sharders),
+                **plans.describe_plan(plan),
             }
-        _agreement.require_same(settings)
+        require_same(settings)
         fully_sharded = fully_sharded and layout.replicas > 1
         if plan is None:
-            plan = _agreement.from_first_rank(
-                lambda: _plan.make_plan(module, sharders, device, layout, fully_sharded)
+            plan = from_first_rank(
+                lambda: plans.make_plan(module, sharders, device, layout, fully_sharded)
             )
-        with _agreement.failing_together():
-            _plan.check_kernels(plan, module, sharders, device)
+        with failing_together():
+            plans.check_kernels(plan, module, sharders, device)
 
         mesh = layout.make_mesh(device)
-        hosts = _plan.node_group_size(plan, sharding_group_size)
-        env = _adapter.make_environment(mesh, hosts, layout.inter_host)
+        hosts = plans.node_group_size(plan, sharding_group_size)
+        env = environment.make_environment(mesh, hosts, layout.inter_host)
         group_ranks = dist.get_process_group_ranks(mesh.get_group("shard"))
-        placed = _plan.place_plan(plan, group_ranks, _agreement.gather(str(device)))
+        placed = plans.place_plan(plan, group_ranks, gather(str(device)))
         super().__init__(
             module,
             env=env,
@@ -111,19 +114,19 @@ class ModelParallel2D(DistributedModelParallel):
             init_parameters=init_parameters,
             data_parallel_wrapper=data_parallel_wrapper,
         )
-        with _agreement.failing_together():
+        with failing_together():
             kernels = replicated_kernels(self)
             self._shares = [_shard_fully(kernel) for kernel in kernels if fully_sharded]
             self._syncer = Syncer(kernels, device, sync_every, touched_rows)
-        _adapter.bind_state_to_the_world(self)
+        sharded_model.bind_state_to_the_world(self)
         self._mesh = mesh
         self._group_plan = plan
         self._reduce_hook = all_reduce_hook
         self._said_that_saving_syncs = False
         self._fused = _SyncingOptimizer(super().fused_optimizer.optimizers, self._before_save)
-        for _, sharded in _adapter.sharded_modules(self.module):
+        for _, sharded in sharded_model.sharded_modules(self.module):
             sharded.register_state_dict_pre_hook(lambda *_: self._before_save())
-            _adapter.before_load_state_dict(sharded, self._restore_tables)
+            sharded_model.before_load_state_dict(sharded, self._restore_tables)
         for exchange in self._syncer.exchanges:
             exchange.copy_first_replica()
         if init_data_parallel:

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from recsys_sharding import _adapter
-from recsys_sharding._adapter import Kernel
+from recsys_sharding._adapters import autograd, collectives, storage
+from recsys_sharding._adapters.kernel import Kernel
 
 logger = logging.getLogger("recsys_sharding")
 
@@ -49,11 +49,11 @@ class FullyShardedTables:
     def _after_forward(self, module: torch.nn.Module, _args: Any, output: Tensor) -> None:
         # Nothing would wait for a reduce-scatter without a backward. A forward inside backward is
         # activation checkpointing, and the update that needs the tables comes next.
-        if not module.training or output.grad_fn is None or _adapter.in_backward():
+        if not module.training or output.grad_fn is None or autograd.in_backward():
             return
         self._share = self._whole.new_empty(self._share_size)
         self._scattering.append(
-            _adapter.start_reduce_scatter(self._share, self._whole, self._group)
+            collectives.start_reduce_scatter(self._share, self._whole, self._group)
         )
         output.grad_fn.register_prehook(lambda _gradients: self.restore())
 
@@ -63,7 +63,7 @@ class FullyShardedTables:
             return
         self._scattering.pop().wait()
         if self._storage.resizable():
-            _adapter.free_storage(self._storage, _FREED)
+            storage.free_storage(self._storage, _FREED)
         elif not self._warned:
             self._warned = True
             logger.warning(
@@ -79,6 +79,6 @@ class FullyShardedTables:
         if self._scattering:
             self._scattering.pop().wait()
         if self._storage.nbytes() != self._nbytes:
-            _adapter.reallocate_storage(self._storage, self._nbytes)
-        _adapter.all_gather_into(self._whole, self._share, self._group)
+            storage.reallocate_storage(self._storage, self._nbytes)
+        collectives.all_gather_into(self._whole, self._share, self._group)
         self._share = None

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recsys_sharding import _adapter
-from recsys_sharding._adapter import Kernel
+from recsys_sharding._adapters import autograd, storage
+from recsys_sharding._adapters.kernel import Kernel
 
 # A step only copies its ids to a log. Turning ids into rows takes a dozen launches however few
 # there are, so that waits for the sync, or for the log to reach one of these sizes.
@@ -47,14 +47,14 @@ class _Watch:
 
     def find_buffers(self) -> None:
         views = itertools.chain.from_iterable(self.kernel.tensors())
-        self._buffers = list({_adapter.storage_id(view): view for view in views}.values())
+        self._buffers = list({storage.storage_id(view): view for view in views}.values())
         self.accept_writes()
 
     def accept_writes(self) -> None:
-        self._write_counts = [_adapter.write_count(buffer) for buffer in self._buffers]
+        self._write_counts = [storage.write_count(buffer) for buffer in self._buffers]
 
     def was_written(self) -> bool:
-        return self._write_counts != [_adapter.write_count(buffer) for buffer in self._buffers]
+        return self._write_counts != [storage.write_count(buffer) for buffer in self._buffers]
 
 
 class TouchedRows:
@@ -161,7 +161,7 @@ class TouchedRows:
         if watch.was_written():
             self.mark_whole(watch.tables)
         # A kernel written in torch counts as a writer too, but its rows are the ones logged here.
-        _adapter.after_backward(watch.accept_writes)
+        autograd.after_backward(watch.accept_writes)
         ids, offsets, batch_sizes = inputs
         if ids.numel() == 0 or offsets.numel() < 2:
             return

@@ -10,8 +10,8 @@ from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterCons
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import ShardedModule, ShardingPlan
 
-from recsys_sharding import _adapter
-from recsys_sharding._layout import Layout
+from recsys_sharding._adapters import environment, optimizers
+from recsys_sharding._placement.layout import Layout
 
 _PER_HOST_TYPES = ("table_row_wise", "grid_shard")
 
@@ -31,7 +31,7 @@ def shardable_modules(module: nn.Module, sharders: list, path: str = "") -> Iter
 def describe_model(module: nn.Module, sharders: list) -> dict[str, Any]:
     """What all ranks' models and sharders must have in common."""
     description: dict[str, Any] = {
-        f"parameter {name!r}": (tuple(p.shape), str(p.dtype), *_adapter.attached_optimizer(p))
+        f"parameter {name!r}": (tuple(p.shape), str(p.dtype), *optimizers.attached_optimizer(p))
         for name, p in module.named_parameters()
         if not nn.parameter.is_lazy(p)
     }
@@ -163,10 +163,10 @@ def check_kernels(plan: Any, module: nn.Module, sharders: list, device: torch.de
                         f"table {name!r} has a shard {shard.shard_sizes[1]} wide; FBGEMM needs a "
                         "multiple of 4"
                     )
-            if (options := _adapter.kernel_options(sharder, weight)) in accepted:
+            if (options := optimizers.kernel_options(sharder, weight)) in accepted:
                 continue
             try:
-                _adapter.try_kernel(options, device)
+                optimizers.try_kernel(options, device)
             except (AssertionError, TypeError, ValueError) as error:
                 raise ValueError(
                     f"FBGEMM refuses the fused parameters of table {name!r}: {error}"
@@ -183,7 +183,7 @@ def place_plan(plan: Any, group_ranks: list[int], devices: list[str]) -> Any:
         if table.sharding_type == "data_parallel":
             continue
         for shard, rank in zip(_shards(table), _shard_ranks(original), strict=True):
-            shard.placement = _adapter.placement(group_ranks[rank], devices[group_ranks[rank]])
+            shard.placement = environment.placement(group_ranks[rank], devices[group_ranks[rank]])
         table.ranks = [group_ranks[rank] for rank in table.ranks or _shard_ranks(original)]
     return placed
 

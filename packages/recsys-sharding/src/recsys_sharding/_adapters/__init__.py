@@ -1,0 +1,1 @@
+"""All that this package reads of the private parts of TorchRec, FBGEMM and torch."""

@@ -1,0 +1,98 @@
+"""One table-batched embedding module, through TorchRec's wrapper of it.
+
+Only FBGEMM's interface is used, so a subclass with other kernels, as `accelerate` makes, works too.
+"""
+
+from typing import Any
+
+import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    DenseTableBatchedEmbeddingBagsCodegen,
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+from torch import Tensor
+
+_AVERAGEABLE = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Kernel:
+    """One table-batched embedding module, holding this rank's shards of some tables."""
+
+    def __init__(self, wrapper: Any, path: str, env: Any) -> None:
+        self._wrapper = wrapper
+        self.env = env
+        self.path = path
+        self.module: Any = wrapper.emb_module
+        self.table_names: list[str] = [table.name for table in wrapper.config.embedding_tables]
+        self.compute_kernels: list[str] = [
+            table.compute_kernel.value for table in wrapper.config.embedding_tables
+        ]
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether backward updates the looked-up rows, and nothing else trains the tables."""
+        fused = isinstance(self.module, SplitTableBatchedEmbeddingBagsCodegen)
+        return fused and self.module.optimizer.value != "none"
+
+    @property
+    def is_fully_sharded(self) -> bool:
+        return hasattr(self._wrapper, "get_rs_awaitable")
+
+    @property
+    def feature_tables(self) -> list[int]:
+        return list(self._wrapper._feature_table_map)
+
+    def tensors(self) -> list[list[Tensor]]:
+        """For each table, views of its weights and then of each optimizer state, a row a row."""
+        weights = self.module.split_embedding_weights()
+        states = self.module.split_optimizer_states() if self.is_fused else []
+        return [[table, *(states[i] if states else [])] for i, table in enumerate(weights)]
+
+    def flat_weights(self) -> Tensor:
+        """The buffer that holds the tables, unless they are in unified memory."""
+        if isinstance(self.module, DenseTableBatchedEmbeddingBagsCodegen):
+            return self.module.weights
+        on_host = self.module.weights_host.numel() > 0
+        return self.module.weights_host if on_host else self.module.weights_dev
+
+    def check_can_sync(self) -> None:
+        tables = f"tables {sorted(set(self.table_names))}"
+        known = (SplitTableBatchedEmbeddingBagsCodegen, DenseTableBatchedEmbeddingBagsCodegen)
+        if not isinstance(self.module, known):
+            raise ValueError(
+                f"{tables} use the compute kernel {self.compute_kernels[0]!r}; replicas can sync "
+                "only 'fused', 'fused_uvm', 'fused_uvm_caching' and 'dense'"
+            )
+        if (dtype := self.module.split_embedding_weights()[0].dtype) not in _AVERAGEABLE:
+            raise ValueError(f"{tables} are stored as {dtype}, which cannot be averaged")
+        if self._has_cache() and self.module.prefetch_pipeline:
+            raise ValueError(
+                f"{tables} use prefetch_pipeline=True: a sync empties the cache, which would "
+                "lose the rows prefetched for the next step"
+            )
+
+    def _has_cache(self) -> bool:
+        cache = getattr(self.module, "lxu_cache_weights", None)
+        return cache is not None and cache.numel() > 0
+
+    def expose_tables(self) -> None:
+        """Make `tensors()` the only copy of each row, ready to be read and overwritten."""
+        if getattr(self._wrapper, "weights_sharded", False):  # TorchRec's own FULLY_SHARDED
+            self._wrapper._all_gather_table_weights()
+        if self._has_cache():
+            self.module.flush()
+            self.module.reset_cache_states()
+
+    def wait_with_output(self, handle: Any) -> None:
+        """Have TorchRec call `handle.wait()` when the model first uses the looked-up rows."""
+        self._wrapper.get_rs_awaitable = lambda: handle
+
+    @property
+    def optimizer_step(self) -> int:
+        """The count behind Adam's bias correction, which TorchRec's optimizer state leaves out."""
+        return max(int(self.module.iter), int(self.module.iter_cpu))
+
+    @optimizer_step.setter
+    def optimizer_step(self, step: int) -> None:
+        self.module.iter.fill_(step)
+        self.module.iter_cpu.fill_(step)

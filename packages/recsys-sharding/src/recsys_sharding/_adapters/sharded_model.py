@@ -1,0 +1,102 @@
+"""The insides of a `DistributedModelParallel` and of its sharded modules."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torchrec.distributed.embedding_tower_sharding import (
+    ShardedEmbeddingTower,
+    ShardedEmbeddingTowerCollection,
+)
+from torchrec.distributed.itep_embeddingbag import (
+    ShardedITEPEmbeddingBagCollection,
+    ShardedITEPEmbeddingCollection,
+)
+from torchrec.distributed.mc_modules import ShardedManagedCollisionCollection
+from torchrec.distributed.types import ShardedModule, ShardedTensor
+
+from recsys_sharding._adapters.collectives import AllReduceHook
+from recsys_sharding._adapters.kernel import Kernel
+
+_OWN_ROW_MAP = "each replica maps ids to rows in its own way, so their rows cannot be averaged"
+_NO_2D = "TorchRec shards towers over the whole world, not inside a sharding group"
+_UNSUPPORTED_MODULES = {
+    ShardedManagedCollisionCollection: _OWN_ROW_MAP,
+    ShardedITEPEmbeddingBagCollection: _OWN_ROW_MAP,
+    ShardedITEPEmbeddingCollection: _OWN_ROW_MAP,
+    ShardedEmbeddingTower: _NO_2D,
+    ShardedEmbeddingTowerCollection: _NO_2D,
+}
+
+
+def sharded_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each sharded module under `module`; their own `named_modules` hides the nested ones."""
+    if isinstance(module, ShardedModule):
+        yield path, module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from sharded_modules(child, f"{path}.{name}" if path else name)
+
+
+def find_kernels(model: Any) -> list[Kernel]:
+    """The kernels of a DistributedModelParallel, without those of data-parallel tables."""
+    kernels: dict[int, Kernel] = {}
+    for path, sharded in sharded_modules(model.module):
+        lookups = [sharded._lookup] if hasattr(sharded, "_lookup") else []
+        for lookup in lookups or getattr(sharded, "_lookups", []):
+            if isinstance(lookup, DistributedDataParallel):
+                continue
+            for wrapper in lookup._emb_modules:
+                if wrapper.config.embedding_tables[0].local_metadata is not None:
+                    env = getattr(sharded, "_env", model._env)
+                    kernels.setdefault(id(wrapper), Kernel(wrapper, path, env))
+    return list(kernels.values())
+
+
+def check_modules_can_sync(model: Any) -> None:
+    for path, sharded in sharded_modules(model.module):
+        for kind, reason in _UNSUPPORTED_MODULES.items():
+            if isinstance(sharded, kind):
+                raise ValueError(f"module {path!r} is a {kind.__name__}: {reason}")
+
+
+def bind_state_to_the_world(model: Any) -> None:
+    """Put the state dicts' ShardedTensors in the default group, as they are under 1D sharding.
+
+    Their shards name global ranks, so `gather`, pickling and deep copies fail in any other group.
+    """
+    tensors = [
+        tensor
+        for _, sharded in sharded_modules(model.module)
+        for tensor in getattr(sharded, "_model_parallel_name_to_sharded_tensor", {}).values()
+    ]
+    tensors += [tensor for state in model._optim.state.values() for tensor in state.values()]
+    for tensor in tensors:
+        if isinstance(tensor, ShardedTensor):
+            tensor._process_group = dist.group.WORLD
+
+
+def stock_all_reduce_hook(model: Any) -> AllReduceHook | None:
+    """A DMPCollection's custom reducer, as `(group, tensors)` whichever way it was given."""
+    if (hook := getattr(model, "_all_reduce_hook", None)) is not None:  # TorchRec 1.9
+        return hook
+    if (custom := getattr(model, "_custom_all_reduce", None)) is not None:
+        return lambda _group, tensors: custom(tensors)
+    return None
+
+
+def sharded_parameter_names(model: Any) -> set[str]:
+    """The parameters of tables that are split over ranks, not copied to each."""
+    names = set()
+    for path, sharded in sharded_modules(model.module):
+        for table, sharding in getattr(sharded, "module_sharding_plan", {}).items():
+            if sharding.sharding_type != "data_parallel":
+                every = sharded.named_parameters(path)
+                names |= {name for name, _ in every if name.endswith(f".{table}.weight")}
+    return names
+
+
+def before_load_state_dict(module: nn.Module, callback: Callable[[], None]) -> None:
+    module._register_load_state_dict_pre_hook(lambda *_: callback())

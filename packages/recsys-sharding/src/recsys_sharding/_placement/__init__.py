@@ -1,0 +1,1 @@
+"""Decide which ranks hold what: the groups, the plan, and the shares of fully sharded tables."""

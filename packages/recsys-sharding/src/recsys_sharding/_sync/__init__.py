@@ -1,0 +1,1 @@
+"""Keep replicas equal: record the rows that change, then average only those."""

@@ -1,0 +1,233 @@
+"""Average one rank's tables with its replicas', moving only the rows that changed.
+
+The replicas gather each table's count of changed rows, agree on the union of those rows, and
+all-reduce it. Every choice rests on gathered numbers, so all replicas choose alike.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from recsys_sharding._adapters import collectives, storage
+from recsys_sharding._adapters.collectives import AllReduceHook
+from recsys_sharding._adapters.kernel import Kernel
+from recsys_sharding._all_reduce import SCRATCH_BYTES, Piece, reduce_pieces
+from recsys_sharding._sync.spot_check import SpotCheck
+from recsys_sharding._sync.touched_rows import PACKING_COST, TouchedRows
+
+
+@dataclass(frozen=True)
+class SyncStats:
+    """What one sync exchanged on this rank."""
+
+    rows: int = 0
+    """Rows averaged, those of whole tables included."""
+    dense_tables: int = 0
+    """Table shards that were all-reduced whole."""
+    nbytes: int = 0
+    """Size of the collectives' results: counts, row numbers, weights and optimizer state."""
+
+    def __add__(self, other: "SyncStats") -> "SyncStats":
+        return SyncStats(
+            self.rows + other.rows,
+            self.dense_tables + other.dense_tables,
+            self.nbytes + other.nbytes,
+        )
+
+
+@dataclass
+class _Run:
+    """Neighbouring tables' weights, or one of their states, seen as a single tensor."""
+
+    tensor: Tensor
+    tables: range
+    is_state: bool
+
+
+class RowExchange:
+    """Keeps some kernels' tables in step across one group of replicas."""
+
+    def __init__(
+        self,
+        kernels: list[Kernel],
+        group: dist.ProcessGroup,
+        device: torch.device,
+        touched_rows: bool,
+    ) -> None:
+        self.touched = TouchedRows(kernels, device, record_ids=touched_rows)
+        self._kernels = kernels
+        self._group = group
+        self._device = device
+        self._bounds = self.touched.bounds
+        self._sizes = [end - start for start, end in itertools.pairwise(self._bounds)]
+        self._bounds_on_device = torch.tensor(self._bounds, device=device)
+        self._row_dtype = torch.int32 if self._bounds[-1] < 2**31 else torch.int64
+        # Fully sharded tables change in every row at every step, and are averaged whole as they do.
+        self._checks_spots = touched_rows and not any(k.is_fully_sharded for k in kernels)
+        self._find_runs()
+
+    def sync(self, with_state: bool, hook: AllReduceHook | None) -> SyncStats:
+        for kernel in self._kernels:
+            kernel.expose_tables()
+        if self._storages != self._current_storages():
+            self._find_runs()
+            self.touched.follow_new_buffers()
+        try:
+            stats = self._average(*self.touched.take(), with_state, hook)
+        except BaseException:
+            self.touched.mark_whole()  # the record of changed rows is spent
+            self.touched.trained = True
+            raise
+        if self._spots:
+            self._spots.remember()
+        return stats
+
+    def assume_replicas_equal(self) -> None:
+        self.touched.forget()
+        if self._spots:
+            self._spots.remember()
+
+    def copy_first_replica(self) -> None:
+        """Give every replica the weights of the first. Optimizer state starts equal."""
+        for kernel in self._kernels:
+            kernel.expose_tables()
+        for run in self._runs:
+            if not run.is_state and run.tensor.numel():
+                dist.broadcast(run.tensor, group=self._group, group_src=0)
+        self.assume_replicas_equal()
+
+    def mark_differences(self) -> None:
+        """Count each table that differs from the first replica's as changed."""
+        for kernel in self._kernels:
+            kernel.expose_tables()
+        is_first = dist.get_rank(self._group) == 0
+        for run in self._runs:
+            for table in run.tables:
+                for part in Piece(self._slice(run, table, table + 1)).split(SCRATCH_BYTES):
+                    first = part.tensor if is_first else torch.empty_like(part.tensor)
+                    if first.numel():
+                        dist.broadcast(first, group=self._group, group_src=0)
+                    if not torch.equal(first, part.tensor):
+                        self.touched.mark_whole([table])
+
+    def _average(
+        self, rows: Tensor, whole: set[int], with_state: bool, hook: AllReduceHook | None
+    ) -> SyncStats:
+        tables = range(len(self._sizes))
+        mine = torch.searchsorted(rows, self._bounds_on_device).diff()
+        if whole:
+            mine[sorted(whole)] = -1
+        if self._spots:
+            mine.masked_fill_(self._spots.overwritten(rows), -1)
+        gathered = self._gather(torch.nn.functional.pad(mine, (0, 1), value=with_state)).cpu()
+        counts, nbytes = gathered[:, :-1], gathered.nbytes
+        if len(set(gathered[:, -1].tolist())) > 1:
+            raise ValueError("the replicas disagree on include_optimizer_state")
+
+        dense = self._choose_dense(counts)
+        counts[:, sorted(dense)] = 0
+        longest = int(counts.sum(1).max())
+        cuts = [0] * len(self._bounds)
+        if longest:
+            if dense:
+                keep = torch.tensor([table not in dense for table in tables], device=self._device)
+                rows = rows[keep[torch.bucketize(rows, self._bounds_on_device[1:], right=True)]]
+            listed = len(counts) * longest * self._row_dtype.itemsize
+            # An all-gather sends each byte once where an all-reduce sends it twice.
+            if listed <= 2 * self._bounds[-1]:
+                rows = self._union_of_lists(rows, counts.sum(1).tolist())
+                nbytes += listed
+            else:
+                rows = self._union_of_masks(rows)
+                nbytes += self._bounds[-1]
+            cuts = torch.searchsorted(rows, self._bounds_on_device).tolist()
+            dense |= {t for t in tables if (cuts[t + 1] - cuts[t]) * PACKING_COST > self._sizes[t]}
+
+        runs = [run for run in self._runs if with_state or not run.is_state]
+        pieces = [piece for run in runs for piece in self._pieces(run, dense, rows, cuts)]
+        reduce_pieces(pieces, self._group, dist.ReduceOp.AVG, hook)
+        return SyncStats(
+            rows=sum(self._sizes[t] if t in dense else cuts[t + 1] - cuts[t] for t in tables),
+            dense_tables=len(dense),
+            nbytes=nbytes + sum(piece.nbytes for piece in pieces),
+        )
+
+    def _choose_dense(self, counts: Tensor) -> set[int]:
+        """Tables that go whole even if all replicas changed the same rows, the best case."""
+        lowest, highest = (column.tolist() for column in counts.aminmax(dim=0))
+        return {
+            table
+            for table, size in enumerate(self._sizes)
+            if lowest[table] < 0 or highest[table] * PACKING_COST > size
+        }
+
+    def _union_of_masks(self, rows: Tensor) -> Tensor:
+        """A byte a row, however many replicas there are."""
+        mask = rows.new_zeros(self._bounds[-1], dtype=torch.uint8).index_fill_(0, rows, 1)
+        dist.all_reduce(mask, dist.ReduceOp.MAX, self._group)
+        return mask.nonzero().squeeze(1)
+
+    def _union_of_lists(self, rows: Tensor, lengths: list[int]) -> Tensor:
+        padded = rows.new_zeros(max(lengths), dtype=self._row_dtype)
+        padded[: len(rows)] = rows
+        gathered = self._gather(padded)
+        # Repeating one real row over the padding is cheaper than cutting each replica's off.
+        filler = gathered[lengths.index(max(lengths)), 0]
+        limits = torch.tensor(lengths, device=self._device)[:, None]
+        is_real = torch.arange(max(lengths), device=self._device) < limits
+        return self.touched.distinct(torch.where(is_real, gathered, filler).view(-1).long())
+
+    def _gather(self, part: Tensor) -> Tensor:
+        gathered = part.new_empty(self._group.size() * len(part))
+        collectives.all_gather_into(gathered, part, self._group)
+        return gathered.view(-1, len(part))
+
+    def _pieces(self, run: _Run, dense: set[int], rows: Tensor, cuts: list[int]) -> Iterator[Piece]:
+        for is_dense, neighbours in itertools.groupby(run.tables, dense.__contains__):
+            tables = list(neighbours)
+            first, stop = tables[0], tables[-1] + 1
+            if is_dense:
+                yield Piece(self._slice(run, first, stop))
+            elif cuts[stop] > cuts[first]:
+                start = self._bounds[run.tables.start]
+                chosen = rows[cuts[first] : cuts[stop]]
+                yield Piece(run.tensor, chosen - start if start else chosen)
+
+    def _slice(self, run: _Run, first: int, stop: int) -> Tensor:
+        start = self._bounds[run.tables.start]
+        return run.tensor[self._bounds[first] - start : self._bounds[stop] - start]
+
+    def _current_storages(self) -> list[int]:
+        return [storage.storage_id(kernel.flat_weights()) for kernel in self._kernels]
+
+    def _find_runs(self) -> None:
+        """Join tables that lie end to end in a buffer, so that one copy serves them all."""
+        self._storages = self._current_storages()
+        self._runs: list[_Run] = []
+        latest: dict[int, _Run] = {}
+        tables = itertools.chain.from_iterable(kernel.tensors() for kernel in self._kernels)
+        for table, views in enumerate(tables):
+            for slot, view in enumerate(views):
+                run = latest.get(slot)
+                if run and run.tables.stop == table and _follows(run.tensor, view):
+                    shape = (len(run.tensor) + len(view), *view.shape[1:])
+                    run.tensor = run.tensor.as_strided(shape, view.stride())
+                    run.tables = range(run.tables.start, table + 1)
+                else:
+                    # Writes through .data are hidden from autograd, as the kernels' own are.
+                    latest[slot] = _Run(view.data, range(table, table + 1), is_state=slot > 0)
+                    self._runs.append(latest[slot])
+        weights = [(run.tensor, run.tables) for run in self._runs if not run.is_state]
+        self._spots = SpotCheck(weights, self._bounds, self._device) if self._checks_spots else None
+
+
+def _follows(earlier: Tensor, later: Tensor) -> bool:
+    return bool(
+        storage.storage_id(earlier) == storage.storage_id(later)
+        and earlier.shape[1:] == later.shape[1:]
+        and earlier.storage_offset() + earlier.numel() == later.storage_offset()
+    )
