@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from recsys_metrics._auc import BinnedAUC
 from recsys_metrics._compute import PendingMetrics, compute_all, compute_all_async
-from recsys_metrics._layout import MetricMismatchError
+from recsys_metrics._exchange.layout import MetricMismatchError
 
 if TYPE_CHECKING:
     from recsys_metrics._module import PackedMetricModule as PackedMetricModule

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from recsys_metrics import _torchmetrics
-from recsys_metrics._entries import overridden
-from recsys_metrics._sync import Sync
+from recsys_metrics._evaluation.entries import Entry, overridden
+from recsys_metrics._evaluation.sync import Sync
+from recsys_metrics._torchmetrics.packing import is_default_gather
 
 _MIN_BINS, _MAX_BINS = 64, 2**24
 
@@ -138,12 +138,15 @@ class BinnedAUC(Metric):
 
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
         """All-reduce the histograms, which torchmetrics would gather from every rank."""
-        if not _torchmetrics.is_default_gather(dist_sync_fn):
+        if not is_default_gather(dist_sync_fn):
             return super()._sync_dist(dist_sync_fn, process_group)
         label = type(self).__name__
         with overridden([(self, {"process_group": process_group or self.process_group})]):
-            states = Sync([(label, self, True)], None, listen=True).finish()
+            states = Sync([Entry(self, {label: self}, packable=True)], None, listen=True).finish()
         vars(self).update(states[label])
+
+    # So a shared exchange may stand in for it, though not for a subclass's own.
+    _sync_by_exchange = _sync_dist
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         """Follow moves between devices but not casts: half-precision counts stop growing."""
@@ -168,6 +171,3 @@ class BinnedAUC(Metric):
                 )
             state_dict[prefix + name] = saved.to(state, copy=True)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
-
-
-_torchmetrics.KNOWN_SYNCS[BinnedAUC._sync_dist] = None

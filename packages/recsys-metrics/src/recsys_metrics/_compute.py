@@ -1,14 +1,15 @@
 """`compute_all`, and its form that does not block."""
 
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch.distributed as dist
+from torch import nn
+from torchmetrics import Metric, MetricCollection
 
-from recsys_metrics import _torchmetrics
-from recsys_metrics._entries import Entry, detached, entry_of, overridden
-from recsys_metrics._layout import MetricMismatchError
-from recsys_metrics._sync import Sync
+from recsys_metrics._evaluation.entries import Entry, plain_entry
+from recsys_metrics._evaluation.evaluation import Evaluation
 
 
 class PendingMetrics:
@@ -71,62 +72,21 @@ def compute_all_async(
 def _entries(metrics: Mapping[str, Any]) -> dict[str, Entry]:
     if not hasattr(metrics, "items"):
         raise TypeError(f"expected a mapping of names to metrics, not a {type(metrics).__name__}")
-    return {name: entry_of(name, module) for name, module in metrics.items()}
+    return {name: _entry_of(name, module) for name, module in metrics.items()}
 
 
-class Evaluation:
-    """The values of some entries, as of the moment this is made."""
+def _entry_of(name: object, module: nn.Module) -> Entry:
+    if isinstance(module, Metric | MetricCollection):
+        return plain_entry(module, module, str(name))
+    # A program that holds a RecMetric has imported TorchRec; no other should have to.
+    if "torchrec.metrics.rec_metric" in sys.modules:
+        from torchrec.metrics.rec_metric import RecMetric
 
-    def __init__(
-        self, entries: Sequence[Entry], group: dist.ProcessGroup | None, *, listen: bool
-    ) -> None:
-        self._entries = entries
-        self._ready: dict[Entry, Any] = {}
-        self._sync: Sync | None = None
-        distributed = _torchmetrics.is_distributed()
-        packed = [entry for entry in entries if distributed and entry.packable]
-        self._overrides = {entry: entry.prepare() for entry in packed}
-        self._unsynced = {}
-        members = []
-        for entry in entries:
-            for label, metric in entry.members.items():
-                _torchmetrics.forget_value(metric)
-                self._unsynced[label] = _torchmetrics.unsynced_compute(metric)
-                members.append((label, metric, entry.packable))
+        from recsys_metrics._torchrec.entries import entry_to_compute
 
-        unpacked = [entry for entry in entries if entry not in self._overrides]
-        if distributed:
-            self._sync = Sync(members, group, listen=listen or bool(unpacked))
-            if unpacked:
-                try:
-                    self._sync.check()
-                except MetricMismatchError:
-                    return  # `values` raises it
-        # These run collectives of their own: now, and in the same order on every rank.
-        for entry in sorted(unpacked, key=lambda entry: list(entry.members)):
-            self._ready[entry] = _compute_unpacked(entry, group)
-
-    def done(self) -> bool:
-        return self._sync is None or self._sync.done()
-
-    def values(self) -> list[Any]:
-        states = self._sync.finish() if self._sync else {}
-        for entry, overrides in self._overrides.items():
-            synced = [
-                (metric, states[label] | self._unsynced[label])
-                for label, metric in entry.members.items()
-            ]
-            with overridden([*synced, *overrides]):
-                self._ready[entry] = entry.compute()
-        return [self._ready[entry] for entry in self._entries]
-
-
-def _compute_unpacked(entry: Entry, group: dist.ProcessGroup | None) -> Any:
-    members = entry.members.values()
-    with overridden(
-        (metric, {"process_group": metric.process_group or group}) for metric in members
-    ):
-        value = detached(entry.compute())
-    for metric in members:
-        _torchmetrics.forget_value(metric)
-    return value
+        if isinstance(module, RecMetric):
+            return entry_to_compute(module, str(name))
+    raise TypeError(
+        f"{name!r} is a {type(module).__name__}, not a torchmetrics Metric or MetricCollection "
+        "or a TorchRec RecMetric"
+    )

@@ -17,9 +17,12 @@ import torch
 from torch import Tensor, nn
 from torchrec.metrics.rec_metric import RecMetric, RecMetricList
 
-from recsys_metrics import _torchmetrics, _torchrec
-from recsys_metrics._torchrec import Window
-from recsys_metrics._transport import send_ahead
+from recsys_metrics._exchange.transport import send_ahead
+from recsys_metrics._torchmetrics.lifecycle import count_updates, state_devices
+from recsys_metrics._torchrec.additive import batch_sums, is_additive
+from recsys_metrics._torchrec.flushing import call_before_use
+from recsys_metrics._torchrec.rec_metric import computations, task_names
+from recsys_metrics._torchrec.windows import Window
 
 _MAX_BATCHES = 32
 # Predictions held, over all tasks. On a CPU, more would push the temporaries out of its cache.
@@ -58,8 +61,8 @@ class Updater:
         self.metrics = metrics
         alike, others = defaultdict(list), []
         for metric in metrics:
-            if _torchrec.is_additive(metric) and metrics.count(metric) == 1:
-                key = (_torchrec.task_names(metric), len(_torchrec.computations(metric)))
+            if is_additive(metric) and metrics.count(metric) == 1:
+                key = (task_names(metric), len(computations(metric)))
                 alike[key].append(metric)
             else:
                 others.append(metric)
@@ -95,7 +98,7 @@ class _Queue:
                 self._accepted.add(kind)
             return
         for metric in self._metrics:
-            _torchrec.call_before_use(metric, self.flush)
+            call_before_use(metric, self.flush)
         with torch.no_grad():
             if len(set(kind.dtypes)) == 1:
                 copies = torch.stack(list(itertools.chain(*columns))).chunk(len(columns))
@@ -123,8 +126,8 @@ class _Queue:
         if self._batches:
             return kind.device == self._batches[0].kind.device
         # A move or a loaded checkpoint may have left states elsewhere, for TorchRec to report.
-        parts = itertools.chain.from_iterable(map(_torchrec.computations, self._metrics))
-        return all(_torchmetrics.state_devices(part) == {kind.device} for part in parts)
+        parts = itertools.chain.from_iterable(map(computations, self._metrics))
+        return all(state_devices(part) == {kind.device} for part in parts)
 
     def _apply(self, batches: list[_Batch]) -> None:
         runs = []
@@ -135,12 +138,12 @@ class _Queue:
             sums = []
             with torch.autocast(kind.device.type, enabled=kind.autocast):
                 for index, metric in enumerate(self._metrics):
-                    for name, (values, size) in _torchrec.batch_sums(metric, *inputs).items():
+                    for name, (values, size) in batch_sums(metric, *inputs).items():
                         sums.append(values.double())
                         sizes[index, name] += [size] * len(run)
             runs.append(torch.stack(sums))
 
-        parts = [_torchrec.computations(metric) for metric in self._metrics]
+        parts = [computations(metric) for metric in self._metrics]
         lifetimes: list[Tensor] = []
         groups: list[_WindowGroup] = []
         for (index, name), batch_sizes in sizes.items():
@@ -155,7 +158,7 @@ class _Queue:
         for group in groups:
             _advance(group, terms if len(groups) == 1 else _select(terms, 0, group.rows))
         for part in itertools.chain.from_iterable(parts):
-            _torchmetrics.count_updates(part, len(batches))
+            count_updates(part, len(batches))
 
 
 def _is_capturing(device: torch.device) -> bool:

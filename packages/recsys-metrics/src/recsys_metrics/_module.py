@@ -14,12 +14,18 @@ from torchrec.metrics.metrics_config import RecTaskInfo
 from torchrec.metrics.metrics_namespace import compose_customized_metric_key
 from torchrec.metrics.rec_metric import RecMetricList
 
-from recsys_metrics import _torchmetrics, _torchrec
-from recsys_metrics._compute import Evaluation, PendingMetrics, compute_all
+from recsys_metrics._compute import PendingMetrics, compute_all
 from recsys_metrics._deferred import Updater
-from recsys_metrics._entries import Entry, detached, overridden
-from recsys_metrics._sync import Sync
+from recsys_metrics._evaluation.entries import Entry, detached, overridden
+from recsys_metrics._evaluation.evaluation import Evaluation
+from recsys_metrics._evaluation.sync import Sync
 from recsys_metrics._task_metric import TaskMetric
+from recsys_metrics._torchmetrics.lifecycle import enter_synced
+from recsys_metrics._torchmetrics.packing import is_distributed
+from recsys_metrics._torchrec.entries import RecEntry, entry_to_compute, numbered
+from recsys_metrics._torchrec.metric_module import as_result, device_of, frozen_throughput
+from recsys_metrics._torchrec.rec_metric import computations, namespace, reports_here
+from recsys_metrics._torchrec.rules import RULES
 
 
 class PackedMetricModule(RecMetricModule):
@@ -51,17 +57,17 @@ class PackedMetricModule(RecMetricModule):
             raise ValueError(f"task must be one of {list(tasks)}, not {task!r}")
         metrics = self._metrics()
         stock = [other for other in metrics if not isinstance(other, TaskMetric)]
-        reports_here = not stock or any(map(_torchrec.reports_here, stock))
-        added = TaskMetric(name, info, metric, reports_here)
+        reports = not stock or any(map(reports_here, stock))
+        added = TaskMetric(name, info, metric, reports)
         for other in metrics:
             if isinstance(other, TaskMetric) and other.metric is metric:
                 raise ValueError(f"this metric was already added as {other.label!r}: make another")
             if isinstance(other, TaskMetric) and other.label == added.label:
                 raise ValueError(f"task {info.name!r} already has a metric named {name!r}")
-            if other in stock and _torchrec.namespace(other) == name:
+            if other in stock and namespace(other) == name:
                 raise ValueError(f"{name!r} is the name of one of the module's TorchRec metrics")
         metric.process_group = metric.process_group or self._group()
-        self.rec_metrics.rec_metrics.append(added.to(_torchrec.device_of(self)))
+        self.rec_metrics.rec_metrics.append(added.to(device_of(self)))
 
     @torch.compiler.disable
     def update(self, model_out: dict[str, Tensor], **kwargs: Any) -> None:
@@ -91,11 +97,11 @@ class PackedMetricModule(RecMetricModule):
         entries = self._entries("sync")
         for entry in entries:
             entry.flush()
-        members = [(*member, e.packable) for e in entries for member in e.members.items()]
-        states = Sync(members, None, listen=True).finish()
-        for label, metric, packed in members:
-            if packed:
-                _torchmetrics.enter_synced(metric, detached(states[label]))
+        states = Sync(entries, None, listen=True).finish()
+        for entry in entries:
+            if entry.packable:
+                for label, metric in entry.members.items():
+                    enter_synced(metric, detached(states[label]))
         for entry in sorted(entries, key=lambda entry: list(entry.members)):
             if not entry.packable:
                 entry.module.sync()
@@ -104,20 +110,20 @@ class PackedMetricModule(RecMetricModule):
         return list(self.rec_metrics.rec_metrics)
 
     def _group(self) -> dist.ProcessGroup | None:
-        parts = (part for metric in self._metrics() for part in _torchrec.computations(metric))
+        parts = (part for metric in self._metrics() for part in computations(metric))
         return next((part.process_group for part in parts), None)
 
     def _takes_part(self) -> bool:
         """Without metrics a module is not told its group, but its size shows if that is all."""
-        if not _torchmetrics.is_distributed():
+        if not is_distributed():
             return False
         return len(self.rec_metrics) > 0 or self.world_size == dist.get_world_size()
 
     def _entries(self, method: str) -> list[Entry]:
         metrics = self._metrics()
-        names = _torchrec.numbered([_torchrec.namespace(metric) for metric in metrics])
+        names = numbered([namespace(metric) for metric in metrics])
         usual = getattr(type(self.rec_metrics), method) is getattr(RecMetricList, method)
-        make = _torchrec.entry_to_compute if usual and method == "compute" else _torchrec.RecEntry
+        make = entry_to_compute if usual and method == "compute" else RecEntry
         entries = [
             metric.entry() if isinstance(metric, TaskMetric) else make(metric, name)
             for name, metric in zip(names, metrics, strict=True)
@@ -125,7 +131,7 @@ class PackedMetricModule(RecMetricModule):
         if usual:
             return entries
         members = {label: metric for entry in entries for label, metric in entry.members.items()}
-        return [Entry(self.rec_metrics, members, packable=False)]
+        return [Entry(self.rec_metrics, members, packable=False, rules=RULES)]
 
     def _start(self, *, listen: bool) -> PendingMetrics:
         self.compute_count += 1
@@ -136,17 +142,17 @@ class PackedMetricModule(RecMetricModule):
             evaluation = Evaluation(self._entries("compute"), None, listen=listen)
         throughput = self.throughput_metric
         if throughput is not None and not listen:
-            throughput = _torchrec.frozen_throughput(throughput)
+            throughput = frozen_throughput(throughput)
         of_components = {
-            compose_customized_metric_key(namespace, name): value if listen else detached(value)
-            for namespace, component in self.state_metrics.items()
+            compose_customized_metric_key(space, name): value if listen else detached(value)
+            for space, component in self.state_metrics.items()
             for name, value in component.get_metrics().items()
         }
 
         def finish() -> Any:
             parts = evaluation.values() if evaluation else []
             parts += [{} if throughput is None else throughput.compute(), of_components]
-            return _torchrec.as_result({key: part[key] for part in parts for key in part})
+            return as_result({key: part[key] for part in parts for key in part})
 
         return PendingMetrics(finish, evaluation.done if evaluation else lambda: True)
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchrec.metrics.metrics_config import RecTaskInfo
 
-from recsys_metrics import _torchmetrics
-from recsys_metrics._entries import Entry
-from recsys_metrics._torchrec import CheckpointedAsRecMetric
+from recsys_metrics._evaluation.entries import Entry, plain_entry
+from recsys_metrics._torchmetrics.lifecycle import is_synced
+from recsys_metrics._torchrec.rec_metric import CheckpointedAsRecMetric
 
 
 class TaskMetric(CheckpointedAsRecMetric):
@@ -23,7 +23,7 @@ class TaskMetric(CheckpointedAsRecMetric):
         self._takes_weights = "weights" in inspect.signature(metric.update).parameters
 
     def entry(self) -> Entry:
-        return Entry(self, *_torchmetrics.find_metrics(self.metric, self.label))
+        return plain_entry(self, self.metric, self.label)
 
     def update(
         self,
@@ -43,14 +43,14 @@ class TaskMetric(CheckpointedAsRecMetric):
         return values if self._reports_here else {}
 
     def local_compute(self) -> dict[str, Any]:
-        entry = Entry(self.metric, *_torchmetrics.find_metrics(self.metric, self.label))
+        entry = plain_entry(self.metric, self.metric, self.label)
         return self._keyed(entry.compute_local(), "local_lifetime_")
 
     def sync(self) -> None:
         self.metric.sync()
 
     def unsync(self) -> None:
-        if _torchmetrics.is_synced(self.metric):
+        if is_synced(self.metric):
             self.metric.unsync()
 
     def reset(self) -> None:

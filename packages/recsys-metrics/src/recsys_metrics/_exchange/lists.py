@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recsys_metrics._layout import dtype_name
-from recsys_metrics._plan import aligned
-from recsys_metrics._transport import from_device, to_device
+from recsys_metrics._exchange.layout import dtype_name
+from recsys_metrics._exchange.plan import aligned
+from recsys_metrics._exchange.transport import from_device, to_device
 
 
 def pack_lists(lists: Sequence[Sequence[Tensor]], device: torch.device) -> Tensor:

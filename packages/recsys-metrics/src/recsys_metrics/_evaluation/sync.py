@@ -5,22 +5,22 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
-from torchmetrics import Metric
 
-from recsys_metrics import _torchmetrics
-from recsys_metrics._exchange import Exchange
-from recsys_metrics._torchmetrics import Snapshot
+from recsys_metrics._evaluation.entries import Entry
+from recsys_metrics._exchange.exchange import Exchange
+from recsys_metrics._torchmetrics.lifecycle import require_unsynced
+from recsys_metrics._torchmetrics.snapshot import Snapshot, describe_unpacked, take_snapshot
 
 
 class Sync:
-    """Starts when made. Members are (label, metric, whether its states travel).
+    """Starts when made. Only the states of packable entries travel.
 
     `group` serves the metrics that name none, and a rank that has no metrics.
     """
 
     def __init__(
         self,
-        members: Iterable[tuple[str, Metric, bool]],
+        entries: Iterable[Entry],
         group: dist.ProcessGroup | None,
         *,
         listen: bool,
@@ -28,15 +28,16 @@ class Sync:
         default = dist.group.WORLD if group is None else group
         parts: dict[Any, list[Snapshot]] = defaultdict(list)
         labels = set()
-        for label, metric, packed in sorted(members, key=lambda member: member[0]):
+        members = [(*member, entry) for entry in entries for member in entry.members.items()]
+        for label, metric, entry in sorted(members, key=lambda member: member[0]):
             if label in labels:
                 raise ValueError(f"two metrics are both named {label!r}")
             labels.add(label)
-            _torchmetrics.require_unsynced(metric, label)
-            if packed:
-                part = _torchmetrics.snapshot(metric, label, pad_lists=not listen)
+            require_unsynced(metric, label)
+            if entry.packable:
+                part = take_snapshot(metric, label, entry.rules, pad_lists=not listen)
             else:
-                part = _torchmetrics.describe_unpacked(metric, label)
+                part = describe_unpacked(metric, label, entry.rules)
             parts[metric.process_group or default].append(part)
         self._parts = parts or {default: []}
         for key, snapshots in self._parts.items():

@@ -17,11 +17,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from recsys_metrics import _layout, _transport
-from recsys_metrics._channel import Schedule, channel_of
-from recsys_metrics._layout import Layout, MetricMismatchError
-from recsys_metrics._lists import pack_lists, unpack_lists
-from recsys_metrics._plan import Plan, Reduction
+from recsys_metrics._exchange import transport
+from recsys_metrics._exchange.channel import Schedule, channel_of
+from recsys_metrics._exchange.layout import (
+    Layout,
+    MetricMismatchError,
+    decode,
+    differences,
+    encode,
+    mismatch,
+    reconcile,
+)
+from recsys_metrics._exchange.lists import pack_lists, unpack_lists
+from recsys_metrics._exchange.plan import Plan, Reduction
 
 _HEADER = struct.Struct("<qq??14x")
 
@@ -65,7 +73,7 @@ class Exchange:
         self._checked = False
 
         schedule = self._channel.schedule
-        self._device = _transport.pick_device(schedule.device_type, self._devices_in_use)
+        self._device = transport.pick_device(schedule.device_type, self._devices_in_use)
         lists = [state for state in states if isinstance(state, list)]
         message = pack_lists(lists, self._device) if lists else None
         self._plan = plan = self._channel.find(layout, idle)
@@ -118,11 +126,11 @@ class Exchange:
 
     def _send(self, schedule: Schedule, plan: Plan | None, states: Sequence[Any]) -> None:
         """Start the collectives of `schedule`, which carry the states if there is a `plan`."""
-        self._device = device = _transport.pick_device(schedule.device_type, self._devices_in_use)
+        self._device = device = transport.pick_device(schedule.device_type, self._devices_in_use)
         note = b"" if self._plan else self._describe_change().encode()
         opening = _HEADER.pack(*self._header) + note[: schedule.body_bytes]
         frame = torch.zeros(_HEADER.size + schedule.body_bytes, dtype=torch.uint8, device=device)
-        frame[: len(opening)] = _transport.to_device(opening, device)
+        frame[: len(opening)] = transport.to_device(opening, device)
         self._sums = {
             dtype: torch.zeros(numel, dtype=dtype, device=device)
             for dtype, numel in schedule.reduced_numel.items()
@@ -130,9 +138,9 @@ class Exchange:
         if plan is not None:
             states = states if self._header.exact else plan.conform(states)
             plan.pack(states, frame[_HEADER.size :], self._sums)
-        self._rows, self._works = _transport.start_gather(frame, self._group)
+        self._rows, self._works = transport.start_gather(frame, self._group)
         for values in self._sums.values():
-            self._works += _transport.start_sum(values, self._group)
+            self._works += transport.start_sum(values, self._group)
 
     def _follow_up(
         self, idle: Collection[str], states: Sequence[Any], message: Tensor | None, sent: bool
@@ -152,7 +160,7 @@ class Exchange:
         if message is not None:
             longest = max(header.list_bytes for header in headers)
             padded = torch.nn.functional.pad(message.to(self._device), (0, longest - len(message)))
-            self._list_rows, works = _transport.start_gather(padded, self._group)
+            self._list_rows, works = transport.start_gather(padded, self._group)
             self._works += works
         self._channel.record(self._plan)
 
@@ -162,7 +170,7 @@ class Exchange:
 
     def _read_headers(self) -> list[_Header]:
         self._wait()
-        rows = _transport.from_device(self._rows[:, : _HEADER.size])
+        rows = transport.from_device(self._rows[:, : _HEADER.size])
         return [_Header(*_HEADER.unpack(row)) for row in rows]
 
     @staticmethod
@@ -173,19 +181,19 @@ class Exchange:
     def _negotiate(self, idle: Collection[str]) -> Plan:
         choices = self._channel.device_types
         on_accelerator = any(device.type == choices[-1] for device in self._devices_in_use)
-        offer = bytes([on_accelerator]) + _layout.encode(self._layout, idle)
-        offers = _transport.gather_bytes(offer, self._group, self._device)
+        offer = bytes([on_accelerator]) + encode(self._layout, idle)
+        offers = transport.gather_bytes(offer, self._group, self._device)
         first_rank: dict[bytes, int] = {}
         for rank, offer in zip(dist.get_process_group_ranks(self._group), offers, strict=True):
             first_rank.setdefault(offer[1:], rank)
-        layout = _layout.reconcile({rank: _layout.decode(o) for o, rank in first_rank.items()})
+        layout = reconcile({rank: decode(o) for o, rank in first_rank.items()})
         return Plan(layout, choices[-1] if all(offer[0] for offer in offers) else choices[0])
 
     def _describe_change(self) -> str:
         """How this rank's layout differs from the nearest agreed one."""
         now = f"on rank {dist.get_rank()}"
         changes = [
-            _layout.differences(self._layout, plan.layout, now, "in the agreed layout")
+            differences(self._layout, plan.layout, now, "in the agreed layout")
             for plan in reversed(self._known_plans.values())
         ]
         fewest: list[str] = min(changes, key=len, default=[])
@@ -195,10 +203,10 @@ class Exchange:
         """Word a disagreement from the opening alone, for want of another collective."""
         digests = [header.digest for header in headers]
         if 0 in digests:
-            (note,) = _transport.from_device(self._rows[None, digests.index(0), _HEADER.size :])
-            return _layout.mismatch([note.rstrip(b"\0").decode(errors="ignore")])
+            (note,) = transport.from_device(self._rows[None, digests.index(0), _HEADER.size :])
+            return mismatch([note.rstrip(b"\0").decode(errors="ignore")])
         other = next(index for index, digest in enumerate(digests) if digest != digests[0])
         ranks = dist.get_process_group_ranks(self._group)
         first, second = (self._known_plans[digests[index]].layout for index in (0, other))
         sides = (f"on rank {ranks[0]}", f"on rank {ranks[other]}")
-        return _layout.mismatch(_layout.differences(first, second, *sides))
+        return mismatch(differences(first, second, *sides))

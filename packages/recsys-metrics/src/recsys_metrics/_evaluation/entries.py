@@ -1,14 +1,14 @@
 """The things that users ask a value of: a torchmetrics metric or collection, or a RecMetric."""
 
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import Metric
 
-from recsys_metrics import _torchmetrics
+from recsys_metrics._torchmetrics.lifecycle import unsynced_compute
+from recsys_metrics._torchmetrics.packing import PLAIN_RULES, Rules, find_metrics
 
 Overrides = list[tuple[object, dict[str, Any]]]
 
@@ -18,10 +18,13 @@ _ABSENT = object()
 class Entry:
     """`module` gives the value, from the states of the metrics in `members`."""
 
-    def __init__(self, module: Any, members: dict[str, Metric], packable: bool) -> None:
+    def __init__(
+        self, module: Any, members: dict[str, Metric], packable: bool, rules: Rules = PLAIN_RULES
+    ) -> None:
         self.module = module
         self.members = members
         self.packable = packable
+        self.rules = rules
 
     def flush(self) -> None:
         """Apply any updates that are being held back."""
@@ -35,23 +38,13 @@ class Entry:
 
     def compute_local(self) -> Any:
         members = self.members.values()
-        with overridden((metric, _torchmetrics.unsynced_compute(metric)) for metric in members):
+        with overridden((metric, unsynced_compute(metric)) for metric in members):
             return detached(self.module.compute())
 
 
-def entry_of(name: object, module: nn.Module) -> Entry:
-    if isinstance(module, Metric | MetricCollection):
-        return Entry(module, *_torchmetrics.find_metrics(module, str(name)))
-    # A program that holds a RecMetric has imported TorchRec; no other should have to.
-    if "torchrec.metrics.rec_metric" in sys.modules:
-        from recsys_metrics import _torchrec
-
-        if isinstance(module, _torchrec.RecMetric):
-            return _torchrec.entry_to_compute(module, str(name))
-    raise TypeError(
-        f"{name!r} is a {type(module).__name__}, not a torchmetrics Metric or MetricCollection "
-        "or a TorchRec RecMetric"
-    )
+def plain_entry(module: Any, metric: nn.Module, label: str) -> Entry:
+    """`module` gives the value, from a torchmetrics metric or collection."""
+    return Entry(module, *find_metrics(metric, label, PLAIN_RULES))
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recsys_metrics._layout import SUM, Layout, count_changed_states, dtype_name
+from recsys_metrics._exchange.layout import SUM, Layout, count_changed_states, dtype_name
 
 Reduction = Callable[[Any], Any] | None
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from recsys_metrics._layout import Layout, can_adopt
-from recsys_metrics._plan import Plan
-from recsys_metrics._transport import device_types
+from recsys_metrics._exchange.layout import Layout, can_adopt
+from recsys_metrics._exchange.plan import Plan
+from recsys_metrics._exchange.transport import device_types
 
 _REMEMBERED_PLANS = 32
 _LONGEST_CYCLE = 8

@@ -1,0 +1,1 @@
+"""All that this package reads or writes of torchmetrics' private parts."""
