@@ -1,12 +1,15 @@
 """The kernels' reports, through our reporter and through FBGEMM's own."""
 
+import inspect
 import logging
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 from recsys_kernels import TableBatchedEmbeddingBags
+from recsys_kernels._contracts import BatchedReporter, Reporter
 from recsys_kernels._engine import Engine
 from recsys_kernels._stats import StepReporter
 from recsys_monitoring import StatsReporterConfig
@@ -38,6 +41,61 @@ def nothing():
     pass
 
 
+def fbgemms_reporter(interval):
+    module = sys.modules[TBEStatsReporterConfig.__module__]
+    return module.StdLogStatsReporterConfig(interval).create_reporter()
+
+
+def assert_takes_the_calls_of(protocol, reporter):
+    methods = {name for name in dir(protocol) if not name.startswith("_")}
+    assert len(methods) >= 4
+    for name in methods:
+        _, *asked = inspect.signature(getattr(protocol, name)).parameters
+        offered = inspect.signature(getattr(reporter, name))
+        assert list(offered.bind(*asked).arguments) == asked, name
+
+
+def test_both_reporters_meet_their_contracts():
+    ours, theirs = StatsReporterConfig(1, [print]).create_reporter(), fbgemms_reporter(1)
+    assert_takes_the_calls_of(BatchedReporter, ours)
+    assert_takes_the_calls_of(Reporter, theirs)
+    assert isinstance(ours, BatchedReporter)
+    assert not isinstance(theirs, BatchedReporter)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_our_reporter_is_asked_rarely_and_told_in_batches(device):
+    events = []
+    config = StatsReporterConfig(5, [events.append])
+    reporter = config.create_reporter()
+    for name in ("should_report", "report_data_amount", "report_data_amounts", "before_flush"):
+        setattr(reporter, name, mock.Mock(wraps=getattr(reporter, name)))
+    begin, _ = make([5, 5], device=device, reporter=reporter)
+    batch = torch.tensor([1, 2], device=device), torch.tensor([0, 1, 2], device=device)
+    assert [begin(*batch) for _ in range(4)] == [None] * 4
+    begin(*batch).time_forward(nothing)
+    assert config.flush()
+    assert [event.value for event in events if event.name == "tbe.ids"] == [1, 1]
+    assert reporter.should_report.call_args_list == [mock.call(1), mock.call(5)]
+    # One call has all counts, and one all sizes.
+    assert reporter.report_data_amounts.call_count == 2
+    assert not reporter.report_data_amount.called
+    assert reporter.before_flush.called == (device == "cuda")
+
+
+def test_the_step_counter_counts_replays_and_not_captures():
+    config = StatsReporterConfig(3, [lambda event: None])
+    module = TableBatchedEmbeddingBags([(5, 4)], device="cpu", stats_reporter_config=config)
+    counter, batch = module.step_counter(), (torch.tensor([1]), torch.tensor([0, 1]))
+    module(*batch)
+    with counter.uncounted():
+        module(*batch)
+    assert (counter.reports_within(1), counter.reports_within(2)) == (False, True)
+    counter.count_replayed_step()
+    assert counter.reports_within(1)
+    assert TableBatchedEmbeddingBags([(5, 4)], device="cpu").step_counter() is None
+
+
 def test_shards_are_one_table_and_a_mended_feature_falls_to_zero():
     begin, reported = make([5, 5], names=["wide"] * 2, feature_names=["clicks"] * 2)
     begin([1, 9, 1, 9], [0, 2, 4]).time_forward(nothing)
@@ -48,8 +106,7 @@ def test_shards_are_one_table_and_a_mended_feature_falls_to_zero():
 
 
 def test_fbgemms_own_reporter_gets_the_reports(caplog):
-    config = sys.modules[TBEStatsReporterConfig.__module__].StdLogStatsReporterConfig(2)
-    begin, _ = make([5], reporter=config.create_reporter())
+    begin, _ = make([5], reporter=fbgemms_reporter(2))
     with caplog.at_level(logging.INFO):
         assert begin([1, 1, 7], [0, 3]) is None
         begin([1, 1, 7], [0, 3]).time_forward(nothing)

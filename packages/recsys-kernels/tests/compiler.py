@@ -1,6 +1,7 @@
 """Compiles a module's kernels for an H100 where there is no GPU. Run it as a script.
 
-The interpreter accepts code that the compiler refuses, and says nothing of registers.
+The interpreter accepts code that the compiler refuses, and says nothing of registers. Nor does
+it take the direct way through `launch`.
 """
 
 import json
@@ -8,11 +9,11 @@ import re
 import subprocess
 import sys
 import tempfile
+import zlib
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
 from recsys_kernels import TableBatchedEmbeddingBags
 from recsys_kernels._triton import plan
@@ -21,6 +22,11 @@ from .kit import triton_on_cpu
 
 
 class AbsentHopper:
+    """Triton's driver for a GPU that is not there. It notes what it is to load and launch."""
+
+    def __init__(self):
+        self.utils, self.kernels, self.launches = self, {}, []
+
     def get_current_target(self):
         return GPUTarget("cuda", 90, 32)
 
@@ -28,31 +34,43 @@ class AbsentHopper:
         return 0
 
     def get_current_stream(self, device):
-        return 0
+        return 7
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": 227 * 1024}
+
+    def load_binary(self, name, cubin, shared, device):
+        self.kernels[self.loading] = name, cubin
+        return None, zlib.crc32(cubin), 0, 0, 1024
+
+    def launcher_cls(self, source, metadata):
+        def launch(x, y, z, stream, function, packed, described, on_enter, on_exit, *arguments):
+            values = as_launched(tuple(source.signature.values()), arguments)
+            call = [metadata.hash, x, y, z, stream, function, packed, values]
+            self.launches.append({"direct": on_enter is None, "call": call})
+
+        self.loading = metadata.hash  # Triton makes the launcher, and then loads its kernel.
+        return launch
 
 
-def compile_instead_of_launching():
-    """Returns a dict that collects each compiled variant, by its hash."""
-    variants, run = {}, JITFunction.run
-
-    def compile_only(function, *arguments, grid, warmup, **options):
-        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
-        variants[kernel.hash] = kernel
-
-    triton.runtime.driver.set_active(AbsentHopper())
-    JITFunction.run = compile_only
-    plan.can_start_early = lambda device: True
-    return variants
+def as_launched(kind, value):
+    """What Triton's launcher takes from an argument, but for addresses, which vary between steps.
+    It reads a tuple only where the signature has one, and skips constants."""
+    if isinstance(kind, tuple):
+        return [as_launched(*pair) for pair in zip(kind, value, strict=True)]
+    if kind.startswith("*"):
+        return bool(value if isinstance(value, int) else value.data_ptr())
+    return None if kind == "constexpr" else value
 
 
-def resources(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
+def resources(name, cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
         tool = triton.knobs.nvidia.cuobjdump.path
-        usage = subprocess.check_output([tool, "-res-usage", cubin.name], text=True)
+        usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    return {"name": kernel.name, "registers": int(registers), "spilled_bytes": int(stack)}
+    return {"name": name, "registers": int(registers), "spilled_bytes": int(stack)}
 
 
 def step(specs, options, batches):
@@ -70,8 +88,27 @@ def step(specs, options, batches):
         module._engine.count_ids(shape, indices, offsets)
 
 
+def main(cases):
+    gpu = AbsentHopper()
+    triton.runtime.driver.set_active(gpu)
+    plan.supports_pdl = lambda device: True
+
+    def launches():
+        gpu.launches = []
+        for case in cases:
+            step(*case)
+        return gpu.launches
+
+    def profiler(launch):
+        """While one listens, every launch goes through Triton's own dispatch."""
+
+    triton.knobs.runtime.launch_enter_hook.add(profiler)
+    profiled = launches()
+    triton.knobs.runtime.launch_enter_hook.remove(profiler)
+    plain = launches()
+    kernels = [resources(*kernel) for kernel in gpu.kernels.values()]
+    return {"kernels": kernels, "profiled": profiled, "plain": plain}
+
+
 if __name__ == "__main__":
-    compiled = compile_instead_of_launching()
-    for case in json.loads(sys.argv[1]):
-        step(*case)
-    print(json.dumps([resources(kernel) for kernel in compiled.values()]))
+    print(json.dumps(main(json.loads(sys.argv[1]))))

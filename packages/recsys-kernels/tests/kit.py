@@ -11,7 +11,7 @@ import triton
 
 from recsys_kernels import TableBatchedEmbeddingBags
 from recsys_kernels._engine import Engine
-from recsys_kernels._triton import TritonBackend
+from recsys_kernels._triton.backend import TritonBackend
 
 from .reference import DEFAULTS, Reference
 

@@ -36,7 +36,7 @@ def test_arguments_that_share_a_launch_share_tritons_variant(specialised):
     assert len(variants) == 3 * (3 if specialised else 1) * 2
 
 
-def test_batch_sizes_share_a_few_variants_that_fit_in_registers(tmp_path):
+def test_batch_sizes_share_a_few_variants_that_fit_in_registers_and_launch_directly(tmp_path):
     sizes = [(1, 1), (16, 1), (17, 3), (1000, 2), (20_000, 1), (33, 16), (64, 31)]
     options = {"optimizer": "exact_row_wise_adagrad", "weights_precision": "fp16"}
     cases = [
@@ -45,7 +45,8 @@ def test_batch_sizes_share_a_few_variants_that_fit_in_registers(tmp_path):
     ]
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", f"{__package__}.compiler", json.dumps(cases)]
-    kernels = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
+    result = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
+    kernels, profiled, plain = result["kernels"], result["profiled"], result["plain"]
 
     variants = Counter(kernel["name"] for kernel in kernels)
     # The offsets' check has a form for few bags and one for many. The walk has one per module.
@@ -54,3 +55,7 @@ def test_batch_sizes_share_a_few_variants_that_fit_in_registers(tmp_path):
     assert set(variants.values()) == {1}
     main_loops = [k for k in kernels if k["name"] in ("_pool", "_walk_windows")]
     assert not any(kernel["spilled_bytes"] for kernel in main_loops)
+
+    assert {launch["direct"] for launch in profiled} == {False}
+    assert {launch["direct"] for launch in plain} == {True}
+    assert [launch["call"] for launch in plain] == [launch["call"] for launch in profiled]

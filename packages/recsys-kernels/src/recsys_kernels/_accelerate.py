@@ -29,13 +29,15 @@ def accelerate(model: nn.Module) -> Report:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
-    from recsys_kernels import _fbgemm  # The rest of the package works without FBGEMM.
+    # The rest of the package works without FBGEMM.
+    from recsys_kernels._fbgemm.groups import find_groups
+    from recsys_kernels._fbgemm.switch import switch
 
     switched: dict[str, None] = {}
     skipped: dict[str, str] = {}
-    for group in _fbgemm.find_groups(model):
+    for group in find_groups(model):
         try:
-            _fbgemm.switch(group)
+            switch(group)
         except UnsupportedOption as reason:
             skipped.update(dict.fromkeys(group.tables, str(reason)))
         else:

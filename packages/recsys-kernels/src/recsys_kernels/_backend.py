@@ -9,8 +9,9 @@ from recsys_kernels._batch import Shape
 
 # Room for `Rates` and the two bias corrections.
 SCALARS = 16
-# The numbers that `Backend.count_ids` gives for each feature.
+# The numbers that `Backend.count_ids` gives for each feature, and their order.
 COUNTS = 3
+IDS, DISTINCT_ROWS, BAD_IDS = range(COUNTS)
 
 
 class Storage(NamedTuple):
@@ -28,7 +29,7 @@ class Saved(NamedTuple):
     # The optimizer's numbers at this forward. On a GPU, where each allocation counts, they are
     # followed by enough of the repaired offsets to find the rest.
     scalars: Tensor
-    keys: Any = None  # The row of each id.
+    keys: Any = None  # Of each id: a number for its row that no other table's row has.
     counts: Any = None  # Histograms of the small tables' bags.
     offsets: Any = None  # All repaired offsets, on the CPU.
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from recsys_kernels._geometry import Geometry
 
@@ -147,9 +148,8 @@ def _blocks(feature_dims: tuple[int, ...], sizes: VariableSizes, pinned: bool) -
     dims = torch.tensor(feature_dims, device="cpu")[:, None].expand_as(counts)
     by_rank = (counts * dims).T
     first_outputs = (by_rank.flatten().cumsum(0).view_as(by_rank) - by_rank).T
-    blocks = torch.stack([counts, counts, first_outputs, dims]).flatten(1)
-    blocks = torch.nn.functional.pad(blocks, (0, 1))
-    blocks[1] = blocks[0].cumsum(0) - blocks[0]
+    counts, first_outputs, dims = (pad(x.flatten(), (0, 1)) for x in (counts, first_outputs, dims))
+    blocks = torch.stack([counts, counts.cumsum(0) - counts, first_outputs, dims])
     return blocks.pin_memory() if pinned else blocks
 
 

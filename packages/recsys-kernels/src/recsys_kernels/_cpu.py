@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from recsys_kernels._backend import COUNTS, SCALARS, Saved, Storage
+from recsys_kernels._backend import BAD_IDS, COUNTS, DISTINCT_ROWS, IDS, SCALARS, Saved, Storage
 from recsys_kernels._batch import Shape, variable_layout
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._optimizers import Hyper, StateKind, limit_norm, on_torch
@@ -47,6 +47,7 @@ class CpuBackend:
         self._geometry = geometry
         self._options = options
         tables = geometry.feature_tables
+        # By slot: 0 for the ids before the first bag, and f + 1 for those of feature f.
         self._limits = torch.tensor([0, *(geometry.rows[t] for t in tables)], device=_CPU)
         self._bases = torch.tensor([0, *(geometry.first_rows[t] for t in tables)], device=_CPU)
         self._columns = torch.tensor(geometry.first_columns[:-1], device=_CPU)
@@ -84,7 +85,7 @@ class CpuBackend:
         unbias = [1 / (1 - beta ** max(step, 1)) for beta in (given.beta1, given.beta2)]
         saved.scalars[: len(given) + 2] = rates.new_tensor([*given, *unbias])
         bad_bags = _repair(offsets, shape.ids, saved.offsets)
-        bad_ids = self._find_keys(shape, indices, saved.offsets, saved.keys)[1]
+        _, bad_ids = self._find_keys(shape, indices, saved.offsets, saved.keys)
         faults.fill_(bad_bags + int(bad_ids.sum()))
 
         output.zero_()
@@ -161,12 +162,12 @@ class CpuBackend:
         slots, bad = self._find_keys(shape, indices, repaired, keys)
         features = len(self._columns)
         counts = torch.zeros(features, COUNTS, dtype=torch.int64, device=_CPU)
-        counts[:, 0] = slots[indices != -1].bincount(minlength=features + 1)[1:]
-        counts[:, 2] = slots[bad].bincount(minlength=features + 1)[1:]
+        counts[:, IDS] = slots[indices != -1].bincount(minlength=features + 1)[1:]
+        counts[:, BAD_IDS] = slots[bad].bincount(minlength=features + 1)[1:]
         first_rows = torch.tensor(self._geometry.first_rows, device=_CPU)
         rows_per_table = torch.searchsorted(keys.unique(), first_rows).diff()
         readers = {table: feature for feature, table in enumerate(self._geometry.feature_tables)}
-        counts[[readers[table] for table in range(len(readers))], 1] = rows_per_table
+        counts[[readers[table] for table in range(len(readers))], DISTINCT_ROWS] = rows_per_table
         return counts.flatten().tolist
 
     def prepare_to_count(self, shape: Shape, indices: Tensor, offsets: Tensor) -> None:
@@ -203,7 +204,7 @@ class CpuBackend:
             outputs = variable_layout(self._geometry, shape, _CPU).bag_outputs
         else:
             samples = torch.arange(shape.samples, device=_CPU)
-            outputs = (self._columns[:, None] + samples * shape.output[1]).flatten()
+            outputs = (self._columns[:, None] + samples * shape.output[-1]).flatten()
 
         for block in self._blocks:
             positions = _ranges(first_ids, block.features)

@@ -13,7 +13,8 @@ from recsys_kernels._batch import Shape, shape_of
 from recsys_kernels._cpu import CpuBackend
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._options import Options, Rates
-from recsys_kernels._triton import TritonBackend, alarm
+from recsys_kernels._triton.backend import TritonBackend
+from recsys_kernels._triton.faults import alarm_is_set
 
 _logger = logging.getLogger("recsys_kernels")
 _BAD_INPUT = "an id is outside its table, or the offsets do not describe the ids"
@@ -35,7 +36,7 @@ class Engine:
         self._gpu: int | None = None
         self._written_rates: Sequence[float] = ()
         self._backend: Backend
-        self.turn = torch.zeros(1, device=self._device)  # Orders a compiled graph's lookups.
+        self.order_token = torch.zeros(1, device=self._device)  # Orders a compiled graph's lookups.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (self.geometry, self.options)
@@ -48,7 +49,7 @@ class Engine:
             self._backend = self._make_backend(device)
             self._rates = torch.zeros(len(Rates._fields), dtype=torch.float32, device=device)
             self._unreported_faults = torch.zeros(1, dtype=torch.int64, device=device)
-            self.turn = torch.zeros(1, dtype=torch.float32, device=device)
+            self.order_token = torch.zeros(1, dtype=torch.float32, device=device)
         self._written_rates = [0.0] * len(Rates._fields)
         self._device = device
         self._gpu = device.index if device.type == "cuda" else None
@@ -100,7 +101,7 @@ class Engine:
             self._backend.forward(storage, shape, *inputs, self._rates, faults, output, saved)
             if mode == "fatal":
                 torch._assert_async(faults == 0, f"bounds_check_mode is FATAL, and {_BAD_INPUT}")
-        if mode == "warning" and not _has_warned and (alarm.rang() if faults.is_cuda else faults):
+        if mode == "warning" and not _has_warned and (alarm_is_set() if faults.is_cuda else faults):
             _warn()
         return output, saved
 

@@ -1,6 +1,5 @@
 """The embedding module that needs no FBGEMM."""
 
-import inspect
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
@@ -10,19 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from recsys_kernels._backend import Storage
-from recsys_kernels._checkpoint import from_fbgemm, to_fbgemm
 from recsys_kernels._engine import Engine
 from recsys_kernels._geometry import Geometry
-from recsys_kernels._lookup import LookupModule
-from recsys_kernels._options import (
-    Rates,
-    UnsupportedOption,
-    parse_number,
-    parse_options,
-    parse_rates,
-    parse_specs,
-    refuse_lacking,
-)
+from recsys_kernels._lookup.module import LookupModule
+from recsys_kernels._options import Rates, UnsupportedOption
+from recsys_kernels._options.parse import parse_number, parse_options, parse_rates, parse_specs
+from recsys_kernels._options.table import refuse_arguments
+from recsys_kernels._state_dict import from_fbgemm, to_fbgemm
 
 
 class TableBatchedEmbeddingBags(LookupModule):
@@ -98,9 +91,8 @@ class TableBatchedEmbeddingBags(LookupModule):
             stochastic_rounding=stochastic_rounding,
             bounds_check_mode=bounds_check_mode,
         )
-        refuse_lacking(
+        refuse_arguments(
             options.weights_dtype,
-            list(inspect.signature(TableBatchedEmbeddingBags).parameters),
             cache_algorithm=cache_algorithm,
             cache_load_factor=cache_load_factor,
             cache_sets=cache_sets,
@@ -243,7 +235,8 @@ class TableBatchedEmbeddingBags(LookupModule):
         try:
             plain = from_fbgemm(given, self._fbgemm_entries(), list(self._flats()))
         except ValueError as error:
-            rest[-1].append(f"{prefix}{error}")
+            *_, error_messages = rest
+            error_messages.append(f"{prefix}{error}")
             return
         super()._load_from_state_dict({prefix + k: v for k, v in plain.items()}, prefix, *rest)
         self._follow_storage()

@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 
 Tile: TypeAlias = tl.tensor
+Rule: TypeAlias = triton.JITFunction
 
 
 class Hyper(NamedTuple):
@@ -141,13 +142,13 @@ StateKind = Literal["row", "element", None]
 
 @dataclass(frozen=True)
 class Optimizer:
-    rule: Any
+    rule: Rule
     momentum1: StateKind = None
     momentum2: StateKind = None
     state_names: tuple[str, ...] = ()
     # Rules for FBGEMM's weight decay modes, where the optimizer reads the mode and `max_norm`.
-    l2_rule: Any = None
-    decoupled_rule: Any = None
+    l2_rule: Rule | None = None
+    decoupled_rule: Rule | None = None
 
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -167,7 +168,7 @@ OPTIMIZERS = {
 }
 
 
-def on_torch(function: Any) -> Callable[..., Any]:
+def on_torch(function: triton.JITFunction) -> Callable[..., Any]:
     """The same function of this module, with torch's operations in place of the four helpers."""
     return _torch_scope[function.fn.__name__]
 

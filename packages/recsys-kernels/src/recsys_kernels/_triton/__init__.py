@@ -1,5 +1,1 @@
-"""The Triton kernels: one operation to a file, each beside its launcher."""
-
-from recsys_kernels._triton.backend import TritonBackend
-
-__all__ = ["TritonBackend"]
+"""The GPU backend. Each kernel lies beside its launcher, and `backend.py` puts them in order."""

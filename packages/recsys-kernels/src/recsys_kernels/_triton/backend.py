@@ -9,17 +9,23 @@ from recsys_kernels._backend import Saved, Storage
 from recsys_kernels._batch import Shape, VariableLayout, variable_layout
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._options import Options
-from recsys_kernels._triton import alarm, tiles
-from recsys_kernels._triton.bounds import begin_forward, check_sequence_ids, scalars_and_floors
-from recsys_kernels._triton.count import IdCounter
-from recsys_kernels._triton.gather import pool
-from recsys_kernels._triton.histogram import count_and_pool, update_from_counts
+from recsys_kernels._triton import tiles
+from recsys_kernels._triton.backward.histogram import update_from_counts
+from recsys_kernels._triton.backward.reduce import reduce_and_update
+from recsys_kernels._triton.backward.sources import find_sources
+from recsys_kernels._triton.backward.update import Tables
+from recsys_kernels._triton.backward.weight_grad import row_products
+from recsys_kernels._triton.faults import shared_alarm
+from recsys_kernels._triton.forward.bounds import (
+    begin_forward,
+    check_sequence_ids,
+    scalars_and_carries,
+)
+from recsys_kernels._triton.forward.histogram import count_and_pool
+from recsys_kernels._triton.forward.pool import pool
+from recsys_kernels._triton.forward.sequence import copy_rows
 from recsys_kernels._triton.plan import Route, make_plan
-from recsys_kernels._triton.reduce import reduce_and_update
-from recsys_kernels._triton.rows import Tables
-from recsys_kernels._triton.sequence import copy_rows
-from recsys_kernels._triton.sources import find_sources
-from recsys_kernels._triton.weight_grad import row_products
+from recsys_kernels._triton.statistics import IdCounter
 
 
 class TritonBackend:
@@ -29,26 +35,24 @@ class TritonBackend:
         self._device = device
         self._pooled = options.pooling != "none"
         self._plan = make_plan(geometry, options, device)
+        self._may_count = self._pooled and any(route.histogram for route in self._plan.routes)
         self._counter = IdCounter(self._plan, device)
         if options.bounds_check == "warning" and device.type == "cuda":
-            self._alarm = alarm.flag()
+            self._alarm = shared_alarm()
         else:
             self._alarm = torch.zeros(1, dtype=torch.int64, device=device)
 
     def _route(self, shape: Shape, weighted: bool) -> Route:
         """Counts carry no weights, and take the same room for every feature's batch."""
-        if weighted or shape.sizes is not None or not self._pooled:
-            return self._plan.routes[0]
-        if self._plan.routes[-1].histogram is None:
-            return self._plan.routes[0]
-        return self._plan.routes[tiles.histogram_tier(shape.ids, shape.bags)]
+        counts = self._may_count and not weighted and shape.sizes is None
+        return self._plan.routes[tiles.histogram_tier(shape.ids, shape.bags) if counts else 0]
 
     def _layout(self, shape: Shape) -> VariableLayout | None:
         return None if shape.sizes is None else variable_layout(self._geometry, shape, self._device)
 
     def allocate(self, shape: Shape, weighted: bool, training: bool) -> tuple[Tensor, Saved]:
         route, device = self._route(shape, weighted), self._device
-        scalars = torch.empty(scalars_and_floors(shape.bags), dtype=torch.float32, device=device)
+        scalars = torch.empty(scalars_and_carries(shape.bags), dtype=torch.float32, device=device)
         keys = counts = None
         if route.gather and (training or not self._pooled):
             keys = torch.empty(shape.ids, dtype=self._plan.key_dtype, device=device)
@@ -76,10 +80,7 @@ class TritonBackend:
         if not output.numel():
             return
         if not self._pooled:
-            assert route.gather is not None
-            check_sequence_ids(
-                route.gather.records, plan, shape, indices, offsets, *checks, saved.keys
-            )
+            check_sequence_ids(plan, shape, indices, offsets, *checks, saved.keys)
             copy_rows(plan, weights, saved.keys, output)
             return
         if route.gather:
@@ -98,8 +99,7 @@ class TritonBackend:
         grad: Tensor,
         wanted: Tensor | None,
     ) -> Tensor:
-        plan, gather, grad = self._plan, self._plan.routes[0].gather, self._readable(grad)
-        assert gather is not None
+        plan, gather, grad = self._plan, self._plan.all_features, self._readable(grad)
         wanted = None if wanted is None else wanted.contiguous()
         sources, factors = find_sources(
             plan, gather, shape, self._layout(shape), offsets, saved.scalars, grad, None, wanted
@@ -118,13 +118,13 @@ class TritonBackend:
     ) -> None:
         plan, route = self._plan, self._route(shape, per_sample_weights is not None)
         seed = None
-        if plan.style.stochastic_rounding:
+        if plan.traits.stochastic_rounding:
             # Drawn on the device from torch's generator, which a replayed graph advances too.
             seed = torch.empty(1, dtype=torch.int64, device=self._device).random_()
         grad, rule = self._readable(grad), self._options.rule
         tables = self._tables(storage, saved, seed)
         if route.histogram:
-            update_from_counts(plan, route.histogram, shape, rule, tables, saved, grad)
+            update_from_counts(plan, route.histogram, shape, rule, tables, saved.counts, grad)
         if route.gather:
             keys, order = saved.keys.sort(stable=True)
             # Found after the sort, whose scratch is the peak of the step's memory.
@@ -145,11 +145,11 @@ class TritonBackend:
 
     def _tables(self, storage: Storage, saved: Saved, seed: Tensor | None) -> Tables:
         state = storage.weights, storage.momentum1, storage.momentum2
-        return Tables(*state, self._plan.pages, self._plan.page_shift, saved.scalars, seed)
+        return Tables(*state, self._plan.page_table, self._plan.page_shift, saved.scalars, seed)
 
     def _readable(self, grad: Tensor) -> Tensor:
         """A slice of a wider gradient is read where it lies, if its rows allow wide loads."""
-        rows_are_aligned = grad.dim() == 1 or grad.stride(0) % self._plan.style.align == 0
+        rows_are_aligned = grad.dim() == 1 or grad.stride(0) % self._plan.traits.align == 0
         if grad.stride(-1) == 1 and rows_are_aligned and grad.data_ptr() % 16 == 0:
             return grad
         return grad.new_empty(grad.shape).copy_(grad)

@@ -3,6 +3,9 @@
 Triton's own dispatch works out a kernel's variant afresh at every call, which takes longer than
 the whole backward of a small batch. Here only a variant's first call goes through it, and calls
 with unusual arguments: a misaligned tensor, or a number that needs 64 bits.
+
+A variant is one compiled form of a kernel. Its constants choose it, and the specialisation of its
+arguments: each tensor's dtype, and whether a number is 1 or a multiple of 16.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,41 +27,43 @@ def launch(
     constants: tuple[Any, ...] = (),
     warps: int = 4,
     stages: int = 3,
-    early: bool = False,
+    pdl: bool = False,
 ) -> None:
     """The first argument is a tensor on the current device. `constants` are the kernel's last
-    parameters, those that are `tl.constexpr`. An `early` kernel must call `gdc_wait`."""
+    parameters, those that are `tl.constexpr`. With `pdl` the kernel may start before the one
+    ahead of it has ended, and must call `gdc_wait`."""
     identity, device = id(kernel), arguments[0].get_device()
     if lower := _lowerings.get(identity):
-        values, traits = lower(arguments)
-        variant = _variants.get((identity, device, warps, stages, early, constants, traits))
+        values, specialisation = lower(arguments)
+        variant = _variants.get((identity, device, warps, stages, pdl, constants, specialisation))
         hook = knobs.runtime.launch_enter_hook  # Triton's profiler must see every launch.
         if variant and not getattr(hook, "calls", hook):
             run, stream_of, handles = variant
             run(*grid, 1, stream_of(device), *handles, *values, *constants)
             return
 
-    options = {"num_warps": warps, "num_stages": stages} | ({"launch_pdl": True} if early else {})
+    options = {"num_warps": warps, "num_stages": stages} | ({"launch_pdl": True} if pdl else {})
     compiled = kernel[grid](*arguments, *constants, **options)
     if compiled is None:  # The interpreter compiles nothing.
         return
     if not lower:
         specialised = [not parameter.do_not_specialize for parameter in kernel.params]
         lower = _lowerings[identity] = write_lowering(arguments, specialised)
-    if (traits := lower(arguments)[1]) is not None:
+    _, specialisation = lower(arguments)
+    if specialisation is not None:
         handles = (compiled.function, compiled.packed_metadata, None, None, None)
         variant = compiled.run, driver.active.get_current_stream, handles
-        _variants[identity, device, warps, stages, early, constants, traits] = variant
+        _variants[identity, device, warps, stages, pdl, constants, specialisation] = variant
 
 
 def write_lowering(example: tuple[Any, ...], specialised: Sequence[bool]) -> Lowering:
-    """A function that gives a kernel's arguments with tensors as addresses, and the traits that
-    choose their variant, or None for unusual arguments. Each argument is always an int, a tuple,
-    or a tensor or None.
+    """A function that lowers a kernel's arguments to what Triton's launcher takes, with tensors as
+    addresses, and also gives their specialisation, or None for unusual arguments. Each argument is
+    always an int, a tuple, or a tensor or None. A named tuple becomes a plain one of its shape.
 
     It is written out for the one kernel, because a loop over the arguments is much slower.
     """
-    traits, addresses, numbers = [], ["0"], ["0"]
+    specialisation, addresses, numbers = [], ["0"], ["0"]
 
     def spell(argument: Any, name: str, is_specialised: bool) -> tuple[str, str]:
         """The pattern that unpacks an argument, and the expression for its value."""
@@ -67,9 +72,9 @@ def write_lowering(example: tuple[Any, ...], specialised: Sequence[bool]) -> Low
         if isinstance(argument, int):
             numbers.append(name)
             if is_specialised:
-                traits.append(f"{name} == 1, {name} & 15 == 0")
+                specialisation.append(f"{name} == 1, {name} & 15 == 0")
             return name, name
-        traits.append(f"None if {name} is None else {name}.dtype")
+        specialisation.append(f"None if {name} is None else {name}.dtype")
         if is_specialised:
             addresses.append(f"{name}p")
         return name, f"({name}p := 0 if {name} is None else {name}.data_ptr())"
@@ -80,7 +85,7 @@ def write_lowering(example: tuple[Any, ...], specialised: Sequence[bool]) -> Low
 
     pattern, values = join([spell(a, f"a{at}", specialised[at]) for at, a in enumerate(example)])
     unusual = f"({' | '.join(addresses)}) & 15 or ({' | '.join(numbers)}) >> 31"
-    result = f"{values}, None if {unusual} else ({', '.join(traits)},)"
+    result = f"{values}, None if {unusual} else ({', '.join(specialisation)},)"
     scope: dict[str, Lowering] = {}
     exec(f"def lower(arguments):\n {pattern} = arguments\n return {result}", scope)
     return scope["lower"]

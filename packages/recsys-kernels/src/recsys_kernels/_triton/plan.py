@@ -2,35 +2,39 @@
 
 Every row has a key, and sorting the ids' keys brings a row's lookups together. With one width the
 key is the row's number among all rows. With several, tables are ordered by width class, so that
-each class is one stretch of the sorted keys, and each starts on a page, so that a key's page says
-where its table lies.
+each class is one stretch of the sorted keys. Keys are then like virtual addresses: they are cut
+into equal pages, each table starts on a new one, and a page table says where a key's row lies.
 """
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
+from typing import NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._options import Options
 from recsys_kernels._triton import tiles
+from recsys_kernels._triton.count_matrix import BIN_ALIGN
+from recsys_kernels._triton.records import Record
 
 _PAGES = 4096
-# A feature's record, in int64 fields.
-RECORD = tl.constexpr(8)
-FEATURE, ROWS, DIM, FIRST_ELEMENT, FIRST_KEY, COLUMN, FIRST_BIN, FIRST_SUM = map(
-    tl.constexpr, range(8)
-)
-# Bins are padded so that a bag's counts start on a 32-byte sector.
-BIN_ALIGN = tl.constexpr(8)
+
+
+class Page(NamedTuple):
+    """An entry of the page table, in int64s."""
+
+    element_base: int  # The row of a key starts at element `element_base + key * dim`,
+    row_base: int  # and is number `row_base + key` among all rows.
+    dim: int
+    padding: int = 0
 
 
 @dataclass(frozen=True)
-class Pass:
+class ReducePass:
     """Width classes that one backward launch covers."""
 
     widths: tuple[int, ...]
@@ -46,7 +50,7 @@ class GatherPlan:
     records: Tensor
     features: int
     widths: tuple[int, ...]  # Forward tiles. A wider row takes several of the widest.
-    passes: tuple[Pass, ...]
+    passes: tuple[ReducePass, ...]
 
 
 @dataclass(frozen=True)
@@ -65,29 +69,33 @@ class HistogramPlan:
 
 @dataclass(frozen=True)
 class Route:
+    """Which features of a batch are gathered, and which are counted."""
+
     gather: GatherPlan | None
     histogram: HistogramPlan | None
 
 
 @dataclass(frozen=True)
 class Plan:
-    style: tiles.Style
+    traits: tiles.Traits
     key_dtype: torch.dtype
     no_key: int  # For an id that reads no row. It sorts last.
-    pages: Tensor | None  # For each page: element and row of key 0, width, padding.
-    page_shift: int
+    page_table: Tensor | None  # None with one width.
+    page_shift: int  # A key's page is `key >> page_shift`.
     widest: int
-    routes: tuple[Route, ...]  # By histogram tier.
-    starts_early: bool
+    routes: tuple[Route, ...]  # By the number of histogram tiers that a batch reaches.
+    all_features: GatherPlan  # In their own order: that of a batch which reaches no tier.
+    pdl: bool
 
 
 def make_plan(geometry: Geometry, options: Options, device: torch.device) -> Plan:
-    first_keys, no_key, pages, page_shift = _assign_keys(geometry)
-    key_dtype = torch.int32 if no_key < 2**31 else torch.int64
+    keys = _assign_keys(geometry)
+    key_dtype = torch.int32 if keys.no_key < 2**31 else torch.int64
     length_bins = BIN_ALIGN.value if options.pooling == "mean" else 0
-    planner = _Planner(geometry, device, first_keys, no_key, key_dtype, length_bins)
-    row_limits = [0, *(rows for _, rows in tiles.HISTOGRAM_TIERS)]
-    style = tiles.shared_style(
+    planner = _Planner(geometry, device, keys.first_keys, keys.no_key, key_dtype, length_bins)
+    all_features = planner.gather(range(len(geometry.feature_tables)))
+    counting_routes = [planner.route(tier.rows) for tier in tiles.HISTOGRAM_TIERS]
+    traits = tiles.shared_traits(
         dim=geometry.shared_dim or 0,
         align=math.gcd(4, *geometry.dims),
         mean=options.pooling == "mean",
@@ -97,37 +105,46 @@ def make_plan(geometry: Geometry, options: Options, device: torch.device) -> Pla
         stochastic_rounding=options.stochastic_rounding,
     )
     return Plan(
-        style=style,
+        traits=traits,
         key_dtype=key_dtype,
-        no_key=no_key,
-        pages=planner.upload(pages) if geometry.shared_dim is None else None,
-        page_shift=page_shift,
+        no_key=keys.no_key,
+        page_table=planner.upload(keys.pages) if keys.pages else None,
+        page_shift=keys.page_shift,
         widest=max(geometry.dims),
-        routes=tuple(map(planner.route, row_limits)),
-        starts_early=can_start_early(device),
+        routes=(Route(all_features, None), *counting_routes),
+        all_features=all_features,
+        pdl=supports_pdl(device),
     )
 
 
-def can_start_early(device: torch.device) -> bool:
-    """From Hopper on, a kernel may start while the one before it runs, and wait for it inside.
-    That hides the gaps between launches, which are a seventh of a small batch's forward."""
+def supports_pdl(device: torch.device) -> bool:
+    """Programmatic dependent launch: from Hopper on, a kernel may start while the one before it
+    runs, and wait for it inside. That hides the gaps between launches, which are a seventh of a
+    small batch's forward."""
     is_nvidia = device.type == "cuda" and torch.version.hip is None
     return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
-def _assign_keys(geometry: Geometry) -> tuple[list[int], int, list[list[int]], int]:
+class _Keys(NamedTuple):
+    first_keys: list[int]  # Of each table.
+    no_key: int
+    pages: list[Page]
+    page_shift: int
+
+
+def _assign_keys(geometry: Geometry) -> _Keys:
     *first_rows, total_rows = geometry.first_rows
     if geometry.shared_dim is not None:
-        return first_rows, total_rows, [], 0
+        return _Keys(first_rows, total_rows, [], 0)
     shift = (total_rows // _PAGES).bit_length()
     first_keys = [0] * len(first_rows)
-    pages: list[list[int]] = []
+    pages: list[Page] = []
     for table in sorted(range(len(first_rows)), key=geometry.dims.__getitem__):
         key, dim = len(pages) << shift, geometry.dims[table]
         first_keys[table] = key
-        page = [geometry.first_elements[table] - key * dim, first_rows[table] - key, dim, 0]
+        page = Page(geometry.first_elements[table] - key * dim, first_rows[table] - key, dim)
         pages += [page] * max(1, tiles.ceil_div(geometry.rows[table], 1 << shift))
-    return first_keys, len(pages) << shift, pages, shift
+    return _Keys(first_keys, len(pages) << shift, pages, shift)
 
 
 @dataclass(frozen=True)
@@ -149,17 +166,24 @@ class _Planner:
             small = 0 < self.geometry.rows[table] <= most_counted_rows
             (counted if small else gathered).append(feature)
         return Route(
-            self._gather(gathered) if gathered else None,
+            self.gather(gathered) if gathered else None,
             self._histogram(counted) if counted else None,
         )
 
-    def _record(self, feature: int, first_bin: int = 0, first_sum: int = 0) -> list[int]:
+    def _record(self, feature: int, first_bin: int = 0, first_sum: int = 0) -> Record:
         geometry, table = self.geometry, self.geometry.feature_tables[feature]
-        shape = geometry.rows[table], geometry.dims[table]
-        place = geometry.first_elements[table], self.first_keys[table]
-        return [feature, *shape, *place, geometry.first_columns[feature], first_bin, first_sum]
+        return Record(
+            feature=feature,
+            rows=geometry.rows[table],
+            dim=geometry.dims[table],
+            first_element=geometry.first_elements[table],
+            first_key=self.first_keys[table],
+            column=geometry.first_columns[feature],
+            first_bin=first_bin,
+            first_sum=first_sum,
+        )
 
-    def _gather(self, features: list[int]) -> GatherPlan:
+    def gather(self, features: Sequence[int]) -> GatherPlan:
         widths = sorted({tiles.width_class(self.geometry.feature_dims[f]) for f in features})
         passes = tuple(
             self._pass(tuple(members), warps)
@@ -174,14 +198,14 @@ class _Planner:
             passes=passes,
         )
 
-    def _pass(self, widths: tuple[int, ...], warps: int) -> Pass:
+    def _pass(self, widths: tuple[int, ...], warps: int) -> ReducePass:
         def first_key(width: int) -> int:
             classes = map(tiles.width_class, self.geometry.dims)
             keys = [k for k, c in zip(self.first_keys, classes, strict=True) if c >= width]
             return min(keys, default=self.no_key)
 
         bounds = self.upload([*map(first_key, widths), first_key(widths[-1] + 1)], self.key_dtype)
-        return Pass(widths, bounds, max(widths[-1], tiles.WARP_ELEMENTS), warps)
+        return ReducePass(widths, bounds, max(widths[-1], tiles.WARP_ELEMENTS), warps)
 
     def _histogram(self, features: list[int]) -> HistogramPlan:
         geometry = self.geometry

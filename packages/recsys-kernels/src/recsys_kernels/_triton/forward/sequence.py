@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.common import Value
+from recsys_kernels._triton.kinds import Pointer, Scalar
 from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.plan import Plan
 
@@ -14,6 +14,12 @@ _WIDEST_TILE = 256
 
 
 def copy_rows(plan: Plan, weights: Tensor, keys: Tensor, output: Tensor) -> None:
+    """Copy each key's row, and zeros for `no_key`. With one width, a key is its row's number.
+
+    weights  [rows of all tables × dim]
+    keys     [ids]
+    output   [ids, dim], written
+    """
     ids, dim = output.shape
     width = min(tiles.width_class(dim), _WIDEST_TILE)
     rows = _ELEMENTS // width
@@ -23,11 +29,11 @@ def copy_rows(plan: Plan, weights: Tensor, keys: Tensor, output: Tensor) -> None
 
 @triton.jit(do_not_specialize=["ids", "no_key"])
 def _copy_rows(
-    weights: Value,
-    keys: Value,
-    output: Value,
-    ids: Value,
-    no_key: Value,
+    weights: Pointer,
+    keys: Pointer,
+    output: Pointer,
+    ids: Scalar,
+    no_key: Scalar,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,

@@ -12,14 +12,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from recsys_kernels._backend import COUNTS
+from recsys_kernels._backend import BAD_IDS, COUNTS, DISTINCT_ROWS, IDS
 from recsys_kernels._batch import Shape
-from recsys_kernels._triton.common import Value, check_ids
+from recsys_kernels._triton.faults import check_ids
+from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar, Tile
 from recsys_kernels._triton.launch import launch
-from recsys_kernels._triton.plan import FIRST_KEY, RECORD, ROWS, Plan
+from recsys_kernels._triton.plan import Plan
+from recsys_kernels._triton.records import FIRST_KEY, RECORD, ROWS
 from recsys_kernels._triton.tiles import ceil_div
 
 _COUNTS = tl.constexpr(COUNTS)
+_IDS, _DISTINCT_ROWS, _BAD_IDS = map(tl.constexpr, (IDS, DISTINCT_ROWS, BAD_IDS))
 _BLOCK = tl.constexpr(1024)
 _FIRST_IDS = tl.constexpr(32)
 _FEATURE_BLOCK = tl.constexpr(128)
@@ -32,9 +35,8 @@ _unused_host_buffers: dict[tuple[int, bool], list[Tensor]] = {}
 
 class IdCounter:
     def __init__(self, plan: Plan, device: torch.device) -> None:
-        assert plan.routes[0].gather is not None
-        self._records = plan.routes[0].gather.records  # Of all features, in order.
-        self._features = plan.routes[0].gather.features
+        self._records = plan.all_features.records
+        self._features = plan.all_features.features
         self._counts = COUNTS * self._features
         self._words = self._counts + ceil_div(plan.no_key, 32)  # The bitmap follows the counts.
         self._device = device
@@ -43,11 +45,17 @@ class IdCounter:
     def count(
         self, shape: Shape, first_bags: Tensor | None, indices: Tensor, offsets: Tensor
     ) -> Callable[[], list[int]]:
+        """Start counting. The result reads `[features × COUNTS]` once the stream has got this far.
+
+        first_bags  [features + 1], for a variable batch
+        indices     [ids]
+        offsets     [bags + 1], as the caller gave them
+        """
         scratch = torch.empty(self._words, dtype=torch.int32, device=self._device)
         host, block = self._take_host_buffer(), _BLOCK.value
-        programs = min(ceil_div(shape.ids, block), ceil_div(_MAX_PROGRAMS, self._features))
-        grids = ceil_div(self._words, block), programs, ceil_div(self._counts, block)
-        self._launch(grids, scratch, host, shape, first_bags, indices, offsets)
+        counting = min(ceil_div(shape.ids, block), ceil_div(_MAX_PROGRAMS, self._features))
+        programs = ceil_div(self._words, block), counting, ceil_div(self._counts, block)
+        self._launch(programs, scratch, host, shape, first_bags, indices, offsets)
 
         def read() -> list[int]:
             counts = host.tolist()
@@ -65,7 +73,7 @@ class IdCounter:
 
     def _launch(
         self,
-        grids: tuple[int, int, int],
+        programs: tuple[int, int, int],
         scratch: Tensor,
         host: Tensor,
         shape: Shape,
@@ -73,10 +81,11 @@ class IdCounter:
         indices: Tensor,
         offsets: Tensor,
     ) -> None:
+        clearing, counting, copying = programs
         batch = indices, offsets, first_bags, shape.samples, shape.bags, shape.ids
-        launch(_clear, (grids[0], 1), (scratch, self._words))
-        launch(_count_ids, (grids[1], self._features), (self._records, scratch, *batch))
-        launch(_copy_out, (grids[2], 1), (scratch, host, self._counts))
+        launch(_clear, (clearing, 1), (scratch, self._words))
+        launch(_count_ids, (counting, self._features), (self._records, scratch, *batch))
+        launch(_copy_out, (copying, 1), (scratch, host, self._counts))
 
     def _take_host_buffer(self) -> Tensor:
         try:
@@ -93,21 +102,26 @@ class IdCounter:
 
 
 @triton.jit(do_not_specialize=["words"])
-def _clear(scratch: Value, words: Value) -> None:
+def _clear(scratch: Pointer, words: Scalar) -> None:
     at = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     tl.store(scratch + at, 0, at < words)
 
 
 @triton.jit(do_not_specialize=["host", "count"])
-def _copy_out(counts: Value, host: Value, count: Value) -> None:
+def _copy_out(counts: Pointer, host: Pointer, count: Scalar) -> None:
     at = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
     tl.store(host + at, tl.load(counts + at, at < count), at < count)
 
 
 @triton.jit
 def _first_id(
-    feature: Value, offsets: Value, first_bags: Value, samples: Value, bags: Value, ids: Value
-) -> Value:
+    feature: Tile,
+    offsets: Pointer,
+    first_bags: OptionalPointer,
+    samples: Scalar,
+    bags: Scalar,
+    ids: Scalar,
+) -> Tile:
     if first_bags is None:
         bag = feature * samples
     else:
@@ -116,12 +130,12 @@ def _first_id(
 
 
 @triton.jit
-def _mark_rows(ids: Value, rows: Value, first_key: Value, bitmap: Value) -> tuple[Value, Value]:
+def _mark_rows(ids: Tile, rows: Scalar, first_key: Scalar, bitmap: Pointer) -> tuple[Tile, Tile]:
     """Whether each id is the first to read its row, and whether it is bad."""
     row, reads, bad = check_ids(ids, rows)
     key = first_key + row
     word, bit = bitmap + (key >> 5), (1 << (key & 31)).to(tl.int32)
-    # Atomics on one address take turns, so a row that is already marked gets only a load.
+    # Atomics on one address run one by one, so a row that is already marked gets only a load.
     unmarked = reads & (tl.load(word, reads, 0, cache_modifier=".cg") & bit == 0)
     before = tl.atomic_or(word, bit, unmarked, sem="relaxed")
     return (unmarked & (before & bit == 0)).to(tl.int32), bad.to(tl.int32)
@@ -129,14 +143,14 @@ def _mark_rows(ids: Value, rows: Value, first_key: Value, bitmap: Value) -> tupl
 
 @triton.jit(do_not_specialize=["indices", "offsets", "samples", "bags", "ids"])
 def _count_ids(
-    records: Value,
-    counts: Value,
-    indices: Value,
-    offsets: Value,
-    first_bags: Value,
-    samples: Value,
-    bags: Value,
-    ids: Value,
+    records: Pointer,
+    counts: Pointer,
+    indices: Pointer,
+    offsets: Pointer,
+    first_bags: OptionalPointer,
+    samples: Scalar,
+    bags: Scalar,
+    ids: Scalar,
 ) -> None:
     feature = tl.program_id(1)
     rows = tl.load(records + feature * RECORD + ROWS)
@@ -165,6 +179,6 @@ def _count_ids(
             new_rows += new
             bad_ids += bad
         own = counts + _COUNTS * feature
-        tl.atomic_add(own, tl.sum(present), sem="relaxed")
-        tl.atomic_add(own + 1, tl.sum(new_rows), sem="relaxed")
-        tl.atomic_add(own + 2, tl.sum(bad_ids), sem="relaxed")
+        tl.atomic_add(own + _IDS, tl.sum(present), sem="relaxed")
+        tl.atomic_add(own + _DISTINCT_ROWS, tl.sum(new_rows), sem="relaxed")
+        tl.atomic_add(own + _BAD_IDS, tl.sum(bad_ids), sem="relaxed")

@@ -11,12 +11,15 @@ from torch.autograd.function import once_differentiable
 from torch.fx import Proxy
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
-from recsys_kernels import _compile
 from recsys_kernels._backend import Saved, Storage
 from recsys_kernels._batch import Shape, check_tensors, flatten_sizes
+from recsys_kernels._contracts import Reporter
 from recsys_kernels._engine import Engine
+from recsys_kernels._lookup import operators
+from recsys_kernels._lookup.shared_output import FillSharedOutput, check_shared_output
 from recsys_kernels._options import Rates
-from recsys_kernels._stats import StepProbe, StepReporter
+from recsys_kernels._stats import StepReporter
+from recsys_kernels._stats.probe import StepProbe
 
 _serial_numbers = itertools.count()
 
@@ -38,7 +41,7 @@ class LookupModule(nn.Module):
     def _start(
         self,
         engine: Engine,
-        reporter: Any,
+        reporter: Reporter | None,
         module_id: str,
         table_names: Sequence[str] | None,
         feature_names: Sequence[str] | None = None,
@@ -56,7 +59,7 @@ class LookupModule(nn.Module):
         signature = zlib.crc32(repr((self._engine.geometry, self._engine.options)).encode())
         self._handle = f"{next(_serial_numbers)}:{signature:08x}"
         self._feature_count = len(self._engine.geometry.feature_tables)
-        _compile.modules[self._handle] = self
+        operators.modules[self._handle] = self
         self._follow_storage()
 
     def _follow_storage(self) -> None:
@@ -111,7 +114,7 @@ class LookupModule(nn.Module):
         if batch_size_per_feature_per_rank is not None:
             sizes = flatten_sizes(batch_size_per_feature_per_rank, features)
         if vbe_output is not None or vbe_output_offsets is not None:
-            _check_shared_output(self._engine, device, sizes, vbe_output, vbe_output_offsets)
+            check_shared_output(self._engine, device, sizes, vbe_output, vbe_output_offsets)
         if per_sample_weights is not None:
             pooled = self._engine.pooled
             per_sample_weights = per_sample_weights.float().contiguous() if pooled else None
@@ -120,8 +123,8 @@ class LookupModule(nn.Module):
 
         tensors = (indices, offsets, per_sample_weights, feature_requires_grad)
         if torch.compiler.is_compiling():
-            turn = self._engine.turn
-            output = _compile.lookup(self._handle, turn, placeholder, *tensors, sizes, training)
+            token = self._engine.order_token
+            output = operators.lookup(self._handle, token, placeholder, *tensors, sizes, training)
         else:
             shape = self._engine.shape_of(indices.numel(), offsets.numel(), sizes)
             if indices.is_meta:
@@ -131,11 +134,11 @@ class LookupModule(nn.Module):
             if training:
                 output = _Lookup.apply(placeholder, per_sample_weights, (self, shape, tensors))
             else:
-                output = self._look_up(shape, indices, offsets, per_sample_weights, False)[0]
+                output, _, _ = self._look_up(shape, indices, offsets, per_sample_weights, False)
         if vbe_output is None:
             return output
-        positions = _compile.shared_positions(self._handle, vbe_output_offsets, sizes)
-        return _FillSharedOutput.apply(vbe_output, output, positions)
+        positions = operators.shared_positions(self._handle, vbe_output_offsets, sizes)
+        return FillSharedOutput.apply(vbe_output, output, positions)
 
     def _look_up(
         self,
@@ -185,50 +188,10 @@ class _Lookup(torch.autograd.Function):
             return once_differentiable(_Lookup.backward)(ctx, grad)
         module, shape, probe = ctx.call
         offsets, weights, wanted, *saved = ctx.saved_tensors
-        needed = ctx.needs_input_grad[1]
+        _, needed, _ = ctx.needs_input_grad
         backward = module._engine.backward
         arguments = module._storage(), shape, offsets, Saved(*saved), grad, weights, wanted, needed
         weight_gradient = (
             probe.time_backward(backward, *arguments) if probe else backward(*arguments)
         )
         return None, weight_gradient, None
-
-
-def _check_shared_output(
-    engine: Engine,
-    device: torch.device,
-    sizes: list[int] | None,
-    output: Tensor | None,
-    block_offsets: Tensor | None,
-) -> None:
-    if sizes is None or output is None or block_offsets is None:
-        raise ValueError(
-            "vbe_output, vbe_output_offsets and batch_size_per_feature_per_rank go together"
-        )
-    if output.dtype != engine.options.output_dtype or not output.is_contiguous():
-        raise TypeError(f"vbe_output must be a contiguous {engine.options.output_dtype} tensor")
-    if output.device != device or block_offsets.device != device:
-        raise ValueError(f"vbe_output and vbe_output_offsets must be on {device}")
-    if block_offsets.numel() != len(sizes):
-        raise ValueError(
-            f"vbe_output_offsets has {block_offsets.numel()} entries "
-            f"for {len(sizes)} pairs of rank and feature"
-        )
-
-
-class _FillSharedOutput(torch.autograd.Function):
-    """Writes into an output that several modules share, as TorchRec does for variable batches."""
-
-    @staticmethod
-    def forward(ctx: Any, shared: Tensor, values: Tensor, positions: Tensor) -> Tensor:
-        ctx.save_for_backward(positions)
-        # Through `.data`, so that the other modules' results do not look modified to autograd.
-        result = shared.data
-        result.view(-1).index_copy_(0, positions, values)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (positions,) = ctx.saved_tensors
-        passed_on = grad if ctx.needs_input_grad[0] else None
-        return passed_on, grad.reshape(-1).index_select(0, positions), None

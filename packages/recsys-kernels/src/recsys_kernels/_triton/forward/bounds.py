@@ -1,6 +1,9 @@
 """The start of every forward: offsets are checked and repaired, and the step advances.
 
 Pooled lookups check ids as they load them. `check_sequence_ids` is the check that stands alone.
+
+A repaired offset is the running maximum of those given. Backward holds on to only every 64th, the
+carry into a block of the scan, and works out the rest from the caller's offsets again.
 """
 
 import torch
@@ -12,9 +15,11 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from recsys_kernels._backend import SCALARS, Saved
 from recsys_kernels._batch import Shape
 from recsys_kernels._options import Rates
-from recsys_kernels._triton.common import Value, check_ids, report
+from recsys_kernels._triton.faults import check_ids, report_faults
+from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar, Tile
 from recsys_kernels._triton.launch import launch
-from recsys_kernels._triton.plan import FIRST_KEY, RECORD, ROWS, Plan
+from recsys_kernels._triton.plan import Plan
+from recsys_kernels._triton.records import FIRST_KEY, RECORD, ROWS
 from recsys_kernels._triton.tiles import ceil_div
 
 _BLOCK = tl.constexpr(2048)
@@ -22,8 +27,7 @@ _REPAIR_BLOCK = tl.constexpr(512)
 # Up to here one program checks all offsets sooner than a second launch could start.
 _ONE_BLOCK = tl.constexpr(16_384)
 ONE_PROGRAM_BAGS = _ONE_BLOCK.value - 1
-# Backward holds on to every 64th repaired offset, and works out the rest from the caller's.
-BAGS_PER_FLOOR = tl.constexpr(64)
+BAGS_PER_CARRY = tl.constexpr(64)
 _SCALARS = tl.constexpr(SCALARS)
 _RATES = tl.constexpr(len(Rates._fields))
 _BETA1 = tl.constexpr(Rates._fields.index("beta1"))
@@ -31,8 +35,9 @@ _ID_BLOCK = tl.constexpr(1024)
 _MAX_ID_PROGRAMS = 2048
 
 
-def scalars_and_floors(bags: int) -> int:
-    return SCALARS + bags // BAGS_PER_FLOOR.value + 1
+def scalars_and_carries(bags: int) -> int:
+    """The size of `Saved.scalars`, which holds the carries too."""
+    return SCALARS + bags // BAGS_PER_CARRY.value + 1
 
 
 def begin_forward(
@@ -45,84 +50,99 @@ def begin_forward(
     alarm: Tensor,
     saved: Saved,
 ) -> Tensor:
-    """Return the repaired offsets, set `faults` to their faults, and fill in `saved.scalars`."""
+    """Return the repaired offsets: int32, with `[bags + 1]` at their start.
+
+    offsets        [bags + 1], as the caller gave them
+    rates          the fields of `Rates`
+    step           [1], advanced
+    faults         [1], set to the number of bad offsets
+    saved.scalars  written: the rates, Adam's bias corrections, and the carries
+    saved.keys     [ids] or None; ids before the first bag get `no_key`
+    """
     blocks = shape.bags // _BLOCK.value + 1 if shape.bags > ONE_PROGRAM_BAGS else 0
-    # Each block's verdict follows the offsets.
+    # After the offsets comes a flag for each block: whether it needs repair.
     repaired = offsets.new_empty(shape.bags + 1 + blocks, dtype=torch.int32)
-    batch, early = (offsets, repaired, saved.scalars, shape.bags, shape.ids), plan.starts_early
+    batch, pdl = (offsets, repaired, saved.scalars, shape.bags, shape.ids), plan.pdl
     if blocks:
-        launch(_check_blocks, (blocks, 1), batch, (early,), warps=8, early=early)
+        launch(_check_blocks, (blocks, 1), batch, (pdl,), warps=8, pdl=pdl)
     launch(
         _finish_check,
         (1, 1),
         (*batch, saved.keys, plan.no_key, rates, step, faults, alarm),
-        (blocks > 0, bool(plan.style.momentum2), early),
+        (blocks > 0, bool(plan.traits.momentum2), pdl),
         warps=8 if blocks else 32,
-        early=early,
+        pdl=pdl,
     )
     return repaired
 
 
 @triton.jit
-def floors_after(scalars: Value) -> Value:
+def carries_after(scalars: Pointer) -> Pointer:
     return (scalars + _SCALARS).to(tl.pointer_type(tl.int32))
 
 
 @triton.jit
-def _take_turn(EARLY: tl.constexpr) -> None:
+def _follow_previous_kernel(PDL: tl.constexpr) -> None:
     """Wait for the kernel before, then let the next one start."""
-    if EARLY:
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
 
 
 @triton.jit
 def _copy_block(
-    offsets: Value,
-    repaired: Value,
-    floors: Value,
-    first: Value,
-    bags: Value,
-    ids: Value,
+    offsets: Pointer,
+    repaired: Pointer,
+    carries: Pointer,
+    first: Scalar,
+    bags: Scalar,
+    ids: Scalar,
     BLOCK: tl.constexpr,
-) -> Value:
+) -> Scalar:
     """Copy offsets as they are, and return 1 if any needs repair."""
-    floor = first // BAGS_PER_FLOOR + tl.arange(0, BLOCK // BAGS_PER_FLOOR)
-    floor_offsets = tl.load(offsets + floor * BAGS_PER_FLOOR, floor * BAGS_PER_FLOOR <= bags)
+    carry = first // BAGS_PER_CARRY + tl.arange(0, BLOCK // BAGS_PER_CARRY)
+    carry_offsets = tl.load(offsets + carry * BAGS_PER_CARRY, carry * BAGS_PER_CARRY <= bags)
     at = first + tl.arange(0, BLOCK)
     given = tl.load(offsets + at, at <= bags, ids)
-    # If its upper half matters, the next offset is found out of range in its own turn.
+    # If its upper half matters, the next offset is found out of range where it is `given`.
     end = tl.load(offsets + at + 1, at < bags, ids).to(tl.int32)
     start = given.to(tl.int32)
     tl.store(repaired + at, start, at <= bags)
-    tl.store(floors + floor, floor_offsets, floor * BAGS_PER_FLOOR <= bags)
+    tl.store(carries + carry, carry_offsets, carry * BAGS_PER_CARRY <= bags)
     bad = (given < 0) | (given > ids) | (start > end) | ((at == bags) & (start != ids))
     return tl.max(bad.to(tl.int32))
 
 
 @triton.jit(do_not_specialize=["offsets", "bags", "ids"])
 def _check_blocks(
-    offsets: Value, repaired: Value, scalars: Value, bags: Value, ids: Value, EARLY: tl.constexpr
+    offsets: Pointer,
+    repaired: Pointer,
+    scalars: Pointer,
+    bags: Scalar,
+    ids: Scalar,
+    PDL: tl.constexpr,
 ) -> None:
-    _take_turn(EARLY)
+    _follow_previous_kernel(PDL)
     first = tl.program_id(0) * _BLOCK
-    bad = _copy_block(offsets, repaired, floors_after(scalars), first, bags, ids, _BLOCK)
+    bad = _copy_block(offsets, repaired, carries_after(scalars), first, bags, ids, _BLOCK)
     tl.store(repaired + bags + 1 + tl.program_id(0), bad)
 
 
 @triton.jit
-def _larger(a: Value, b: Value) -> Value:
+def _larger(a: Scalar, b: Scalar) -> Scalar:
     return tl.maximum(a, b)
 
 
 @triton.jit
-def repair_block(given: Value, floor: Value, ids: Value) -> Value:
+def repair_block(given: Tile, carry: Scalar, ids: Scalar) -> Tile:
     """The running maximum of the clamped offsets, which is what FBGEMM's CPU check arrives at."""
-    return tl.associative_scan(tl.maximum(tl.minimum(given, ids), floor).to(tl.int32), 0, _larger)
+    return tl.associative_scan(tl.maximum(tl.minimum(given, ids), carry).to(tl.int32), 0, _larger)
 
 
 @triton.jit
-def _repair(offsets: Value, repaired: Value, floors: Value, bags: Value, ids: Value) -> Value:
+def _repair(
+    offsets: Pointer, repaired: Pointer, carries: Pointer, bags: Scalar, ids: Scalar
+) -> Scalar:
     """Returns FBGEMM's count: one for each bag that changes, and one for a wrong last offset."""
     first = tl.load(offsets)
     first_is_bad = (first < 0) | (first > ids)
@@ -133,7 +153,7 @@ def _repair(offsets: Value, repaired: Value, floors: Value, bags: Value, ids: Va
         given = tl.load(offsets + at, at < bags, ids)
         running = repair_block(given, highest, ids)
         tl.store(repaired + at, running, at <= bags)
-        tl.store(floors + at // BAGS_PER_FLOOR, running, (at <= bags) & (at % BAGS_PER_FLOOR == 0))
+        tl.store(carries + at // BAGS_PER_CARRY, running, (at <= bags) & (at % BAGS_PER_CARRY == 0))
         changed = (given != running) | ((at == 1) & first_is_bad)
         count += tl.sum((changed & (at > 0) & (at <= bags)).to(tl.int32))
         highest = tl.max(running)
@@ -142,53 +162,54 @@ def _repair(offsets: Value, repaired: Value, floors: Value, bags: Value, ids: Va
 
 @triton.jit(do_not_specialize=["offsets", "step", "faults", "alarm", "bags", "ids", "no_key"])
 def _finish_check(
-    offsets: Value,
-    repaired: Value,
-    scalars: Value,
-    bags: Value,
-    ids: Value,
-    keys: Value,
-    no_key: Value,
-    rates: Value,
-    step: Value,
-    faults: Value,
-    alarm: Value,
-    HAS_VERDICTS: tl.constexpr,
-    UNBIAS: tl.constexpr,
-    EARLY: tl.constexpr,
+    offsets: Pointer,
+    repaired: Pointer,
+    scalars: Pointer,
+    bags: Scalar,
+    ids: Scalar,
+    keys: OptionalPointer,
+    no_key: Scalar,
+    rates: Pointer,
+    step: Pointer,
+    faults: Pointer,
+    alarm: Pointer,
+    BLOCKS_ARE_CHECKED: tl.constexpr,
+    CORRECTS_BIAS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    _take_turn(EARLY)
-    floors, verdicts = floors_after(scalars), repaired + bags + 1
+    """One program: it repairs the offsets if any is bad, and saves what backward needs."""
+    _follow_previous_kernel(PDL)
+    carries, bad_blocks = carries_after(scalars), repaired + bags + 1
     slots = tl.arange(0, _RATES)
     given_rates = tl.load(rates + slots)
     betas = tl.load(rates + _BETA1 + tl.arange(0, 2))
     this_step = tl.load(step) + 1
-    unread = tl.minimum(tl.maximum(tl.load(offsets), 0), ids).to(tl.int32)
+    before_bags = tl.minimum(tl.maximum(tl.load(offsets), 0), ids).to(tl.int32)
 
-    if not HAS_VERDICTS:
-        any_bad = _copy_block(offsets, repaired, floors, 0, bags, ids, _ONE_BLOCK)
+    if not BLOCKS_ARE_CHECKED:
+        any_bad = _copy_block(offsets, repaired, carries, 0, bags, ids, _ONE_BLOCK)
     else:
         any_bad = 0
         for first in range(0, bags // _BLOCK + 1, _REPAIR_BLOCK):
             block = first + tl.arange(0, _REPAIR_BLOCK)
-            any_bad |= tl.max(tl.load(verdicts + block, block <= bags // _BLOCK, 0))
+            any_bad |= tl.max(tl.load(bad_blocks + block, block <= bags // _BLOCK, 0))
     count = 0
     tl.debug_barrier()  # Every warp has read the step, and written its offsets.
     if any_bad > 0:
-        count = _repair(offsets, repaired, floors, bags, ids)
+        count = _repair(offsets, repaired, carries, bags, ids)
         tl.store(alarm, 1)
     tl.store(faults, count)
 
     if keys is not None:
         # Ids before the first offset belong to no bag.
-        unread = tl.where(bags == 0, ids, unread)
-        for first in range(0, unread, _REPAIR_BLOCK):
+        before_bags = tl.where(bags == 0, ids, before_bags)
+        for first in range(0, before_bags, _REPAIR_BLOCK):
             at = first + tl.arange(0, _REPAIR_BLOCK)
-            tl.store(keys + at, no_key, at < unread)
+            tl.store(keys + at, no_key, at < before_bags)
 
     tl.store(step, this_step)
     tl.store(scalars + slots, given_rates)
-    if UNBIAS:
+    if CORRECTS_BIAS:
         # In float32, 1 - beta ** step keeps only four digits in the first steps.
         logs = tl.log(tl.maximum(betas.to(tl.float64), 1e-30))
         powers = tl.exp(logs * tl.maximum(this_step, 1).to(tl.float64))
@@ -196,7 +217,6 @@ def _finish_check(
 
 
 def check_sequence_ids(
-    records: Tensor,
     plan: Plan,
     shape: Shape,
     indices: Tensor,
@@ -206,8 +226,13 @@ def check_sequence_ids(
     keys: Tensor,
 ) -> None:
     """Check ids and write their keys. Like FBGEMM's V2 check it caps its grid and counts once per
-    program, but it walks a feature's ids as one stretch, with no warp to a bag."""
-    features = records.shape[0]
+    program, but it walks a feature's ids as one stretch, with no warp to a bag.
+
+    indices  [ids]
+    offsets  [bags + 1], repaired
+    keys     [ids], written
+    """
+    records, features = plan.all_features.records, plan.all_features.features
     programs = min(ceil_div(shape.ids, _ID_BLOCK.value), ceil_div(_MAX_ID_PROGRAMS, features))
     arguments = (records, indices, offsets, keys, faults, alarm, shape.samples, plan.no_key)
     launch(_check_ids, (programs, features), arguments)
@@ -215,14 +240,14 @@ def check_sequence_ids(
 
 @triton.jit(do_not_specialize=["indices", "faults", "alarm", "samples", "no_key"])
 def _check_ids(
-    records: Value,
-    indices: Value,
-    offsets: Value,
-    keys: Value,
-    faults: Value,
-    alarm: Value,
-    samples: Value,
-    no_key: Value,
+    records: Pointer,
+    indices: Pointer,
+    offsets: Pointer,
+    keys: Pointer,
+    faults: Pointer,
+    alarm: Pointer,
+    samples: Scalar,
+    no_key: Scalar,
 ) -> None:
     feature = tl.program_id(1)
     rows = tl.load(records + feature * RECORD + ROWS)
@@ -235,4 +260,4 @@ def _check_ids(
         row, reads, bad = check_ids(tl.load(indices + at, at < end, -1), rows)
         tl.store(keys + at, tl.where(reads, first_key + row, no_key), at < end)
         bad_ids += bad.to(tl.int32)
-    report(faults, alarm, tl.sum(bad_ids))
+    report_faults(faults, alarm, tl.sum(bad_ids))

@@ -1,28 +1,23 @@
-"""Times and id counts of an embedding module, told to any FBGEMM `TBEStatsReporter`.
-
-A reporting step queues its counting and timing on the device and goes on. A later step finds the
-results ready and hands them to the reporter, so no step waits.
-"""
+"""Decides which steps are measured, and words their results as events."""
 
 import logging
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import compress
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from recsys_kernels import _in_flight
-from recsys_kernels._backend import COUNTS
+from recsys_kernels._backend import BAD_IDS, COUNTS
 from recsys_kernels._batch import Shape
+from recsys_kernels._contracts import BatchedReporter, Reporter
 from recsys_kernels._engine import Engine
+from recsys_kernels._stats.in_flight import Pending, deliver_all, deliver_ready, pending
+from recsys_kernels._stats.probe import BACKWARD_TIME, FORWARD_TIME, StepProbe
 
 _logger = logging.getLogger("recsys_kernels")
 
-_FORWARD_TIME = "tbe.forward_time"
-_BACKWARD_TIME = "tbe.backward_time"
 _COUNTS = ("tbe.ids", "tbe.distinct_rows", "tbe.out_of_range_ids")
 _SIZES = ("tbe.table_bytes", "tbe.optimizer_bytes")
 # The reporter interface has no field for a feature, so it travels in the event's name.
@@ -37,11 +32,12 @@ class StepReporter:
     """Counts a module's steps, and measures those that its reporter asks for.
 
     Tables of one name are column-wise shards: they see the same ids, so they are reported as one.
+    A pickled module holds these attributes by name.
     """
 
     def __init__(
         self,
-        reporter: Any,
+        reporter: Reporter,
         engine: Engine,
         module_id: str,
         table_names: Sequence[str] | None = None,
@@ -74,10 +70,15 @@ class StepReporter:
         self._reports = 0
         self._has_warned = False
         feature_events = dict.fromkeys(event for event, _ in self._feature_subjects)
-        for event in (_FORWARD_TIME, _BACKWARD_TIME, *_COUNTS, *_SIZES, *feature_events):
+        for event in (FORWARD_TIME, BACKWARD_TIME, *_COUNTS, *_SIZES, *feature_events):
             reporter.register_stats(event)
 
-    def begin(self, shape: Shape, indices: Tensor, offsets: Tensor) -> "StepProbe | None":
+    @cached_property
+    def _batched(self) -> BatchedReporter | None:
+        """The reporter, if it is of that kind. The check is too slow for every step."""
+        return self._reporter if isinstance(self._reporter, BatchedReporter) else None
+
+    def begin(self, shape: Shape, indices: Tensor, offsets: Tensor) -> StepProbe | None:
         """Start a step with the caller's unrepaired tensors. Returns None between reports."""
         self.step += 1
         if self.step < self._quiet_until:
@@ -96,12 +97,12 @@ class StepReporter:
             self._warn_of_loss(error)
         if not is_due:
             return None
-        if on_gpu and hasattr(self._reporter, "before_flush"):
-            self._reporter.before_flush(_in_flight.deliver_all)
+        if on_gpu and self._batched is not None:
+            self._batched.before_flush(deliver_all)
         return StepProbe(self, on_gpu, read_counts)
 
     def count_replayed_step(self) -> None:
-        """For recsys-pipeline, whose CUDA graphs run no `begin`."""
+        """Count a forward that a CUDA graph replayed, and that so ran no `begin`."""
         self.step += 1
         if self.step >= self._quiet_until:
             self._collect()
@@ -122,7 +123,7 @@ class StepReporter:
     def submit(self, report: Callable[[], None], ready: torch.Event | None) -> None:
         """Call `report` now, or from a step that finds the device past `ready`."""
         if ready is not None:
-            _in_flight.pending.append(_in_flight.Pending(ready, report, self._warn_of_loss))
+            pending.append(Pending(ready, report, self._warn_of_loss))
             self._quiet_until = 0
             return
         try:
@@ -131,15 +132,15 @@ class StepReporter:
             self._warn_of_loss(error)
 
     def _collect(self) -> None:
-        if _in_flight.pending:
-            _in_flight.deliver_ready()
-        # FBGEMM's reporters must be asked at every step. Ours says how long it has no interest.
-        if not _in_flight.pending and hasattr(self._reporter, "next_report_step"):
-            self._quiet_until = self._reporter.next_report_step(self.step)
+        if pending:
+            deliver_ready()
+        # FBGEMM's reporters must be asked at every step. A batched one says when to ask again.
+        if not pending and self._batched is not None:
+            self._quiet_until = self._batched.next_report_step(self.step)
 
     def report_counts(self, step: int, per_feature: list[int]) -> None:
         self._report_amounts(step, self._count_subjects, self._per_table(per_feature))
-        bad_ids = per_feature[COUNTS - 1 :: COUNTS]
+        bad_ids = per_feature[BAD_IDS::COUNTS]
         if self._culprits or any(bad_ids):
             # A feature stays in the reports after its first bad id, so that a gauge falls to 0.
             self._culprits = dict.fromkeys(self._culprits, 0)
@@ -153,8 +154,8 @@ class StepReporter:
         self._reports += 1
 
     def _report_amounts(self, step: int, subjects: tuple[Subject, ...], amounts: list[int]) -> None:
-        if hasattr(self._reporter, "report_data_amounts"):
-            self._reporter.report_data_amounts(step, subjects, amounts, self._module_id)
+        if self._batched is not None:
+            self._batched.report_data_amounts(step, subjects, amounts, self._module_id)
             return
         for (event, name), amount in zip(subjects, amounts, strict=True):
             self._reporter.report_data_amount(
@@ -203,48 +204,3 @@ def _sizes_of(engine: Engine, tables: list[int]) -> tuple[int, int]:
     kinds = (options.optimizer.momentum1, options.optimizer.momentum2)
     states = kinds.count("row") * rows + kinds.count("element") * elements
     return elements * options.weights_dtype.itemsize, 4 * states
-
-
-class StepProbe:
-    """Times the two passes of one reporting step. The counts are reported with the first."""
-
-    def __init__(
-        self, owner: StepReporter, on_gpu: bool, read_counts: Callable[[], list[int]] | None
-    ) -> None:
-        self._owner = owner
-        self._step = owner.step
-        self._on_gpu = on_gpu
-        self._read_counts = read_counts
-
-    def time_forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self._time(_FORWARD_TIME, function, arguments)
-
-    def time_backward(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if self._on_gpu and torch.cuda.is_current_stream_capturing():
-            return function(*arguments)
-        return self._time(_BACKWARD_TIME, function, arguments)
-
-    def _time(self, event: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        def report() -> None:
-            if read_counts is not None:
-                self._owner.report_counts(self._step, read_counts())
-            elapsed = start.elapsed_time(end) if self._on_gpu else (end - start) * 1e3
-            self._owner.report_time(self._step, event, elapsed)
-
-        read_counts, self._read_counts = self._read_counts, None
-        with self._owner.engine.on_device():
-            start = self._now()
-            try:
-                return function(*arguments)
-            finally:
-                # Also after a failure: the counts may name the bad ids that caused it.
-                end = self._now()
-                self._owner.submit(report, end if self._on_gpu else None)
-
-    def _now(self) -> Any:
-        if not self._on_gpu:
-            return time.perf_counter()
-        # Unlike `torch.cuda.Event`, it finds the current stream without slow Python.
-        event = torch.Event("cuda", enable_timing=True)
-        event.record()
-        return event

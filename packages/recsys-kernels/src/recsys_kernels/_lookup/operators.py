@@ -2,7 +2,7 @@
 
 The operators reach a module's tables through its handle. The compiler cannot see that they change
 them, so each is declared to have an effect, and is then not dropped. Inductor still reorders such
-operators, so each also reads a one-element `turn` that the one before it wrote.
+operators, so each also reads a one-element `token` that the one before it wrote.
 """
 
 import weakref
@@ -17,17 +17,17 @@ from recsys_kernels._backend import Saved
 from recsys_kernels._batch import output_positions
 
 modules: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
-# By the tensor that stands for a module's placeholder in one trace. A backward that wrote its turn
-# in place would spoil what a second call of the graph has saved.
-_update_turns = WeakTensorKeyDictionary()
+# By the tensor that stands for a module's placeholder in one trace. A backward that wrote its
+# token in place would spoil what a second call of the graph has saved.
+_update_tokens = WeakTensorKeyDictionary()
 
 # The compiler's own CUDA graphs would keep the address of tables that it does not know of.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
-def lookup(handle: str, turn: Tensor, *arguments: Any) -> Tensor:
-    output, *saved = _lookup(handle, turn, *arguments)
-    turn.copy_(Saved(*saved).scalars[:1])
+def lookup(handle: str, token: Tensor, *arguments: Any) -> Tensor:
+    output, *saved = _lookup(handle, token, *arguments)
+    token.copy_(Saved(*saved).scalars[:1])
     return output
 
 
@@ -39,7 +39,7 @@ def _as_tensors(saved: Saved) -> list[Tensor]:
 @torch.library.custom_op("recsys_kernels::lookup", mutates_args=(), tags=_TAGS)
 def _lookup(
     handle: str,
-    turn: Tensor,
+    token: Tensor,
     placeholder: Tensor,
     indices: Tensor,
     offsets: Tensor,
@@ -58,7 +58,7 @@ def _lookup(
 @_lookup.register_fake
 def _allocate_lookup(
     handle: str,
-    turn: Tensor,
+    token: Tensor,
     placeholder: Tensor,
     indices: Tensor,
     offsets: Tensor,
@@ -76,7 +76,7 @@ def _allocate_lookup(
 @torch.library.custom_op("recsys_kernels::update", mutates_args=(), tags=_TAGS)
 def _update(
     handle: str,
-    turn: Tensor | None,
+    token: Tensor | None,
     grad: Tensor,
     offsets: Tensor,
     saved: Sequence[Tensor],
@@ -96,7 +96,7 @@ def _update(
 @_update.register_fake
 def _allocate_update(
     handle: str,
-    turn: Tensor | None,
+    token: Tensor | None,
     grad: Tensor,
     offsets: Tensor,
     saved: Sequence[Tensor],
@@ -113,17 +113,18 @@ def _allocate_update(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     handle, _, placeholder, indices, offsets, per_sample_weights, wanted, sizes, _ = inputs
     ctx.call = handle, placeholder, indices.numel(), sizes
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(offsets, per_sample_weights, wanted, *output[1:])
+    _, *saved = output
+    ctx.mark_non_differentiable(*saved)
+    ctx.save_for_backward(offsets, per_sample_weights, wanted, *saved)
 
 
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     handle, placeholder, ids, sizes = ctx.call
     offsets, weights, wanted, *saved = ctx.saved_tensors
     needed = weights is not None and weights.requires_grad
-    turn = _update_turns.get(placeholder)
-    result, turn = _update(handle, turn, grad, offsets, saved, weights, wanted, ids, sizes, needed)
-    _update_turns[placeholder] = turn
+    token = _update_tokens.get(placeholder)
+    arguments = grad, offsets, saved, weights, wanted, ids, sizes, needed
+    result, _update_tokens[placeholder] = _update(handle, token, *arguments)
     return None, None, result[:0], None, None, result if needed else None, None, None, None
 
 

@@ -1,4 +1,8 @@
-"""For each id, where its bag's gradient starts and the factor that the id's share carries."""
+"""Finds each id's part of the output's gradient.
+
+An id's source is the element of `grad` at which its bag's gradient starts. Its factor multiplies
+that gradient: its per-sample weight, divided by its bag's length under a mean.
+"""
 
 import torch
 import triton
@@ -6,13 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from recsys_kernels._batch import Shape, VariableLayout
-from recsys_kernels._triton.bounds import BAGS_PER_FLOOR, floors_after, repair_block
-from recsys_kernels._triton.common import Value, feature_bags
+from recsys_kernels._triton.forward.bounds import BAGS_PER_CARRY, carries_after, repair_block
+from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar
 from recsys_kernels._triton.launch import launch
-from recsys_kernels._triton.plan import COLUMN, FEATURE, RECORD, GatherPlan, Plan
+from recsys_kernels._triton.plan import GatherPlan, Plan
+from recsys_kernels._triton.records import COLUMN, FEATURE, RECORD, feature_bags
 from recsys_kernels._triton.tiles import ceil_div
 
-_DEPTH = tl.constexpr(8)
+_IDS_PER_STORE = tl.constexpr(8)
 
 
 def find_sources(
@@ -26,20 +31,27 @@ def find_sources(
     per_sample_weights: Tensor | None,
     wanted: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Element offsets into `grad`, and factors or None for all ones. Features that are not
-    `wanted` get the factor 0. Entries of ids outside the plan's bags are not written."""
+    """Return the sources and the factors, both `[ids]`; None stands for factors of all ones.
+    Entries of ids outside the bags of `gather` are not written.
+
+    offsets             [bags + 1], as the caller gave them
+    scalars             `Saved.scalars`, for its carries
+    grad                [samples, sum of widths], or flat for a variable batch
+    per_sample_weights  [ids]
+    wanted              [features]; a feature with a 0 gets the factor 0
+    """
     stride = grad.stride(0)
     reach = stride * (grad.shape[0] - 1) + grad.shape[-1]
     sources = scalars.new_empty(shape.ids, dtype=torch.int32 if reach < 2**31 else torch.int64)
     factors = None
-    if plan.style.mean or wanted is not None:
+    if plan.traits.mean or wanted is not None:
         factors = scalars.new_empty(shape.ids, dtype=torch.float32)
     scales = None if factors is None else per_sample_weights
     batch = (offsets, scalars, *(layout or (None, None)), shape.samples, shape.bags, shape.ids)
-    # Blocks start at a floor, so a feature's bags may reach into one more.
-    blocks = ceil_div(shape.samples - 1, BAGS_PER_FLOOR.value) + 1
+    # Blocks start at a carry, so a feature's bags may reach into one more.
+    blocks = ceil_div(shape.samples - 1, BAGS_PER_CARRY.value) + 1
     arguments = (gather.records, *batch, sources, factors, scales, wanted, stride)
-    launch(_find_sources, (blocks, gather.features), arguments, (plan.style.mean,), warps=2)
+    launch(_find_sources, (blocks, gather.features), arguments, (plan.traits.mean,), warps=2)
     return sources, per_sample_weights if factors is None else factors
 
 
@@ -47,30 +59,31 @@ def find_sources(
     do_not_specialize=["offsets", "samples", "all_bags", "ids", "scales", "wanted", "grad_stride"]
 )
 def _find_sources(
-    records: Value,
-    offsets: Value,
-    scalars: Value,
-    first_bags: Value,
-    bag_outputs: Value,
-    samples: Value,
-    all_bags: Value,
-    ids: Value,
-    sources: Value,
-    factors: Value,
-    scales: Value,
-    wanted: Value,
-    grad_stride: Value,
+    records: Pointer,
+    offsets: Pointer,
+    scalars: Pointer,
+    first_bags: OptionalPointer,
+    bag_outputs: OptionalPointer,
+    samples: Scalar,
+    all_bags: Scalar,
+    ids: Scalar,
+    sources: Pointer,
+    factors: OptionalPointer,
+    scales: OptionalPointer,
+    wanted: OptionalPointer,
+    grad_stride: Scalar,
     MEAN: tl.constexpr,
 ) -> None:
+    """A program takes one feature's bags among the 64 that follow a carry."""
     record = records + tl.program_id(1) * RECORD
     feature = tl.load(record + FEATURE)
     first_bag, bags = feature_bags(feature, samples, first_bags)
-    block = first_bag // BAGS_PER_FLOOR + tl.program_id(0)
-    if block * BAGS_PER_FLOOR >= first_bag + bags:
+    block = first_bag // BAGS_PER_CARRY + tl.program_id(0)
+    if block * BAGS_PER_CARRY >= first_bag + bags:
         return
-    bag = block * BAGS_PER_FLOOR + tl.arange(0, BAGS_PER_FLOOR)
-    floor = tl.load(floors_after(scalars) + block)
-    start = repair_block(tl.load(offsets + bag, bag < all_bags, ids), floor, ids)
+    bag = block * BAGS_PER_CARRY + tl.arange(0, BAGS_PER_CARRY)
+    carry = tl.load(carries_after(scalars) + block)
+    start = repair_block(tl.load(offsets + bag, bag < all_bags, ids), carry, ids)
     end = tl.minimum(tl.load(offsets + bag + 1, bag + 1 < all_bags, ids), ids)
     sample = bag - first_bag
     live = (sample >= 0) & (sample < bags)
@@ -86,8 +99,8 @@ def _find_sources(
     if wanted is not None:
         factor = tl.where(tl.load(wanted + feature) != 0, factor, 0.0)
 
-    for first in range(0, tl.max(length), _DEPTH):
-        place = first + tl.arange(0, _DEPTH)[None, :]
+    for first in range(0, tl.max(length), _IDS_PER_STORE):
+        place = first + tl.arange(0, _IDS_PER_STORE)[None, :]
         at, inside = start + place, place < length
         tl.store(sources + at, source, inside)
         if scales is not None:

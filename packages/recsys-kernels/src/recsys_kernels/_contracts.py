@@ -1,0 +1,46 @@
+"""What these kernels ask of a statistics reporter. They import none."""
+
+from collections.abc import Callable
+from typing import Protocol, runtime_checkable
+
+
+class Reporter(Protocol):
+    """The part of FBGEMM's `TBEStatsReporter` that is called. Any reporter has it."""
+
+    def register_stats(self, stats_name: str) -> None:
+        """Called once for each event's name, before the first step."""
+
+    def should_report(self, iteration_step: int) -> bool:
+        """Whether to measure this step. A module's first is step 1."""
+
+    def report_duration(
+        self,
+        iteration_step: int,
+        event_name: str,
+        duration_ms: float,
+        embedding_id: str,
+        tbe_id: str,
+    ) -> None:
+        """One pass's time. On a GPU it comes during a later step."""
+
+    def report_data_amount(
+        self, iteration_step: int, event_name: str, data_bytes: int, embedding_id: str, tbe_id: str
+    ) -> None:
+        """One count or size. On a GPU it comes during a later step."""
+
+
+@runtime_checkable
+class BatchedReporter(Reporter, Protocol):
+    """A reporter that costs a step less, as that of recsys-monitoring. It has all three methods."""
+
+    def next_report_step(self, step: int) -> int:
+        """The first step from `step` on that reports. Those before it skip `should_report`."""
+
+    def report_data_amounts(
+        self, step: int, names: tuple[tuple[str, str], ...], amounts: list[int], tbe_id: str
+    ) -> None:
+        """In place of a `report_data_amount` for each pair of event name and embedding id."""
+
+    def before_flush(self, deliver: Callable[[], None]) -> None:
+        """Call `deliver` at the start of each flush: it hands over what a GPU still holds.
+        Every reporting step on a GPU passes the same function again."""

@@ -1,0 +1,52 @@
+"""The class that `accelerate` gives to FBGEMM's module."""
+
+from typing import Any
+
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+
+from recsys_kernels._backend import Storage
+from recsys_kernels._lookup.module import LookupModule
+from recsys_kernels._options import Rates
+
+
+class AcceleratedEmbeddingBags(LookupModule, SplitTableBatchedEmbeddingBagsCodegen):
+    """FBGEMM's module, storage and accessors with our forward. TorchRec recognises its tables by
+    their class, so it must be a subclass."""
+
+    def _storage(self: Any) -> Storage:
+        optimizer = self._engine.options.optimizer
+        if self.use_cpu:
+            flats = self.weights_host, self.momentum1_host, self.momentum2_host
+        else:
+            flats = self.weights_dev, self.momentum1_dev, self.momentum2_dev
+        weights, momentum1, momentum2 = flats
+        return Storage(
+            weights, optimizer.momentum1 and momentum1, optimizer.momentum2 and momentum2, self.iter
+        )
+
+    def _rates(self: Any) -> Rates:
+        args = self.optimizer_args
+        return Rates(
+            self.learning_rate_tensor.item(),
+            args.eps,
+            args.weight_decay,
+            args.beta1,
+            args.beta2,
+            args.momentum,
+            args.eta,
+            args.max_norm,
+        )
+
+    def _set_learning_rate(self, lr: float) -> float:
+        super()._set_learning_rate(lr)
+        self._engine.set_rates(self._rates())
+        return 0.0
+
+    def update_hyper_parameters(self, params_dict: dict[str, float]) -> None:
+        super().update_hyper_parameters(params_dict)
+        self._engine.set_rates(self._rates())
+
+    def set_optimizer_step(self: Any, step: int) -> None:
+        self.iter.fill_(step)  # FBGEMM's logs the old step, which waits for the device.

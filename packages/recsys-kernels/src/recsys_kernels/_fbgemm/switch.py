@@ -1,0 +1,68 @@
+"""Switches one FBGEMM module to these kernels, if they do all that it does."""
+
+import inspect
+from typing import Any
+
+from fbgemm_gpu.split_embedding_configs import SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+
+from recsys_kernels._engine import Engine
+from recsys_kernels._fbgemm.accelerated import AcceleratedEmbeddingBags
+from recsys_kernels._fbgemm.groups import TableGroup
+from recsys_kernels._geometry import Geometry
+from recsys_kernels._options import UnsupportedOption
+from recsys_kernels._options.parse import parse_options, parse_specs
+from recsys_kernels._options.table import refuse_module
+
+
+def switch(group: TableGroup) -> None:
+    """Give a group our kernels, or raise `UnsupportedOption` and leave it as it was."""
+    module = group.module
+    if isinstance(module, AcceleratedEmbeddingBags):
+        return
+    if not isinstance(module, SplitTableBatchedEmbeddingBagsCodegen):
+        raise UnsupportedOption(f"it runs on {group.kind}, not on FBGEMM's fused module")
+    if type(module) is not SplitTableBatchedEmbeddingBagsCodegen:
+        raise UnsupportedOption(f"{type(module).__name__} may change what FBGEMM's module does")
+    refuse_module(module, inspect.signature(type(module)).parameters)
+    engine = _engine_for(module)
+    _check_storage(module, engine)
+    module.__class__ = AcceleratedEmbeddingBags
+    module._start(engine, module.stats_reporter, module.uuid, group.tables, group.features)
+
+
+def _engine_for(module: Any) -> Engine:
+    shapes, _ = parse_specs(module.embedding_specs, "meta")
+    args = module.optimizer_args
+    options = parse_options(
+        weights_precision=module.weights_precision,
+        output_dtype=SparseType.from_int(module.output_dtype),
+        pooling_mode=module.pooling_mode,
+        optimizer=module.optimizer,
+        weight_decay_mode=module.weight_decay_mode,
+        max_norm=args.max_norm,
+        gradient_clipping=args.gradient_clipping,
+        max_gradient=args.max_gradient,
+        stochastic_rounding=args.stochastic_rounding,
+        bounds_check_mode=module.bounds_check_mode_int,
+    )
+    try:
+        return Engine(Geometry.of(shapes, module.feature_table_map), options)
+    except ValueError as error:
+        raise UnsupportedOption(str(error)) from None
+
+
+def _check_storage(module: Any, engine: Engine) -> None:
+    """The kernels take FBGEMM's tensors as they are."""
+    if tuple(module.weights_physical_offsets) != engine.geometry.first_elements[:-1]:
+        raise UnsupportedOption("its tables do not lie end to end in one tensor")
+    memory = "host" if module.use_cpu else "dev"
+    for state in ("momentum1", "momentum2"):
+        if not getattr(engine.options.optimizer, state):
+            continue
+        if getattr(module, f"{state}_uvm").numel():
+            raise UnsupportedOption("uvm_non_rowwise_momentum is not supported")
+        if (dtype := getattr(module, f"{state}_{memory}").dtype).itemsize != 4:
+            raise UnsupportedOption(f"optimizer_state_dtypes of {dtype} are not supported")

@@ -1,0 +1,1 @@
+"""The `forward` that both of our modules share, and its ties to autograd and `torch.compile`."""

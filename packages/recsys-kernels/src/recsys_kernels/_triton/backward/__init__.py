@@ -1,0 +1,1 @@
+"""The kernels that sum each row's gradients and apply the optimizer."""

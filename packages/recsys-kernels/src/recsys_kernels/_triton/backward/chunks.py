@@ -1,0 +1,49 @@
+"""How backward cuts up the sorted keys. `reduce.py` and `fix_up.py` must agree on it.
+
+    keys     3 3 5 7 | 7 7 7 7 | 7 8 8 9        a run is the ids of one key, which read one row
+    chunk       0         1         2           all of one length, whatever the runs' are
+    key 7       tail     head    head
+
+A run that lies inside a chunk is applied at once. One that crosses chunks leaves a partial sum in
+each: a tail in the chunk where it starts, and a head in each later one. A window is the
+neighbouring chunks that one program walks side by side, as many as fill one load of a warp.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from recsys_kernels._triton import tiles
+from recsys_kernels._triton.kinds import Pointer, Scalar, Tile
+
+
+class SortedKeys(NamedTuple):
+    keys: Pointer
+    ids: Scalar  # How many there are.
+    low: Scalar  # The width class at hand has the keys from `low` up to `high`.
+    high: Scalar
+
+
+class Partials(NamedTuple):
+    """Room for a head and a tail of each chunk."""
+
+    heads: Pointer
+    to_tails: Scalar  # How many elements after its head a chunk's tail lies.
+
+
+@triton.constexpr_function
+def chunks_per_window(width: int) -> int:
+    return max(1, tiles.WARP_ELEMENTS // width)
+
+
+@triton.jit
+def first_key(batch: SortedKeys, chunk: Tile, length: Scalar) -> Tile:
+    """The key that a chunk starts with, or -1 past the end."""
+    return tl.load(batch.keys + chunk * length, chunk * length < batch.ids, -1)
+
+
+@triton.jit
+def key_before(batch: SortedKeys, at: Tile) -> Tile:
+    """The key before position `at`, or -1 at either end, where no run crosses."""
+    return tl.load(batch.keys + at - 1, (at > 0) & (at < batch.ids), -1)

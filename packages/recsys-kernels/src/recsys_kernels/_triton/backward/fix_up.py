@@ -1,0 +1,122 @@
+"""The second kernel over the sorted keys: it finishes the runs that cross chunks."""
+
+import triton
+import triton.language as tl
+
+from recsys_kernels._triton import tiles
+from recsys_kernels._triton.backward.chunks import (
+    Partials,
+    SortedKeys,
+    chunks_per_window,
+    first_key,
+    key_before,
+)
+from recsys_kernels._triton.backward.update import Tables, update_rows
+from recsys_kernels._triton.kinds import Pointer, Scalar, Tile
+from recsys_kernels._triton.layout import round_down, tile_columns
+
+_LOCKSTEP = tl.constexpr(tiles.LOCKSTEP_CHUNKS)
+_NO_CHUNK = tl.constexpr(2**31 - 1)
+
+
+@triton.jit(do_not_specialize=["to_tails", "ids", "window"])
+def fix_up(
+    keys: Pointer,
+    tables: Tables,
+    first_keys: Pointer,
+    heads: Pointer,
+    to_tails: Scalar,
+    ids: Scalar,
+    window: Scalar,
+    RULE: tl.constexpr,
+    TRAITS: tl.constexpr,
+    WIDTHS: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+    WINDOWS: tl.constexpr,
+) -> None:
+    """A program takes the runs that start in `WINDOWS` windows, once for each class in them."""
+    first = tl.program_id(0) * WINDOWS * window
+    lowest = tl.load(keys + first)
+    highest = tl.load(keys + tl.minimum(first + WINDOWS * window, ids) - 1)
+    for c in tl.static_range(len(WIDTHS)):
+        batch = SortedKeys(keys, ids, tl.load(first_keys + c), tl.load(first_keys + c + 1))
+        if (lowest < batch.high) & (highest >= batch.low):
+            _finish_runs(
+                tables,
+                batch,
+                partials=Partials(heads + c * ELEMENTS, round_down(to_tails, 8)),
+                length=window // chunks_per_window(WIDTHS[c]),
+                RULE=RULE,
+                TRAITS=TRAITS,
+                WIDTH=WIDTHS[c],
+                STRIDE=ELEMENTS // chunks_per_window(WIDTHS[c]),
+                CHUNKS=WINDOWS * chunks_per_window(WIDTHS[c]),
+            )
+
+
+@triton.jit
+def _finish_runs(
+    tables: Tables,
+    batch: SortedKeys,
+    partials: Partials,
+    length: Scalar,
+    RULE: tl.constexpr,
+    TRAITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    CHUNKS: tl.constexpr,
+) -> None:
+    """A run belongs to the chunk in which it starts: that chunk's tail, then the others' heads.
+    Chunks hold `length` ids, and their heads lie `STRIDE` elements apart."""
+    first_chunk = tl.program_id(0) * CHUNKS
+    chunk = first_chunk + tl.arange(0, CHUNKS)[:, None]
+    columns = tile_columns(WIDTH)
+    head = partials.heads + chunk.to(tl.int64) * STRIDE + columns
+    key = first_key(batch, chunk + 1, length)
+    last = key_before(batch, (chunk + 1) * length)
+    incoming = key_before(batch, chunk * length)
+    owns = (key == last) & (key != incoming) & (key >= batch.low) & (key < batch.high)
+
+    # All runs add their first few heads side by side.
+    total = tl.load(head + partials.to_tails, owns, 0.0)
+    for i in tl.static_range(1, _LOCKSTEP + 1):
+        reaches = owns & (first_key(batch, chunk + i, length) == key)
+        total += tl.load(head + i * STRIDE, reaches, 0.0)
+
+    # The longer ones then get the whole program, one after another.
+    reaches = owns & (first_key(batch, chunk + _LOCKSTEP + 1, length) == key)
+    waiting = tl.where(reaches, chunk, _NO_CHUNK)
+    owner = tl.min(waiting)
+    while owner != _NO_CHUNK:
+        rest = _sum_heads(batch, partials, owner + _LOCKSTEP + 1, length, WIDTH, STRIDE, 8 * CHUNKS)
+        total += tl.where(chunk == owner, rest[None, :], 0.0)
+        owner = tl.min(tl.where(waiting > owner, waiting, _NO_CHUNK))
+
+    update_rows(tables, key, columns, owns, total, RULE, TRAITS)
+
+
+@triton.jit
+def _sum_heads(
+    batch: SortedKeys,
+    partials: Partials,
+    first: Scalar,
+    length: Scalar,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    CHUNKS: tl.constexpr,
+) -> Tile:
+    """The heads of a very long run from chunk `first` on, `CHUNKS` at a time."""
+    key = tl.load(batch.keys + first * length)
+    chunk = first + tl.arange(0, CHUNKS)[:, None]
+    total = tl.zeros([CHUNKS, WIDTH], tl.float32)
+    reaches = first_key(batch, chunk, length) == key
+    goes_on = key == key
+    while goes_on:
+        pointers = partials.heads + chunk.to(tl.int64) * STRIDE + tile_columns(WIDTH)
+        values = tl.load(pointers, reaches, 0.0)
+        first += CHUNKS
+        chunk += CHUNKS
+        reaches = first_key(batch, chunk, length) == key
+        goes_on = first_key(batch, first, length) == key
+        total += values
+    return tl.sum(total, 0)

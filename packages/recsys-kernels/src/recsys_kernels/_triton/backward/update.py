@@ -1,0 +1,208 @@
+"""Finds a key's row, and applies the optimizer to a tile of distinct rows.
+
+Keys and masks are columns, `[rows, 1]`, so that they broadcast over a tile. A row is `live` if it
+is to be updated: the others only fill the tile.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from recsys_kernels._optimizers import Hyper, limit_norm
+from recsys_kernels._triton.backward.rounding import round_stochastically, rounding_noise
+from recsys_kernels._triton.kinds import Mask, OptionalPointer, Pointer, Scalar, Tile, Unrolled
+from recsys_kernels._triton.layout import aligned
+from recsys_kernels._triton.plan import Page
+
+# All of `Hyper` but the last, which belongs to the row.
+_NUMBERS = tl.constexpr(len(Hyper._fields) - 1)
+_PAGE = tl.constexpr(len(Page._fields))
+_ELEMENT_BASE = tl.constexpr(Page._fields.index("element_base"))
+_ROW_BASE = tl.constexpr(Page._fields.index("row_base"))
+_PAGE_DIM = tl.constexpr(Page._fields.index("dim"))
+
+
+class Tables(NamedTuple):
+    """What an update reads and writes, as one kernel argument. The host fills it with tensors."""
+
+    weights: Pointer
+    momentum1: OptionalPointer
+    momentum2: OptionalPointer
+    page_table: OptionalPointer
+    page_shift: Scalar
+    scalars: Pointer  # `Saved.scalars`
+    seed: OptionalPointer  # For stochastic rounding.
+
+
+class Settings(NamedTuple):
+    """What all of a program's updates share."""
+
+    numbers: Unrolled  # The fields of `Hyper`, but for the last.
+    seed: Scalar
+
+
+class Rows(NamedTuple):
+    """Where the rows of a tile lie."""
+
+    key: Tile
+    first_element: Tile
+    dim: Tile
+    live: Mask
+
+
+class RowStates(NamedTuple):
+    """The optimizer's states that are kept per row. The others are zeros."""
+
+    momentum1: Tile
+    momentum2: Tile
+
+
+class Elements(NamedTuple):
+    """The weights, and the optimizer's states that are kept per element. The others are zeros."""
+
+    weights: Tile
+    momentum1: Tile
+    momentum2: Tile
+
+
+@triton.jit
+def row_dim(tables: Tables, key: Tile, live: Mask, TRAITS: tl.constexpr) -> Tile:
+    if TRAITS.dim:
+        dim = TRAITS.dim
+    else:
+        page = tables.page_table + (key >> tables.page_shift) * _PAGE
+        dim = aligned(tl.load(page + _PAGE_DIM, live, 0).to(tl.int32), TRAITS)
+    return dim
+
+
+@triton.jit
+def locate(
+    tables: Tables, key: Tile, dim: Tile, live: Mask, TRAITS: tl.constexpr
+) -> tuple[Tile, Tile]:
+    """A row's first element, and its number among all rows."""
+    row = key.to(tl.int64)
+    element = row * dim
+    if not TRAITS.dim:
+        page = tables.page_table + (key >> tables.page_shift) * _PAGE
+        element += aligned(tl.load(page + _ELEMENT_BASE, live, 0), TRAITS)
+        row += tl.load(page + _ROW_BASE, live, 0)
+    return element, row
+
+
+@triton.jit
+def row_mask(live: Mask, dim: Tile, columns: Tile, TRAITS: tl.constexpr) -> Mask:
+    # Either way one column is broadcast, so Triton converts its layout, and not the whole mask's.
+    if TRAITS.dim:
+        mask = live & (columns < TRAITS.dim)
+    else:
+        mask = columns < aligned(tl.where(live, dim, 0), TRAITS)
+    return mask
+
+
+@triton.jit
+def load_settings(tables: Tables, TRAITS: tl.constexpr) -> Settings:
+    numbers: Unrolled = ()
+    for i in tl.static_range(_NUMBERS):
+        numbers += (tl.load(tables.scalars + i),)
+    seed = tl.load(tables.seed) if TRAITS.stochastic_rounding else 0
+    return Settings(numbers, seed)
+
+
+@triton.jit
+def _load_state(state: OptionalPointer, at: Tile, mask: Mask, IS_KEPT: tl.constexpr) -> Tile:
+    if IS_KEPT:
+        values = tl.load(state + at, mask, 0.0)
+    else:
+        values = tl.zeros(at.shape, tl.float32)
+    return values
+
+
+@triton.jit
+def load_row_states(tables: Tables, row: Tile, live: Mask, TRAITS: tl.constexpr) -> RowStates:
+    return RowStates(
+        _load_state(tables.momentum1, row, live, TRAITS.momentum1 == "row"),
+        _load_state(tables.momentum2, row, live, TRAITS.momentum2 == "row"),
+    )
+
+
+@triton.jit
+def store_row_states(
+    tables: Tables, row: Tile, live: Mask, states: RowStates, TRAITS: tl.constexpr
+) -> None:
+    if TRAITS.momentum1 == "row":
+        tl.store(tables.momentum1 + row, states.momentum1, live)
+    if TRAITS.momentum2 == "row":
+        tl.store(tables.momentum2 + row, states.momentum2, live)
+
+
+@triton.jit
+def load_elements(tables: Tables, rows: Rows, columns: Tile, TRAITS: tl.constexpr) -> Elements:
+    at, mask = rows.first_element + columns, row_mask(rows.live, rows.dim, columns, TRAITS)
+    return Elements(
+        tl.load(tables.weights + at, mask, 0.0),
+        _load_state(tables.momentum1, at, mask, TRAITS.momentum1 == "element"),
+        _load_state(tables.momentum2, at, mask, TRAITS.momentum2 == "element"),
+    )
+
+
+@triton.jit
+def update_elements(
+    tables: Tables,
+    settings: Settings,
+    rows: Rows,
+    columns: Tile,
+    old: Elements,
+    states: RowStates,
+    gradient: Tile,
+    RULE: tl.constexpr,
+    TRAITS: tl.constexpr,
+) -> RowStates:
+    """Apply the rule, store all that is per element, and return the new states per row."""
+    momentum1 = states.momentum1 if TRAITS.momentum1 == "row" else old.momentum1
+    momentum2 = states.momentum2 if TRAITS.momentum2 == "row" else old.momentum2
+    if TRAITS.dim:
+        per_column = 1.0 / TRAITS.dim
+    else:
+        per_column = 1.0 / tl.maximum(rows.dim, 1).to(tl.float32)
+    hyper = Hyper(*settings.numbers, per_column)  # type: ignore[call-arg]
+    weights = old.weights.to(tl.float32)
+    weights, momentum1, momentum2 = RULE(weights, gradient, momentum1, momentum2, hyper)
+    if TRAITS.limits_norm:
+        weights = limit_norm(weights, hyper)
+    if TRAITS.stochastic_rounding:
+        noise = rounding_noise(settings.seed, rows.key, columns)
+        weights = round_stochastically(weights, noise, old.weights.dtype)
+
+    at, mask = rows.first_element + columns, row_mask(rows.live, rows.dim, columns, TRAITS)
+    tl.store(tables.weights + at, weights, mask)
+    if TRAITS.momentum1 == "element":
+        tl.store(tables.momentum1 + at, momentum1, mask)
+    if TRAITS.momentum2 == "element":
+        tl.store(tables.momentum2 + at, momentum2, mask)
+    return RowStates(
+        momentum1 if TRAITS.momentum1 == "row" else states.momentum1,
+        momentum2 if TRAITS.momentum2 == "row" else states.momentum2,
+    )
+
+
+@triton.jit
+def update_rows(
+    tables: Tables,
+    key: Tile,
+    columns: Tile,
+    live: Mask,
+    gradient: Tile,
+    RULE: tl.constexpr,
+    TRAITS: tl.constexpr,
+) -> None:
+    """The whole update, for a kernel that has nothing to overlap with its loads."""
+    dim = row_dim(tables, key, live, TRAITS)
+    first_element, row = locate(tables, key, dim, live, TRAITS)
+    rows = Rows(key, first_element, dim, live)
+    old = load_elements(tables, rows, columns, TRAITS)
+    states = load_row_states(tables, row, live, TRAITS)
+    settings = load_settings(tables, TRAITS)
+    tl.debug_barrier()  # Every warp has a row's state before one of them stores it.
+    states = update_elements(tables, settings, rows, columns, old, states, gradient, RULE, TRAITS)
+    store_row_states(tables, row, live, states, TRAITS)

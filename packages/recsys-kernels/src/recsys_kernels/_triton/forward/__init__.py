@@ -1,0 +1,1 @@
+"""The kernels that check a batch and look it up."""

@@ -1,0 +1,127 @@
+"""What the kernels read of torch, Triton, FBGEMM and TorchRec beyond their documented interfaces.
+
+How Triton's launcher is called is held by `test_compilation.py`.
+"""
+
+import inspect
+
+import pytest
+import torch
+import triton
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torch import nn
+from torchrec import (
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
+)
+from torchrec.distributed import sharding_plan
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.types import ShardingEnv
+from triton.compiler import CompiledKernel
+
+import recsys_kernels
+from recsys_kernels import TableBatchedEmbeddingBags, accelerate
+from recsys_kernels._optimizers import sgd
+from recsys_kernels._options import table
+from testkit.ranks import run_once
+from testkit.upstream import assert_upstream_has
+
+from .test_fbgemm import Stock, build
+
+INSTALLED = set(inspect.signature(Stock).parameters)
+# Each attribute that `accelerate` reads as on or off, and the name that it reports.
+FLAGS = {
+    flag: option if lacking.flag else flag
+    for option, lacking in table.LACKING.items()
+    for flag in (lacking.flag, *lacking.switches)
+    if flag and option in INSTALLED
+}
+
+
+def sharded(collection, sharder):
+    splits = {"t": sharding_plan.table_wise(rank=0, compute_kernel="fused")}
+    plan = sharding_plan.construct_module_sharding_plan(collection, splits, sharder, 1, 1, "cpu")
+    return sharder.shard(
+        collection,
+        plan,
+        ShardingEnv.from_process_group(torch.distributed.group.WORLD),
+        torch.device("cpu"),
+    )
+
+
+def torchrec_owners():
+    bags = EmbeddingBagCollection([EmbeddingBagConfig(9, 8, "t", feature_names=["f"])])
+    rows = EmbeddingCollection([EmbeddingConfig(9, 8, "t", feature_names=["f"])])
+    yield from [(bags, "embedding_bags"), (rows, "embeddings")]
+    for module in (
+        sharded(bags, EmbeddingBagCollectionSharder()),
+        sharded(rows, EmbeddingCollectionSharder()),
+    ):
+        (lookup,) = vars(module)["_lookups"]
+        (group,) = (each for each in lookup.modules() if hasattr(each, "_config"))
+        yield module, "_lookups"
+        yield group, "_config emb_module"
+        yield group._config, "embedding_tables compute_kernel feature_names"
+
+
+def fbgemm_owners():
+    module = build(Stock, "cpu", optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD)
+    for flat in ("weights", "momentum1", "momentum2"):
+        yield module, f"{flat}_dev {flat}_host {flat}_uvm {flat}_offsets {flat}_placements"
+    yield module, " ".join(FLAGS)
+    yield module, "embedding_specs feature_table_map table_names uuid use_cpu stats_reporter"
+    yield module, "weights_precision output_dtype pooling_mode bounds_check_mode_int"
+    yield module, "optimizer optimizer_args weight_decay_mode learning_rate_tensor iter"
+    yield module, "weights_physical_offsets placeholder_autograd_tensor bounds_check_warning"
+    yield module, "_set_learning_rate update_hyper_parameters set_optimizer_step"
+    yield module.optimizer_args, "eps weight_decay beta1 beta2 momentum eta max_norm"
+    yield module.optimizer_args, "gradient_clipping max_gradient stochastic_rounding"
+
+
+def torch_and_triton_owners():
+    yield torch, "_assert_async"
+    yield torch.fx._symbolic_trace, "is_fx_symbolic_tracing"
+    yield nn.Module(), "_buffers _modules _apply _save_to_state_dict _load_from_state_dict"
+    kernel = triton.JITFunction(sgd.fn)  # Under the interpreter, `sgd` is of another class.
+    yield kernel, "fn params"
+    yield kernel.params[0], "do_not_specialize"
+    yield CompiledKernel, "run"
+    yield triton.knobs.runtime, "interpret launch_enter_hook"
+    yield triton.knobs.runtime.launch_enter_hook, "calls"
+
+
+def check_the_stack(kind):
+    owners = [*torchrec_owners(), *fbgemm_owners(), *torch_and_triton_owners()]
+    suffixes = ["_offsets", "_placements", "_uvm"]
+    assert_upstream_has(recsys_kernels, owners, elsewhere=suffixes)
+
+
+def test_the_installed_stack_has_all_that_we_read():
+    run_once("cpu", 1, check_the_stack)  # Sharding needs a process group.
+
+
+def test_the_table_knows_every_option_of_fbgemm_and_of_our_constructor():
+    assert set(table.KNOWN) >= INSTALLED
+    ours = set(inspect.signature(TableBatchedEmbeddingBags).parameters) - {"other_fbgemm_options"}
+    assert set(table.SUPPORTED) <= ours <= INSTALLED
+
+
+@pytest.mark.parametrize("flag", FLAGS)
+def test_accelerate_heeds_each_flag_and_fails_without_it(flag):
+    module = build(Stock, "cpu")
+    setattr(module, flag, True)
+    assert accelerate(module).skipped["table_0"].startswith(f"{FLAGS[flag]} is an FBGEMM option")
+    delattr(module, flag)
+    with pytest.raises(AttributeError, match=flag):
+        accelerate(module)
+    assert type(module) is Stock
+
+
+def test_accelerate_leaves_an_fbgemm_with_an_option_that_the_table_lacks(monkeypatch):
+    monkeypatch.setattr(table, "KNOWN", [name for name in table.KNOWN if name != "res_params"])
+    module = build(Stock, "cpu")
+    assert accelerate(module).skipped["table_0"].endswith("does not know: res_params")
+    assert type(module) is Stock
