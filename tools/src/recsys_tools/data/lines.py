@@ -70,7 +70,7 @@ class _Unreadable(Exception):
 
 
 def _decompressed(file: io.BufferedReader) -> tuple[Any, str]:
-    # The libraries that choose a decompressor go by the file's name, which a pipe lacks.
+    # pyarrow's own choice goes by the file's name, which may be wrong and which a pipe lacks.
     start = file.peek(10)
     if start.startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=file), "gzip"
