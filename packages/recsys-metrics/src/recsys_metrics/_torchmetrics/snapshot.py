@@ -7,7 +7,7 @@ import torch
 import torchmetrics
 from torch import Tensor
 from torchmetrics import Metric
-from torchmetrics.utilities.data import dim_zero_cat, dim_zero_sum
+from torchmetrics.utilities.data import dim_zero_cat
 
 from recsys_metrics._exchange import lists
 from recsys_metrics._exchange.layout import SUM, MetricSpec, StateSpec
@@ -57,7 +57,7 @@ def take_snapshot(metric: Metric, label: str, rules: Rules, *, pad_lists: bool) 
 
 
 def _reduction_name(reduction: Any, rules: Rules) -> str:
-    if reduction is dim_zero_sum or any(reduction is known for known in rules.sums):
+    if any(reduction is known for known in rules.sums):
         return SUM
     if reduction is None:
         return "none"
