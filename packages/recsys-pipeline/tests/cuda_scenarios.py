@@ -10,6 +10,7 @@ from torch import nn
 from torchrec import KeyedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.types import ShardingPlan
+from torchrec.sparse.jagged_tensor import permute_multi_embedding, regroup_kts
 
 from recsys_pipeline import TrainPipeline
 from recsys_pipeline._graphs import index_backward
@@ -198,10 +199,12 @@ def check_training_goes_on_after_a_capture_fails(setup):
 
 
 def check_operators_that_upload_their_own_arguments(setup):
-    class Regrouping(Model):
-        def embed(self, batch):
-            groups = KeyedTensor.regroup([self.bags(batch.ids)], [["c", "a"], ["b"]])
-            return torch.cat(groups, 1)
+    def regrouping(regroup):
+        class Regrouping(Model):
+            def embed(self, batch):
+                return torch.cat(regroup([self.bags(batch.ids)], [["c", "a"], ["b"]]), 1)
+
+        return Regrouping
 
     def batches():
         for batch in make_batches(12):
@@ -210,8 +213,12 @@ def check_operators_that_upload_their_own_arguments(setup):
             del held
             yield batch
 
-    report = train_both(setup, Regrouping, batches)
-    assert (report.why_no_graph, report.graph_replays) == (None, 9)
+    # These upload from C++, where the check of a forward cannot see it.
+    for regroup in (permute_multi_embedding, regroup_kts):
+        report = train_both(setup, regrouping(regroup), batches)
+        assert report.graph_replays == 9, report
+    report = train_both(setup, regrouping(KeyedTensor.regroup), batches)
+    assert "uses a CPU tensor" in report.why_no_graph, report
 
 
 def check_a_slow_device_and_a_loader_that_reuses_its_memory(setup):

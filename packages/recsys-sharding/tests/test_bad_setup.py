@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 from concurrent.futures import BrokenExecutor, wait
 from datetime import timedelta
 
@@ -102,7 +103,8 @@ def test_a_lost_rank_ends_the_others_with_an_error(kind, how, monkeypatch):
         for call, process in zip(calls[:3], ranks.processes, strict=False):
             assert wait([call], 100).done, "a rank hangs"
             if isinstance(call.exception(), BrokenExecutor):  # NCCL's watchdog aborts the process
-                process.join()
+                while process.exitcode is None:  # its executor's thread collects the status
+                    time.sleep(0.05)
                 assert process.exitcode == -signal.SIGABRT
             else:
                 error = str(call.exception())
