@@ -244,6 +244,25 @@ def check_a_slow_device_and_a_loader_that_reuses_its_memory(setup):
         )
 
 
+def check_ids_changed_behind_their_version_on_a_busy_gpu(setup):
+    class Changing(Model):
+        steps = 0
+
+        def embed(self, batch):
+            torch.cuda._sleep(50 * CYCLES_PER_MS)
+            if (step := self.steps) >= 2:
+                batch.ids.values().data.remainder_(7)
+            self.steps = step + 1
+            return super().embed(batch)
+
+    pipeline, _, plain = setup.pair(Changing, cuda_graphs=False)
+    with logged() as records:
+        outputs = list(pipeline.evaluate(make_batches(9)))
+    assert sum("through .data" in record.getMessage() for record in records) == 1
+    expected = plain.evaluate(make_batches(9))
+    assert_same(outputs[:2] + outputs[5:], expected[:2] + expected[5:])
+
+
 def the_host_runs_ahead_of_the_compute_stream(setup):
     assert dist.get_world_size() == 1, "ranks that share a GPU wait for each other's kernels"
     for cuda_graphs in (False, True):

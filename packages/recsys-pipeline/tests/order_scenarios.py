@@ -2,13 +2,17 @@
 
 import itertools
 import random
+import time
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from recsys_pipeline import _agreement
 from testkit.logs import logged
-from testkit.training import Model, WithSequence, assert_same, make_batches, rank, tags
+from testkit.training import Model, WithSequence, assert_same, make_batch, make_batches, rank, tags
 
 
 def is_last_rank():
@@ -150,3 +154,62 @@ def check_going_on_after_the_model_raises(setup):
         pipeline.progress(iterator)
     outputs += [pipeline.progress(iterator) for _ in range(3)]
     assert_same(outputs, plain.train(batches[:2] + batches[3:]))
+
+
+def check_a_limit_is_safe_for_any_counts(setup):
+    pipeline, _, plain = setup.pair(WithSequence)
+    batches = make_batches(7)
+    expected = plain.evaluate(batches)
+    for counts, limits in (((7, 2), (4, 4)), ((0, 7), (3, 3)), ((4, 3), (4, 4)), ((7, 7), (1, 5))):
+        count, limit = counts[rank() % 2], limits[rank() % 2]
+        outputs = pipeline.evaluate(batches[:count], limit=limit)
+        # The generator is kept, and not asked for more than the limit.
+        assert_same(itertools.islice(outputs, max(limits)), expected[: min(count, limit)])
+        dist.all_reduce(torch.ones(1, device=setup.device))
+    assert_same(pipeline.train(batches[: 7 - rank()], limit=3), plain.train(batches[:3]))
+    assert pipeline.leftover is None
+
+
+def check_a_rank_that_is_left_waiting_says_so(setup):
+    pipeline, _, _ = setup.pair()
+    is_short = rank() > 0
+    outputs = pipeline.evaluate(make_batches(2 if is_short else 8))
+    with mock.patch.object(_agreement, "_PATIENCE", timedelta(seconds=0.3)), logged() as records:
+        assert len(list(itertools.islice(outputs, 4))) == (2 if is_short else 4)
+        if not is_short and dist.get_world_size() > 1:
+            time.sleep(1.5)
+        outputs.close()
+    assert not is_short or any("limit=n" in record.getMessage() for record in records)
+
+
+def check_a_loader_that_rewinds_itself_on_uneven_ranks(setup):
+    class Rewinding:
+        def __iter__(self):
+            self.batches = iter(make_batches(3 + rank()))
+            return self
+
+        def __next__(self):
+            return next(self.batches)
+
+    pipeline, loader = setup.pair()[0], Rewinding()
+    assert [tags(pipeline.train(loader)) for _ in range(3)] == [[0, 1, 2]] * 3
+
+
+def check_batches_of_no_samples(setup):
+    class PerSample(WithSequence):
+        def embed(self, batch):
+            rows = self.sequence(batch.ids)["s"]
+            padded = rows.to_padded_dense(4) if len(rows.lengths()) else rows.values()[:, None]
+            assert len(rows.lengths()) == len(batch.labels)
+            return Model.embed(self, batch) + padded.sum(1).repeat(1, 3)
+
+    def logits(outputs):
+        return [output["logits"] for output in outputs]
+
+    sizes = ([0, 6, 0, 0, 6, 0, 6], [6, 6, 6, 0, 0])[rank() % 2]
+    for kind in (PerSample, Model):
+        pipeline, _, plain = setup.pair(kind)
+        full = logits(plain.evaluate(make_batches(7)))
+        outputs = pipeline.evaluate([make_batch(*each) for each in enumerate(sizes)])
+        expected = [each[:size] for each, size in zip(full, sizes, strict=False)]
+        torch.testing.assert_close(logits(outputs), expected)

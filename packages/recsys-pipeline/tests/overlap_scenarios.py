@@ -167,6 +167,34 @@ def check_ids_that_one_rank_sometimes_changes(setup):
     assert train_both(setup, Sometimes).overlapped
 
 
+def check_ids_changed_behind_their_version(setup):
+    def changing(change, steps):
+        class Changing(Model):
+            def embed(self, batch):
+                if int(batch.tag) in steps and rank() == 0:
+                    change(batch.ids)
+                    int(batch.tag)  # A busy GPU would be checked a step late.
+                return super().embed(batch)
+
+        return Changing
+
+    def replace(ids):
+        ids.values().data = ids.values() // 3
+
+    changes = [
+        lambda ids: ids.values().data.remainder_(7),
+        lambda ids: torch.from_dlpack(ids.values()[2:]).zero_(),
+        lambda ids: ids.lengths().data.copy_(ids.lengths().flip(0)),
+        replace,
+    ]
+    if setup.device.type == "cpu":
+        changes.append(lambda ids: ids.values().numpy().fill(3))
+    for change in changes:
+        report = train_both(setup, changing(change, range(4)), lambda: make_batches(4))
+        assert not report.overlapped
+        assert train_both(setup, changing(change, [2]), lambda: make_batches(4)).overlapped
+
+
 def check_a_module_that_some_steps_skip(setup):
     class Skipping(WithSequence):
         def embed(self, batch):

@@ -2,48 +2,23 @@
 
 import collections
 import dataclasses
-import gc
 import logging
-import weakref
 
 import pytest
 import torch
 from torch import nn
 from torch.utils import _pytree
-from torch.utils.data import DataLoader
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from recsys_pipeline import TrainPipeline
 from testkit.logs import logged
 
+from .kit import Echo, echoing, numbered, numbers
+
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
-
-
-class Echo(nn.Module):
-    """Returns `look(batch)` as its output."""
-
-    def __init__(self, look=lambda batch: batch):
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(()))
-        self.look = look
-
-    def forward(self, batch):
-        return self.weight.square(), self.look(batch)
-
-
-def echoing(device="cpu", look=lambda batch: batch, **options):
-    return TrainPipeline(Echo(look).to(device), None, device, **options)
-
-
-def numbered(count):
-    return [torch.full((4,), number) for number in range(count)]
-
-
-def numbers(outputs):
-    return [int(output[0]) for output in outputs]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,11 +89,6 @@ def test_buffers_are_reused_when_sizes_vary(device):
     assert len(set(echoing(device, buffer_number, inplace_copy=False).train(batches))) == 50
 
 
-def test_an_iterator_may_overwrite_what_it_gave(device):
-    shared = torch.zeros(4)
-    assert numbers(echoing(device).train(shared.fill_(n) for n in range(9))) == [*range(9)]
-
-
 def test_only_the_first_batchs_size_is_logged(monkeypatch):
     # The logger speaks once in a process, which another test may have used up.
     monkeypatch.setattr("recsys_pipeline._pipeline.one_time_logger", logging.getLogger)
@@ -127,42 +97,6 @@ def test_only_the_first_batchs_size_is_logged(monkeypatch):
     assert [record.getMessage() for record in records] == [
         "Copying batches in place to cpu; the first is 2.00 MB"
     ]
-
-
-def test_an_iterator_resumes_where_a_loop_left_it():
-    pipeline, iterator = echoing(), iter(numbered(9))
-    for output in pipeline.train(iterator):
-        if output[0] == 2:
-            break
-    assert numbers([pipeline.progress(iterator)]) == [3]
-    assert numbers(pipeline.remaining(iterator)) == [4, 5, 6, 7, 8]
-
-
-def test_reset_drops_what_was_read_ahead():
-    pipeline, iterator = echoing(), iter(numbered(9))
-    pipeline.progress(iterator)
-    pipeline.reset()
-    assert numbers(pipeline.train(iterator)) == [3, 4, 5, 6, 7, 8]
-
-
-@pytest.mark.parametrize("taken", [1, 3])
-def test_a_persistent_loader_starts_again_from_its_first_batch(taken):
-    loader = DataLoader(numbered(4), None, num_workers=1, persistent_workers=True)
-    pipeline, iterator = echoing(), iter(loader)
-    for _ in range(taken):
-        pipeline.progress(iterator)
-    iterator = iter(loader)
-    assert numbers(iter(lambda: pipeline.progress(iterator).tolist(), None)) == [0, 1, 2, 3]
-
-
-def test_an_abandoned_iterator_is_freed():
-    pipeline, iterator = echoing(), (batch for batch in numbered(9))
-    pipeline.progress(iterator)
-    reference = weakref.ref(iterator)
-    del iterator
-    list(pipeline.train(numbered(2)))
-    gc.collect()
-    assert reference() is None
 
 
 def test_evaluation_restores_each_modules_mode():

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, dataloader
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.distributed.types import ShardingEnv2D, ShardingPlan
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
@@ -22,7 +23,7 @@ from testkit.upstream import assert_upstream_has
 
 CPU = torch.device("cpu")
 # Asked of users' objects, any of which may lack them.
-USERS_OWN = ["bit_generator", "maybe_sync", "step", "to", "_fields"]
+USERS_OWN = ["bit_generator", "buffer", "copy", "maybe_sync", "reset", "step", "to", "_fields"]
 
 
 def feature_processed_bags():
@@ -75,6 +76,7 @@ def check_every_name(_kind):
         (world._get_backend(CPU).options, "_timeout"),
         (batch.ids, f"{ids} _length_per_key _offset_per_key _jt_dict"),
         (model._dmp_wrapped_module, "_comm_hooks process_group"),
+        (TrainPipelineSparseDist(model, None, CPU), "_model_fwd _next_batch _backward"),
         (model, "_env"),
         (model._env, "process_group"),
         (environment_2d(), "sharding_pg"),
@@ -86,7 +88,7 @@ def check_every_name(_kind):
         (lookup._emb_modules[0], "emb_module"),
         (feature_processed_bags(), "_row_wise_sharded"),
     ]
-    assert_upstream_has(recsys_pipeline, owners, elsewhere=[*USERS_OWN, "_global"])
+    assert_upstream_has(recsys_pipeline, owners, elsewhere=[*USERS_OWN, "_global", "_thread"])
 
 
 def test_every_private_name_exists():

@@ -1,8 +1,11 @@
 """Small votes among ranks, held on the host so that they never queue behind GPU work."""
 
+import contextlib
+import logging
 import pickle
 import weakref
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,6 +14,10 @@ import torch.distributed as dist
 from recsys_pipeline._compat import (
     process_groups,
 )
+
+_logger = logging.getLogger("recsys_pipeline")
+
+_PATIENCE = timedelta(seconds=7)
 
 _agreements: "weakref.WeakKeyDictionary[dist.ProcessGroup, Agreement]" = weakref.WeakKeyDictionary()
 
@@ -29,6 +36,16 @@ class Ballot:
 
     def result(self) -> list[int]:
         if self._work is not None:
+            with contextlib.suppress(RuntimeError):  # a real failure is raised again below
+                self._work.wait(_PATIENCE)
+            if not self._work.is_completed():
+                _logger.warning(
+                    "This rank has waited %d s for the others to take their next step, or to end"
+                    " this pass. They may only be slow. But if they stopped after n batches and"
+                    " this rank has another number, it waits until the process group's timeout:"
+                    " pass limit=n to train() or evaluate() instead, and run that loop to its end.",
+                    _PATIENCE.total_seconds(),
+                )
             self._work.wait()
             self._values, self._work = self._tensor.tolist(), None
         return self._values

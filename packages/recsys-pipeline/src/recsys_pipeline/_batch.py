@@ -77,14 +77,18 @@ def _slot_names(cls: type) -> tuple[str, ...]:
     return tuple(name for name in names if not name.startswith("__"))
 
 
-def _children(node: Any, kind: Kind) -> list[tuple[Any, Any]]:
+def attributes(node: Any) -> list[tuple[str, Any]]:
+    slots = [name for name in _slot_names(node.__class__) if hasattr(node, name)]
+    return [*getattr(node, "__dict__", {}).items(), *((n, getattr(node, n)) for n in slots)]
+
+
+def children(node: Any, kind: Kind) -> list[tuple[Any, Any]]:
     if kind is Kind.DICT:
         return list(node.items())
     if kind is Kind.SEQUENCE:
         return list(enumerate(node))
     if kind is Kind.OBJECT:
-        slots = [name for name in _slot_names(node.__class__) if hasattr(node, name)]
-        return [*getattr(node, "__dict__", {}).items(), *((n, getattr(node, n)) for n in slots)]
+        return attributes(node)
     if kind is Kind.PYTREE and (functions := torch_core.pytree_functions(type(node))):
         return list(enumerate(functions[0](node)[0]))
     return []
@@ -100,9 +104,9 @@ def walk(root: Any, name: str = "batch") -> dict[str, Any]:
 def _visit(node: Any, path: str, ancestors: tuple[int, ...], nodes: dict[str, Any]) -> None:
     nodes[path] = node
     kind = kind_of(node)
-    if children := _children(node, kind):
+    if parts := children(node, kind):
         ancestors = (*ancestors, id(node))
-        for key, child in children:
+        for key, child in parts:
             if id(child) not in ancestors:
                 step = f".{key}" if kind is Kind.OBJECT else f"[{key!r}]"
                 _visit(child, path + step, ancestors, nodes)
@@ -113,17 +117,19 @@ def rebuild(node: Any, replace: Callable[[Any], Any], ancestors: tuple[int, ...]
     if (replacement := replace(node)) is not DESCEND:
         return replacement
     kind = kind_of(node)
-    if id(node) in ancestors or not (old := _children(node, kind)):
+    if id(node) in ancestors or not (old := children(node, kind)):
         return node
     new = [(key, rebuild(child, replace, (*ancestors, id(node)))) for key, child in old]
     values = [child for _, child in new]
-    if kind is Kind.SEQUENCE:
+    if kind is Kind.SEQUENCE and not isinstance(node, list):
         return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
     if kind is Kind.PYTREE and (functions := torch_core.pytree_functions(type(node))):
         return functions[1](values, functions[0](node)[1])
-    twin = copy.copy(node)
+    # `copy` would recurse for ever in a `__getattr__` that reads an attribute not yet set.
+    is_delegating = kind is Kind.OBJECT and hasattr(type(node), "__getattr__")
+    twin: Any = object.__new__(type(node)) if is_delegating else copy.copy(node)
     for key, child in new:
-        if kind is Kind.DICT:
+        if kind is not Kind.OBJECT:
             twin[key] = child
         else:
             object.__setattr__(twin, key, child)  # frozen dataclasses refuse `setattr`

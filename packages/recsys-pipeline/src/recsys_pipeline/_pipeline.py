@@ -1,7 +1,8 @@
 """The training loop: passes over the caller's iterators."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from recsys_monitoring import LazyStr, format_size, one_time_logger
 from recsys_pipeline import _model
 from recsys_pipeline._agreement import agreement_among
 from recsys_pipeline._batch import batch_nbytes
+from recsys_pipeline._compat import stock_pipeline
 from recsys_pipeline._input.buffers import BufferPool
 from recsys_pipeline._input.feed import Feed, Leftover, Position
 from recsys_pipeline._input.source import Source, Sources
@@ -34,6 +36,9 @@ class TrainPipeline:
         model: Sharded or not. It is left unchanged between steps.
         optimizer: May be None when there is nothing to step.
         device: Where batches go.
+        execute_all_batches: Taken for `TrainPipelineSparseDist`'s sake. Every batch runs before
+            its iterator ends, even if this is False.
+        custom_model_fwd: Called as `custom_model_fwd(batch)` in place of `model(batch)`.
         cuda_graphs: Replay the dense forward and backward from a CUDA graph where possible.
         autocast: The dtype to autocast the forward to.
         max_grad_norm: Clip the replicated parameters' gradients to this total norm.
@@ -51,7 +56,9 @@ class TrainPipeline:
         model: nn.Module,
         optimizer: torch.optim.Optimizer | None,
         device: torch.device | str,
+        execute_all_batches: bool = True,
         *,
+        custom_model_fwd: Callable[[Any], Any] | None = None,
         cuda_graphs: bool = False,
         autocast: torch.dtype | None = None,
         max_grad_norm: float | None = None,
@@ -60,17 +67,27 @@ class TrainPipeline:
         replica_sync: Any = None,
         sync_interval: int | None = 1,
         process_group: dist.ProcessGroup | None = None,
+        **refused: Any,
     ) -> None:
+        stock_pipeline.refuse_options(refused)
+        stock_pipeline.refuse_hooks(self)
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
         if optimizer is not None and not callable(getattr(optimizer, "step", None)):
             raise TypeError(f"optimizer must be an optimizer or None, not {optimizer!r}")
+        if custom_model_fwd is not None and not callable(custom_model_fwd):
+            raise TypeError(f"custom_model_fwd must be callable, not {custom_model_fwd!r}")
         if autocast not in (None, torch.bfloat16, torch.float16):
             raise ValueError(f"autocast must be torch.bfloat16 or torch.float16, not {autocast!r}")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"max_grad_norm must be positive, not {max_grad_norm!r}")
         if sync_interval is not None and (not isinstance(sync_interval, int) or sync_interval < 1):
             raise ValueError(f"sync_interval must be a positive integer, not {sync_interval!r}")
+        if not execute_all_batches:
+            one_time_logger("recsys_pipeline").warning(
+                "execute_all_batches=False has no effect: an iterator's last batches run before its"
+                " StopIteration, not with the next iterator's"
+            )
         self._model, self._device = model, resolve_device(device)
         self._group = _model.find_group(model) if process_group is None else process_group
         self._modules = [module for _, module in _model.named_modules(model)]
@@ -81,6 +98,7 @@ class TrainPipeline:
             self._group,
             syncs=_model.replica_syncs(model, replica_sync, sync_interval),
             id_transforms=_model.find_transforms(model, id_transforms),
+            custom_model_fwd=custom_model_fwd,
             cuda_graphs=cuda_graphs,
             autocast=autocast,
             max_grad_norm=max_grad_norm,
@@ -100,18 +118,23 @@ class TrainPipeline:
         It trains if `model.training`, and otherwise evaluates without gradients.
         """
         source = self._sources.of_iterator(dataloader_iter)
-        output = self._next_output(source, source, self._model.training)
+        output = self._next_output(source, source, None, self._model.training)
         if output is _END:
             raise StopIteration
         return output
 
-    def train(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """Train on each batch and yield its output, until the first rank runs out."""
-        return self._outputs(self._sources.of_iterable(batches), training=True)
+    def train(self, batches: Iterable[Any], *, limit: int | None = None) -> Iterator[Any]:
+        """Train on each batch and yield its output, until a rank runs out or reaches `limit`."""
+        limit = _checked_limit(limit)
+        return self._outputs(self._sources.of_iterable(batches), limit, training=True)
 
-    def evaluate(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """Yield the output of each of this rank's batches, in evaluation mode."""
-        return self._outputs(self._sources.of_iterable(batches), training=False)
+    def evaluate(self, batches: Iterable[Any], *, limit: int | None = None) -> Iterator[Any]:
+        """Yield the output of each of this rank's batches, up to `limit`, in evaluation mode.
+
+        Unlike leaving the loop early, `limit` is safe when some ranks have fewer batches.
+        """
+        limit = _checked_limit(limit)
+        return self._outputs(self._sources.of_iterable(batches), limit, training=False)
 
     @property
     def leftover(self) -> Leftover | None:
@@ -138,34 +161,37 @@ class TrainPipeline:
             self._pool.clear()
         self._steps.drop_graphs()
 
-    def _outputs(self, source: Source, training: bool) -> Iterator[Any]:
+    def _outputs(self, source: Source, limit: int | None, training: bool) -> Iterator[Any]:
         owner = object()
         try:
             while True:
                 # In a list, so that this frame does not keep the output alive once it is yielded.
-                output = [self._next_output_in_mode(source, owner, training)]
+                output = [self._next_output_in_mode(source, owner, limit, training)]
                 if output[0] is _END:
                     return
+                limit = limit and limit - 1
                 yield output.pop()
         finally:
             if self._feed_owner is owner:
                 self._close_feed()
 
-    def _next_output_in_mode(self, source: Source, owner: object, training: bool) -> Any:
+    def _next_output_in_mode(
+        self, source: Source, owner: object, limit: int | None, training: bool
+    ) -> Any:
         if training:
             if not self._model.training:
                 self._model.train()
-            return self._next_output(source, owner, training)
+            return self._next_output(source, owner, limit, training)
         # Set per step: a loop that is left early must not leave the model in evaluation mode.
         with _model.evaluating(self._model, self._modules):
-            return self._next_output(source, owner, training)
+            return self._next_output(source, owner, limit, training)
 
-    def _next_output(self, source: Source, owner: object, training: bool) -> Any:
+    def _next_output(self, source: Source, owner: object, limit: int | None, training: bool) -> Any:
         if self._is_stepping:
             raise RuntimeError("this pipeline is in the middle of a step; use a second one here")
         if training and not torch.is_grad_enabled():
             raise RuntimeError("cannot train with gradients disabled: did you mean to evaluate?")
-        feed = self._feed_for(source, owner)
+        feed = self._feed_for(source, owner, limit)
         self._is_stepping = True
         try:
             while (position := self._advance(feed, training)) is not None:
@@ -177,11 +203,13 @@ class TrainPipeline:
         finally:
             self._is_stepping = False
 
-    def _feed_for(self, source: Source, owner: object) -> Feed:
+    def _feed_for(self, source: Source, owner: object, limit: int | None) -> Feed:
         if self._feed is None or self._feed_owner is not owner:
             self._close_feed()
             self._sources.drop_abandoned()
-            self._feed = Feed(source, self._transfer, agreement_among(self._group), self._device)
+            stock_pipeline.refuse_hooks(self)  # those set on the instance since it was made
+            agreement = agreement_among(self._group)
+            self._feed = Feed(source, limit, self._transfer, agreement, self._device)
             self._feed_owner = owner
         return self._feed
 
@@ -189,7 +217,7 @@ class TrainPipeline:
         feed, self._feed, self._feed_owner = self._feed, None, None
         if feed is not None:
             feed.close()
-            self._steps.wait_for_prefetches()
+            self._steps.end_feed()
 
     def _advance(self, feed: Feed, training: bool) -> Position | None:
         if self._pool is not None:
@@ -215,3 +243,11 @@ class TrainPipeline:
             if logger.isEnabledFor(logging.INFO):
                 size = LazyStr(lambda: format_size(batch_nbytes(position.staged.batch)))
                 logger.info("Copying batches in place to %s; the first is %s", self._device, size)
+
+
+def _checked_limit(limit: Any) -> int | None:
+    if limit is None:
+        return None
+    if isinstance(limit, bool) or not hasattr(limit, "__index__") or limit < 0:
+        raise ValueError(f"limit must be a number of batches, 0 or more, not {limit!r}")
+    return operator.index(limit)

@@ -1,7 +1,7 @@
 """One step: start the next batch's ids, then forward, backward and the optimizer on this one."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from recsys_pipeline._compat import nn_modules
 from recsys_pipeline._contracts import ReplicaSync
 from recsys_pipeline._graphs.cache import GraphCache
 from recsys_pipeline._input.feed import Feed, Position
-from recsys_pipeline._overlap.contents import tracking_versions
+from recsys_pipeline._overlap.contents import LateChecks, tracking_versions
 from recsys_pipeline._overlap.lookahead import Lookahead
 from recsys_pipeline._report import Report
 from recsys_pipeline._streams import side_stream
@@ -37,6 +37,7 @@ class StepRunner:
         *,
         syncs: Sequence[ReplicaSync],
         id_transforms: dict[str, nn.Module],
+        custom_model_fwd: Callable[[Any], Any] | None,
         cuda_graphs: bool,
         autocast: torch.dtype | None,
         max_grad_norm: float | None,
@@ -50,14 +51,18 @@ class StepRunner:
         self._early = {name: each for name, each in modules if isinstance(each, ShardedModule)}
         self._early.update(id_transforms)
         self._id_stream = side_stream(device)
-        self._lookahead = Lookahead(self._early, group, self._id_stream)
-        self._graphs = GraphCache(model, self._early, device) if cuda_graphs else None
+        self._late_checks = LateChecks()
+        self._lookahead = self._new_lookahead()
+        self._call_model = model if custom_model_fwd is None else custom_model_fwd
+        self._graphs = None
+        if cuda_graphs:
+            self._graphs = GraphCache(model, self._early, device, custom_model_fwd is not None)
         self._trained_steps = 0
 
     def run(self, feed: Feed, position: Position, training: bool) -> Any:
         """Run the batch at `position` and return the model's output."""
         if position.tally.any_new_layout:
-            self._lookahead = Lookahead(self._early, self._group, self._id_stream)
+            self._lookahead = self._new_lookahead()
         compute = None if self._id_stream is None else torch.cuda.current_stream(self._device)
         if compute is not None:
             position.staged.hand_to(compute)
@@ -83,8 +88,9 @@ class StepRunner:
                     sync.maybe_sync()
         return output
 
-    def wait_for_prefetches(self) -> None:
-        """Order the compute stream after the early work of batches that will not run now."""
+    def end_feed(self) -> None:
+        self._late_checks.collect(wait=True)
+        # Order the compute stream after the early work of batches that will not run now.
         if self._id_stream is not None:
             torch.cuda.current_stream(self._device).wait_stream(self._id_stream)
 
@@ -104,6 +110,9 @@ class StepRunner:
             self._graphs is not None and self._graphs.holds_lookups,
         )
 
+    def _new_lookahead(self) -> Lookahead:
+        return Lookahead(self._early, self._group, self._id_stream, self._late_checks)
+
     def _start_prefetch(self, position: Position | None) -> None:
         if position is not None and position.prefetch is None:
             with self._autocasting():
@@ -111,13 +120,17 @@ class StepRunner:
 
     def _forward(self, position: Position, training: bool) -> tuple[Any, Any]:
         prefetch, position.prefetch = position.prefetch, None
-        with self._autocasting(), self._lookahead.intercepting(position.staged, prefetch):
+        staged = position.staged
+        with self._autocasting(), self._lookahead.intercepting(staged, prefetch) as watch_ids:
+
+            def as_written() -> tuple[Any, Any]:
+                watch_ids()
+                return _model.split_result(self._call_model(staged.batch), training)
+
             if self._graphs is None:
-                return _model.split_result(self._model(position.staged.batch), training)
-            calls = list(self._lookahead.calls.values())
-            return self._graphs.forward(
-                position.staged, calls, prefetch, training, agreement_among(self._group)
-            )
+                return as_written()
+            calls, agreement = list(self._lookahead.calls.values()), agreement_among(self._group)
+            return self._graphs.forward(staged, calls, prefetch, training, agreement, as_written)
 
     def _backward(self, loss: torch.Tensor) -> None:
         # With one device, autograd's worker thread adds only the cost of waking it.

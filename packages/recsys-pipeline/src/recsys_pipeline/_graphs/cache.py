@@ -5,6 +5,7 @@ the third. A change to the model's Python state starts that again.
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -22,7 +23,6 @@ from recsys_pipeline._graphs.capture import DenseGraph, Uncapturable
 from recsys_pipeline._graphs.probe import Probe
 from recsys_pipeline._graphs.snapshot import Snapshot
 from recsys_pipeline._graphs.static_ids import StaticIds, lookup_form
-from recsys_pipeline._model import split_result
 from recsys_pipeline._overlap.calls import Call
 from recsys_pipeline._overlap.prefetch import Prefetch
 from recsys_pipeline._patching import overriding
@@ -64,7 +64,14 @@ class _Mode:
 
 
 class GraphCache:
-    def __init__(self, model: nn.Module, early: dict[str, nn.Module], device: torch.device) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        early: dict[str, nn.Module],
+        device: torch.device,
+        has_custom_forward: bool,
+    ) -> None:
+        self._has_custom_forward = has_custom_forward
         self.replays = 0
         self.holds_lookups = False
         self.why_not: str | None = "no step has run yet"
@@ -96,6 +103,7 @@ class GraphCache:
         prefetch: Prefetch | None,
         training: bool,
         agreement: Agreement,
+        as_written: Callable[[], tuple[Any, Any]],
     ) -> tuple[Any, Any]:
         if prefetch is None and not self._early:
             prefetch = Prefetch([], staged, None)
@@ -123,13 +131,15 @@ class GraphCache:
                 return self._model(staged.batch)
         self.why_not = self.why_not or "another rank has no graph for its batch"
         if probe is None:
-            return split_result(self._model(staged.batch), training)
+            return as_written()
         with probe.watching(self._root, self._early):
-            return split_result(self._model(staged.batch), training)
+            return as_written()
 
     def _choose(
         self, calls: list[Call], prefetch: Prefetch | None, training: bool
     ) -> tuple[DenseGraph | None, Probe | None]:
+        if self._has_custom_forward:
+            raise Uncapturable("custom_model_fwd is given; move its work into the model's forward")
         if self._device.type != "cuda":
             raise Uncapturable(f"the device is {self._device}")
         mode = self._modes[training]

@@ -1,6 +1,7 @@
 """One unbroken run of steps over one source: what is queued, and when the ranks stop."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -94,8 +95,15 @@ class Feed:
     """Reads two batches ahead. Each read is put to a vote, whose result is due a step later."""
 
     def __init__(
-        self, source: Source, transfer: Transfer, agreement: Agreement, device: torch.device
+        self,
+        source: Source,
+        limit: int | None,
+        transfer: Transfer,
+        agreement: Agreement,
+        device: torch.device,
     ) -> None:
+        self._reads_left = math.inf if limit is None else limit
+        source.is_feeding = True
         self.leftover: Leftover | None = None
         self._source, self._transfer, self._agreement = source, transfer, agreement
         self._device = device
@@ -109,7 +117,8 @@ class Feed:
             self._read()
 
     def _read(self) -> None:
-        item = None if self._dry else self._source.take(self._transfer)
+        item = None if self._dry or not self._reads_left else self._source.take(self._transfer)
+        self._reads_left -= item is not None
         self._dry = not isinstance(item, Staged)
         new_layout = False
         if isinstance(item, Staged):
@@ -149,7 +158,7 @@ class Feed:
             return None
         if not position.is_real:
             # A rank that has run out repeats a batch, to serve its shards to the others. An empty
-            # batch would be cheaper, but TorchRec's row-wise EmbeddingCollection crashes on one.
+            # batch would be cheaper, but many models fail on one.
             position.padding = current.staged
         return None if tally.any_new_layout else position
 
@@ -172,7 +181,7 @@ class Feed:
             head.padding = self._transfer.stage(batch)
 
     def _report_leftover(self) -> None:
-        if not self._dry and not self._source.held:
+        if not self._dry and self._reads_left and not self._source.held:
             self._queue.append(Position(self._source.take(self._transfer), Ballot((), None)))
         ran_out = not (self._queue and self._queue[0].is_real)
         self.close()
@@ -193,4 +202,5 @@ class Feed:
                 self._agreement.cast(True, False)  # answers `_keep_padding` on the other ranks
         items = [position.item for position in self._queue if position.item is not None]
         self._source.held.extendleft(reversed(items))
+        self._source.is_feeding = False
         self._queue.clear()

@@ -1,6 +1,7 @@
 """Each iterator keeps the batches that were read ahead from it, so none reaches another's step."""
 
 import contextlib
+import logging
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sized
@@ -12,8 +13,11 @@ from recsys_pipeline._compat import (
     data_loader,
 )
 from recsys_pipeline._input.loader import DataLoadingThread
+from recsys_pipeline._input.rewind import RewindWatch, may_rewind
 from recsys_pipeline._input.transfer import Transfer
 from recsys_pipeline._streams import Staged
+
+_logger = logging.getLogger("recsys_pipeline")
 
 # What one `next` gave. StopIteration marks the end.
 Item = Staged | Exception
@@ -25,8 +29,9 @@ class Source:
     def __init__(self, iterator: Iterator[Any], length: int | None = None) -> None:
         self.iterator = iterator
         self.held: deque[Item] = deque()
+        self.is_feeding = False  # If so, a feed has more of its batches than `held` does.
+        self.watch: RewindWatch | None = None
         self._unread = length
-        self._position = data_loader.loader_position(iterator)
 
     def take(self, transfer: Transfer) -> Item:
         """The next batch, or the exception to raise when its turn comes."""
@@ -36,13 +41,12 @@ class Source:
             if type(self.iterator).__next__ is DataLoadingThread.__next__:
                 return self.iterator._next_staged()  # type: ignore[attr-defined]
             transfer.finish_reading()
-            batch = next(self.iterator)
+            with contextlib.nullcontext() if self.watch is None else self.watch.reading():
+                batch = next(self.iterator)
         except StopIteration:
             return StopIteration()  # without the traceback, whose frames hold the iterator
         except Exception as error:
             return error
-        finally:
-            self._position = data_loader.loader_position(self.iterator)
         if self._unread is not None:
             self._unread -= 1
         try:
@@ -52,20 +56,15 @@ class Source:
         except Exception as error:
             return error
 
-    def was_rewound(self) -> bool:
-        """`iter(loader)` resets and returns the same iterator when its workers are persistent."""
-        position = data_loader.loader_position(self.iterator)
-        return position is not None and self._position is not None and position < self._position
-
     def count_remaining(self) -> tuple[int, bool]:
         """How many batches are left at least, and whether that is all of them."""
         held = sum(isinstance(item, Staged) for item in self.held)
         if self.held and isinstance(self.held[-1], StopIteration):
             return held, True
         unread = self._unread
-        if unread is None and self._position is not None:
+        if unread is None and (position := data_loader.loader_position(self.iterator)) is not None:
             length = _length(self.iterator)
-            unread = None if length is None else length - self._position
+            unread = None if length is None else length - position
         elif unread is None and hasattr(self.iterator, "__length_hint__"):
             with contextlib.suppress(TypeError):  # `itertools.repeat` has no end
                 unread = int(self.iterator.__length_hint__())
@@ -81,8 +80,9 @@ class Source:
             if device.type == "cuda":
                 item.hand_to(torch.cuda.current_stream(device))
             yield item.batch
-        for batch in self.iterator:  # noqa: UP028 - `yield from` would close the caller's generator
-            yield batch
+        with contextlib.suppress(StopIteration):
+            while True:
+                yield next(self.iterator)  # a `for` would call `__iter__`, which may rewind it
 
 
 def _length(batches: Any) -> int | None:
@@ -97,23 +97,41 @@ class Sources:
 
     def __init__(self) -> None:
         self._by_id: dict[int, Source] = {}
+        self._warned_of: set[type] = set()
 
     def of_iterator(self, iterator: Iterator[Any]) -> Source:
         source = self._by_id.get(id(iterator))
-        if source is None or source.was_rewound():
+        if source is None or (source.watch and source.watch.was_rewound()):
             if not hasattr(iterator, "__next__"):
                 raise TypeError(
                     f"expected an iterator, not a {type(iterator).__name__}: call iter() on it"
                     " once, or pass it to train() or evaluate()"
                 )
             source = self._by_id[id(iterator)] = Source(iterator)
+            source.watch = RewindWatch(iterator) if may_rewind(iterator) else None
+        elif source.watch and (source.held or source.is_feeding) and source.watch.is_blind():
+            self._warn_of_rewinds(type(iterator))
         return source
 
     def of_iterable(self, batches: Iterable[Any]) -> Source:
+        watch = known.watch if (known := self._by_id.get(id(batches))) else None
+        before = watch.place() if watch else None
         iterator = iter(batches)
-        if iterator is batches:
-            return self.of_iterator(iterator)
-        return Source(iterator, _length(batches))
+        if iterator is not batches:
+            return Source(iterator, _length(batches))
+        if watch and watch.was_rewound(since=before):
+            del self._by_id[id(batches)]
+        return self.of_iterator(iterator)
+
+    def _warn_of_rewinds(self, kind: type) -> None:
+        if kind not in self._warned_of:
+            self._warned_of.add(kind)
+            _logger.warning(
+                "A %s is its own iterator, and does not show whether it has been rewound. The"
+                " batches read ahead from it run first. If it rewinds, pass a new"
+                " `(batch for batch in loader)` for each pass.",
+                kind.__name__,
+            )
 
     def drop_abandoned(self) -> None:
         """Free the batches, and any worker processes, of iterators that only we hold.
@@ -123,7 +141,7 @@ class Sources:
         control = Source(iter([None]))
         only_ours = sys.getrefcount(control.iterator)
         for key, source in list(self._by_id.items()):
-            if sys.getrefcount(source.iterator) <= only_ours:
+            if sys.getrefcount(source.iterator) <= only_ours + (source.watch is not None):
                 del self._by_id[key]
 
     def clear(self) -> None:

@@ -13,6 +13,7 @@ from recsys_pipeline import _batch
 from recsys_pipeline._batch import Kind
 from recsys_pipeline._compat import kjts, torch_core
 from recsys_pipeline._input.buffers import BufferPool
+from recsys_pipeline._input.copies import with_own_data, with_own_tensors
 from recsys_pipeline._streams import Staged, on_stream, record_stream
 
 
@@ -111,20 +112,23 @@ class Transfer:
                 f"the iterator gave a {type(batch).__name__}, but a batch must be a tensor, have a"
                 " `to` method, or be a dataclass, dict, list, tuple or registered pytree"
             )
-        if self._stream is not None:
-            sources = _batch.walk(batch)
-            if any(tensor.is_cuda for tensor in _batch.tensors_in(sources)):
-                self._stream.wait_stream(torch.cuda.current_stream(self._device))
-                record_stream(sources, self._stream)
-        copies = _Copies(self._device, self._pool, self._non_blocking)
-        with on_stream(self._stream), copies:
-            moved = _batch.rebuild(batch, self._move)
+        sources = _batch.walk(batch)
+        tensors = _batch.tensors_in(sources)
+        if self._stream is not None and any(tensor.is_cuda for tensor in tensors):
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
+            record_stream(sources, self._stream)
+        uploads = _Copies(self._device, self._pool, self._non_blocking)
+        with on_stream(self._stream):
+            batch = with_own_data(batch)
+            with uploads:
+                moved = _batch.rebuild(batch, self._move)
+            moved = with_own_tensors(moved, tensors)
         if self._stream is not None:
             self._last_copy = self._stream.record_event()
         nodes = _batch.walk(moved)
         jagged = [node for node in nodes.values() if _batch.kind_of(node) is Kind.KJT]
         for kjt in jagged:
-            kjts.after_copy(kjt, copies.origins)
+            kjts.after_copy(kjt, uploads.origins)
         return Staged(moved, nodes, self._last_copy)
 
     def _move(self, node: Any) -> Any:

@@ -24,8 +24,9 @@ from recsys_pipeline._compat import (
     kjts,
     process_groups,
 )
+from recsys_pipeline._overlap import no_samples
 from recsys_pipeline._overlap.calls import Call, Ref
-from recsys_pipeline._overlap.contents import Contents
+from recsys_pipeline._overlap.contents import CHANGED, Contents, LateChecks
 from recsys_pipeline._overlap.prefetch import Prefetch
 from recsys_pipeline._patching import overriding
 from recsys_pipeline._streams import Staged
@@ -44,7 +45,9 @@ class Lookahead:
         modules: dict[str, nn.Module],
         group: dist.ProcessGroup | None,
         stream: torch.cuda.Stream | None,
+        late_checks: LateChecks,
     ) -> None:
+        self._late_checks = late_checks
         self.calls: dict[str, Call] = {}
         self._modules, self._group, self._stream = modules, group, stream
         self._obstacles = {
@@ -65,15 +68,21 @@ class Lookahead:
         return Prefetch(calls, staged, self._stream)
 
     @contextlib.contextmanager
-    def intercepting(self, staged: Staged, prefetch: Prefetch | None) -> Iterator[None]:
-        """Route the modules' calls here for one forward. Outside it, the model is untouched."""
+    def intercepting(
+        self, staged: Staged, prefetch: Prefetch | None
+    ) -> Iterator[Callable[[], None]]:
+        """Route the modules' calls here for one forward. Outside it, the model is untouched.
+
+        It gives a function to call before the model's own Python runs.
+        """
+        self._late_checks.collect()
         step = _Step(staged, prefetch, watch_all=any(n not in self.calls for n in self._modules))
         forwards = [
             (module, functools.partial(self._forward, step, name, module, module.forward))
             for name, module in self._modules.items()
         ]
         with overriding("forward", forwards):
-            yield
+            yield step.keep_values
         for call in step.results:
             self._miss(call, "it was not called")
 
@@ -89,15 +98,17 @@ class Lookahead:
     ) -> Any:
         if step.in_transform:  # the outer transform runs ahead whole
             return forward(*args, **kwargs)
+        if is_empty := no_samples.would_crash(module, [*args, *kwargs.values()]):
+            forward = functools.partial(no_samples.look_up, forward)
         call = self.calls.get(call_name := step.name_call(name))
         if call is None:
-            call = self.calls[call_name] = Call(
-                call_name, module, why_not=self._obstacles.get(name)
-            )
+            why_not = "a batch has no samples" if is_empty else self._obstacles.get(name)
+            call = self.calls[call_name] = Call(call_name, module, why_not=why_not)
             return self._learn(step, call, forward, args, kwargs)
         if call in step.results:
             result = step.results.pop(call)
-            if self._all_ranks(call, step.is_as_sent(call, args, kwargs)):
+            is_usable = not is_empty and step.is_as_sent(call, args, kwargs, self._late_checks)
+            if self._all_ranks(call, is_usable):
                 call.misses = 0
                 return module.compute_and_output_dist(*result) if call.is_lookup else result  # type: ignore[operator]
             self._miss(call, "it was given other ids than those sent ahead")
@@ -111,7 +122,7 @@ class Lookahead:
             call.why_not = call.why_not or why_not or "another rank cannot overlap it"
             return forward(*args, **kwargs)
         call.arguments = arguments
-        given = Contents((args, kwargs))
+        given = Contents((args, kwargs) if not call.is_lookup else None).keep_values()
         output = step.run(call, forward, args, kwargs)
         if call.is_lookup:
             call.exchanges = input_dist.id_exchanges(call.module)
@@ -147,26 +158,36 @@ class _Step:
         if watch_all:
             self._watch(self._nodes)
 
-    def _watch(self, nodes: dict[str, Any]) -> None:
-        for path, node in nodes.items():
-            if path not in self._contents and _batch.kind_of(node) in (Kind.TENSOR, Kind.KJT):
-                self._contents[path] = Contents(node)
+    def _watch(self, nodes: dict[str, Any]) -> list[Contents]:
+        added = {
+            path: Contents(node)
+            for path, node in nodes.items()
+            if path not in self._contents and _batch.kind_of(node) in (Kind.TENSOR, Kind.KJT)
+        }
+        self._contents.update(added)
+        return list(added.values())
+
+    def keep_values(self) -> None:
+        for contents in self._contents.values():
+            contents.keep_values()
 
     def name_call(self, module_name: str) -> str:
         count = self._counts[module_name] = self._counts.get(module_name, 0) + 1
         return module_name if count == 1 else f"{module_name} (call {count})"
 
-    def is_as_sent(self, call: Call, args: Any, kwargs: Any) -> bool:
+    def is_as_sent(self, call: Call, args: Any, kwargs: Any, late: LateChecks) -> bool:
         sent = self._prefetch
         assert sent is not None
         if call.arguments is None or not call.matches(sent.nodes, args, kwargs):
             return False
         if not call.is_lookup and sent.modes[call] != call.module.training:
             return False
-        return not any(self._changed(sent.contents[path], sent.nodes[path]) for path in call.paths)
+        return not any(
+            self._changed(sent.contents[path], sent.nodes[path], late) for path in call.paths
+        )
 
-    def _changed(self, contents: Contents, node: Any) -> str | None:
-        change = contents.what_changed()
+    def _changed(self, contents: Contents, node: Any, late: LateChecks | None = None) -> str | None:
+        change = contents.what_changed(late)
         if change and _batch.kind_of(node) is Kind.KJT:
             kjts.forget_counts(node)
         return change
@@ -193,6 +214,10 @@ class _Step:
 
     def run(self, call: Call, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run the call as written. A transform's output becomes an input that others may take."""
+        if call.why_not == CHANGED:  # the counts taken during the copy may be out of date too
+            for ids in (*args, *kwargs.values()):
+                if _batch.kind_of(ids) is Kind.KJT:
+                    kjts.forget_counts(ids)
         if call.is_lookup or call.arguments is None:
             return forward(*args, **kwargs)
         self.in_transform = True
@@ -204,7 +229,8 @@ class _Step:
         self.forget(call)
         nodes = _batch.walk(output, f"{call.name}()")
         self._nodes.update(nodes)
-        self._watch(nodes)
+        for contents in self._watch(nodes):
+            contents.keep_values()
         return output
 
     def forget(self, call: Call) -> None:

@@ -1,0 +1,238 @@
+"""Each pass gets its own batches, whatever kind of iterator gives them."""
+
+import gc
+import io
+import itertools
+import logging
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from testkit.logs import logged
+
+from .kit import echoing, numbered, numbers
+
+
+def test_an_iterator_resumes_where_a_loop_left_it():
+    pipeline, iterator = echoing(), iter(numbered(9))
+    for output in pipeline.train(iterator):
+        if output[0] == 2:
+            break
+    assert numbers([pipeline.progress(iterator)]) == [3]
+    assert numbers(pipeline.remaining(iterator)) == [4, 5, 6, 7, 8]
+
+
+def test_reset_drops_what_was_read_ahead():
+    pipeline, iterator = echoing(), iter(numbered(9))
+    pipeline.progress(iterator)
+    pipeline.reset()
+    assert numbers(pipeline.train(iterator)) == [3, 4, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize("taken", [1, 3])
+def test_a_persistent_loader_starts_again_from_its_first_batch(taken):
+    loader = DataLoader(numbered(4), None, num_workers=1, persistent_workers=True)
+    pipeline, iterator = echoing(), iter(loader)
+    for _ in range(taken):
+        pipeline.progress(iterator)
+    iterator = iter(loader)
+    assert numbers(iter(lambda: pipeline.progress(iterator).tolist(), None)) == [0, 1, 2, 3]
+
+
+def test_an_abandoned_iterator_is_freed():
+    pipeline, iterator = echoing(), (batch for batch in numbered(9))
+    pipeline.progress(iterator)
+    reference = weakref.ref(iterator)
+    del iterator
+    list(pipeline.train(numbered(2)))
+    gc.collect()
+    assert reference() is None
+
+
+class Counting:
+    def __iter__(self):
+        self.at = 0
+        return self
+
+    def __next__(self):
+        if self.at == 5:
+            raise StopIteration
+        self.at += 1
+        return torch.tensor([self.at - 1])
+
+
+class CountingInNumPy(Counting):
+    def __iter__(self):
+        self.at = np.int64(0)
+        return self
+
+
+class Popping:
+    __slots__ = ("left", "passes")
+
+    def __iter__(self):
+        self.left, self.passes = numbered(5), getattr(self, "passes", 0) + 1
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        return self.left.pop(0)
+
+
+class Wrapping:
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        self.inner = iter(self.make())
+        return self
+
+    def __next__(self):
+        return next(self.inner)
+
+
+class Seeking:
+    def __init__(self):
+        self.file, self.ever_read = io.TextIOWrapper(io.BytesIO(b"0\n1\n2\n3\n4\n")), 0
+
+    def __iter__(self):
+        self.file.seek(0)
+        return self
+
+    def __next__(self):
+        self.ever_read += 1
+        return torch.tensor([int(next(self.file))])
+
+
+class Threaded(Counting):
+    def __init__(self):
+        self.lock = threading.Lock()
+
+
+def around(inner):
+    return Wrapping(lambda: inner)
+
+
+REWINDING = {
+    "counter": Counting,
+    "numpy": CountingInNumPy,
+    "list": Popping,
+    "generator": lambda: Wrapping(lambda: (batch for batch in numbered(5))),
+    "nested": lambda: around(Counting()),
+    "file": Seeking,
+}
+
+
+def steps_of(pipeline, iterator):
+    return iter(lambda: pipeline.progress(iterator).tolist(), None)
+
+
+@pytest.mark.parametrize("form", ["train", "progress"])
+@pytest.mark.parametrize("kind", REWINDING)
+def test_a_loader_that_rewinds_itself_starts_each_pass_afresh(kind, form):
+    pipeline, loader = echoing(), REWINDING[kind]()
+    with logged(level=logging.WARNING) as warnings:
+        for taken in (9, 9, 1, 9, 3, 4, 5, 9):
+            outputs = (
+                pipeline.train(loader) if form == "train" else steps_of(pipeline, iter(loader))
+            )
+            assert numbers(itertools.islice(outputs, taken)) == [*range(min(taken, 5))]
+    assert not warnings
+
+
+def test_a_loader_that_is_rewound_by_reset():
+    class Resetting(Counting):
+        at = 0
+
+        def __iter__(self):
+            return self
+
+        def reset(self):
+            self.at = 0
+
+    pipeline, loader = echoing(), Resetting()
+    assert numbers(itertools.islice(pipeline.train(loader), 1)) == [0]
+    assert numbers(itertools.islice(pipeline.train(loader), 1)) == [1]
+    loader.reset()
+    assert numbers(pipeline.train(loader)) == [0, 1, 2, 3, 4]
+
+
+def test_an_iterator_whose_iter_does_not_rewind_loses_nothing():
+    class Lazy:
+        def __init__(self, trainer):
+            self.trainer, self.inner, self.calls = trainer, None, 0
+
+        def __iter__(self):
+            self.calls += 1
+            self.inner = self.inner or iter(numbered(9))
+            return self
+
+        def __next__(self):
+            return next(self.inner)
+
+    trainer = {"steps_since_logging": 0}
+    pipeline, loader, seen = echoing(), Lazy(trainer), []
+    for _ in range(3):
+        for output in itertools.islice(pipeline.train(loader), 3):
+            trainer["steps_since_logging"] += 1
+            seen.append(output)
+        trainer["steps_since_logging"] = 0
+    assert numbers(seen) == [*range(9)]
+
+
+def test_a_threaded_loader_rewinds_for_train_and_gets_a_warning_from_progress():
+    pipeline, loader = echoing(), Threaded()
+    with logged(level=logging.WARNING) as warnings:
+        for taken in (2, 5):
+            assert numbers(itertools.islice(pipeline.train(loader), taken)) == [*range(taken)]
+        assert not warnings
+        loader = iter(Threaded())
+        assert numbers(steps_of(pipeline, loader)) == [0, 1, 2, 3, 4]
+    assert ["A Threaded is its own iterator" in each.getMessage() for each in warnings] == [True]
+
+
+def test_the_rest_of_a_rewinding_loader_does_not_rewind_it():
+    pipeline, loader = echoing(), iter(Counting())
+    pipeline.progress(loader)
+    assert numbers(pipeline.remaining(loader)) == [1, 2, 3, 4]
+
+
+def test_an_abandoned_loader_that_rewinds_is_freed_and_a_kept_one_is_not():
+    pipeline, kept, abandoned = echoing(), iter(Counting()), iter(Counting())
+    pipeline.progress(kept)
+    pipeline.progress(abandoned)
+    reference = weakref.ref(abandoned)
+    del abandoned
+    list(pipeline.train(numbered(2)))
+    gc.collect()
+    assert reference() is None
+    assert numbers(steps_of(pipeline, kept)) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("method", ["train", "evaluate"])
+def test_a_limit_reads_no_batch_past_it(method):
+    pipeline, iterator = echoing(), iter(numbered(9))
+    run = getattr(pipeline, method)
+    assert numbers(run(iterator, limit=0)) == []
+    assert numbers(run(iterator, limit=np.int64(3))) == [0, 1, 2]
+    assert numbers([next(iterator)]) == [3]
+    assert numbers(run(iterator, limit=50)) == [4, 5, 6, 7, 8]
+    assert pipeline.leftover is None
+
+
+def test_a_limit_counts_across_another_pass():
+    pipeline, seen = echoing(), []
+    for output in pipeline.train(numbered(9), limit=4):
+        seen += [output, *pipeline.evaluate(numbered(9), limit=1)]
+    assert numbers(seen) == [0, 0, 1, 0, 2, 0, 3, 0]
+
+
+@pytest.mark.parametrize("limit", [-1, 2.0, "3", True])
+def test_a_bad_limit_is_refused_at_once(limit):
+    with pytest.raises(ValueError, match="limit must be"):
+        echoing().evaluate([], limit=limit)
