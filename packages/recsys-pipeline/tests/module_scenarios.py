@@ -2,15 +2,25 @@
 
 import torch
 import torch.distributed as dist
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec import (
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    EmbeddingCollection,
+    EmbeddingConfig,
+    KeyedJaggedTensor,
+)
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
+from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
 from torchrec.modules import mc_modules
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
-from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
+from torchrec.modules.mc_embedding_modules import (
+    ManagedCollisionEmbeddingBagCollection,
+    ManagedCollisionEmbeddingCollection,
+)
 from torchrec.optim.clipping import GradientClipping, GradientClippingOptimizer
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
@@ -69,21 +79,49 @@ def check_position_weighted_bags(setup):
     assert compare(setup, Weighted, sharder, place).overlapped == {"bags": "batch.ids"}
 
 
+def remapping(tables):
+    # No eviction within these steps: FBGEMM has none on a CPU.
+    remappers = {
+        table.name: mc_modules.MCHManagedCollisionModule(
+            ROWS, META, mc_modules.LFU_EvictionPolicy(), 100, input_hash_size=ROWS
+        )
+        for table in tables
+    }
+    return mc_modules.ManagedCollisionCollection(remappers, tables)
+
+
+def check_managed_sequences_of_no_samples(setup):
+    class Managed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            tables = [EmbeddingConfig(ROWS, WIDTH, key, feature_names=[key]) for key in KEYS]
+            self.sequence = ManagedCollisionEmbeddingCollection(
+                EmbeddingCollection(tables, device=META), remapping(tables), True
+            )
+
+        def forward(self, batch):
+            rows, remapped = self.sequence(batch.ids)
+            return None, (len(rows["s"].lengths()), remapped.wait().stride())
+
+    module, sharder = Managed(), ManagedCollisionEmbeddingCollectionSharder(make_sharders()[1])
+    places = dict.fromkeys(KEYS, sharding_plan.row_wise(compute_kernel="fused"))
+    plan = plan_for(module.sequence, places, sharder, dist.get_world_size(), setup.device)
+    model = DistributedModelParallel(
+        module, device=setup.device, plan=ShardingPlan({"sequence": plan}), sharders=[sharder]
+    )
+    sizes = [3, 2 * rank(), 3]
+    outputs = TrainPipeline(model, None, setup.device).evaluate(map(make_batch, range(3), sizes))
+    assert list(outputs) == [(size, size) for size in sizes]
+
+
 def check_managed_collisions(setup):
     class Managed(Model):
         def __init__(self):
             super().__init__()
             tables = make_tables()
-            # No eviction within these steps: FBGEMM has none on a CPU.
-            remappers = {
-                key: mc_modules.MCHManagedCollisionModule(
-                    ROWS, META, mc_modules.LFU_EvictionPolicy(), 100, input_hash_size=ROWS
-                )
-                for key in "abc"
-            }
             self.bags = ManagedCollisionEmbeddingBagCollection(
                 EmbeddingBagCollection(tables, device=META),
-                mc_modules.ManagedCollisionCollection(remappers, tables),
+                remapping(tables),
             )
 
         def embed(self, batch):

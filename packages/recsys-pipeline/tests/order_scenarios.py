@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torchrec import KeyedJaggedTensor
 
 from recsys_pipeline import _agreement
 from testkit.logs import logged
@@ -210,6 +211,9 @@ def check_batches_of_no_samples(setup):
     for kind in (PerSample, Model):
         pipeline, _, plain = setup.pair(kind)
         full = logits(plain.evaluate(make_batches(7)))
-        outputs = pipeline.evaluate([make_batch(*each) for each in enumerate(sizes)])
+        batches = [make_batch(*each) for each in enumerate(sizes)]
+        ids = batches[3].ids
+        batches[3].ids = KeyedJaggedTensor(ids.keys(), ids.values(), offsets=ids.offsets())
+        outputs = pipeline.evaluate(batches)
         expected = [each[:size] for each, size in zip(full, sizes, strict=False)]
         torch.testing.assert_close(logits(outputs), expected)

@@ -68,6 +68,8 @@ def after_copy(kjt: KeyedJaggedTensor, origins: dict[int, torch.Tensor]) -> None
     `origins` maps the `id` of a copy to the host tensor it came from.
     """
     kjt._jt_dict = None  # `KeyedJaggedTensor.to` carries this cache of host tensors along
+    if kjt._lengths is None and kjt._offsets is not None and len(kjt._offsets) == 1:
+        kjt._lengths = kjt._offsets[:0]  # TorchRec cannot count no samples' ids from offsets
     origin = origins.get(id(bag_sizes(kjt)))
     if kjt._length_per_key is None and origin is not None:
         host = shallow_copy(kjt)

@@ -5,6 +5,7 @@ import copy
 import itertools
 from typing import Any
 
+import numpy
 import torch
 
 from recsys_pipeline import _batch
@@ -19,16 +20,18 @@ def with_own_data(batch: Any) -> Any:
     return _batch.rebuild(batch, _copy_of)
 
 
-def with_own_tensors(moved: Any, sources: list[torch.Tensor]) -> Any:
-    """`moved`, with a clone of each tensor that `to` left in the memory of one of `sources`."""
+def with_own_tensors(moved: dict[str, Any], sources: list[torch.Tensor]) -> dict[str, Any]:
+    """The nodes of a moved batch, with a clone of each tensor still in the memory of `sources`."""
     theirs = set(map(_memory_of, sources))
 
     def is_theirs(tensor: torch.Tensor) -> bool:
         return not tensor.requires_grad and bool(tensor.numel()) and _memory_of(tensor) in theirs
 
-    if not any(map(is_theirs, _batch.tensors_in(_batch.walk(moved)))):
+    if not any(map(is_theirs, _batch.tensors_in(moved))):
         return moved
-    return _batch.map_tensors(moved, lambda tensor: tensor.clone() if is_theirs(tensor) else tensor)
+    return _batch.walk(
+        _batch.map_tensors(moved["batch"], lambda each: each.clone() if is_theirs(each) else each)
+    )
 
 
 def _memory_of(tensor: torch.Tensor) -> int:
@@ -40,7 +43,7 @@ def _copy_of(node: Any) -> Any:
     if _batch.kind_of(node) is not Kind.OPAQUE:
         return _batch.DESCEND
     if isinstance(node, memoryview):
-        return memoryview(bytearray(node)).cast(node.format, node.shape)  # type: ignore[call-overload]
+        return numpy.array(node).data
     if _is_array(node):
         return copy.copy(node)
     return copy.deepcopy(node) if _batch.attributes(node) and _is_record(node) else node

@@ -122,14 +122,13 @@ class Transfer:
             batch = with_own_data(batch)
             with uploads:
                 moved = _batch.rebuild(batch, self._move)
-            moved = with_own_tensors(moved, tensors)
+            nodes = with_own_tensors(_batch.walk(moved), tensors)
         if self._stream is not None:
             self._last_copy = self._stream.record_event()
-        nodes = _batch.walk(moved)
         jagged = [node for node in nodes.values() if _batch.kind_of(node) is Kind.KJT]
         for kjt in jagged:
             kjts.after_copy(kjt, uploads.origins)
-        return Staged(moved, nodes, self._last_copy)
+        return Staged(nodes["batch"], nodes, self._last_copy)
 
     def _move(self, node: Any) -> Any:
         cls = node.__class__
