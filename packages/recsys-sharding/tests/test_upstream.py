@@ -6,12 +6,13 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from packaging.version import Version
-from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.distributed.optim import ZeroRedundancyOptimizer, _apply_optimizer_in_backward
 from torchrec.distributed import comm, sharding_plan
 from torchrec.distributed.embeddingbag import EmbeddingBagSharder
 from torchrec.distributed.model_parallel import DistributedModelParallel
-from torchrec.distributed.types import ShardingStrategy
+from torchrec.distributed.types import ShardedTensor, ShardingStrategy
 from torchrec.optim.keyed import OptimizerWrapper
 
 import recsys_sharding
@@ -39,7 +40,11 @@ def of_torch():
         (torch.autograd.Variable, "_execution_engine"),
         (torch.autograd.Variable._execution_engine, "queue_callback"),
         (torch.nn.Module(), "_modules _register_load_state_dict_pre_hook"),
-        (weight, "_version _optimizer_classes _optimizer_kwargs"),
+        (weight, "_version _optimizer_classes _optimizer_kwargs _in_backward_optimizers"),
+        (ZeroRedundancyOptimizer([weight], torch.optim.SGD), "_overlap_with_ddp optim"),
+        (dcp.FileSystemReader("folder"), "fs path"),
+        (dcp.FileSystemWriter("folder").fs, "concat_path create_stream exists rename"),
+        (ShardedTensor, "_init_from_local_shards_and_global_metadata"),
         (weight.untyped_storage(), "_cdata"),
         (dist.group.WORLD, "_get_backend allreduce_coalesced"),
         (dist.AllreduceCoalescedOptions(), "reduceOp"),
@@ -80,7 +85,8 @@ def of_torchrec(kind):
             for each in (stock.module.bags, stock.module.seq)
             for lookup in each._lookups
         ),
-        (wrapper, "_feature_table_map config emb_module"),
+        (wrapper, "_feature_table_map config emb_module fused_optimizer"),
+        (wrapper.config, "fused_params"),
         (wrapper.config.embedding_tables[0], "compute_kernel local_metadata name"),
         (
             first_wrapper(fully_sharded),
@@ -98,6 +104,7 @@ def of_fbgemm(kind):
     assert [*names[:2], names[4]] == ["indices", "offsets", "batch_size_per_feature_per_rank"]
     return [
         (fused, "iter iter_cpu optimizer weights_dev weights_host"),
+        (fused, "get_learning_rate set_learning_rate step"),
         (fused, "flush lxu_cache_weights prefetch_pipeline reset_cache_states"),
         (dense, "split_embedding_weights weights"),
     ]

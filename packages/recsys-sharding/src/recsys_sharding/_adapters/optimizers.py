@@ -15,6 +15,7 @@ from torchrec.distributed import batched_embedding_kernel
 from torchrec.distributed.embedding_sharding import USE_ONE_TBE_PER_TABLE
 from torchrec.distributed.types import KeyValueParams
 from torchrec.distributed.utils import convert_to_fbgemm_types, optimizer_type_to_emb_opt_type
+from torchrec.optim.fused import FusedOptimizer
 
 # TorchRec passes these to FBGEMM itself, so a fused parameter of the same name would collide.
 SET_BY_TORCHREC = frozenset(
@@ -76,3 +77,16 @@ def try_kernel(options: dict[str, Any], device: torch.device) -> None:
 
 def wrapped_optimizer(wrapper: Any) -> Any:
     return wrapper._optimizer
+
+
+def in_backward_optimizers(parameter: Tensor) -> list[Any]:
+    return getattr(parameter, "_in_backward_optimizers", [])
+
+
+def is_fused(parameter: Tensor) -> bool:
+    """Whether it stands for a table that its kernel updates, on this rank or on others."""
+    return any(isinstance(each, FusedOptimizer) for each in in_backward_optimizers(parameter))
+
+
+def overlaps_with_ddp(zero_redundancy_optimizer: Any) -> bool:
+    return zero_redundancy_optimizer._overlap_with_ddp

@@ -1,89 +1,120 @@
-"""The state of the dense optimizer, kept under its parameters' names."""
+"""The state of the dense optimizers, kept under their parameters' names."""
 
-from collections.abc import Iterator
+import functools
+import logging
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata
-from torchrec.optim.fused import FusedOptimizer
-from torchrec.optim.keyed import CombinedOptimizer, OptimizerWrapper
+from torchrec.distributed.types import ShardedTensor
 
-from recsys_sharding._adapters import optimizers, sharded_model
+from recsys_sharding._adapters import environment
+from recsys_sharding._adapters.dcp import shard_like
 from recsys_sharding._checkpoint.fit import WEIGHTS_ONLY_OFFER
 from recsys_sharding._checkpoint.format import section_template
+from recsys_sharding._checkpoint.optimizer_tree import OptimizerTree, Slot
+
+logger = logging.getLogger("recsys_sharding")
 
 
-def _parameters(model: Any, optimizer: Any) -> Iterator[tuple[str, Tensor, Any]]:
-    """The name of each parameter that `optimizer` trains, and the optimizer with its state."""
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
-    pending = [] if optimizer is None else [optimizer]
-    while pending:
-        owner = pending.pop()
-        if isinstance(owner, CombinedOptimizer):
-            pending += [part for _, part in owner.optimizers]
-        elif isinstance(owner, OptimizerWrapper):
-            pending.append(optimizers.wrapped_optimizer(owner))
-        elif not isinstance(owner, FusedOptimizer):
-            for group in owner.param_groups:
-                for parameter in group["params"]:
-                    if id(parameter) not in names:
-                        raise ValueError("the optimizer has a parameter that is not the model's")
-                    yield names[id(parameter)], parameter, owner
+def collect(tree: OptimizerTree) -> dict[str, Any]:
+    return {
+        name: dict(slot.states[slot.key])
+        for name, slot in tree.slots.items()
+        if slot.states.get(slot.key)
+    }
 
 
-def optimizer_names(model: Any, optimizer: Any) -> str:
-    kinds = {type(owner).__name__ for _, _, owner in _parameters(model, optimizer)}
-    return " and ".join(sorted(kinds))
+def template(tree: OptimizerTree, weights: dict[str, Any], metadata: Metadata) -> dict[str, Any]:
+    """Empty values for what the checkpoint has of this rank's slots."""
+    saved = section_template(metadata, "optimizer")
+    were_fused = section_template(metadata, "fused_optimizer").get("state", {})
+    state = {}
+    for name, slot in tree.slots.items():
+        if slot.parameter_name in were_fused:
+            raise ValueError(
+                f"{slot.parameter_name!r} was saved with fused optimizer state, but this plan "
+                f"leaves it to the dense optimizer. {WEIGHTS_ONLY_OFFER}"
+            )
+        if name in saved:
+            weight = weights[slot.parameter_name] if _is_shard(tree, slot) else None
+            state[name] = _map_tensors(functools.partial(_allocate, slot, weight), saved[name])
+    return state
 
 
-def _refuse_state_of_shards(model: Any, dense: dict[str, Any]) -> None:
-    for name in sharded_model.sharded_parameter_names(model) & dense.keys():
+def _allocate(slot: Slot, weight: Any, saved: Tensor) -> Tensor:
+    if weight is not None and saved.size() == weight.size():
+        return torch.empty(slot.key.shape, dtype=saved.dtype, device=slot.key.device)
+    return torch.empty_like(saved, device="cpu")
+
+
+def as_stored(
+    state: dict[str, Any], tree: OptimizerTree, model: Any, weights: dict[str, Any]
+) -> dict[str, Any]:
+    """`state`, where that of a sharded table is viewed as its part of the whole table's."""
+    env = environment.environment_2d(model)
+    has_replicas = env is not None and env.replica_pg.size() > 1
+    stored = dict(state)
+    for name, of_slot in state.items():
+        if _is_shard(tree, slot := tree.slots[name]):
+            weight = weights.get(slot.parameter_name or "")
+            place = functools.partial(_place, slot, None if has_replicas else weight)
+            stored[name] = _map_tensors(place, of_slot)
+    return stored
+
+
+def _is_shard(tree: OptimizerTree, slot: Slot) -> bool:
+    return slot.parameter_name in tree.sharded_names
+
+
+def _place(slot: Slot, weight: Any, local: Tensor) -> Tensor:
+    if local.dim() == 0:
+        return local
+    if not isinstance(weight, ShardedTensor) or local.shape != slot.key.shape:
         raise ValueError(
-            f"{name!r} is sharded but has no fused optimizer, so its optimizer state cannot be "
-            "saved or loaded; plan it with compute_kernel='fused', or leave the optimizer out"
+            f"{slot.parameter_name!r} is sharded but has no fused optimizer, so its optimizer "
+            "state can be saved and loaded only if it has the table's shape and one replica; plan "
+            "it with compute_kernel='fused', or leave the optimizer out"
+        )
+    return shard_like(weight, slot.key, local)
+
+
+def install(
+    tree: OptimizerTree, state: dict[str, Any], stored: dict[str, Any], is_complete: bool
+) -> None:
+    """`stored` is `as_stored(state)`, loaded. `is_complete` is False for a first release's."""
+    unsaved = []
+    for name, slot in tree.slots.items():
+        if name in stored:
+            for key, value in stored[name].items():
+                _set(slot, key, state[name][key] if isinstance(value, ShardedTensor) else value)
+        elif is_complete or slot.is_in_every_checkpoint:
+            slot.states.pop(slot.key, None)  # it had not been trained when it was saved
+        else:
+            unsaved.append(name)
+    if unsaved:
+        logger.warning(
+            "The release that saved this checkpoint left out the optimizer state %s, so that "
+            "stays as it is.",
+            unsaved,
         )
 
 
-def collect(model: Any, optimizer: Any) -> dict[str, Any]:
-    state = {
-        name: dict(owner.state[parameter])
-        for name, parameter, owner in _parameters(model, optimizer)
-        if owner.state.get(parameter)
-    }
-    _refuse_state_of_shards(model, state)
-    return state
+def _set(slot: Slot, key: str, value: Any) -> None:
+    state = slot.states.setdefault(slot.key, {})
+    if isinstance(value, Tensor) and isinstance(state.get(key), Tensor):
+        state[key].copy_(value)  # a captured CUDA graph may hold its address
+    elif key == "step" and not slot.steps_on_device:
+        state[key] = value
+    else:
+        state[key] = _map_tensors(lambda tensor: tensor.to(slot.key.device), value)
 
 
-def template(model: Any, optimizer: Any, metadata: Metadata) -> dict[str, Any]:
-    if optimizer is None:
-        return {}
-    saved = section_template(metadata, "optimizer")
-    names = [name for name, _, _ in _parameters(model, optimizer)]
-    state = {name: saved[name] for name in names if name in saved}
-    _refuse_state_of_shards(model, state)
-    for name in names:
-        if any(
-            k.startswith(f"fused_optimizer.state.{name}.") for k in metadata.state_dict_metadata
-        ):
-            raise ValueError(
-                f"{name!r} was saved with fused optimizer state, but this plan leaves it to the "
-                f"dense optimizer. {WEIGHTS_ONLY_OFFER}"
-            )
-    return state
-
-
-def install(model: Any, optimizer: Any, loaded: dict[str, Any]) -> None:
-    for name, parameter, owner in _parameters(model, optimizer):
-        if name not in loaded:
-            owner.state.pop(parameter, None)  # it had not been trained when it was saved
-            continue
-        # torch.optim keeps step counts on the CPU unless its update runs wholly on the device.
-        on_device = any(g.get("capturable") or g.get("fused") for g in owner.param_groups)
-        state = owner.state[parameter]
-        for key, value in loaded[name].items():
-            if isinstance(value, Tensor) and isinstance(state.get(key), Tensor):
-                state[key].copy_(value)  # a captured CUDA graph may hold its address
-            elif isinstance(value, Tensor) and (key != "step" or on_device):
-                state[key] = value.to(parameter.device)
-            else:
-                state[key] = value
+def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_tensors(function, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_tensors(function, item) for item in value]
+    return function(value) if isinstance(value, Tensor) else value

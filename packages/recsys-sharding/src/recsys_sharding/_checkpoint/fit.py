@@ -1,12 +1,23 @@
 """Check that a checkpoint fits a model, before anything is overwritten."""
 
+import functools
+import operator
 from typing import Any
 
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torchrec.distributed.model_parallel import DistributedModelParallel
 
+from recsys_sharding._adapters.dcp import flatten_state_dict
+from recsys_sharding._agreement import gather
+
 WEIGHTS_ONLY_OFFER = "Pass weights_only=True to load the weights without any optimizer state."
+_CURES = {
+    "model": "Load it into the model that saved it.",
+    "fused_optimizer": WEIGHTS_ONLY_OFFER,
+    "optimizer": "Pass an optimizer like the one that was saved, or leave out optimizer=.",
+}
+_KEYS_IN_A_MESSAGE = 20
 
 
 def check_model(model: Any) -> None:
@@ -26,6 +37,22 @@ def check_weights(weights: dict[str, Any], metadata: Metadata) -> None:
                 f"{name!r} is {list(saved.size)} in the checkpoint and {list(tensor.size())} in "
                 "the model"
             )
+
+
+def check_nothing_is_left(section: str, state: dict[str, Any], metadata: Metadata) -> None:
+    """Raise if the checkpoint's `section` has keys that no rank will load. Collective."""
+    wanted, _ = flatten_state_dict({section: state[section]})
+    saved = sorted(key for key in metadata.state_dict_metadata if key.startswith(f"{section}."))
+    # One bit for each key, as a thousand ranks' lists of names would be large.
+    mine = sum(1 << place for place, key in enumerate(saved) if key in wanted)
+    taken = functools.reduce(operator.or_, gather(mine))
+    left = [key[len(section) + 1 :] for place, key in enumerate(saved) if not taken >> place & 1]
+    if left:
+        more = len(left) - _KEYS_IN_A_MESSAGE
+        raise ValueError(
+            f"the checkpoint has {left[:_KEYS_IN_A_MESSAGE]}{f' and {more} more' * (more > 0)}, "
+            f"which the {section.replace('_', ' ')} lacks. {_CURES[section]}"
+        )
 
 
 def check_fused_state(fused: Any, metadata: Metadata) -> None:

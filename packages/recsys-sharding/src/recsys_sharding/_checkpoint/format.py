@@ -1,12 +1,7 @@
-"""What a checkpoint holds.
+"""What a checkpoint holds. docs/checkpoints.md describes each key.
 
-Format 1 is a checkpoint of this dictionary:
-
-    model            model.state_dict()
-    fused_optimizer  model.fused_optimizer.state_dict()
-    optimizer        {parameter name: {state name: value}}, for the dense optimizer
-    recsys_sharding  {"format": 1, "steps": {table: the fused optimizer's step count},
-                      "optimizer": the dense optimizer's class names, or ""}
+The format's number rises only when an older release would misread a key that it knows. It passes
+over new keys, so each of those must also have a meaning when it is absent.
 """
 
 from collections.abc import Iterator
@@ -16,28 +11,41 @@ import torch
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from recsys_sharding._adapters import sharded_model
+from recsys_sharding._adapters.dcp import unflatten_state_dict
 from recsys_sharding._adapters.kernel import Kernel
+from recsys_sharding._contracts import CountsSteps
 
 FORMAT = 1
 HEADER = "recsys_sharding"
 
 
+def table_keys(kernel: Kernel) -> list[str]:
+    return [f"{kernel.path}/{name}" for name in kernel.table_names]
+
+
+def fused_kernels(model: Any) -> list[Kernel]:
+    return [kernel for kernel in sharded_model.find_kernels(model) if kernel.is_fused]
+
+
 def fused_tables(model: Any) -> Iterator[tuple[str, Kernel]]:
+    return ((table, kernel) for kernel in fused_kernels(model) for table in table_keys(kernel))
+
+
+def step_counters(model: Any) -> Iterator[tuple[list[str], CountsSteps]]:
+    """Each module that counts steps for its statistics, under keys that no plan changes."""
     for kernel in sharded_model.find_kernels(model):
-        if kernel.is_fused:
-            yield from ((f"{kernel.path}/{name}", kernel) for name in kernel.table_names)
+        if isinstance(kernel.module, CountsSteps):
+            yield table_keys(kernel), kernel.module
+    for path, module in model.module.named_modules():
+        if isinstance(module, CountsSteps):
+            yield [path], module
 
 
 def section_template(metadata: Metadata, section: str) -> dict[str, Any]:
-    """Empty values, nested as one section of the checkpoint was, for `dcp.load` to fill."""
-    template: dict[str, Any] = {}
-    for key, (top, *names) in (metadata.planner_data or {}).items():
-        if top == section and names:
-            node = template
-            for name in names[:-1]:
-                node = node.setdefault(name, {})
-            saved = metadata.state_dict_metadata[key]
-            node[names[-1]] = None
-            if isinstance(saved, TensorStorageMetadata):
-                node[names[-1]] = torch.empty(saved.size, dtype=saved.properties.dtype)
-    return template
+    """One section of the checkpoint, nested as it was, with meta tensors and None for values."""
+    paths = {key: path for key, path in (metadata.planner_data or {}).items() if path[0] == section}
+    values = dict.fromkeys(paths)
+    for key in paths:
+        if isinstance(saved := metadata.state_dict_metadata[key], TensorStorageMetadata):
+            values[key] = torch.empty(saved.size, dtype=saved.properties.dtype, device="meta")
+    return unflatten_state_dict(values, paths).get(section, {})

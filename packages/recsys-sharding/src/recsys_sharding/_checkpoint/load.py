@@ -1,14 +1,25 @@
 """`load_checkpoint`."""
 
+import json
 import os
+from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import Metadata
 from torchrec.distributed.model_parallel import DistributedModelParallel
+from torchrec.optim.keyed import KeyedOptimizer
 
 from recsys_sharding._agreement import failing_together, require_same
-from recsys_sharding._checkpoint import dense_state, fit
-from recsys_sharding._checkpoint.format import FORMAT, HEADER, fused_tables, section_template
+from recsys_sharding._checkpoint import dense_state, fit, rates
+from recsys_sharding._checkpoint.folder import Folder
+from recsys_sharding._checkpoint.format import (
+    FORMAT,
+    HEADER,
+    fused_tables,
+    section_template,
+    step_counters,
+)
+from recsys_sharding._checkpoint.optimizer_tree import OptimizerTree
 from recsys_sharding._model_parallel import ModelParallel2D
 
 
@@ -21,14 +32,14 @@ def load_checkpoint(
 ) -> None:
     """Load what `save_checkpoint` wrote, under any world size, group size or plan. Collective.
 
-    A checkpoint that does not fit raises on every rank before anything is overwritten.
-    `weights_only` leaves all optimizer state as it is.
+    A checkpoint that is damaged or does not fit raises on every rank before anything is
+    overwritten. `weights_only` leaves all optimizer state as it is.
     """
     with failing_together():
         fit.check_model(model)
-        if not os.path.exists(os.path.join(path, ".metadata")):
+        folder = Folder(path)
+        if not folder.holds_a_checkpoint():
             raise FileNotFoundError(f"{os.fspath(path)!r} holds no complete checkpoint")
-        metadata = dcp.FileSystemReader(path).read_metadata()
     require_same(
         {
             "the checkpoint's path": os.fspath(path),
@@ -36,36 +47,65 @@ def load_checkpoint(
             "whether an optimizer is given": optimizer is not None,
         }
     )
+    metadata = folder.verify()
+    header = _read_header(folder, metadata)
+
+    state = {"model": model.state_dict()}
+    with failing_together():
+        fit.check_weights(state["model"], metadata)
+    fit.check_nothing_is_left("model", state, metadata)
+    if weights_only:
+        folder.read(state)
+        model.load_state_dict(state["model"])
+    else:
+        _load_with_optimizers(model, optimizer, state, folder, metadata, header)
+    forwards = header.get("forwards", {})
+    for keys, module in step_counters(model):
+        module.step = max((forwards[key] for key in keys if key in forwards), default=module.step)
+
+
+def _read_header(folder: Folder, metadata: Metadata) -> dict[str, Any]:
+    """Empty for a checkpoint that DCP wrote directly."""
     header = section_template(metadata, HEADER)
     if header:
-        dcp.load({HEADER: header}, checkpoint_id=path)
+        folder.read({HEADER: header})
         if header["format"] > FORMAT:
             raise ValueError(
                 f"the checkpoint has format {header['format']}; this release of recsys-sharding "
                 f"reads up to {FORMAT}"
             )
+    return header
 
-    state = {"model": model.state_dict()}
+
+def _load_with_optimizers(
+    model: Any,
+    optimizer: Any,
+    state: dict[str, Any],
+    folder: Folder,
+    metadata: Metadata,
+    header: dict[str, Any],
+) -> None:
+    state["fused_optimizer"] = model.fused_optimizer.state_dict()
+    saved_rates = json.loads(header.get("rates", "{}"))
     with failing_together():
-        fit.check_weights(state["model"], metadata)
-        if not weights_only:
-            state["fused_optimizer"] = model.fused_optimizer.state_dict()
-            fit.check_fused_state(model.fused_optimizer, metadata)
-            state["optimizer"] = dense_state.template(model, optimizer, metadata)
-            kind = dense_state.optimizer_names(model, optimizer)
-            if kind not in ("", header.get("optimizer", "")):
-                raise ValueError(
-                    f"the checkpoint was saved with {header.get('optimizer') or 'no optimizer'}, "
-                    f"so it has no state for {kind}; leave out optimizer= to start that afresh"
-                )
-    # Flattening drops the tables that this rank holds no shard of, and the planner then takes the
-    # checkpoint for one of torch 2.3, whose keys differ.
-    planner = dcp.DefaultLoadPlanner(flatten_sharded_tensors=False)
-    dcp.load(state, checkpoint_id=path, planner=planner)
+        fit.check_fused_state(model.fused_optimizer, metadata)
+        tree = OptimizerTree(model, optimizer)
+        dense = dense_state.template(tree, state["model"], metadata)
+        state["optimizer"] = dense_state.as_stored(dense, tree, model, state["model"])
+        if not (saved_rates and header["optimizer"]):  # or else each group names its class
+            rates.check_kind(header.get("optimizer", ""), tree.kinds)
+        group_rates = rates.plan_groups(tree, saved_rates.get("groups", []))
+        kernel_rates = rates.plan_kernels(model, tree, saved_rates.get("tables", {}))
+    fit.check_nothing_is_left("fused_optimizer", state, metadata)
+    if optimizer is not None:
+        fit.check_nothing_is_left("optimizer", state, metadata)
+
+    folder.read(state)
     model.load_state_dict(state["model"])
-    if weights_only:
-        return
-    dense_state.install(model, optimizer, state["optimizer"])
+    dense_state.install(tree, dense, state["optimizer"], is_complete=bool(saved_rates))
+    rates.install(group_rates, kernel_rates)
+    if saved_rates and isinstance(optimizer, KeyedOptimizer):
+        optimizer.post_load_state_dict()  # A warm-up sets its rate here.
     for table, kernel in fused_tables(model):
         kernel.optimizer_step = header.get("steps", {}).get(table, 0)
     if isinstance(model, ModelParallel2D):

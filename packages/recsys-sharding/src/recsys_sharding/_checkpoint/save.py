@@ -1,15 +1,18 @@
 """`save_checkpoint`."""
 
+import json
 import os
+from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torchrec.distributed.model_parallel import DistributedModelParallel
 
 from recsys_sharding._adapters import environment
 from recsys_sharding._agreement import failing_together, gather, require_same
-from recsys_sharding._checkpoint import dense_state, fit
-from recsys_sharding._checkpoint.format import FORMAT, HEADER, fused_tables
+from recsys_sharding._checkpoint import dense_state, fit, rates
+from recsys_sharding._checkpoint.folder import Folder
+from recsys_sharding._checkpoint.format import FORMAT, HEADER, fused_tables, step_counters
+from recsys_sharding._checkpoint.optimizer_tree import OptimizerTree
 from recsys_sharding._model_parallel import ModelParallel2D
 
 
@@ -21,35 +24,49 @@ def save_checkpoint(
 ) -> None:
     """Sync the replicas, then save weights, fused state and `optimizer`'s state. Collective.
 
-    `path` is a folder that all ranks see and that holds no checkpoint yet.
+    `path` is a folder or an fsspec URL that all ranks see and that holds no checkpoint yet.
     """
     with failing_together():
         fit.check_model(model)
-        if os.path.exists(os.path.join(path, ".metadata")):
+        folder = Folder(path)
+        if folder.holds_a_checkpoint():
             raise FileExistsError(
                 f"{os.fspath(path)!r} holds a checkpoint, which a failed save over it would "
                 "destroy; save to a new folder"
             )
-        dense = dense_state.collect(model, optimizer)
     require_same({"the checkpoint's path": os.fspath(path)})
     if environment.environment_2d(model) is not None and not isinstance(model, ModelParallel2D):
         model.sync()
     weights = model.state_dict()  # a ModelParallel2D syncs here if it has trained since the last
     if isinstance(model, ModelParallel2D):
         model.sync()  # for direct writes, which state_dict() cannot know of on other ranks
-    steps: dict[str, int] = {}
-    for of_one_rank in gather(
-        {table: kernel.optimizer_step for table, kernel in fused_tables(model)}
-    ):
-        steps |= of_one_rank
+    with failing_together():
+        tree = OptimizerTree(model, optimizer)
+        dense = dense_state.as_stored(dense_state.collect(tree), tree, model, weights)
     state = {
         "model": weights,
         "fused_optimizer": model.fused_optimizer.state_dict(),
         "optimizer": dense,
-        HEADER: {
-            "format": FORMAT,
-            "steps": steps,
-            "optimizer": dense_state.optimizer_names(model, optimizer),
-        },
+        HEADER: _header(model, tree),
     }
-    dcp.save(state, checkpoint_id=path)
+    folder.write(state)
+
+
+def _header(model: Any, tree: OptimizerTree) -> dict[str, Any]:
+    """Collective, since each rank knows only its own tables."""
+    of_tables: dict[str, dict[str, Any]] = {
+        "steps": {table: kernel.optimizer_step for table, kernel in fused_tables(model)},
+        "forwards": {key: module.step for keys, module in step_counters(model) for key in keys},
+        "rates": rates.describe_tables(model, tree),
+    }
+    for of_one_rank in gather(of_tables):
+        for key, values in of_one_rank.items():
+            of_tables[key] |= values
+    return {
+        "format": FORMAT,
+        "checksums": "sha256",
+        "steps": of_tables["steps"],
+        "forwards": of_tables["forwards"],
+        "optimizer": tree.kinds,
+        "rates": json.dumps({"groups": rates.describe_groups(tree), "tables": of_tables["rates"]}),
+    }
