@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -54,7 +55,33 @@ def test_ties_count_as_half(labels):
 
 def test_the_bound_is_reached_when_one_bin_hides_the_order():
     metric = auc_of([0.6, 0.6000001], [0, 1], report_error_bound=True)
-    assert metric.compute() == {"auc": 0.5, "error_bound": 0.5}
+    with pytest.warns(RuntimeWarning, match="off by 0.5"):
+        assert metric.compute() == {"auc": 0.5, "error_bound": 0.5}
+
+
+@pytest.mark.parametrize("device", KINDS)
+@pytest.mark.parametrize(
+    ("start", "spacing"),
+    [(1500, 1), (-9000, 1), (1e300, 1e298), (1.7e12, 1), (0, 1e-60), (-1e-4, 1e-7), (0.6, 1e-15)],
+)
+def test_it_warns_of_scores_that_its_bins_cannot_tell_apart(start, spacing, device):
+    scores = start + spacing * torch.arange(100, dtype=torch.float64, device=device)
+    metric, loaded = BinnedAUC().to(device), BinnedAUC().to(device)
+    metric.update(scores, scores > scores.median())
+    loaded.load_state_dict(metric.state_dict())
+    for each in (metric, loaded):
+        with pytest.warns(RuntimeWarning, match="cannot tell many of these scores apart"):
+            each.compute()
+
+
+@pytest.mark.parametrize("kind", SCORES)
+def test_ordinary_scores_and_exact_ties_give_no_warning(kind):
+    torch.manual_seed(0)
+    metric = BinnedAUC()
+    metric.update(SCORES[kind](), torch.rand(ROWS) < 0.2, torch.rand(ROWS))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert metric.compute() == pytest.approx(0.5, abs=0.02)
 
 
 @pytest.mark.parametrize(

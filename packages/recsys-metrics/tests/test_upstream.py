@@ -33,6 +33,8 @@ def test_each_attribute_that_is_read_exists():
     owners = [
         (torch, "_foreach_copy_"),
         (torch.nn.Module(), "_apply _buffers _load_from_state_dict _modules _version"),
+        (torch.nn.Module().state_dict(), "_metadata"),
+        (module, "batch_size trained_batches"),
         (plain, "_cache _computed _defaults _is_synced _reductions _to_sync _update_count"),
         (plain, "_sync_dist _wrap_compute dist_sync_fn distributed_available_fn process_group"),
         (module, "_compute_interval_steps compute_count rec_tasks state_metrics world_size"),

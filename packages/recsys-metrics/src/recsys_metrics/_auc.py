@@ -14,6 +14,7 @@ from recsys_metrics._evaluation.sync import Sync
 from recsys_metrics._torchmetrics.packing import is_default_gather
 
 _MIN_BINS, _MAX_BINS = 64, 2**24
+_FINGERPRINT_PRIME = 1_000_003
 
 
 @functools.lru_cache(maxsize=16)
@@ -38,10 +39,11 @@ def _edges(num_bins: int, device: torch.device) -> Tensor:
 class BinnedAUC(Metric):
     """Area under the ROC curve over all updates, in constant memory. Ties count as one half.
 
-    The value is NaN, with a warning, if only one class was seen or any row was invalid.
+    The value is NaN, with a warning, if only one class was seen or any row was invalid. It also
+    warns if the bins hide the order of many different scores, as of those beyond 1,000.
 
     Args:
-        num_bins: the resolution. The state takes 16 bytes a bin.
+        num_bins: the resolution. The state takes 32 bytes a bin.
         report_error_bound: make `compute` return `{"auc": ..., "error_bound": ...}`.
         kwargs: as for `torchmetrics.Metric`.
     """
@@ -52,6 +54,8 @@ class BinnedAUC(Metric):
     _version = 1
 
     histogram: Tensor  # the weight of negatives (row 0) and positives (row 1) in each bin
+    # The same, times a hash of each score. Where a bin holds only ties, the classes' means agree.
+    fingerprints: Tensor
     invalid_rows: Tensor
 
     def __init__(
@@ -68,6 +72,22 @@ class BinnedAUC(Metric):
         histogram = torch.zeros(2, num_bins, dtype=torch.float64)
         self.add_state("histogram", histogram, "sum", persistent=True)
         self.add_state("invalid_rows", torch.tensor(0), "sum", persistent=True)
+        self._add_fingerprints()
+
+    def _add_fingerprints(self) -> None:
+        # Not saved: a loader that fills a state dict's keys would find none in older checkpoints.
+        self.add_state("fingerprints", torch.zeros_like(self.histogram), "sum")
+
+    def _forget_fingerprints(self) -> None:
+        self.fingerprints = torch.zeros_like(self.histogram).masked_fill_(
+            self.histogram > 0, torch.nan
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "fingerprints" not in state:
+            self._add_fingerprints()
+            self._forget_fingerprints()
 
     def update(self, predictions: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
         """Add rows, without waiting on the device. Rows of weight zero are ignored.
@@ -88,9 +108,21 @@ class BinnedAUC(Metric):
         self.invalid_rows += (~valid if weights is None else ~valid & (weights != 0)).sum()
         bins = torch.bucketize(scores, _edges(self.num_bins, scores.device), right=True)
         self.histogram.index_add_(1, bins, mass.masked_fill_(~valid, 0))
+        self.fingerprints.index_add_(
+            1, bins, mass * (scores.view(torch.int64) % _FINGERPRINT_PRIME)
+        )
 
     def compute(self) -> Any:
-        auc, bound = self._estimate()
+        auc, bound, hidden = self._estimate()
+        # Scores spread over (0, 1) stay under this, however few the bins.
+        if hidden > min(max(64 / self.num_bins, 1e-3), 0.05):
+            warnings.warn(
+                "BinnedAUC's bins cannot tell many of these scores apart, so unless they are "
+                f"ties, the AUC may be off by {hidden:.2g}. Scale them to probabilities that "
+                "spread over (0, 1), or raise num_bins",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return {"auc": auc, "error_bound": bound} if self.report_error_bound else auc
 
     def error_bound(self) -> Tensor:
@@ -116,14 +148,20 @@ class BinnedAUC(Metric):
             )
         return values.detach().reshape(-1).double().contiguous()
 
-    def _estimate(self) -> tuple[Tensor, Tensor]:
+    def _estimate(self) -> tuple[Tensor, Tensor, float]:
+        """The AUC, its error bound, and the part of that bound which ties do not explain."""
         totals = self.histogram.sum(1, keepdim=True)
         negatives, positives = self.histogram / totals
         # Only pairs within one bin have an unknown order. Counting half is off by at most half.
         bound = (positives * negatives).sum() / 2
         auc = ((positives * negatives.cumsum(0)).sum() - bound).clamp(0, 1)
 
-        *classes, invalid = torch.cat([totals.view(2), self.invalid_rows.view(1)]).tolist()
+        means = self.fingerprints / self.histogram
+        is_tied = torch.isclose(means[0], means[1], rtol=1e-8, atol=0)
+        hidden = (positives * negatives * ~is_tied).sum() / 2
+
+        on_host = torch.cat([totals.view(2), self.invalid_rows.view(1), hidden.view(1)]).tolist()
+        *classes, invalid, hidden_share = on_host
         if invalid:
             cause = (
                 f"{int(invalid)} rows had a NaN or infinite score, a label outside [0, 1], or a "
@@ -132,9 +170,9 @@ class BinnedAUC(Metric):
         elif not all(classes):
             cause = "it has seen only one class" if any(classes) else "it has seen no rows"
         else:
-            return auc, bound
+            return auc, bound, hidden_share
         warnings.warn(f"BinnedAUC is NaN: {cause}", RuntimeWarning, stacklevel=2)
-        return torch.full_like(auc, torch.nan), torch.full_like(bound, torch.nan)
+        return torch.full_like(auc, torch.nan), torch.full_like(bound, torch.nan), 0.0
 
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
         """All-reduce the histograms, which torchmetrics would gather from every rank."""
@@ -159,6 +197,7 @@ class BinnedAUC(Metric):
     ) -> None:
         if local_metadata.get("version", self._version) > self._version:
             raise ValueError("this BinnedAUC state was saved by a newer recsys-metrics")
+        is_loading = prefix + "histogram" in state_dict
         # torchmetrics would adopt the saved tensors as they are: any shape, any device, no copy.
         for name in ("histogram", "invalid_rows"):
             state, saved = getattr(self, name), state_dict.get(prefix + name)
@@ -171,3 +210,5 @@ class BinnedAUC(Metric):
                 )
             state_dict[prefix + name] = saved.to(state, copy=True)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
+        if is_loading:
+            self._forget_fingerprints()

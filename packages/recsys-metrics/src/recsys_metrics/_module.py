@@ -23,7 +23,12 @@ from recsys_metrics._task_metric import TaskMetric
 from recsys_metrics._torchmetrics.lifecycle import enter_synced
 from recsys_metrics._torchmetrics.packing import is_distributed
 from recsys_metrics._torchrec.entries import RecEntry, entry_to_compute, numbered
-from recsys_metrics._torchrec.metric_module import as_result, device_of, frozen_throughput
+from recsys_metrics._torchrec.metric_module import (
+    as_result,
+    batches_of,
+    device_of,
+    frozen_throughput,
+)
 from recsys_metrics._torchrec.rec_metric import computations, namespace, reports_here
 from recsys_metrics._torchrec.rules import RULES
 
@@ -105,6 +110,22 @@ class PackedMetricModule(RecMetricModule):
         for entry in sorted(entries, key=lambda entry: list(entry.members)):
             if not entry.packable:
                 entry.module.sync()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Beside torch's version number, since the keys must stay stock's.
+        if hasattr(destination, "_metadata"):
+            counts = destination._metadata.setdefault(prefix[:-1], {})
+            counts.update(trained_batches=self.trained_batches, compute_count=self.compute_count)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        counts = rest[0]
+        self.compute_count = counts.get("compute_count", self.compute_count)
+        self.trained_batches = counts.get("trained_batches", self.trained_batches)
+        # Stock saves no count, and torch.distributed.checkpoint leaves that of the new module.
+        if not counts.get("trained_batches"):
+            self.trained_batches = batches_of(self, state_dict, prefix) or self.trained_batches
 
     def _metrics(self) -> list[Any]:
         return list(self.rec_metrics.rec_metrics)

@@ -25,3 +25,11 @@ def frozen_throughput(metric: ThroughputMetric) -> ThroughputMetric:
     frozen._window_time_lapse_buffer = copy.copy(metric._window_time_lapse_buffer)
     frozen._batch_size_stages = copy.copy(metric._batch_size_stages)
     return frozen
+
+
+def batches_of(module: RecMetricModule, state_dict: dict[str, Any], prefix: str) -> int:
+    """The batches that a saved throughput metric has seen, or 0 if there is none."""
+    if (batches := state_dict.get(f"{prefix}throughput_metric.num_batch")) is not None:
+        return int(batches)  # It is saved when the batch size has stages.
+    examples = int(state_dict.get(f"{prefix}throughput_metric.total_examples", 0))
+    return examples and examples // (module.batch_size * module.world_size)
