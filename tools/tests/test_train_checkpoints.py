@@ -93,6 +93,18 @@ def test_a_failed_write_leaves_the_last_checkpoint(log, expected, interrupted, t
     assert predict(interrupted, log) == expected
 
 
+@pytest.mark.parametrize("kernel", ["triton", "fbgemm"])
+def test_statistics_go_on_after_a_resume(interrupted, kernel):
+    path = interrupted / "tbe_stats.jsonl"
+    before = {json.loads(line)["module"] for line in path.read_text().splitlines()}
+    path.unlink()
+    step = RunFolder(interrupted).latest_checkpoint(pytest.fail).step
+    train("--out", interrupted, "--resume", "--kernel", kernel)
+    events = [json.loads(line) for line in path.read_text().splitlines()]
+    assert min(event["step"] for event in events) in (step, step + 1)  # FBGEMM sizes come first.
+    assert {event["module"] for event in events} == (before if kernel == "triton" else {"tbe"})
+
+
 def test_a_run_resumes_on_other_ranks_and_another_kernel(log, finished, interrupted):
     train("--out", interrupted, "--resume", "--ranks", 2, "--kernel", "fbgemm")
     assert predict(interrupted, log) == pytest.approx(predict(finished, log), abs=1e-4)

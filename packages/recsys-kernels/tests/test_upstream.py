@@ -72,7 +72,7 @@ def fbgemm_owners():
     for flat in ("weights", "momentum1", "momentum2"):
         yield module, f"{flat}_dev {flat}_host {flat}_uvm {flat}_offsets {flat}_placements"
     yield module, " ".join(FLAGS)
-    yield module, "embedding_specs feature_table_map table_names uuid use_cpu stats_reporter"
+    yield module, "embedding_specs feature_table_map table_names uuid step use_cpu stats_reporter"
     yield module, "weights_precision output_dtype pooling_mode bounds_check_mode_int"
     yield module, "optimizer optimizer_args weight_decay_mode learning_rate_tensor iter"
     yield module, "weights_physical_offsets placeholder_autograd_tensor bounds_check_warning"
@@ -85,6 +85,7 @@ def torch_and_triton_owners():
     yield torch, "_assert_async"
     yield torch.fx._symbolic_trace, "is_fx_symbolic_tracing"
     yield nn.Module(), "_buffers _modules _apply _save_to_state_dict _load_from_state_dict"
+    yield nn.Module().state_dict(), "_metadata"
     kernel = triton.JITFunction(sgd.fn)  # Under the interpreter, `sgd` is of another class.
     yield kernel, "fn params"
     yield kernel.params[0], "do_not_specialize"

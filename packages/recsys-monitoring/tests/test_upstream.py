@@ -20,20 +20,26 @@ from recsys_monitoring._reporter import StatsReporter
 from recsys_monitoring._sinks import tensorboard
 from testkit.upstream import assert_upstream_has
 
+from .test_stats_reporter import stock_module
+
 
 def test_every_attribute_that_is_read_exists():
     event = event_pb2.Event()
+    module = stock_module(None, None)
     assert_upstream_has(
         recsys_monitoring,
         [
             (dist, "is_initialized"),
             (logging.getLogger(), "_log"),
             (sys, "_getframe"),
+            (module, "_modules logging_table_name split_embedding_weights step uuid"),
+            (module, "last_reported_step"),
             (pywrap_tensorflow, "crc32c"),
             (event, "wall_time step file_version"),
             (event.summary.value.add(), "tag simple_value"),
         ],
-        elsewhere=["_bytes", "_count", "_rows", "_seconds"],  # Endings of metrics' names.
+        # Endings of metrics' names, and TorchRec's list, which the tests across packages read.
+        elsewhere=["_bytes", "_count", "_rows", "_seconds", "_lookups"],
     )
 
 

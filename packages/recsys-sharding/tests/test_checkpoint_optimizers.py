@@ -105,7 +105,9 @@ def in_backward(kind, path):
         return model.fused_optimizer
 
     # DDP runs such optimizers only on a GPU.
-    assert_resumes(lambda seed: kit.build(kind, 1, seed=seed, init_data_parallel=False), attach, path)
+    assert_resumes(
+        lambda seed: kit.build(kind, 1, seed=seed, init_data_parallel=False), attach, path
+    )
 
 
 def test_an_optimizer_that_runs_in_backward_resumes(tmp_path):

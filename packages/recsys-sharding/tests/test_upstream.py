@@ -40,7 +40,7 @@ def of_torch():
         (torch.autograd.Variable, "_execution_engine"),
         (torch.autograd.Variable._execution_engine, "queue_callback"),
         (torch.nn.Module(), "_modules _register_load_state_dict_pre_hook"),
-        (weight, "_version _optimizer_classes _optimizer_kwargs _in_backward_optimizers"),
+        (weight, "tolist _version _optimizer_classes _optimizer_kwargs _in_backward_optimizers"),
         (ZeroRedundancyOptimizer([weight], torch.optim.SGD), "_overlap_with_ddp optim"),
         (dcp.FileSystemReader("folder"), "fs path"),
         (dcp.FileSystemWriter("folder").fs, "concat_path create_stream exists rename"),
@@ -104,7 +104,7 @@ def of_fbgemm(kind):
     assert [*names[:2], names[4]] == ["indices", "offsets", "batch_size_per_feature_per_rank"]
     return [
         (fused, "iter iter_cpu optimizer weights_dev weights_host"),
-        (fused, "get_learning_rate set_learning_rate step"),
+        (fused, "get_learning_rate last_reported_step set_learning_rate step"),
         (fused, "flush lxu_cache_weights prefetch_pipeline reset_cache_states"),
         (dense, "split_embedding_weights weights"),
     ]

@@ -1,6 +1,6 @@
 """What these kernels ask of a statistics reporter. They import none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol, runtime_checkable
 
 
@@ -44,3 +44,11 @@ class BatchedReporter(Reporter, Protocol):
     def before_flush(self, deliver: Callable[[], None]) -> None:
         """Call `deliver` at the start of each flush: it hands over what a GPU still holds.
         Every reporting step on a GPU passes the same function again."""
+
+
+@runtime_checkable
+class NamingReporter(Protocol):
+    """A reporter that gives modules lasting names, as that of recsys-monitoring does."""
+
+    def name_module(self, place: str, tables: Sequence[str]) -> str:
+        """The `tbe_id` of a module with these tables. `place` is its path in the model, or ""."""

@@ -126,6 +126,8 @@ class TableBatchedEmbeddingBags(LookupModule):
 
         reporter = stats_reporter_config and stats_reporter_config.create_reporter()
         self._start(engine, reporter, str(uuid.uuid4()), self.table_names)
+        if self._step_reporter is not None:
+            self._step_reporter.take_name("")
 
     def _storage(self) -> Storage:
         flats: Any = self._buffers  # Quicker than reading them as attributes.

@@ -6,6 +6,7 @@ import typing as _typing
 
 from recsys_monitoring._event import Event
 from recsys_monitoring._loggers import one_time_logger, one_time_rank0_logger
+from recsys_monitoring._restarts import set_statistics_step
 from recsys_monitoring._sinks.json_lines import JsonLinesSink
 from recsys_monitoring._sinks.log import LoggingSink
 from recsys_monitoring._sinks.prometheus import PrometheusSink
@@ -23,6 +24,7 @@ __all__ = [
     "format_size",
     "one_time_logger",
     "one_time_rank0_logger",
+    "set_statistics_step",
 ]
 
 # The reporter subclasses FBGEMM's, so it is imported on first use: the loggers need nothing.

@@ -1,8 +1,10 @@
-"""What this package knows of FBGEMM: where its base classes live, and how it words a report."""
+"""What this package knows of FBGEMM: its base classes, its modules, and how it words a report."""
 
 import ast
 import re
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any
 
 from recsys_monitoring._event import Subject
 
@@ -18,11 +20,28 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-__all__ = ["TBEStatsReporter", "TBEStatsReporterConfig", "parse_subjects"]
+__all__ = ["TBEStatsReporter", "TBEStatsReporterConfig"]
 
 _SEVERAL_TABLES = re.compile(r"<(\d+) tables>: (\[.*\])")
 _NAME_WITH_FEATURE = re.compile(r"([\w.]+)\[(.*)\]", re.DOTALL)
 _COUNT_SUFFIXES = ("_count", "ids", "_rows")
+
+
+def rename(module: Any, name_module: Callable[[str, Sequence[str]], str]) -> None:
+    """If `module` is FBGEMM's, replace the random id that it reports under."""
+    if hasattr(module, "uuid") and hasattr(module, "logging_table_name"):
+        module.uuid = name_module("", _parse_tables(module.logging_table_name))
+
+
+def set_steps(module: Any, step: int) -> None:
+    """In FBGEMM's modules and recsys-kernels'. TorchRec hides its own from `modules()`."""
+    if hasattr(module, "split_embedding_weights") and hasattr(module, "step"):
+        module.step = step
+        if hasattr(module, "last_reported_step"):
+            module.last_reported_step = step  # Cache statistics are means over the steps since.
+    for child in (*module._modules.values(), *vars(module).get("_lookups", ())):
+        if child is not None:
+            set_steps(child, step)
 
 
 @lru_cache(maxsize=65536)

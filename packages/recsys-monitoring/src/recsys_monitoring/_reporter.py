@@ -1,15 +1,17 @@
 """FBGEMM's reporter interface, on top of the sinks' queues."""
 
 import operator
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from recsys_monitoring import _delivery
+from recsys_monitoring import _delivery, _fbgemm
 from recsys_monitoring._event import Event, Report, Subject
 from recsys_monitoring._fbgemm import TBEStatsReporter, TBEStatsReporterConfig, parse_subjects
 from recsys_monitoring._rank import current_rank
+from recsys_monitoring._restarts import claim_name
 from recsys_monitoring._sinks.log import LoggingSink
 
 _DEFAULT_SINKS = (LoggingSink(),)
@@ -39,7 +41,10 @@ class StatsReporterConfig(TBEStatsReporterConfig):
         object.__setattr__(self, "queue_size", _positive_integer("queue_size", queue_size))
 
     def create_reporter(self) -> "StatsReporter":
-        return StatsReporter(self)
+        reporter = StatsReporter(self)
+        # FBGEMM's constructor calls this, and offers no other way to its module.
+        _fbgemm.rename(sys._getframe(1).f_locals.get("self"), reporter.name_module)
+        return reporter
 
     def flush(self, timeout: float = 60.0) -> bool:
         """Wait until the sinks have had every event so far. False if `timeout` seconds pass."""
@@ -64,6 +69,10 @@ class StatsReporter(TBEStatsReporter):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StatsReporter, (self._config,)
+
+    def name_module(self, place: str, tables: Sequence[str]) -> str:
+        """A name that is the same in every run, for a module at `place` in its model, or at ""."""
+        return claim_name(self._config, place, tables)
 
     def should_report(self, iteration_step: int) -> bool:
         if iteration_step % self._config.interval:

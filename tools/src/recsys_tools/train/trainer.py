@@ -13,7 +13,7 @@ from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from recsys_kernels import accelerate
-from recsys_monitoring import JsonLinesSink, StatsReporterConfig
+from recsys_monitoring import JsonLinesSink, StatsReporterConfig, set_statistics_step
 from recsys_pipeline import DataLoadingThread, TrainPipeline
 from recsys_sharding import ModelParallel2D, fused_params
 from recsys_tools.errors import UserError
@@ -57,6 +57,7 @@ def train(job: Job, execution: Execution) -> dict[str, Any]:
         dense_optimizer.init_state()  # Adam has no tensors to load into before its first step.
         checkpoints.load(job.checkpoint, state())
         decay_learning_rate(first_step)
+        set_statistics_step(model, first_step)
 
     pipeline = TrainPipeline(model, optimizer, device, cuda_graphs=on_gpu)
     batcher = Batcher(job.recipe, min(settings.batch_size, job.recipe.rows), ranks)

@@ -1,5 +1,6 @@
 """Finds the tables in a TorchRec model."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -7,6 +8,11 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     SplitTableBatchedEmbeddingBagsCodegen,
 )
 from torch import nn
+
+# The parts of a path that wrappers add, and those that depend on the plan.
+_NOT_THE_USERS = re.compile(
+    r"_dmp_wrapped_module\.(module\.)?|_orig_mod\.|(_lookup\.)?_emb_modules\..*"
+)
 
 
 class TableGroup(NamedTuple):
@@ -16,6 +22,7 @@ class TableGroup(NamedTuple):
     tables: list[str]
     features: list[str] | None
     kind: str
+    place: str = ""  # The path of their collection or module in the model.
 
 
 def find_groups(model: nn.Module) -> Iterator[TableGroup]:
@@ -26,18 +33,19 @@ def find_groups(model: nn.Module) -> Iterator[TableGroup]:
         if id(module) in seen or not isinstance(module, nn.Module):
             return
         seen.add(id(module))
+        place = _NOT_THE_USERS.sub("", path).rstrip(".")
         config: Any = getattr(module, "_config", None)
         if hasattr(config, "embedding_tables"):
             inner = getattr(module, "emb_module", None)
             seen.add(id(inner))
             names = [table.name for table in config.embedding_tables]
             kind = f"TorchRec's {config.compute_kernel.value} kernel"
-            yield TableGroup(inner, names, config.feature_names(), kind)
+            yield TableGroup(inner, names, config.feature_names(), kind, place)
             return
         if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen):
             tables = range(len(module.embedding_specs))
             names = module.table_names or [f"{path}table_{table}" for table in tables]
-            yield TableGroup(module, list(names), None, type(module).__name__)
+            yield TableGroup(module, list(names), None, type(module).__name__, place)
             return
         for hidden in vars(module).get("_lookups", ()):
             yield from visit(hidden, path)

@@ -31,6 +31,8 @@ def switch(group: TableGroup) -> None:
     _check_storage(module, engine)
     module.__class__ = AcceleratedEmbeddingBags
     module._start(engine, module.stats_reporter, module.uuid, group.tables, group.features)
+    if group.place and (counter := module.step_counter()):
+        module.uuid = counter.take_name(group.place)
 
 
 def _engine_for(module: Any) -> Engine:

@@ -52,6 +52,7 @@ class LookupModule(nn.Module):
             self._step_reporter = StepReporter(
                 reporter, engine, module_id, table_names, feature_names
             )
+            self._step_reporter.go_on_from(vars(self).get("step", 0))
         self._register()
 
     def _register(self) -> None:
@@ -69,6 +70,29 @@ class LookupModule(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._register()
+
+    @property
+    def step(self) -> int:
+        """The forward calls that the statistics have counted, under FBGEMM's name for them."""
+        counter = self._step_reporter
+        return vars(self).get("step", 0) if counter is None else counter.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        vars(self)["step"] = step
+        if self._step_reporter is not None:
+            self._step_reporter.go_on_from(step)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Beside torch's version number, since the keys must stay FBGEMM's.
+        if self._step_reporter is not None and hasattr(destination, "_metadata"):
+            destination._metadata.setdefault(prefix[:-1], {})["step"] = self.step
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        local_metadata = rest[0]
+        self.step = local_metadata.get("step", self.step)
 
     def step_counter(self) -> StepReporter | None:
         """What counts this module's steps, or None without statistics.

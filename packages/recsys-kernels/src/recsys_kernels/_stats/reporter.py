@@ -11,7 +11,7 @@ from torch import Tensor
 
 from recsys_kernels._backend import BAD_IDS, COUNTS
 from recsys_kernels._batch import Shape
-from recsys_kernels._contracts import BatchedReporter, Reporter
+from recsys_kernels._contracts import BatchedReporter, NamingReporter, Reporter
 from recsys_kernels._engine import Engine
 from recsys_kernels._stats.in_flight import Pending, deliver_all, deliver_ready, pending
 from recsys_kernels._stats.probe import BACKWARD_TIME, FORWARD_TIME, StepProbe
@@ -34,6 +34,8 @@ class StepReporter:
     Tables of one name are column-wise shards: they see the same ids, so they are reported as one.
     A pickled module holds these attributes by name.
     """
+
+    _is_prepared = False  # to count ids
 
     def __init__(
         self,
@@ -73,6 +75,17 @@ class StepReporter:
         for event in (FORWARD_TIME, BACKWARD_TIME, *_COUNTS, *_SIZES, *feature_events):
             reporter.register_stats(event)
 
+    def take_name(self, place: str) -> str:
+        """Report under a name that the next run will use too, if the reporter gives one."""
+        if isinstance(self._reporter, NamingReporter):
+            tables = [table for _, table in self._size_subjects]
+            self._module_id = self._reporter.name_module(place, tables)
+        return self._module_id
+
+    def go_on_from(self, step: int) -> None:
+        self.step = step
+        self._quiet_until = 0
+
     @cached_property
     def _batched(self) -> BatchedReporter | None:
         """The reporter, if it is of that kind. The check is too slow for every step."""
@@ -91,7 +104,8 @@ class StepReporter:
         try:
             if is_due:
                 read_counts = self.engine.count_ids(shape, indices, offsets)
-            elif self.step == 1:
+            elif not self._is_prepared:
+                self._is_prepared = True
                 self.engine.prepare_to_count(shape, indices, offsets)
         except Exception as error:  # Counting needs memory that a nearly full device may not have.
             self._warn_of_loss(error)
@@ -118,7 +132,7 @@ class StepReporter:
         try:
             yield
         finally:
-            self.step = step
+            self.go_on_from(step)
 
     def submit(self, report: Callable[[], None], ready: torch.Event | None) -> None:
         """Call `report` now, or from a step that finds the device past `ready`."""

@@ -12,6 +12,8 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 from torch import Tensor
 
+from recsys_sharding._contracts import CountsSteps
+
 _AVERAGEABLE = (torch.float32, torch.float16, torch.bfloat16)
 _FBGEMM_RATE = 0.01
 
@@ -107,3 +109,9 @@ class Kernel:
     def optimizer_step(self, step: int) -> None:
         self.module.iter.fill_(step)
         self.module.iter_cpu.fill_(step)
+
+
+def set_statistics_step(module: CountsSteps, step: int) -> None:
+    module.step = step
+    if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen):
+        module.last_reported_step = step  # Its cache statistics are means over the steps since.

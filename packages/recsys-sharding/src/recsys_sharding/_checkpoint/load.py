@@ -9,6 +9,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.optim.keyed import KeyedOptimizer
 
+from recsys_sharding._adapters.kernel import set_statistics_step
 from recsys_sharding._agreement import failing_together, require_same
 from recsys_sharding._checkpoint import dense_state, fit, rates
 from recsys_sharding._checkpoint.folder import Folder
@@ -61,7 +62,8 @@ def load_checkpoint(
         _load_with_optimizers(model, optimizer, state, folder, metadata, header)
     forwards = header.get("forwards", {})
     for keys, module in step_counters(model):
-        module.step = max((forwards[key] for key in keys if key in forwards), default=module.step)
+        if saved := [forwards[key] for key in keys if key in forwards]:
+            set_statistics_step(module, max(saved))
 
 
 def _read_header(folder: Folder, metadata: Metadata) -> dict[str, Any]:
