@@ -75,6 +75,17 @@ def check_a_learning_rate_schedule_and_a_loaded_checkpoint(setup):
     assert pipeline.report().lookups_in_graph
 
 
+def check_a_table_is_frozen_and_unfrozen_between_steps(setup):
+    pipeline, model, plain = pair(setup)
+    weights = [next(each.module.bags.parameters()) for each in (model, plain.model)]
+    for first, trains in ((0, True), (10, False), (20, True)):
+        for weight in weights:
+            weight.requires_grad_(trains)
+        before = weights[0].detach().clone()
+        kit.assert_same(*(loop.train(fixed_counts(8, first)) for loop in (pipeline, plain)))
+        assert torch.equal(weights[0], before) != trains
+
+
 def check_one_module_called_twice_under_autocast(setup):
     pipeline, _, plain = pair(setup, Twice, autocast=torch.bfloat16)
     kit.assert_same(pipeline.train(fixed_counts(7)), plain.train(fixed_counts(7), torch.bfloat16))

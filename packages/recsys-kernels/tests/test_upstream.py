@@ -27,6 +27,7 @@ from recsys_kernels import TableBatchedEmbeddingBags, accelerate
 from recsys_kernels._optimizers import sgd
 from recsys_kernels._options import table
 from testkit.ranks import run_once
+from testkit.sharded import PREFIXES, sharded_owners
 from testkit.upstream import assert_upstream_has
 
 from .test_fbgemm import Stock, build
@@ -97,7 +98,8 @@ def torch_and_triton_owners():
 def check_the_stack(kind):
     owners = [*torchrec_owners(), *fbgemm_owners(), *torch_and_triton_owners()]
     suffixes = ["_offsets", "_placements", "_uvm"]
-    assert_upstream_has(recsys_kernels, owners, elsewhere=suffixes)
+    elsewhere = [*suffixes, *PREFIXES, "frozen_tables"]  # The last is ours.
+    assert_upstream_has(recsys_kernels, owners + sharded_owners(), elsewhere)
 
 
 def test_the_installed_stack_has_all_that_we_read():

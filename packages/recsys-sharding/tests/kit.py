@@ -208,6 +208,15 @@ class Bags(nn.Module):
         return (self.bags(batch).values() - 1).square().sum()
 
 
+class LoneBag(nn.Module):
+    def __init__(self, bag):
+        super().__init__()
+        self.bag, self.scale = bag, nn.Parameter(torch.ones(()))
+
+    def forward(self, ids, offsets):
+        return torch.mul(self.bag(ids, offsets), self.scale)
+
+
 def build_bags(kind, sizes, group_size=1, place=None, fused=(), table=(), **options):
     module = Bags(sizes, **dict(table))
     sharder = make_sharders(**dict(fused))[0]

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torchrec.distributed import sharding_plan
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.planner import ParameterConstraints
 
 from recsys_sharding import ModelParallel2D
 from testkit.ranks import Ranks
@@ -44,6 +45,20 @@ def refused(kind):
     resized = kit.POOLED | {"whole": (999, 8, ["a", "b"])}
     check(r"takes table 'whole' to be \[301, 8\]", kit.Model(resized), plan=plan())
 
+    uneven = sharding_plan.row_wise(([400, 3], kind), compute_kernel="fused")
+    check(r"routes ids as if it were \[202, 201\]", plan=plan(rows=uneven))
+
+    def pooling(factor):
+        return {"rows": ParameterConstraints(pooling_factors=[factor])}
+
+    check("pass them or plan, not both", plan=plan(), batch_size=8)
+    check("pass them or plan, not both", plan=plan(), constraints=pooling(1))
+    check("batch_size must be a positive integer", batch_size=0)
+    check("constraints name table 'rowz'", constraints={"rowz": ParameterConstraints()})
+    check("to ParameterConstraints", error=TypeError, constraints={"rows": "row_wise"})
+    check("disagree on batch_size", batch_size=8 + odd)
+    check("disagree on the constraints for table 'rows'", constraints=pooling(1 + odd))
+
     check("disagree on sharding_group_size.*rank 2 has 4", sharding_group_size=4 if odd else 2)
     check("disagree on fully_sharded", fully_sharded=odd)
     check("disagree on sync_every", sync_every=1 + odd)
@@ -53,7 +68,8 @@ def refused(kind):
     check("disagree on the fused_params", sharders=kit.make_sharders(weight_decay=odd / 10))
 
     # FBGEMM itself refuses these only on the ranks that hold the table.
-    check("multiple of 4", kit.Model(kit.POOLED | {"narrow": (9, 6, ["d"])}))
+    narrow = kit.Model(kit.POOLED | {"narrow": (9, 6, ["d"])})
+    check("multiple of 4", narrow, plan=kit.make_plan(narrow, 2, kind))
     misspelt = EmbeddingBagCollectionSharder(fused_params={"learning_rat": 1})
     check("FBGEMM refuses.*learning_rat", sharders=[misspelt])
     if kind == "cpu":

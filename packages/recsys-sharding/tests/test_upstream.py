@@ -17,6 +17,7 @@ from torchrec.optim.keyed import OptimizerWrapper
 
 import recsys_sharding
 from recsys_sharding._adapters.optimizers import fused_param_defaults
+from testkit.sharded import PREFIXES, sharded_owners
 from testkit.upstream import assert_upstream_has
 
 from . import kit
@@ -79,6 +80,8 @@ def of_torchrec(kind):
         (OptimizerWrapper(stock.fused_optimizer), "_optimizer"),
         (stock.module.bags, collections),
         (stock.module.seq, collections),
+        (stock.module.bags, "_device _embedding_dims _embedding_names"),
+        (stock.module.bags, "_has_mean_pooling_callback _pooling_type_to_rs_features"),
         (one_table.module, "_lookup"),
         *(
             (lookup, "_emb_modules")
@@ -111,12 +114,13 @@ def of_fbgemm(kind):
 
 
 def check_attributes(kind):
-    owners = [*of_torch(), *of_torchrec(kind), *of_fbgemm(kind)]
+    owners = [*of_torch(), *of_torchrec(kind), *of_fbgemm(kind), *sharded_owners()]
     only_in_new_torch = [
         (torch._C, "_clear_storage_data_ptr_access_error_msg"),
         (dist, "all_gather_single reduce_scatter_single"),
     ]
     elsewhere = ["_STR"]  # the end of some constants' names, which the last test covers
+    elsewhere += [*PREFIXES, "frozen_tables"]  # the latter is ours
     if NEW_TORCH:
         owners += only_in_new_torch
     else:

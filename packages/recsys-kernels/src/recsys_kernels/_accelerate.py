@@ -1,10 +1,13 @@
 """Switches a sharded TorchRec model to these kernels."""
 
+import logging
 from dataclasses import dataclass
 
 from torch import nn
 
 from recsys_kernels._options import UnsupportedOption
+
+_logger = logging.getLogger("recsys_kernels")
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,15 @@ def accelerate(model: nn.Module) -> Report:
     No table is copied, and no rank waits for another. State dicts, the fused optimizer and
     learning-rate schedules work as before. A table that needs an option these kernels lack stays
     on FBGEMM: the report's `skipped` says why, and its `switched` names the rest.
+
+    Afterwards id -1 is padding under any plan, and `requires_grad_(False)` on a table's weight
+    freezes that table.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
     # The rest of the package works without FBGEMM.
     from recsys_kernels._fbgemm.groups import find_groups
+    from recsys_kernels._fbgemm.sharded.prepare import prepare
     from recsys_kernels._fbgemm.switch import switch
 
     switched: dict[str, None] = {}
@@ -42,4 +49,13 @@ def accelerate(model: nn.Module) -> Report:
             skipped.update(dict.fromkeys(group.tables, str(reason)))
         else:
             switched.update(dict.fromkeys(group.tables))
+    prepare(model, _logger, _say_not_frozen)
     return Report(tuple(switched), skipped)
+
+
+def _say_not_frozen(_kernel: nn.Module, table: str) -> None:
+    _logger.warning(
+        "Table %r is not frozen and goes on training, because accelerate left it on FBGEMM. "
+        "The report's `skipped` says why.",
+        table,
+    )

@@ -35,6 +35,9 @@ class Saved(NamedTuple):
 
 
 class Backend(Protocol):
+    def freeze(self, tables: frozenset[int]) -> None:
+        """From now on `update` leaves these tables and their optimizer state alone."""
+
     def allocate(self, shape: Shape, weighted: bool, training: bool) -> tuple[Tensor, Saved]:
         """An empty output, and what `forward` will fill. Must work on fake tensors."""
 

@@ -59,6 +59,10 @@ class CpuBackend:
             elements = slice(geometry.first_elements[first], geometry.first_elements[stop])
             features = [feature for feature, table in enumerate(tables) if first <= table < stop]
             self._blocks.append(_Block(dim, rows, elements, features))
+        self._frozen_rows: list[tuple[int, ...]] = []
+
+    def freeze(self, tables: frozenset[int]) -> None:
+        self._frozen_rows = [self._geometry.first_rows[table : table + 2] for table in tables]
 
     def allocate(self, shape: Shape, weighted: bool, training: bool) -> tuple[Tensor, Saved]:
         saved = Saved(
@@ -131,6 +135,9 @@ class CpuBackend:
         options, grad = self._options, grad.contiguous()
         kinds = (options.optimizer.momentum1, options.optimizer.momentum2)
         scalars = saved.scalars[: len(Hyper._fields) - 1].tolist()
+        for first, stop in self._frozen_rows:
+            keys = saved.keys
+            saved = saved._replace(keys=keys.masked_fill((keys >= first) & (keys < stop), -1))
         for block, lookups in self._split(shape, saved, per_sample_weights):
             rows, order = lookups.rows.sort(stable=True)
             rows, lengths = rows.unique_consecutive(return_counts=True)

@@ -36,6 +36,7 @@ class Engine:
         self._gpu: int | None = None
         self._written_rates: Sequence[float] = ()
         self._backend: Backend
+        self._frozen: frozenset[int] = frozenset()
         self.order_token = torch.zeros(1, device=self._device)  # Orders a compiled graph's lookups.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -47,6 +48,7 @@ class Engine:
             return
         with torch.inference_mode(False):
             self._backend = self._make_backend(device)
+            self._backend.freeze(self._frozen)
             self._rates = torch.zeros(len(Rates._fields), dtype=torch.float32, device=device)
             self._unreported_faults = torch.zeros(1, dtype=torch.int64, device=device)
             self.order_token = torch.zeros(1, dtype=torch.float32, device=device)
@@ -58,6 +60,13 @@ class Engine:
         if device.type == "cpu":
             return CpuBackend(self.geometry, self.options)
         return TritonBackend(self.geometry, self.options, device)
+
+    def freeze(self, tables: frozenset[int]) -> None:
+        """Backward leaves these tables alone, in place of those that were frozen before."""
+        self._frozen = tables
+        if self._device.type != "meta":
+            with torch.inference_mode(False):
+                self._backend.freeze(tables)
 
     def set_rates(self, rates: Rates) -> None:
         """Kernels read the rates from device memory, so a replayed graph sees the current ones."""
@@ -128,7 +137,8 @@ class Engine:
                 weight_gradient = self._backend.weight_gradient(
                     storage, shape, offsets, saved, grad, feature_requires_grad
                 )
-            self._backend.update(storage, shape, offsets, saved, grad, per_sample_weights)
+            if len(self._frozen) < len(self.geometry.rows):
+                self._backend.update(storage, shape, offsets, saved, grad, per_sample_weights)
         return weight_gradient
 
     def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Callable[[], list[int]]:

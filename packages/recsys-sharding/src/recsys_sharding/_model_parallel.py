@@ -1,7 +1,7 @@
 """`ModelParallel2D`: tables sharded inside groups of ranks, and the groups kept as replicas."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -9,16 +9,18 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torchrec.distributed.model_parallel import DistributedModelParallel
+from torchrec.distributed.planner import ParameterConstraints
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ModuleSharder, ShardingPlan
 from torchrec.optim.keyed import CombinedOptimizer
 
-from recsys_sharding._adapters import environment, sharded_model
+from recsys_sharding._adapters import environment, sharded_model, state_dicts
 from recsys_sharding._adapters.collectives import AllReduceHook
 from recsys_sharding._adapters.kernel import Kernel
+from recsys_sharding._adapters.tables import prepare_tables, start_lone_bags_equal
 from recsys_sharding._agreement import failing_together, from_first_rank, gather, require_same
 from recsys_sharding._all_reduce import check_hook
-from recsys_sharding._placement import plans
+from recsys_sharding._placement import planner, plans
 from recsys_sharding._placement.fully_sharded import FullyShardedTables
 from recsys_sharding._placement.layout import Layout
 from recsys_sharding._sync.exchange import SyncStats
@@ -38,6 +40,8 @@ class ModelParallel2D(DistributedModelParallel):
         device: this rank's device.
         sharding_group_size: ranks that share one copy of the tables; it divides the world size.
         plan: a plan for one sharding group, in ranks 0 to `sharding_group_size - 1`.
+        constraints: for the planner, TorchRec's constraints by table name. Not with `plan`.
+        batch_size: for the planner, the samples in one rank's batch. Not with `plan`.
         sharders: TorchRec sharders; its defaults if None.
         fully_sharded: keep only a share of the tables between forward and backward.
         sync_every: `maybe_sync` syncs on every call of this many.
@@ -60,6 +64,8 @@ class ModelParallel2D(DistributedModelParallel):
         device: torch.device | str,
         sharding_group_size: int,
         plan: ShardingPlan | None = None,
+        constraints: Mapping[str, ParameterConstraints] | None = None,
+        batch_size: int | None = None,
         sharders: list[ModuleSharder] | None = None,
         fully_sharded: bool = False,
         sync_every: int = 1,
@@ -89,12 +95,15 @@ class ModelParallel2D(DistributedModelParallel):
                 **sync_settings(sync_every, touched_rows, all_reduce_hook),
                 **plans.describe_model(module, sharders),
                 **plans.describe_plan(plan),
+                **planner.planner_settings(module, sharders, plan, constraints, batch_size),
             }
         require_same(settings)
         fully_sharded = fully_sharded and layout.replicas > 1
         if plan is None:
             plan = from_first_rank(
-                lambda: plans.make_plan(module, sharders, device, layout, fully_sharded)
+                lambda: planner.make_plan(
+                    module, sharders, device, layout, fully_sharded, constraints or {}, batch_size
+                )
             )
         with failing_together():
             plans.check_kernels(plan, module, sharders, device)
@@ -104,6 +113,8 @@ class ModelParallel2D(DistributedModelParallel):
         env = environment.make_environment(mesh, hosts, layout.inter_host)
         group_ranks = dist.get_process_group_ranks(mesh.get_group("shard"))
         placed = plans.place_plan(plan, group_ranks, gather(str(device)))
+        every = module.named_parameters(remove_duplicate=False)
+        frozen = {name for name, parameter in every if not parameter.requires_grad}
         super().__init__(
             module,
             env=env,
@@ -115,10 +126,12 @@ class ModelParallel2D(DistributedModelParallel):
             data_parallel_wrapper=data_parallel_wrapper,
         )
         with failing_together():
+            prepare_tables(self.module, frozen)
             kernels = replicated_kernels(self)
             self._shares = [_shard_fully(kernel) for kernel in kernels if fully_sharded]
             self._syncer = Syncer(kernels, device, sync_every, touched_rows)
-        sharded_model.bind_state_to_the_world(self)
+        start_lone_bags_equal(self.module)
+        state_dicts.bind_state_to_the_world(self, mesh.get_local_rank("replicate") == 0)
         self._mesh = mesh
         self._group_plan = plan
         self._reduce_hook = all_reduce_hook

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     SplitTableBatchedEmbeddingBagsCodegen,
 )
@@ -14,6 +15,28 @@ from recsys_kernels._options import Rates
 class AcceleratedEmbeddingBags(LookupModule, SplitTableBatchedEmbeddingBagsCodegen):
     """FBGEMM's module, storage and accessors with our forward. TorchRec recognises its tables by
     their class, so it must be a subclass."""
+
+    _frozen_tables: frozenset[int] = frozenset()
+
+    @property
+    def frozen_tables(self) -> frozenset[int]:
+        """The positions of the tables that backward leaves alone."""
+        return self._frozen_tables
+
+    @frozen_tables.setter
+    def frozen_tables(self, tables: frozenset[int]) -> None:
+        self._frozen_tables = tables
+        self._engine.freeze(tables)
+        # recsys-pipeline captures a lookup anew when one of its buffers moves. So each choice of
+        # tables has a buffer of its own, whose address no other choice can take.
+        markers = self.__dict__.setdefault("frozen_markers", {frozenset(): None})
+        if tables not in markers:
+            markers[tables] = torch.empty(1, device=self.bounds_check_warning.device)
+        self.register_buffer("frozen_marker", markers[tables], persistent=False)
+
+    def _follow_storage(self) -> None:
+        super()._follow_storage()
+        self._engine.freeze(self._frozen_tables)
 
     def _storage(self: Any) -> Storage:
         optimizer = self._engine.options.optimizer

@@ -33,6 +33,8 @@ def switch(group: TableGroup) -> None:
     module._start(engine, module.stats_reporter, module.uuid, group.tables, group.features)
     if group.place and (counter := module.step_counter()):
         module.uuid = counter.take_name(group.place)
+    if frozen := vars(module).pop("frozen_tables", None):  # Set by recsys-sharding.
+        module.frozen_tables = frozen
 
 
 def _engine_for(module: Any) -> Engine:

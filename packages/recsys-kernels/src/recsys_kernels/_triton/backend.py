@@ -24,6 +24,7 @@ from recsys_kernels._triton.forward.bounds import (
 from recsys_kernels._triton.forward.histogram import count_and_pool
 from recsys_kernels._triton.forward.pool import pool
 from recsys_kernels._triton.forward.sequence import copy_rows
+from recsys_kernels._triton.frozen import FrozenTables
 from recsys_kernels._triton.plan import Route, make_plan
 from recsys_kernels._triton.statistics import IdCounter
 
@@ -37,10 +38,18 @@ class TritonBackend:
         self._plan = make_plan(geometry, options, device)
         self._may_count = self._pooled and any(route.histogram for route in self._plan.routes)
         self._counter = IdCounter(self._plan, device)
+        self._frozen: FrozenTables | None = None
+        # Each is kept, since a CUDA graph that was captured with it may be replayed again.
+        self._frozen_so_far: dict[frozenset[int], FrozenTables] = {}
         if options.bounds_check == "warning" and device.type == "cuda":
             self._alarm = shared_alarm()
         else:
             self._alarm = torch.zeros(1, dtype=torch.int64, device=device)
+
+    def freeze(self, tables: frozenset[int]) -> None:
+        if tables and tables not in self._frozen_so_far:
+            self._frozen_so_far[tables] = FrozenTables(self._plan, self._geometry, tables)
+        self._frozen = self._frozen_so_far.get(tables)
 
     def _route(self, shape: Shape, weighted: bool) -> Route:
         """Counts carry no weights, and take the same room for every feature's batch."""
@@ -122,11 +131,12 @@ class TritonBackend:
             # Drawn on the device from torch's generator, which a replayed graph advances too.
             seed = torch.empty(1, dtype=torch.int64, device=self._device).random_()
         grad, rule = self._readable(grad), self._options.rule
-        tables = self._tables(storage, saved, seed)
+        tables, frozen = self._tables(storage, saved, seed), self._frozen
         if route.histogram:
-            update_from_counts(plan, route.histogram, shape, rule, tables, saved.counts, grad)
+            histogram = frozen.histogram(route) if frozen else route.histogram
+            update_from_counts(plan, histogram, shape, rule, tables, saved.counts, grad)
         if route.gather:
-            keys, order = saved.keys.sort(stable=True)
+            keys, order = (frozen.keys(saved.keys) if frozen else saved.keys).sort(stable=True)
             # Found after the sort, whose scratch is the peak of the step's memory.
             sources = factors = None
             if self._pooled:

@@ -5,8 +5,13 @@ from collections.abc import Callable
 import torch
 
 
+def backward_id() -> int:
+    """Tells one backward pass from another; -1 outside any."""
+    return torch._C._current_graph_task_id()
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
 
 
 def after_backward(callback: Callable[[], None]) -> None:

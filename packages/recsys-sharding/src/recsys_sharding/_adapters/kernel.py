@@ -42,6 +42,15 @@ class Kernel:
         return hasattr(self._wrapper, "get_rs_awaitable")
 
     @property
+    def skips_padding(self) -> bool:
+        """FBGEMM's own kernel lets id -1 reach the row before its table."""
+        return type(self.module) is not SplitTableBatchedEmbeddingBagsCodegen
+
+    @property
+    def frozen_tables(self) -> frozenset[int]:
+        return getattr(self.module, "frozen_tables", frozenset())
+
+    @property
     def feature_tables(self) -> list[int]:
         return list(self._wrapper._feature_table_map)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.embedding_tower_sharding import (
@@ -15,7 +14,7 @@ from torchrec.distributed.itep_embeddingbag import (
     ShardedITEPEmbeddingCollection,
 )
 from torchrec.distributed.mc_modules import ShardedManagedCollisionCollection
-from torchrec.distributed.types import ShardedModule, ShardedTensor
+from torchrec.distributed.types import ShardedModule
 
 from recsys_sharding._adapters.collectives import AllReduceHook
 from recsys_sharding._adapters.kernel import Kernel
@@ -60,22 +59,6 @@ def check_modules_can_sync(model: Any) -> None:
         for kind, reason in _UNSUPPORTED_MODULES.items():
             if isinstance(sharded, kind):
                 raise ValueError(f"module {path!r} is a {kind.__name__}: {reason}")
-
-
-def bind_state_to_the_world(model: Any) -> None:
-    """Put the state dicts' ShardedTensors in the default group, as they are under 1D sharding.
-
-    Their shards name global ranks, so `gather`, pickling and deep copies fail in any other group.
-    """
-    tensors = [
-        tensor
-        for _, sharded in sharded_modules(model.module)
-        for tensor in getattr(sharded, "_model_parallel_name_to_sharded_tensor", {}).values()
-    ]
-    tensors += [tensor for state in model._optim.state.values() for tensor in state.values()]
-    for tensor in tensors:
-        if isinstance(tensor, ShardedTensor):
-            tensor._process_group = dist.group.WORLD
 
 
 def stock_all_reduce_hook(model: Any) -> AllReduceHook | None:

@@ -1,4 +1,4 @@
-"""Make, check and place the sharding plan of one sharding group."""
+"""Check and place the sharding plan of one sharding group."""
 
 import copy
 from collections.abc import Iterator
@@ -6,12 +6,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
-from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import ShardedModule, ShardingPlan
 
 from recsys_sharding._adapters import environment, optimizers
-from recsys_sharding._placement.layout import Layout
 
 _PER_HOST_TYPES = ("table_row_wise", "grid_shard")
 
@@ -36,6 +33,9 @@ def describe_model(module: nn.Module, sharders: list) -> dict[str, Any]:
         if not nn.parameter.is_lazy(p)
     }
     for path, child, sharder in shardable_modules(module, sharders):
+        weights = sharder.shardable_parameters(child)
+        frozen = [name for name, weight in weights.items() if not weight.requires_grad]
+        description[f"the frozen tables of {path!r}"] = frozen
         description[f"the fused_params for {path!r}"] = getattr(sharder, "fused_params", None) or {}
         for method in ("embedding_bag_configs", "embedding_configs"):
             for position, table in enumerate(getattr(child, method, list)()):
@@ -52,47 +52,6 @@ def describe_plan(plan: Any) -> dict[str, Any]:
         details = (table.sharding_type, table.compute_kernel, table.ranks, shards)
         description[f"the plan for table {name!r} of {path!r}"] = details
     return description
-
-
-def make_plan(
-    module: nn.Module, sharders: list, device: torch.device, layout: Layout, fully_sharded: bool
-) -> Any:
-    """Plan one sharding group, splitting columns only if the tables fit in no other way.
-
-    No table is made data-parallel. That would hand it from the fused optimizer to the dense one,
-    and a column split changes row-wise optimizers: either makes results depend on the plan.
-    """
-    modules = list(shardable_modules(module, sharders))
-    if not modules:
-        return ShardingPlan({})
-    memory = (
-        torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-    )
-
-    def plan_with(preferred: set[str]) -> Any:
-        constraints = {}
-        for _, child, sharder in modules:
-            offered = sharder.sharding_types(device.type)
-            for name, weight in sharder.shardable_parameters(child).items():
-                types = preferred
-                if len(weight) < layout.group_size**2 or "FeatureProcessed" in type(child).__name__:
-                    types = types - {"row_wise"}  # an empty shard, or weights that need whole bags
-                constraints[name] = ParameterConstraints(
-                    sharding_types=[kind for kind in offered if kind in types] or None,
-                    compute_kernels=["fused"] if fully_sharded else None,
-                )
-        topology = Topology(
-            world_size=layout.group_size,
-            local_world_size=layout.ranks_per_host(),
-            compute_device=device.type,
-            hbm_cap=memory,
-        )
-        return EmbeddingShardingPlanner(topology, constraints=constraints).plan(module, sharders)
-
-    try:
-        return plan_with({"table_wise", "row_wise"})
-    except PlannerError:
-        return plan_with({"table_wise", "row_wise", "column_wise"})
 
 
 def check_plan(plan: Any, module: nn.Module, sharders: list, group_size: int) -> None:
@@ -132,6 +91,14 @@ def _check_table(name: str, table: Any, shape: list[int], group_size: int) -> No
     ]
     if planned != shape:
         raise ValueError(f"the plan takes table {name!r} to be {planned}, but it is {shape}")
+    if table.sharding_type == "row_wise":
+        block = -(-shape[0] // group_size)
+        even = [min(block, max(shape[0] - rank * block, 0)) for rank in range(group_size)]
+        if (sizes := [shard.shard_sizes[0] for shard in shards]) != even:
+            raise ValueError(
+                f"the plan splits table {name!r} into {sizes} rows, but in training TorchRec "
+                f"routes ids as if it were {even}; use row_wise() without sizes"
+            )
 
 
 def node_group_size(plan: Any, group_size: int) -> int:
@@ -161,7 +128,7 @@ def check_kernels(plan: Any, module: nn.Module, sharders: list, device: torch.de
                 if shard.shard_sizes[1] % 4:
                     raise ValueError(
                         f"table {name!r} has a shard {shard.shard_sizes[1]} wide; FBGEMM needs a "
-                        "multiple of 4"
+                        "multiple of 4, unless the table is data-parallel"
                     )
             if (options := optimizers.kernel_options(sharder, weight)) in accepted:
                 continue

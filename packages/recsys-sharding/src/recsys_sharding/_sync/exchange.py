@@ -5,7 +5,7 @@ all-reduce it. Every choice rests on gathered numbers, so all replicas choose al
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -57,8 +57,9 @@ class RowExchange:
         group: dist.ProcessGroup,
         device: torch.device,
         touched_rows: bool,
+        on_drift: Callable[[], None],
     ) -> None:
-        self.touched = TouchedRows(kernels, device, record_ids=touched_rows)
+        self.touched = TouchedRows(kernels, device, touched_rows, on_drift)
         self._kernels = kernels
         self._group = group
         self._device = device

@@ -5,13 +5,16 @@ from typing import Any
 
 import torch
 
-from recsys_sharding._adapters import environment, sharded_model
+from recsys_sharding._adapters import autograd, environment, sharded_model
 from recsys_sharding._adapters.collectives import AllReduceHook
 from recsys_sharding._adapters.kernel import Kernel
 from recsys_sharding._all_reduce import check_hook
 from recsys_sharding._sync.exchange import RowExchange, SyncStats
 
 logger = logging.getLogger("recsys_sharding")
+
+# Backward passes with no call to sync or maybe_sync that pass without a warning.
+_QUIET_PASSES = 100
 
 
 def sync_settings(sync_every: int, touched_rows: bool, hook: AllReduceHook | None) -> dict:
@@ -53,11 +56,15 @@ class Syncer:
         for kernel in kernels:
             by_group.setdefault(kernel.env.replica_pg, []).append(kernel)
         self.exchanges = [
-            RowExchange(members, group, device, touched_rows) for group, members in by_group.items()
+            RowExchange(members, group, device, touched_rows, self._count_pass)
+            for group, members in by_group.items()
         ]
         self._sync_every = sync_every
         self._steps = 0
         self._state_was_skipped = False
+        self._unattended_passes = 0
+        self._last_pass = -1
+        self._has_warned = False
 
     @property
     def out_of_sync(self) -> bool:
@@ -67,6 +74,7 @@ class Syncer:
 
     def step_is_due(self) -> bool:
         self._steps += 1
+        self._unattended_passes = 0
         return self._steps >= self._sync_every
 
     def sync(self, with_state: bool, dense: bool, hook: AllReduceHook | None) -> SyncStats:
@@ -77,6 +85,20 @@ class Syncer:
                 if dense or (with_state and self._state_was_skipped):
                     exchange.touched.mark_whole()
                 stats += exchange.sync(with_state, hook)
-        self._steps = 0
+        self._steps = self._unattended_passes = 0
         self._state_was_skipped = not with_state
         return stats
+
+    def _count_pass(self) -> None:
+        this_pass = autograd.backward_id()
+        self._unattended_passes += this_pass != self._last_pass
+        self._last_pass = this_pass
+        limit = max(_QUIET_PASSES, 2 * self._sync_every)
+        if self._unattended_passes > limit and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "The replicas have trained for over %d steps with no sync, and are drifting "
+                "apart. Call maybe_sync() after each optimizer step. If you call sync() this "
+                "rarely on purpose, say so with sync_every.",
+                limit,
+            )

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +44,7 @@ class _Watch:
         self.first_rows = torch.tensor([start for start, _ in self.features], device=device)
         self.sizes = torch.tensor([end - start for start, end in self.features], device=device)
         self.log: list[_Lookup] = []
+        self.spared: frozenset[int] | None = None  # Frozen at every update since the last sync.
         self.find_buffers()
 
     def find_buffers(self) -> None:
@@ -64,13 +66,23 @@ class TouchedRows:
     as a loaded checkpoint, makes the kernel's tables count as changed whole.
     """
 
-    def __init__(self, kernels: list[Kernel], device: torch.device, record_ids: bool) -> None:
+    def __init__(
+        self,
+        kernels: list[Kernel],
+        device: torch.device,
+        record_ids: bool,
+        on_drift: Callable[[], None],
+    ) -> None:
+        """`on_drift` is called at each update that moves the replicas' weights apart."""
+        self._on_drift = on_drift
         sizes = [table[0].shape[0] for kernel in kernels for table in kernel.tensors()]
         self.bounds = list(itertools.accumulate(sizes, initial=0))
         self.trained = False
         self._record_ids = record_ids = record_ids and self.bounds[-1] > 0
         self._in_a_graph = False
-        self._mask = torch.zeros(self.bounds[-1] * record_ids, dtype=torch.bool, device=device)
+        # Padding marks the one entry past the mask.
+        self._marks = torch.zeros(self.bounds[-1] * record_ids + 1, dtype=torch.bool, device=device)
+        self._mask = self._marks[:-1]
         self._mask_in_use = False
         self._whole_tables: set[int] = set()
         self._logged_ids = self._logged_lookups = 0
@@ -97,16 +109,20 @@ class TouchedRows:
         for watch in self._watches:
             if watch.was_written() or not (self._record_ids and watch.kernel.is_fused):
                 self.mark_whole(watch.tables)
+        spared = [watch.tables[table] for watch in self._watches for table in watch.spared or ()]
         if len(self._whole_tables) == len(self.bounds) - 1:
             rows = self._mask.new_empty(0, dtype=torch.int64)
-        elif self._mask_in_use or self._logged_ids * _SORT_COST >= len(self._mask):
+        elif spared or self._mask_in_use or self._logged_ids * _SORT_COST >= len(self._mask):
             self._move_log_to_mask()
+            for table in spared:
+                self._mask[self.bounds[table] : self.bounds[table + 1]] = False
             if self._mask.is_cpu:
                 self._set_crowded_tables_aside()
             rows = self._mask.nonzero().squeeze(1)
         else:
             logged = [self._rows(watch, watch.log) for watch in self._watches if watch.log]
             rows = torch.cat(logged or [self._mask.new_empty(0, dtype=torch.int64)]).unique()
+            rows = rows[rows < len(self._mask)]
         whole_tables = self._whole_tables
         self.forget()
         return rows, whole_tables
@@ -118,6 +134,8 @@ class TouchedRows:
         for watch in self._watches:
             watch.log.clear()
             watch.accept_writes()
+            if not self._in_a_graph:
+                watch.spared = None
         self._whole_tables = set()
         self._logged_ids = self._logged_lookups = 0
         self._mask_in_use = self.trained = self._in_a_graph
@@ -152,6 +170,10 @@ class TouchedRows:
 
     def _before_update(self, watch: _Watch, inputs: list[Any] | None, _gradients: Any) -> None:
         self.trained = True
+        frozen = watch.kernel.frozen_tables
+        watch.spared = frozen if watch.spared is None else watch.spared & frozen
+        if len(frozen) < len(watch.tables) and not watch.kernel.is_fully_sharded:
+            self._on_drift()
         capturing = self._mask.is_cuda and torch.cuda.is_current_stream_capturing()
         if capturing:
             # A replay runs no Python, so from now on any moment may follow an update.
@@ -170,7 +192,7 @@ class TouchedRows:
         else:
             starts = offsets[list(itertools.accumulate(map(sum, batch_sizes[:-1]), initial=0))]
         if capturing:
-            self._mask.index_fill_(0, self._rows(watch, [_Lookup(ids, starts)]), True)
+            self._marks.index_fill_(0, self._rows(watch, [_Lookup(ids, starts)]), True)
             return
         self._logged_ids += ids.numel()
         self._logged_lookups += 1
@@ -187,14 +209,16 @@ class TouchedRows:
             count = sum(lookup.ids.numel() for lookup in watch.log)
             if self._mask.is_cpu and count >= _IDS_TO_SLICE * len(watch.log) * len(watch.features):
                 for lookup in watch.log:
-                    _mark_by_feature(self._mask, watch.features, lookup)
+                    _mark_by_feature(self._mask, watch, lookup)
             elif watch.log:
-                self._mask.index_fill_(0, self._rows(watch, watch.log), True)
+                self._marks.index_fill_(0, self._rows(watch, watch.log), True)
             watch.log.clear()
         self._logged_ids = self._logged_lookups = 0
 
     def _rows(self, watch: _Watch, lookups: list[_Lookup]) -> Tensor:
-        return _rows(watch, lookups).clamp_(0, self.bounds[-1] - 1)
+        ids = torch.cat([lookup.ids for lookup in lookups]) if lookups[1:] else lookups[0].ids
+        rows = _rows(watch, lookups, ids).clamp_(0, self.bounds[-1] - 1)
+        return rows.masked_fill_(ids == -1, self.bounds[-1]) if watch.kernel.skips_padding else rows
 
 
 def _trained_rows(ids: Tensor, sizes: Any, first_rows: Any) -> Tensor:
@@ -202,12 +226,11 @@ def _trained_rows(ids: Tensor, sizes: Any, first_rows: Any) -> Tensor:
     return torch.where((ids < sizes) & (ids >= -1), ids, 0).add_(first_rows)
 
 
-def _rows(watch: _Watch, lookups: list[_Lookup]) -> Tensor:
-    """The row of every id in a kernel's lookups, without waiting for the device."""
-    ids, starts = lookups[0].ids, lookups[0].feature_starts
+def _rows(watch: _Watch, lookups: list[_Lookup], ids: Tensor) -> Tensor:
+    """The row of each of the lookups' joined `ids`, without waiting for the device."""
+    starts = lookups[0].feature_starts
     sizes, first_rows = watch.sizes, watch.first_rows
     if len(lookups) > 1:
-        ids = torch.cat([lookup.ids for lookup in lookups])
         positions = itertools.accumulate((lookup.ids.numel() for lookup in lookups), initial=0)
         shifts = torch.tensor(list(positions)[:-1]).to(ids.device, non_blocking=True)
         starts = torch.stack([lookup.feature_starts for lookup in lookups]) + shifts[:, None]
@@ -222,14 +245,15 @@ def _rows(watch: _Watch, lookups: list[_Lookup]) -> Tensor:
     )
 
 
-def _mark_by_feature(mask: Tensor, features: list[tuple[int, int]], lookup: _Lookup) -> None:
+def _mark_by_feature(mask: Tensor, watch: _Watch, lookup: _Lookup) -> None:
     parts = lookup.ids.long().tensor_split(lookup.feature_starts[1:].tolist())
-    for ids, (start, end) in zip(parts, features, strict=True):
+    for ids, (start, end) in zip(parts, watch.features, strict=True):
         if ids.numel() == 0:
             continue
         lowest, highest = map(int, ids.aminmax())
         if lowest >= 0 and highest < end - start:
             mask[start:end].index_fill_(0, ids, True)
         else:
-            rows = _trained_rows(ids, end - start, start)
+            real = ids[ids != -1] if watch.kernel.skips_padding else ids
+            rows = _trained_rows(real, end - start, start)
             mask.index_fill_(0, rows.clamp_(0, len(mask) - 1), True)

@@ -1,0 +1,145 @@
+"""Have TorchRec's planner make the plan of one sharding group."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.types import PlannerError
+from torchrec.distributed.types import ShardingPlan
+
+from recsys_sharding._placement.layout import Layout
+from recsys_sharding._placement.plans import shardable_modules
+
+logger = logging.getLogger("recsys_sharding")
+
+Constraints = Mapping[str, ParameterConstraints]
+
+
+def planner_settings(
+    module: nn.Module, sharders: list, plan: Any, constraints: Any, batch_size: Any
+) -> dict[str, Any]:
+    """Check the planner's options, and return what all ranks must agree on."""
+    if plan is not None and (constraints is not None or batch_size is not None):
+        raise ValueError(
+            "constraints and batch_size guide the planner; pass them or plan, not both"
+        )
+    if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
+        raise ValueError(f"batch_size must be a positive integer, not {batch_size!r}")
+    constraints = {} if constraints is None else constraints
+    if not isinstance(constraints, Mapping) or not all(
+        isinstance(each, ParameterConstraints) for each in constraints.values()
+    ):
+        raise TypeError("constraints must be a dict from table names to ParameterConstraints")
+    tables = {
+        name
+        for _, child, sharder in shardable_modules(module, sharders)
+        for name in sharder.shardable_parameters(child)
+    }
+    if unknown := [name for name in constraints if name not in tables]:
+        raise ValueError(f"constraints name table {unknown[0]!r}, but there are {sorted(tables)}")
+    return {"batch_size": batch_size} | {
+        f"the constraints for table {name!r}": dataclasses.asdict(each)
+        for name, each in constraints.items()
+    }
+
+
+def make_plan(
+    module: nn.Module,
+    sharders: list,
+    device: torch.device,
+    layout: Layout,
+    fully_sharded: bool,
+    constraints: Constraints,
+    batch_size: int | None,
+) -> Any:
+    """Plan one sharding group, splitting columns only if the tables fit in no other way.
+
+    A table is data-parallel only if it cannot be fused. That hands it to the dense optimizer, and
+    a column split changes row-wise optimizers: either makes results depend on the plan.
+    """
+    modules = list(shardable_modules(module, sharders))
+    if not modules:
+        return ShardingPlan({})
+    memory = (
+        torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    )
+
+    def plan_with(is_tight: bool) -> Any:
+        topology = Topology(
+            world_size=layout.group_size,
+            local_world_size=layout.ranks_per_host(),
+            compute_device=device.type,
+            hbm_cap=memory,
+        )
+        filled = {}
+        for name, types in _sharding_types(modules, device, layout, is_tight).items():
+            given = constraints.get(name) or ParameterConstraints()
+            types = given.sharding_types or types
+            kernels = ["fused", "dense"] if "data_parallel" in types else ["fused"]
+            filled[name] = dataclasses.replace(
+                given,
+                sharding_types=types or None,
+                compute_kernels=given.compute_kernels or (kernels if fully_sharded else None),
+            )
+        planner = EmbeddingShardingPlanner(topology, batch_size=batch_size, constraints=filled)
+        return planner.plan(module, sharders)
+
+    try:
+        plan = plan_with(is_tight=False)
+    except PlannerError:
+        plan = plan_with(is_tight=True)
+    _say_which_are_data_parallel(plan, constraints)
+    return plan
+
+
+def _sharding_types(
+    modules: list[tuple], device: torch.device, layout: Layout, is_tight: bool
+) -> dict[str, list[str]]:
+    """The planner's choices. It knows tables by name, so namesakes get those that suit all."""
+    choices: dict[str, list[str]] = {}
+    for _, child, sharder in modules:
+        needs_whole_bags = _tables_that_need_whole_bags(child, sharder)
+        for name, weight in sharder.shardable_parameters(child).items():
+            types = (
+                {"table_wise", "row_wise", "column_wise"}
+                if is_tight
+                else {"table_wise", "row_wise"}
+            )
+            if isinstance(child, nn.EmbeddingBag):  # TorchRec cannot shard it table-wise.
+                types = types - {"table_wise"} if is_tight else {"data_parallel"}
+            if len(weight) < layout.group_size**2 or name in needs_whole_bags:
+                types -= {"row_wise"}  # The first would leave a shard empty.
+            if weight.shape[1] % 4:  # FBGEMM's fused kernel refuses it.
+                types = {"data_parallel"}
+            offered = choices.get(name, sharder.sharding_types(device.type))
+            suited = [kind for kind in offered if kind in types]
+            choices[name] = suited or (["data_parallel"] if name in choices else [])
+    return choices
+
+
+def _tables_that_need_whole_bags(module: Any, sharder: Any) -> set[str]:
+    """Feature processors weigh ids by their position in a bag. And over split rows, TorchRec
+    divides a weighted mean by the sum of its weights."""
+    if "FeatureProcessed" in type(module).__name__:
+        return set(sharder.shardable_parameters(module))
+    configs: list[Any] = getattr(module, "embedding_bag_configs", list)()
+    return {each.name for each in configs if each.pooling.value == "MEAN" and module.is_weighted()}
+
+
+def _say_which_are_data_parallel(plan: Any, constraints: Constraints) -> None:
+    asked = {name for name, each in constraints.items() if each.sharding_types}
+    if names := [
+        f"{path}.{name}".lstrip(".")
+        for path, tables in plan.plan.items()
+        for name, table in tables.items()
+        if table.sharding_type == "data_parallel" and name not in asked
+    ]:
+        logger.warning(
+            "Tables %r are data-parallel, so your dense optimizer trains them, not the fused one. "
+            "To be fused, a table needs a collection and a width that is a multiple of 4.",
+            names,
+        )

@@ -1,0 +1,111 @@
+"""The plan that ModelParallel2D makes itself."""
+
+import sys
+import tempfile
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torchrec.distributed.embeddingbag import EmbeddingBagSharder
+from torchrec.distributed.planner import ParameterConstraints
+
+from recsys_sharding import ModelParallel2D, load_checkpoint, save_checkpoint
+from recsys_sharding._placement import planner
+from testkit.ranks import each_scenario, scenarios_in
+
+from . import kit
+from . import table_kit as tk
+
+WIDTHS = {"one": 1, "ten": 10, "eight": 8}
+
+
+def assert_checkpoint_passes(source, target):
+    with tempfile.TemporaryDirectory() as mine:
+        folder = [mine]
+        dist.broadcast_object_list(folder)
+        save_checkpoint(source, folder[0])
+        load_checkpoint(target, folder[0])
+        dist.barrier()
+    torch.testing.assert_close(*(kit.whole_tensors(m.state_dict()) for m in (target, source)))
+
+
+def check_any_width(kind):
+    bags = [*tk.own_bags(), [-1, 1]]
+    for pooling, options, batch in (
+        ("SUM", {"fully_sharded": True}, {"weights": torch.arange(1.0, 6.0)}),
+        ("MEAN", {"fast": True}, {"dtype": torch.int32}),
+        (None, {}, {}),
+    ):
+        widths = WIDTHS if pooling else {"one": 10, "ten": 10}
+        modules = [tk.Tables([*widths], pooling, "weights" in batch, widths) for _ in range(2)]
+        with kit.logged_messages() as said:
+            model = tk.shard(kind, modules[0], "planned", **options)
+        told = sum("['tables.one', 'tables.ten'] are data-parallel" in each for each in said)
+        assert told == (dist.get_rank() == 0)
+        for name, rows in tk.step(model, bags, kit.dense_optimizer(model), **batch).items():
+            wanted = tk.expected(bags, pooling, batch.get("weights"), widths[name])
+            torch.testing.assert_close(rows, wanted, rtol=1e-5, atol=1e-5)
+        for table in tk.tables_of(model).values():
+            assert tk.trained_rows(table) == tk.OWN_ROWS
+        assert_checkpoint_passes(model, tk.shard(kind, modules[1], "planned", group=4))
+
+
+def check_odd_widths_in_a_variable_batch(kind):
+    model = tk.shard(kind, tk.Tables(["one", "ten"], widths=WIDTHS), "planned")
+    for name, rows in tk.step(model, tk.own_bags(), variable=True).items():
+        wanted = tk.expected(tk.own_bags(), "SUM", width=WIDTHS[name])
+        torch.testing.assert_close(rows, wanted, rtol=1e-5, atol=1e-5)
+
+
+def check_a_lone_bag(kind):
+    device = kit.my_device(kind)
+
+    def build(group, width):
+        bag = nn.EmbeddingBag(50, width, mode="sum", device="meta")
+        options = {"device": device, "sharding_group_size": group}
+        return ModelParallel2D(kit.LoneBag(bag), sharders=[EmbeddingBagSharder()], **options)
+
+    for group, width in ((1, 8), (2, 1)):
+        model = build(group, width)
+        (before,) = (t.clone() for key, t in model.state_dict().items() if "bag" in key)
+        ids = torch.tensor([dist.get_rank(), 9], device=device)
+        output = model(ids, torch.tensor([0, 2], device=device))
+        torch.testing.assert_close(output[0], before[ids].sum(0))
+        output.sum().backward()
+        kit.dense_optimizer(model).step()
+        model.sync()
+        moved = (model.state_dict()["bag.weight"] != before).any(1).nonzero().flatten()
+        assert moved.tolist() == [0, 1, 2, 3, 9]
+        assert_checkpoint_passes(model, build(4, width))
+        model.load_state_dict(model.state_dict() | {"bag.weight": before})
+        assert torch.equal(model.state_dict()["bag.weight"], before)
+
+
+def check_constraints_and_batch_size(kind):
+    constraints = {
+        "a": ParameterConstraints(sharding_types=["column_wise"], min_partition=4),
+        "b": ParameterConstraints(sharding_types=["data_parallel"]),
+        "c": ParameterConstraints(pooling_factors=[50.0]),
+    }
+    stock = planner.EmbeddingShardingPlanner
+    with (
+        mock.patch.object(planner, "EmbeddingShardingPlanner", wraps=stock) as spy,
+        kit.logged_messages() as said,
+    ):
+        model = tk.shard(
+            kind, tk.Tables([*"abc"]), "planned", constraints=constraints, batch_size=7
+        )
+    a, b, c = (model.plan.plan["tables"][name] for name in "abc")
+    assert (a.sharding_type, len(a.ranks), b.sharding_type) == ("column_wise", 2, "data_parallel")
+    assert c.sharding_type in ("table_wise", "row_wise")
+    assert constraints["c"].sharding_types is None
+    assert not said
+    if dist.get_rank() == 0:
+        assert spy.call_args.kwargs["batch_size"] == 7
+        assert spy.call_args.kwargs["constraints"]["c"].pooling_factors == [50.0]
+
+
+@each_scenario(scenarios_in(sys.modules[__name__]))
+def test_scenario(ranks, scenario):
+    ranks.run(scenario)

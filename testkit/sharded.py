@@ -1,0 +1,45 @@
+"""What the `sharded` folder, which two packages hold, reads of TorchRec's private parts."""
+
+import torch
+import torch.distributed as dist
+import torchrec
+from torchrec.distributed import sharding_plan
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder, EmbeddingBagSharder
+from torchrec.distributed.types import ShardingEnv
+
+# The start of the names of a collection's buffers, which a number ends.
+PREFIXES = ["_hash_size_cumsum_tensor_"]
+
+
+def _shard(module, sharder, place):
+    world = dist.get_world_size()
+    places = dict.fromkeys(sharder.shardable_parameters(module), place)
+    plan = sharding_plan.construct_module_sharding_plan(
+        module, places, sharder, world, world, "cpu"
+    )
+    env = ShardingEnv.from_process_group(dist.group.WORLD)
+    return sharder.shard(module, plan, env, torch.device("cpu"))
+
+
+def sharded_owners():
+    """Pairs for `assert_upstream_has`. Collective."""
+    shape, rows = (40, 8, "t"), sharding_plan.row_wise(compute_kernel="fused")
+    pooled = torchrec.EmbeddingBagCollection([torchrec.EmbeddingBagConfig(*shape)])
+    unpooled = torchrec.EmbeddingCollection([torchrec.EmbeddingConfig(*shape, feature_names=["f"])])
+    bags = _shard(pooled, EmbeddingBagCollectionSharder(), rows)
+    by_host = _shard(pooled, EmbeddingBagCollectionSharder(), sharding_plan.table_row_wise(0))
+    sequences = _shard(unpooled, EmbeddingCollectionSharder(use_index_dedup=True), rows)
+    sequences._create_input_dist(["f"])
+    lone = _shard(torch.nn.EmbeddingBag(40, 8, mode="sum"), EmbeddingBagSharder(), rows)
+    return [
+        (bags, "_embedding_bag_configs _embedding_shardings _is_weighted _lookups"),
+        (bags._embedding_shardings[0], "_pg _world_size"),
+        (by_host._embedding_shardings[0], "_local_size _pg"),
+        (bags._lookups[0], "_emb_modules"),
+        (bags._lookups[0]._emb_modules[0], "config emb_module"),
+        (bags.embedding_bags["t"], "weight"),
+        (sequences, "_dedup_indices _sharding_type_to_sharding _use_index_dedup"),
+        (sequences, f"{PREFIXES[0]}0"),
+        (lone, "_embedding_sharding _lookup"),
+    ]
