@@ -16,10 +16,10 @@ from torchrec.metrics.metrics_config import (
 
 from recsys_metrics import PackedMetricModule
 
+from .compare import assert_equal
+
 ROWS = 16
 NINE = ("ne", "calibration", "ctr", "mse", "mae", "accuracy", "precision", "recall", "weighted_avg")
-
-assert_equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
 
 
 def assert_same(ours, stock, device="cpu"):

@@ -14,7 +14,7 @@ from recsys_metrics import MetricMismatchError, compute_all, compute_all_async
 from recsys_tools.bench.common.traffic import Traffic
 from testkit.ranks import KINDS, Ranks, each_scenario
 
-from .kit import assert_equal
+from .compare import assert_equal
 
 RANKS = 3
 
