@@ -10,9 +10,13 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import (
     BoundsCheckMode,
+    CacheAlgorithm,
     EmbeddingLocation,
+    MultiPassPrefetchConfig,
     PoolingMode,
+    RecordCacheMetrics,
 )
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from recsys_kernels import TableBatchedEmbeddingBags, accelerate
@@ -151,6 +155,58 @@ def test_every_fbgemm_option_is_taken_at_its_default_and_as_none():
         train_alike(
             [build(Stock, "cpu"), build(TableBatchedEmbeddingBags, "cpu", **options)], "cpu"
         )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prefetch_pipeline": True, "multipass_prefetch_config": MultiPassPrefetchConfig(2)},
+        {"cache_algorithm": CacheAlgorithm.LFU, "cache_load_factor": 0.5, "cache_sets": 4},
+        {"cache_precision": SparseType.FP16, "cache_reserved_memory": 1e6},
+        {"record_cache_metrics": RecordCacheMetrics(True, True), "gather_uvm_cache_stats": True},
+        {"uvm_host_mapped": True, "uvm_non_rowwise_momentum": True},
+        {"ensemble_mode": fbgemm.EnsembleModeDefinition(), "res_params": fbgemm.RESParams()},
+        {"global_weight_decay": fbgemm.GlobalWeightDecayDefinition(5, 0.5)},
+        {"extra_optimizer_config": fbgemm.UserEnabledConfigDefinition(False, False, True)},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_options_without_effect_on_these_tables_are_taken(options):
+    stock, *ours = stock_ours_and_accelerated("cpu", optimizer=ROWWISE, **options)
+    indices, offsets, _ = Batch([0, 99, 3], [0, 1, 2, 3]).tensors("cpu")
+    for module in ours:
+        module.prefetch(indices=indices, offsets=offsets, forward_stream=None)
+        module.load_state_dict(stock.state_dict())
+        stock.load_state_dict(module.state_dict())
+    assert indices.tolist() == [0, 99, 3]
+    train_alike([stock, *ours], "cpu")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("nested", [False, True])
+def test_torchscript_is_refused_with_a_cure_that_works_and_fx_records_the_lookup(nested):
+    class Model(torch.nn.Module):
+        def __init__(self, tables):
+            super().__init__()
+            self.tables = tables
+
+        def forward(self, indices, offsets):
+            return self.tables(indices, offsets)
+
+    stock, *ours = map(Model if nested else lambda same: same, stock_ours_and_accelerated("cpu"))
+    example = Batch([0, 1, 3], [0, 1, 2, 3]).tensors("cpu")[:2]
+    other = Batch([5, 2, 7], [0, 2, 2, 3]).tensors("cpu")[:2]
+    for model in ours:
+        with pytest.raises(NotImplementedError, match="built on FBGEMM's own module"):
+            torch.jit.script(model)
+        with pytest.raises(NotImplementedError, match="built on FBGEMM's own module"):
+            torch.jit.trace(model, example)
+        model(*example).sum().backward()
+        stock.load_state_dict(model.state_dict())
+        for graph in (torch.fx.symbolic_trace(model), make_fx(model)(*example)):
+            torch.testing.assert_close(graph(*other), stock(*other))
+    if nested:
+        torch.testing.assert_close(torch.jit.script(stock)(*other), ours[-1](*other))
 
 
 def test_positional_arguments_are_in_fbgemms_order():

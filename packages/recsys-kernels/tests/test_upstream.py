@@ -73,6 +73,7 @@ def fbgemm_owners():
     for flat in ("weights", "momentum1", "momentum2"):
         yield module, f"{flat}_dev {flat}_host {flat}_uvm {flat}_offsets {flat}_placements"
     yield module, " ".join(FLAGS)
+    yield module.record_cache_metrics, "record_tablewise_cache_miss"
     yield module, "embedding_specs feature_table_map table_names uuid step use_cpu stats_reporter"
     yield module, "weights_precision output_dtype pooling_mode bounds_check_mode_int"
     yield module, "optimizer optimizer_args weight_decay_mode learning_rate_tensor iter"

@@ -15,7 +15,7 @@ from recsys_kernels._lookup.module import LookupModule
 from recsys_kernels._options import Rates, UnsupportedOption
 from recsys_kernels._options.parse import parse_number, parse_options, parse_rates, parse_specs
 from recsys_kernels._options.table import refuse_arguments
-from recsys_kernels._state_dict import from_fbgemm, to_fbgemm
+from recsys_kernels._state_dict import cache_counters, from_fbgemm, to_fbgemm
 
 
 class TableBatchedEmbeddingBags(LookupModule):
@@ -23,7 +23,8 @@ class TableBatchedEmbeddingBags(LookupModule):
 
     Takes the arguments of FBGEMM's `SplitTableBatchedEmbeddingBagsCodegen`. A spec may also be a
     plain `(rows, dim)`, an enum its name as a string, and a precision a torch dtype. `None` means
-    FBGEMM's default. An FBGEMM option that these kernels lack is refused by name.
+    FBGEMM's default. An FBGEMM option that these kernels lack is refused by name, unless it would
+    change nothing: these tables have no cache, for example.
 
     The tables start at zero. Plain specs with no `device` go on the GPU if there is one.
     """
@@ -32,6 +33,7 @@ class TableBatchedEmbeddingBags(LookupModule):
     momentum1: Tensor | None
     momentum2: Tensor | None
     iter: Tensor
+    _cache_counters: tuple[str, ...] = ()  # Older pickles lack it.
 
     def __init__(
         self,
@@ -91,17 +93,8 @@ class TableBatchedEmbeddingBags(LookupModule):
             stochastic_rounding=stochastic_rounding,
             bounds_check_mode=bounds_check_mode,
         )
-        refuse_arguments(
-            options.weights_dtype,
-            cache_algorithm=cache_algorithm,
-            cache_load_factor=cache_load_factor,
-            cache_sets=cache_sets,
-            cache_reserved_memory=cache_reserved_memory,
-            cache_precision=cache_precision,
-            record_cache_metrics=record_cache_metrics,
-            gather_uvm_cache_stats=gather_uvm_cache_stats,
-            **other_fbgemm_options,
-        )
+        refuse_arguments(options.optimizer, **other_fbgemm_options)
+        self._cache_counters = cache_counters(record_cache_metrics, gather_uvm_cache_stats)
         self.embedding_specs = list(embedding_specs)
         shapes, device = parse_specs(self.embedding_specs, device)
         geometry = Geometry.of(shapes, feature_table_map)
@@ -230,7 +223,8 @@ class TableBatchedEmbeddingBags(LookupModule):
             destination[prefix + key] = value
 
     def _fbgemm_entries(self) -> dict[str, Tensor]:
-        return to_fbgemm(self._engine.geometry, self._flats(), self.weights.device)
+        geometry = self._engine.geometry
+        return to_fbgemm(geometry, self._flats(), self._cache_counters, self.weights.device)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}

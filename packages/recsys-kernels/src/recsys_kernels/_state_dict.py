@@ -12,6 +12,7 @@ from recsys_kernels._geometry import Geometry
 _MEMORIES = ("dev", "host", "uvm")
 # FBGEMM's numbers for the two places that a table can be in.
 _PLACEMENTS = {"dev": 0, "host": 3}
+_CACHE_STATS = 6
 # FBGEMM 1.6 alone saves its streaming buffers, and a strict load there asks for them.
 _STREAMING_BUFFERS = {
     "res_indices": ((0,), torch.int64),
@@ -25,8 +26,18 @@ _STREAMING_BUFFERS = {
 _SHAPE_KEYS = ("rows_per_table", "feature_dims", "hash_size_cumsum")
 
 
+def cache_counters(record_cache_metrics: Any, gather_uvm_cache_stats: Any) -> tuple[str, ...]:
+    """The counters that FBGEMM saves under these options, even with no cache to count."""
+    misses = getattr(record_cache_metrics, "record_tablewise_cache_miss", False)
+    names = ("uvm_cache_stats", "local_uvm_cache_stats") if gather_uvm_cache_stats else ()
+    return (*names, "table_wise_cache_miss") if misses else names
+
+
 def to_fbgemm(
-    geometry: Geometry, flats: dict[str, tuple[Tensor, str]], device: torch.device
+    geometry: Geometry,
+    flats: dict[str, tuple[Tensor, str]],
+    counters: tuple[str, ...],
+    device: torch.device,
 ) -> dict[str, Tensor]:
     """FBGEMM's entries for flat tensors, each given with its kind: "row" or "element"."""
 
@@ -44,6 +55,9 @@ def to_fbgemm(
         "table_wise_cache_miss": vector([]),
         "lxu_cache_weights": vector([], torch.float32).view(0, 0),
     }
+    for name in counters:
+        size = len(geometry.feature_tables) if name == "table_wise_cache_miss" else _CACHE_STATS
+        entries[name] = vector([0] * size)
     home = "host" if device.type == "cpu" else "dev"
     for name, (flat, kind) in flats.items():
         starts = geometry.first_rows if kind == "row" else geometry.first_elements

@@ -17,6 +17,9 @@ class AcceleratedEmbeddingBags(LookupModule, SplitTableBatchedEmbeddingBagsCodeg
     their class, so it must be a subclass."""
 
     _frozen_tables: frozenset[int] = frozenset()
+    # torch.jit.trace first scripts FBGEMM's accessors. It must get as far as `forward`'s refusal.
+    __annotations__ = dict(SplitTableBatchedEmbeddingBagsCodegen.__annotations__)
+    __jit_unused_properties__ = ("step", "frozen_tables")
 
     @property
     def frozen_tables(self) -> frozenset[int]:
@@ -62,6 +65,7 @@ class AcceleratedEmbeddingBags(LookupModule, SplitTableBatchedEmbeddingBagsCodeg
             args.max_norm,
         )
 
+    @torch.jit.ignore
     def _set_learning_rate(self, lr: float) -> float:
         super()._set_learning_rate(lr)
         self._engine.set_rates(self._rates())

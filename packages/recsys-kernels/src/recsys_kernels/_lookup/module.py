@@ -3,7 +3,7 @@
 import itertools
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,11 @@ from recsys_kernels._stats import StepReporter
 from recsys_kernels._stats.probe import StepProbe
 
 _serial_numbers = itertools.count()
+_NO_TORCHSCRIPT = (
+    "torch.jit.script and torch.jit.trace cannot record the lookups of recsys-kernels. Use "
+    "torch.compile, or load the state dict into the same model built on FBGEMM's own module, "
+    "without accelerate, and script that"
+)
 
 
 class LookupModule(nn.Module):
@@ -94,6 +99,18 @@ class LookupModule(nn.Module):
         local_metadata = rest[0]
         self.step = local_metadata.get("step", self.step)
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise NotImplementedError(_NO_TORCHSCRIPT)
+
+    def prefetch(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        forward_stream: torch.cuda.Stream | None = None,
+        batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        """FBGEMM fills its cache here. These tables have none."""
+
     def step_counter(self) -> StepReporter | None:
         """What counts this module's steps, or None without statistics.
 
@@ -124,7 +141,11 @@ class LookupModule(nn.Module):
         FBGEMM reads `total_unique_indices` and the `hash_zch` tensors only under options that the
         constructor refuses, so here, as there, they change nothing.
         """
-        if not torch.compiler.is_compiling() and is_fx_symbolic_tracing():
+        if torch.jit.is_tracing():
+            raise NotImplementedError(_NO_TORCHSCRIPT)
+        traced = torch.compiler.is_compiling()
+        if not traced and is_fx_symbolic_tracing():
+            traced = True  # `make_fx` passes real tensors, and would miss a Triton launch.
             arguments = (indices, offsets, per_sample_weights, feature_requires_grad)
             arguments += (batch_size_per_feature_per_rank, None, None, None)  # type: ignore[assignment]
             if (leaf := self._as_fx_leaf(*arguments, vbe_output, vbe_output_offsets)) is not None:
@@ -146,7 +167,7 @@ class LookupModule(nn.Module):
         training = torch.is_grad_enabled() and (placeholder.requires_grad or weighted_grad)
 
         tensors = (indices, offsets, per_sample_weights, feature_requires_grad)
-        if torch.compiler.is_compiling():
+        if traced:
             token = self._engine.order_token
             output = operators.lookup(self._handle, token, placeholder, *tensors, sizes, training)
         else:
