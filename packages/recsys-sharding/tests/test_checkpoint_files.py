@@ -88,7 +88,8 @@ def test_a_save_that_fails_at_its_last_step_can_be_repeated(gloo, tmp_path):
 
 
 def at_a_url(kind, url):
-    model, other = (kit.build_bags(kind, [50, 9], dist.get_world_size()) for _ in range(2))
+    group_size = min(2, dist.get_world_size())
+    model, other = (kit.build_bags(kind, [50, 9], group_size) for _ in range(2))
     with pytest.raises(FileNotFoundError, match="no complete checkpoint"):
         load_checkpoint(other, url)
     kit.look_up(model, [[1], [2]]).backward()

@@ -78,6 +78,8 @@ def assert_resumes(build, make_optimizer, path, decay=1.0):
     train(model, optimizer, range(3), decay)
     save_checkpoint(model, path, optimizer=optimizer)
     expected = train(model, optimizer, range(3, 6), decay)
+    if model.device.type == "cuda":  # where the model's sums have no fixed order
+        expected = pytest.approx(expected, rel=1e-5)
     for _ in ("into a new run", "back into a run that went on"):
         load_checkpoint(resumed, path, optimizer=its_optimizer)
         assert train(resumed, its_optimizer, range(3, 6), decay) == expected

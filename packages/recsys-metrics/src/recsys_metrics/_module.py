@@ -40,6 +40,8 @@ class PackedMetricModule(RecMetricModule):
     metrics' group must call `compute`, `async_compute` and `sync` at the same points.
     """
 
+    trained_batches: int
+    compute_count: int
     last_compute_time: float
     compute_interval_steps: int
     min_compute_interval: float

@@ -27,6 +27,21 @@ def collect(tree: OptimizerTree) -> dict[str, Any]:
     }
 
 
+def check_classes(tree: OptimizerTree, saved_groups: list[dict[str, Any]], kinds: str) -> None:
+    """A parameter that no saved group names is held against `kinds`, the outermost classes."""
+    class_of = {name: saved["class"] for saved in saved_groups for name in saved["params"]}
+    for group in tree.groups:
+        for name in group.names:
+            saved, now = kinds, tree.kinds
+            if name in class_of:
+                saved, now = class_of[name], type(group.optimizer).__name__
+            if now not in ("", saved):
+                raise ValueError(
+                    f"the checkpoint was saved with {saved or 'no optimizer'}, so it has no state "
+                    f"for {now}; leave out optimizer= to start that afresh"
+                )
+
+
 def template(tree: OptimizerTree, weights: dict[str, Any], metadata: Metadata) -> dict[str, Any]:
     """Empty values for what the checkpoint has of this rank's slots."""
     saved = section_template(metadata, "optimizer")
@@ -59,7 +74,7 @@ def as_stored(
     stored = dict(state)
     for name, of_slot in state.items():
         if _is_shard(tree, slot := tree.slots[name]):
-            weight = weights.get(slot.parameter_name or "")
+            weight = weights.get(slot.parameter_name)
             place = functools.partial(_place, slot, None if has_replicas else weight)
             stored[name] = _map_tensors(place, of_slot)
     return stored

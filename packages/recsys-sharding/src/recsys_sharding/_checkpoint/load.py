@@ -94,9 +94,9 @@ def _load_with_optimizers(
         tree = OptimizerTree(model, optimizer)
         dense = dense_state.template(tree, state["model"], metadata)
         state["optimizer"] = dense_state.as_stored(dense, tree, model, state["model"])
-        if not (saved_rates and header["optimizer"]):  # or else each group names its class
-            rates.check_kind(header.get("optimizer", ""), tree.kinds)
-        group_rates = rates.plan_groups(tree, saved_rates.get("groups", []))
+        saved_groups = saved_rates.get("groups", [])
+        dense_state.check_classes(tree, saved_groups, header.get("optimizer", ""))
+        group_rates = rates.plan_groups(tree, saved_groups)
         kernel_rates = rates.plan_kernels(model, tree, saved_rates.get("tables", {}))
     fit.check_nothing_is_left("fused_optimizer", state, metadata)
     if optimizer is not None:

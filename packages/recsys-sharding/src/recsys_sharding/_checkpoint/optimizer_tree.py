@@ -30,7 +30,7 @@ class Slot:
 
     states: MutableMapping[Any, Any]
     key: Any
-    parameter_name: str | None = None
+    parameter_name: str = ""
     steps_on_device: bool = False
     # The first release saved neither an optimizer's own state nor that of a ZeRO partition.
     is_in_every_checkpoint: bool = False
@@ -96,7 +96,7 @@ class OptimizerTree:
         # Wrappers may share one `state`. The innermost that knows a key's name holds its entry.
         keys = node.params if isinstance(node, KeyedOptimizer) else {}
         for label, key in keys.items():
-            if key not in self._seen:
+            if key not in self._seen and id(key) not in self._parameter_names:
                 self._seen.add(key)
                 name = self._unique(f"{label} of {min(names, default='the tables')}")
                 self.slots[name] = Slot(node.state, key)

@@ -69,11 +69,9 @@ def plan_groups(tree: OptimizerTree, saved_groups: list[dict[str, Any]]) -> list
     saved_group_of = {name: saved for saved in saved_groups for name in saved["params"]}
     changes = []
     for group, now in zip(tree.groups, describe_groups(tree), strict=True):
-        found = [saved_group_of[name] for name in group.names if name in saved_group_of]
-        for saved in found:
-            check_kind(saved["class"], now["class"])
-        if found and found[0]["params"] == group.names:
-            changes.append((group.options, _resumed(found[0], now)))
+        found = next((saved_group_of[name] for name in group.names if name in saved_group_of), None)
+        if found and found["params"] == group.names:
+            changes.append((group.options, _resumed(found, now)))
         elif found:
             logger.warning(
                 "The parameter group of %r has other members than in the checkpoint, so it keeps "
@@ -81,14 +79,6 @@ def plan_groups(tree: OptimizerTree, saved_groups: list[dict[str, Any]]) -> list
                 group.names[0],
             )
     return changes
-
-
-def check_kind(saved: str, now: str) -> None:
-    if now not in ("", saved):
-        raise ValueError(
-            f"the checkpoint was saved with {saved or 'no optimizer'}, so it has no state for "
-            f"{now}; leave out optimizer= to start that afresh"
-        )
 
 
 def plan_kernels(
