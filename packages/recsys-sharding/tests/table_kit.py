@@ -1,5 +1,8 @@
 """Equal tables that get equal ids under different placements, and what they should give."""
 
+import contextlib
+import tempfile
+
 import torch
 import torch.distributed as dist
 import torchrec
@@ -131,6 +134,15 @@ def tables_of(model):
 
 def trained_rows(table):
     return set((table != START[:, : table.shape[1]]).any(1).nonzero().flatten().tolist())
+
+
+@contextlib.contextmanager
+def shared_folder():
+    with tempfile.TemporaryDirectory() as mine:
+        folders = [mine]
+        dist.broadcast_object_list(folders)
+        yield folders[0]
+        dist.barrier()
 
 
 def own_bags():

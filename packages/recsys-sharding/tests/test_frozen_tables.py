@@ -1,7 +1,6 @@
 """A table that needs no gradient keeps its weights and its optimizer state."""
 
 import sys
-import tempfile
 
 import pytest
 import torch
@@ -96,18 +95,18 @@ def check_per_sample_weights_still_get_their_gradient(kind):
         torch.testing.assert_close(weights.grad.cpu(), rows.sum(1))
 
 
-def check_a_checkpoint_loads_into_frozen_tables(kind):
-    trained = tk.shard(kind, tk.Tables(["rows2", "rows"]), fused=DECAYING)
-    train(trained)
-    model = tk.shard(kind, in_pairs(["rows"]), fast=True, fused=DECAYING)
-    with tempfile.TemporaryDirectory() as mine:
-        folder = [mine]
-        dist.broadcast_object_list(folder)
-        save_checkpoint(trained, folder[0])
-        load_checkpoint(model, folder[0])
-        dist.barrier()
-    torch.testing.assert_close(kit.whole_state(model), kit.whole_state(trained))
-    assert train(model) == {"rows"}
+def check_checkpoints(kind):
+    places = ["rows", "copies"]
+    for source in (tk.Tables(in_pairs(places).names), in_pairs(places)):
+        trained = tk.shard(kind, source, fused=DECAYING)
+        model = tk.shard(kind, in_pairs(places), fast=True, fused=DECAYING)
+        old, new = with_momentum(trained), with_momentum(model)
+        train(trained, old)
+        with tk.shared_folder() as folder:
+            save_checkpoint(trained, folder, optimizer=old)
+            load_checkpoint(model, folder, optimizer=new)
+        torch.testing.assert_close(kit.whole_state(model), kit.whole_state(trained))
+        assert train(model, new) == set(places)
 
 
 def check_ranks_must_freeze_alike(kind):

@@ -1,7 +1,6 @@
 """The plan that ModelParallel2D makes itself."""
 
 import sys
-import tempfile
 from unittest import mock
 
 import torch
@@ -21,12 +20,9 @@ WIDTHS = {"one": 1, "ten": 10, "eight": 8}
 
 
 def assert_checkpoint_passes(source, target):
-    with tempfile.TemporaryDirectory() as mine:
-        folder = [mine]
-        dist.broadcast_object_list(folder)
-        save_checkpoint(source, folder[0])
-        load_checkpoint(target, folder[0])
-        dist.barrier()
+    with tk.shared_folder() as folder:
+        save_checkpoint(source, folder)
+        load_checkpoint(target, folder)
     torch.testing.assert_close(*(kit.whole_tensors(m.state_dict()) for m in (target, source)))
 
 

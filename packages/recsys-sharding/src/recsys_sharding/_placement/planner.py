@@ -111,8 +111,9 @@ def _sharding_types(
             )
             if isinstance(child, nn.EmbeddingBag):  # TorchRec cannot shard it table-wise.
                 types = types - {"table_wise"} if is_tight else {"data_parallel"}
-            if len(weight) < layout.group_size**2 or name in needs_whole_bags:
-                types -= {"row_wise"}  # The first would leave a shard empty.
+            could_leave_a_shard_empty = len(weight) < layout.group_size**2
+            if could_leave_a_shard_empty or name in needs_whole_bags:
+                types -= {"row_wise"}
             if weight.shape[1] % 4:  # FBGEMM's fused kernel refuses it.
                 types = {"data_parallel"}
             offered = choices.get(name, sharder.sharding_types(device.type))
