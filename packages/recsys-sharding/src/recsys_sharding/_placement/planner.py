@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.constants import BATCH_SIZE
+from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.types import ShardingPlan
 
@@ -17,6 +19,7 @@ from recsys_sharding._placement.plans import shardable_modules
 logger = logging.getLogger("recsys_sharding")
 
 Constraints = Mapping[str, ParameterConstraints]
+Table = tuple[str, str]  # Its module's path, and its name.
 
 
 def planner_settings(
@@ -75,17 +78,11 @@ def make_plan(
             compute_device=device.type,
             hbm_cap=memory,
         )
-        filled = {}
-        for name, types in _sharding_types(modules, device, layout, is_tight).items():
-            given = constraints.get(name) or ParameterConstraints()
-            types = given.sharding_types or types
-            kernels = ["fused", "dense"] if "data_parallel" in types else ["fused"]
-            filled[name] = dataclasses.replace(
-                given,
-                sharding_types=types or None,
-                compute_kernels=given.compute_kernels or (kernels if fully_sharded else None),
-            )
-        planner = EmbeddingShardingPlanner(topology, batch_size=batch_size, constraints=filled)
+        choices = _sharding_types(modules, layout, is_tight)
+        enumerator = _Enumerator(topology, batch_size, constraints, choices, fully_sharded)
+        planner = EmbeddingShardingPlanner(
+            topology, batch_size=batch_size, enumerator=enumerator, constraints=dict(constraints)
+        )
         return planner.plan(module, sharders)
 
     try:
@@ -96,19 +93,42 @@ def make_plan(
     return plan
 
 
-def _sharding_types(
-    modules: list[tuple], device: torch.device, layout: Layout, is_tight: bool
-) -> dict[str, list[str]]:
-    """The planner's choices. It knows tables by name, so namesakes get those that suit all."""
-    choices: dict[str, list[str]] = {}
-    for _, child, sharder in modules:
+class _Enumerator(EmbeddingEnumerator):
+    """Offers the planner only our choices. Constraints could not: they know a table by its name,
+    which a wide collection and a deep one may share."""
+
+    def __init__(
+        self,
+        topology: Any,
+        batch_size: int | None,
+        constraints: Constraints,
+        choices: dict[Table, set[str]],
+        fully_sharded: bool,
+    ) -> None:
+        super().__init__(topology, batch_size or BATCH_SIZE, dict(constraints))
+        self._choices, self._given, self._fully_sharded = choices, constraints, fully_sharded
+
+    def enumerate(self, module: nn.Module, sharders: list) -> list[Any]:
+        options = super().enumerate(module, sharders)
+        served = {(each.path, each.name) for each in options if self._suits(each)}
+        # A sharder that offers none of our choices keeps its own.
+        return [
+            each for each in options if self._suits(each) or (each.path, each.name) not in served
+        ]
+
+    def _suits(self, option: Any) -> bool:
+        given = self._given.get(option.name) or ParameterConstraints()
+        types = given.sharding_types or self._choices.get((option.path, option.name), ())
+        can_be_freed = option.compute_kernel == "fused" or option.sharding_type == "data_parallel"
+        return option.sharding_type in types and (can_be_freed or not self._fully_sharded)
+
+
+def _sharding_types(modules: list[tuple], layout: Layout, is_tight: bool) -> dict[Table, set[str]]:
+    choices = {}
+    for path, child, sharder in modules:
         needs_whole_bags = _tables_that_need_whole_bags(child, sharder)
         for name, weight in sharder.shardable_parameters(child).items():
-            types = (
-                {"table_wise", "row_wise", "column_wise"}
-                if is_tight
-                else {"table_wise", "row_wise"}
-            )
+            types = {"table_wise", "row_wise"} | ({"column_wise"} if is_tight else set())
             if isinstance(child, nn.EmbeddingBag):  # TorchRec cannot shard it table-wise.
                 types = types - {"table_wise"} if is_tight else {"data_parallel"}
             could_leave_a_shard_empty = len(weight) < layout.group_size**2
@@ -116,9 +136,7 @@ def _sharding_types(
                 types -= {"row_wise"}
             if weight.shape[1] % 4:  # FBGEMM's fused kernel refuses it.
                 types = {"data_parallel"}
-            offered = choices.get(name, sharder.sharding_types(device.type))
-            suited = [kind for kind in offered if kind in types]
-            choices[name] = suited or (["data_parallel"] if name in choices else [])
+            choices[path, name] = types
     return choices
 
 
