@@ -50,6 +50,20 @@ def both(model):
     return CombinedOptimizer([model.fused_optimizer, head(model)])
 
 
+class Slowing(SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=0.05)
+        self.param_groups[0]["scale"] = torch.ones(())
+
+    def step(self, closure=None):
+        (group,) = self.param_groups
+        group["step"] = group.get("step", 0) + 1
+        group["scale"] *= 0.9
+        for parameter in group["params"]:
+            parameter.grad *= float(group["scale"]) / group["step"]
+        super().step(closure)
+
+
 OPTIMIZERS = {
     "zero": lambda model: zero(model.module.head.parameters()),
     "warm-up of zero": lambda model: warm(clip(head(model, zero))),
@@ -58,36 +72,30 @@ OPTIMIZERS = {
         CombinedOptimizer([("a", warm(model.fused_optimizer, 5)), ("b", warm(head(model)))])
     ),
     "all parameters": lambda model: keyed(model.named_parameters(), Adagrad),
-    "scheduled": both,
-    "tensor rate": lambda model: Adam(model.module.head.parameters(), torch.tensor(0.05)),
+    "combined": both,
+    "state in its groups": lambda model: head(model, Slowing),
 }
 
 
-def train(model, optimizer, steps, decay=1.0):
-    losses = []
-    for step in steps:
-        losses.append(kit.train_step(model, optimizer, step))
-        for group in optimizer.param_groups:
-            group["lr"] *= decay
-    return losses
+def train(model, optimizer, steps):
+    return [kit.train_step(model, optimizer, step) for step in steps]
 
 
-def assert_resumes(build, make_optimizer, path, decay=1.0):
+def assert_resumes(build, make_optimizer, path):
     model, resumed = build(0), build(9)
     optimizer, its_optimizer = make_optimizer(model), make_optimizer(resumed)
-    train(model, optimizer, range(3), decay)
+    train(model, optimizer, range(3))
     save_checkpoint(model, path, optimizer=optimizer)
-    expected = train(model, optimizer, range(3, 6), decay)
+    expected = train(model, optimizer, range(3, 6))
     if model.device.type == "cuda":  # where the model's sums have no fixed order
         expected = pytest.approx(expected, rel=1e-5)
     for _ in ("into a new run", "back into a run that went on"):
         load_checkpoint(resumed, path, optimizer=its_optimizer)
-        assert train(resumed, its_optimizer, range(3, 6), decay) == expected
+        assert train(resumed, its_optimizer, range(3, 6)) == expected
 
 
 def resumes(kind, path, name):
-    decay = 0.7 if name in ("scheduled", "tensor rate", "zero") else 1.0
-    assert_resumes(lambda seed: kit.build(kind, seed=seed), OPTIMIZERS[name], path, decay)
+    assert_resumes(lambda seed: kit.build(kind, seed=seed), OPTIMIZERS[name], path)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -96,7 +104,7 @@ def test_a_resumed_run_equals_an_unbroken_one(gloo, tmp_path, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["warm-up of zero", "scheduled"])
+@pytest.mark.parametrize("name", ["warm-up of zero", "two warm-ups"])
 def test_it_does_on_a_gpu(nccl, tmp_path, name):
     nccl.run(resumes, tmp_path, name)
 
@@ -145,21 +153,16 @@ def rates(kind, path):
         dense = head(model, lambda parameters: SGD(parameters, rate))
         return model, CombinedOptimizer([model.fused_optimizer, dense])
 
-    def loaded(name, with_optimizer=True):
-        model, optimizer = build(0.5)
-        load_checkpoint(model, path / name, optimizer=optimizer if with_optimizer else None)
-        return {round(group["lr"], 6) for group in optimizer.param_groups}
-
     model, optimizer = build(0.1)
-    save_checkpoint(model, path / "as built", optimizer=optimizer)
     torch.optim.lr_scheduler.ConstantLR(optimizer, 0.25)
-    save_checkpoint(model, path / "scheduled", optimizer=optimizer)
-    assert loaded("as built") == {0.5}
-    assert loaded("scheduled") == {0.025}
-    assert loaded("scheduled", with_optimizer=False) == {0.5}
+    save_checkpoint(model, path, optimizer=optimizer)
+    model, optimizer = build(0.5)
+    load_checkpoint(model, path, optimizer=optimizer)
+    assert {group["lr"] for group in optimizer.param_groups} == {0.5}
+    assert not any("initial_lr" in group for group in optimizer.param_groups)
 
 
-def test_a_scheduled_rate_is_restored_and_a_newly_chosen_one_stays(gloo, tmp_path):
+def test_rates_stay_the_programs_own(gloo, tmp_path):
     gloo.run(rates, tmp_path)
 
 

@@ -15,7 +15,6 @@ from torch import Tensor
 from recsys_sharding._contracts import CountsSteps
 
 _AVERAGEABLE = (torch.float32, torch.float16, torch.bfloat16)
-_FBGEMM_RATE = 0.01
 
 
 class Kernel:
@@ -98,16 +97,6 @@ class Kernel:
     def wait_with_output(self, handle: Any) -> None:
         """Have TorchRec call `handle.wait()` when the model first uses the looked-up rows."""
         self._wrapper.get_rs_awaitable = lambda: handle
-
-    @property
-    def optimizer(self) -> Any:
-        """TorchRec's fused optimizer, whose one parameter group sets the module's rate."""
-        return self._wrapper.fused_optimizer
-
-    @property
-    def configured_learning_rate(self) -> float:
-        """The rate that the module was built with."""
-        return (self._wrapper.config.fused_params or {}).get("learning_rate", _FBGEMM_RATE)
 
     @property
     def optimizer_step(self) -> int:

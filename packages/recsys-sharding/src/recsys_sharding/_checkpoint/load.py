@@ -11,7 +11,7 @@ from torchrec.optim.keyed import KeyedOptimizer
 
 from recsys_sharding._adapters.kernel import set_statistics_step
 from recsys_sharding._agreement import failing_together, require_same
-from recsys_sharding._checkpoint import dense_state, fit, rates
+from recsys_sharding._checkpoint import dense_state, fit, groups
 from recsys_sharding._checkpoint.folder import Folder
 from recsys_sharding._checkpoint.format import (
     FORMAT,
@@ -88,26 +88,26 @@ def _load_with_optimizers(
     header: dict[str, Any],
 ) -> None:
     state["fused_optimizer"] = model.fused_optimizer.state_dict()
-    saved_rates = json.loads(header.get("rates", "{}"))
+    saved_groups = json.loads(header.get("groups", "[]"))
     with failing_together():
         fit.check_fused_state(model.fused_optimizer, metadata)
         tree = OptimizerTree(model, optimizer)
         dense = dense_state.template(tree, state["model"], metadata)
         state["optimizer"] = dense_state.as_stored(dense, tree, model, state["model"])
-        saved_groups = saved_rates.get("groups", [])
         dense_state.check_classes(tree, saved_groups, header.get("optimizer", ""))
-        group_rates = rates.plan_groups(tree, saved_groups)
-        kernel_rates = rates.plan_kernels(model, tree, saved_rates.get("tables", {}))
     fit.check_nothing_is_left("fused_optimizer", state, metadata)
     if optimizer is not None:
         fit.check_nothing_is_left("optimizer", state, metadata)
 
     folder.read(state)
     model.load_state_dict(state["model"])
-    dense_state.install(tree, dense, state["optimizer"], is_complete=bool(saved_rates))
-    rates.install(group_rates, kernel_rates)
-    if saved_rates and isinstance(optimizer, KeyedOptimizer):
+    is_complete = "groups" in header
+    dense_state.install(tree, dense, state["optimizer"], is_complete)
+    groups.install(tree, saved_groups)
+    if is_complete and isinstance(optimizer, KeyedOptimizer):
         optimizer.post_load_state_dict()  # A warm-up sets its rate here.
+        for fused in tree.fused:
+            fused.step()  # All it does is pass its rate to the kernel.
     for table, kernel in fused_tables(model):
         kernel.optimizer_step = header.get("steps", {}).get(table, 0)
     if isinstance(model, ModelParallel2D):

@@ -9,7 +9,7 @@ from torchrec.distributed.model_parallel import DistributedModelParallel
 
 from recsys_sharding._adapters import environment
 from recsys_sharding._agreement import failing_together, gather, require_same
-from recsys_sharding._checkpoint import dense_state, fit, rates
+from recsys_sharding._checkpoint import dense_state, fit, groups
 from recsys_sharding._checkpoint.folder import Folder
 from recsys_sharding._checkpoint.format import FORMAT, HEADER, fused_tables, step_counters
 from recsys_sharding._checkpoint.optimizer_tree import OptimizerTree
@@ -57,7 +57,6 @@ def _header(model: Any, tree: OptimizerTree) -> dict[str, Any]:
     of_tables: dict[str, dict[str, Any]] = {
         "steps": {table: kernel.optimizer_step for table, kernel in fused_tables(model)},
         "forwards": {key: module.step for keys, module in step_counters(model) for key in keys},
-        "rates": rates.describe_tables(model, tree),
     }
     for of_one_rank in gather(of_tables):
         for key, values in of_one_rank.items():
@@ -68,5 +67,5 @@ def _header(model: Any, tree: OptimizerTree) -> dict[str, Any]:
         "steps": of_tables["steps"],
         "forwards": of_tables["forwards"],
         "optimizer": tree.kinds,
-        "rates": json.dumps({"groups": rates.describe_groups(tree), "tables": of_tables["rates"]}),
+        "groups": json.dumps(groups.describe(tree)),
     }
