@@ -1,9 +1,10 @@
-"""Compiles a module's kernels for an H100 where there is no GPU. Run it as a script.
+"""Compiles a module's kernels for a GPU that is not there. Run it as a script.
 
 The interpreter accepts code that the compiler refuses, and says nothing of registers. Nor does
 it take the direct way through `launch`.
 """
 
+import gc
 import json
 import re
 import subprocess
@@ -20,15 +21,27 @@ from recsys_kernels._triton import plan
 
 from .kit import triton_on_cpu
 
+# Each card's target, and the KiB of shared memory that it allows a block.
+CARDS = {
+    "A100": (GPUTarget("cuda", 80, 32), 163),
+    "L4": (GPUTarget("cuda", 89, 32), 99),
+    "H100": (GPUTarget("cuda", 90, 32), 227),
+    "B200": (GPUTarget("cuda", 100, 32), 227),
+    "MI300X": (GPUTarget("hip", "gfx942", 64), 64),
+}
+MOST_THREADS = 1024
 
-class AbsentHopper:
-    """Triton's driver for a GPU that is not there. It notes what it is to load and launch."""
 
-    def __init__(self):
+class AbsentGpu:
+    """Triton's driver for a GPU that is not there. It notes what it is to load and launch.
+    Triton refuses to load a kernel that needs more threads or memory than this reports."""
+
+    def __init__(self, card):
+        self.target, self.shared_kib = CARDS[card]
         self.utils, self.kernels, self.launches = self, {}, []
 
     def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
+        return self.target
 
     def get_current_device(self):
         return 0
@@ -37,14 +50,18 @@ class AbsentHopper:
         return 7
 
     def get_device_properties(self, device):
-        return {"max_shared_mem": 227 * 1024}
+        return {"max_shared_mem": self.shared_kib * 1024}
 
     def load_binary(self, name, cubin, shared, device):
         self.kernels[self.loading] = name, cubin
-        return None, zlib.crc32(cubin), 0, 0, 1024
+        return self.loading, zlib.crc32(cubin), 0, 0, MOST_THREADS
+
+    def unload_module(self, module):
+        del self.kernels[module]
 
     def launcher_cls(self, source, metadata):
         def launch(x, y, z, stream, function, packed, described, on_enter, on_exit, *arguments):
+            assert metadata.hash in self.kernels, f"{metadata.name} was unloaded"
             values = as_launched(tuple(source.signature.values()), arguments)
             call = [metadata.hash, x, y, z, stream, function, packed, values]
             self.launches.append({"direct": on_enter is None, "call": call})
@@ -88,10 +105,28 @@ def step(specs, options, batches):
         module._engine.count_ids(shape, indices, offsets)
 
 
-def main(cases):
-    gpu = AbsentHopper()
+def pretend(card):
+    gpu = AbsentGpu(card)
     triton.runtime.driver.set_active(gpu)
-    plan.supports_pdl = lambda device: True
+    torch.version.hip = "7.0" if gpu.target.backend == "hip" else None
+    # ROCm's torch gives gfx942 a capability too.
+    capability = (9, 4) if torch.version.hip else divmod(gpu.target.arch, 10)
+    torch.cuda.get_device_capability = lambda device: capability
+    supports_pdl = plan.supports_pdl
+    plan.supports_pdl = lambda device: supports_pdl(torch.device("cuda"))
+    return gpu
+
+
+def load(card, cases):
+    """The names of the kernels that the card has taken."""
+    gpu = pretend(card)
+    for case in cases:
+        step(*case)
+    return sorted({name for name, _ in gpu.kernels.values()})
+
+
+def launch_both_ways(card, cases):
+    gpu = pretend(card)
 
     def launches():
         gpu.launches = []
@@ -105,10 +140,16 @@ def main(cases):
     triton.knobs.runtime.launch_enter_hook.add(profiler)
     profiled = launches()
     triton.knobs.runtime.launch_enter_hook.remove(profiler)
+    # Direct launches must outlive Triton's own hold on the kernels.
+    for function in gc.get_objects():
+        if type(function) is triton.JITFunction:
+            function.device_caches.clear()
+    gc.collect()
     plain = launches()
     kernels = [resources(*kernel) for kernel in gpu.kernels.values()]
     return {"kernels": kernels, "profiled": profiled, "plain": plain}
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(json.loads(sys.argv[1]))))
+    job, card, cases = json.loads(sys.argv[1])
+    print(json.dumps(globals()[job](card, cases)))

@@ -1,19 +1,28 @@
-"""The kernels, compiled for an H100 with no GPU at hand."""
+"""The kernels, compiled for several cards with no GPU at hand."""
 
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
 from triton._C.libtriton import native_specialize_impl
 from triton.backends.compiler import BaseBackend
 
+from recsys_kernels import _triton
 from recsys_kernels._triton.launch import write_lowering
 from testkit import ROOT
+
+
+def compile_in_subprocess(folder, *job):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder)}
+    command = [sys.executable, "-m", f"{__package__}.compiler", json.dumps(job)]
+    return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
 
 
 @pytest.mark.parametrize("specialised", [True, False])
@@ -43,9 +52,7 @@ def test_batch_sizes_share_a_few_variants_that_fit_in_registers_and_launch_direc
         ([(20, 64), (1000, 64)], options, [(*size, False) for size in sizes]),
         ([(1000, 64)], {**options, "pooling_mode": "none"}, [(1, 1, False), (5, 7, False)]),
     ]
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", f"{__package__}.compiler", json.dumps(cases)]
-    result = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
+    result = compile_in_subprocess(tmp_path, "launch_both_ways", "H100", cases)
     kernels, profiled, plain = result["kernels"], result["profiled"], result["plain"]
 
     variants = Counter(kernel["name"] for kernel in kernels)
@@ -59,3 +66,17 @@ def test_batch_sizes_share_a_few_variants_that_fit_in_registers_and_launch_direc
     assert {launch["direct"] for launch in profiled} == {False}
     assert {launch["direct"] for launch in plain} == {True}
     assert [launch["call"] for launch in plain] == [launch["call"] for launch in profiled]
+
+
+@pytest.mark.parametrize("card", ["A100", "L4", "B200", "MI300X"])
+def test_every_kernel_fits_other_cards(card, tmp_path):
+    """The compiler refuses an instruction that a card lacks, and loading refuses a kernel with too
+    many threads or too much shared memory. Both grow with a table's width and its counted rows."""
+    batches = [(1, 64, False), (1, 1, True), (20_000, 0, False)]
+    cases = [
+        ([(256, 4096), (300, 4096)], {"weights_precision": "bf16"}, batches),
+        ([(300, 4096)], {"weights_precision": "bf16", "pooling_mode": "none"}, [(1, 1, False)]),
+    ]
+    source = "".join(path.read_text() for path in Path(_triton.__file__).parent.rglob("*.py"))
+    launched = set(re.findall(r"(?<!def )\blaunch\(\s*(\w+),", source))
+    assert compile_in_subprocess(tmp_path, "load", card, cases) == sorted(launched)

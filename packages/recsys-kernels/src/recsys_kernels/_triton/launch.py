@@ -38,7 +38,7 @@ def launch(
         variant = _variants.get((identity, device, warps, stages, pdl, constants, specialisation))
         hook = knobs.runtime.launch_enter_hook  # Triton's profiler must see every launch.
         if variant and not getattr(hook, "calls", hook):
-            run, stream_of, handles = variant
+            run, stream_of, handles, _ = variant
             run(*grid, 1, stream_of(device), *handles, *values, *constants)
             return
 
@@ -52,7 +52,8 @@ def launch(
     _, specialisation = lower(arguments)
     if specialisation is not None:
         handles = (compiled.function, compiled.packed_metadata, None, None, None)
-        variant = compiled.run, driver.active.get_current_stream, handles
+        # `compiled` owns the handles: from 3.8 on, Triton unloads a kernel when it is freed.
+        variant = compiled.run, driver.active.get_current_stream, handles, compiled
         _variants[identity, device, warps, stages, pdl, constants, specialisation] = variant
 
 

@@ -65,12 +65,14 @@ def begin_forward(
     batch, pdl = (offsets, repaired, saved.scalars, shape.bags, shape.ids), plan.pdl
     if blocks:
         launch(_check_blocks, (blocks, 1), batch, (pdl,), warps=8, pdl=pdl)
+    # A program has at most 1,024 threads, and AMD's warps have up to 64.
+    most_warps = 16 if torch.version.hip else 32
     launch(
         _finish_check,
         (1, 1),
         (*batch, saved.keys, plan.no_key, rates, step, faults, alarm),
         (blocks > 0, bool(plan.traits.momentum2), pdl),
-        warps=8 if blocks else 32,
+        warps=8 if blocks else most_warps,
         pdl=pdl,
     )
     return repaired
