@@ -2,15 +2,17 @@
 
 import json
 import os
+import resource
 import shlex
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 import typer
 
-from recsys_tools import doctor
+from recsys_tools import doctor, memory_cap
 
 ROOT = Path(__file__).parents[2]
 NO_DRIVER = "raise OSError('libcuda.so.1: cannot open shared object file')"
@@ -161,6 +163,125 @@ def test_the_doctor_outlives_an_import_that_crashes(machine):
     assert "FBGEMM fails to import (the process ended: Killed)" in report
 
 
+def test_the_doctor_outlives_an_import_that_hangs(machine):
+    machine.package("torchrec", "1.9.2", "import time; time.sleep(50)")
+    status, report = machine.run("command()", "doctor._TIMEOUT_SECONDS = 2")
+    assert status == 1
+    assert "fails to import (the process ended: no answer within 2 s)" in report
+
+
+def try_gpu(machine, fbgemm="pass", kernel="pass"):
+    """The doctor's verdict on a T4, where each trial is the given statement."""
+    machine.add_gpu()
+    machine.torch("2.14.1", sees_gpu=True)
+    machine.fbgemm("1.9.0", "cuda")
+    trials = f"""
+import os
+from recsys_tools import gpu_trial
+def operator(): {fbgemm}
+def kernel(): {kernel}
+gpu_trial.describe_card = lambda: dict(card="Tesla T4", capability="7.5")
+gpu_trial._run_fbgemm = operator
+gpu_trial.TRIALS = dict(zip(gpu_trial.TRIALS, (operator, kernel)))
+"""
+    machine.package("torchrec", "1.9.2", trials)
+    return machine.run("command()")
+
+
+def test_a_gpu_that_passes_both_trials(machine):
+    status, report = try_gpu(machine)
+    assert status == 0
+    assert "will run on the GPU" in report
+
+
+def test_a_card_that_fbgemm_has_no_code_for(machine):
+    error = "CUDA error: no kernel image is available for execution on the device"
+    status, report = try_gpu(machine, fbgemm=f"raise RuntimeError({error!r})")
+    assert status == 1
+    assert "FBGEMM 1.9.0 has no code for the Tesla T4 (compute capability 7.5)" in report
+    assert report.strip().endswith("-DTORCH_CUDA_ARCH_LIST=7.5")
+
+
+def test_the_doctor_outlives_a_kernel_that_crashes(machine):
+    status, report = try_gpu(machine, kernel="os.abort()")
+    assert status == 1
+    assert "recsys-kernels fails on the Tesla T4 (the process ended: Aborted)" in report
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause", "cure"),
+    [
+        ("os.environ['PATH'] = ''", "There is no C compiler", "install gcc"),
+        ("pass", "CC names the C compiler '/absent/cc'", "unset CC"),
+        ("sysconfig.get_paths = lambda **_: dict(include='/absent')", "Python.h is", "-dev"),
+    ],
+    ids=["compiler", "CC", "header"],
+)
+def test_what_the_real_triton_needs_to_build_its_launcher(machine, setting, cause, cure):
+    if cure == "unset CC":
+        machine.environment["CC"] = "/absent/cc"
+    build = (
+        f"import site, sysconfig; site.addsitedir({sysconfig.get_path('purelib')!r}); "
+        f"os.environ['PATH'] = {os.environ['PATH']!r}; "
+        f"from triton.runtime.build import compile_module_from_src; {setting}; "
+        "compile_module_from_src('#include <Python.h>', 'launcher')"
+    )
+    status, report = try_gpu(machine, kernel=build)
+    assert status == 1
+    assert cause in report
+    assert cure in report.strip().splitlines()[-1]
+
+
+def test_the_real_stack_under_an_address_space_limit():
+    command = ["sh", "-c", 'ulimit -v 524288; exec "$@"', "-", sys.executable, "-c"]
+    script = "from recsys_tools import doctor; doctor.command()"
+    result = subprocess.run([*command, script], capture_output=True, text=True, timeout=200)
+    assert result.returncode == 1
+    assert "memory is capped at 0.5 GiB by a limit on its address space" in result.stdout
+    assert result.stdout.strip().endswith("ulimit -v unlimited")
+
+
+@pytest.mark.parametrize(
+    ("gib", "failure", "blamed"),
+    [
+        (3, "the process ended: Aborted", True),
+        (3, "ImportError: undefined symbol: _ZN3c10", False),
+        (64, "the process ended: Aborted", False),
+        (64, "ImportError: libtorch_cpu.so: failed to map segment from shared object", True),
+        (None, "MemoryError:", False),
+    ],
+)
+def test_a_ulimit_is_blamed_only_for_what_it_may_cause(monkeypatch, gib, failure, blamed):
+    size = resource.RLIM_INFINITY if gib is None else gib * 2**30
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (size, size))
+    assert (memory_cap.cap_behind(failure) is not None) == blamed
+
+
+@pytest.mark.parametrize(
+    ("membership", "root", "name", "none"),
+    [
+        ("0::/job/step", "", "memory.max", "max"),
+        ("5:cpu:/\n4:memory:/job/step", "memory", "memory.limit_in_bytes", 2**63 - 4096),
+    ],
+)
+def test_a_kill_is_traced_to_a_limit_above_the_cgroup(machine, membership, root, name, none):
+    groups = machine.folder / "groups"
+    (groups / root / "job/step").mkdir(parents=True)
+    (groups / "own").write_text(membership)
+    (groups / root / "job/step" / name).write_text(f"{none}\n")
+    machine.package("torchrec", "1.9.2", "import os; os.kill(os.getpid(), 9)")
+    prelude = (
+        f"doctor.memory_cap._CGROUPS = doctor.Path({str(groups)!r})\n"
+        "doctor.memory_cap._MEMBERSHIP = doctor.memory_cap._CGROUPS / 'own'"
+    )
+    assert "capped" not in machine.run("command()", prelude)[1]
+    (groups / root / "job" / name).write_text(f"{2**29}\n")
+    status, report = machine.run("command()", prelude)
+    assert status == 1
+    assert "memory is capped at 0.5 GiB by its cgroup" in report
+    assert report.strip().endswith(f"cat {groups / root / 'job' / name}")
+
+
 def test_missing_packages(machine):
     status, report = machine.run("command()", "doctor._package_folder = lambda module: None")
     assert status == 1
@@ -195,3 +316,12 @@ def test_a_real_gpu_stack_is_healthy(capsys):
     report = capsys.readouterr().out
     assert "(cuda build)" in report
     assert "will run on the GPU" in report
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_with_no_compiler(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    with pytest.raises(SystemExit):
+        doctor.command()
+    assert "There is no C compiler" in capsys.readouterr().out

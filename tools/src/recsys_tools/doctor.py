@@ -16,6 +16,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -23,11 +24,13 @@ from pathlib import Path
 
 import typer
 
+from recsys_tools import gpu_trial, memory_cap
+
 # FBGEMM declares no torch pin, yet each release loads with one torch only. Oldest first.
 FBGEMM_FOR_TORCH = {"2.11": "1.6", "2.12": "1.7", "2.13": "1.8", "2.14": "1.9"}
 _NEWEST_TORCH = list(FBGEMM_FOR_TORCH)[-1]
 _MODULES = {"torch": "torch", "fbgemm_gpu": "FBGEMM", "torchrec": "TorchRec"}
-_IMPORT_SECONDS = 180
+_TIMEOUT_SECONDS = 180
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,11 @@ class Stack:
     failure: str = ""
     torch_cuda: str | None = None
     torch_sees_gpu: bool = False
+    # And this only after the trials on the GPU.
+    card: str = "GPU"
+    capability: str = ""
+    failed_trial: str | None = None
+    stderr: str = ""
 
 
 @dataclass(frozen=True)
@@ -58,7 +66,7 @@ def command() -> None:
     stack = _installed_stack()
     problem = _problem_before_import(stack)
     if problem is None:
-        stack = _import_in_subprocess(stack)
+        stack = _try_in_subprocess(stack)
         problem = _problem_after_import(stack, "auto")
     rows = {
         "Python": f"{platform.python_version()} ({sys.executable})",
@@ -68,6 +76,8 @@ def command() -> None:
         "Triton": _version("triton"),
         "GPU": ", ".join(stack.gpus) or ("seen by torch" if stack.torch_sees_gpu else "none"),
     }
+    if caps := memory_cap.caps():
+        rows["Memory"] = f"capped at {' and '.join(map(str, caps))}"
     for name, value in rows.items():
         typer.echo(f"{name:<9} {value or 'not installed'}")
     if problem is not None:
@@ -119,10 +129,13 @@ def _problem_after_import(stack: Stack, device: str) -> Problem | None:
             "which this machine lacks. To use the CPU build, run:",
             _install_command(stack),
         )
+    failed = stack.failed_module or stack.failed_trial  # An import may start Triton too.
+    if failed and (known := gpu_trial.missing_build_tool(f"{stack.stderr}\n{stack.failure}")):
+        return Problem(*known)
     if stack.failed_module is not None:
-        return Problem(
-            f"{_MODULES[stack.failed_module]} fails to import ({stack.failure}). To mend it, run:",
-            _install_command(stack, reinstall=stack.failed_module),
+        failure = f"{_MODULES[stack.failed_module]} fails to import ({stack.failure})"
+        return _problem_with_memory(failure, stack.failure) or Problem(
+            f"{failure}. To mend it, run:", _install_command(stack, reinstall=stack.failed_module)
         )
     if device == "cpu":
         return None
@@ -151,13 +164,31 @@ def _problem_with_gpu(stack: Stack) -> Problem | None:
             _install_command(stack),
         )
     if not stack.torch_sees_gpu:
-        return Problem(
+        # CUDA fails to start where it cannot reserve its address space.
+        return _problem_with_memory("torch cannot use the GPU", stack.stderr) or Problem(
             f"This machine has a GPU that torch cannot use. It needs a driver for CUDA "
             f"{stack.torch_cuda} and a valid CUDA_VISIBLE_DEVICES. Pass --device cpu to train on "
             "the CPU, or see the driver's CUDA version with:",
             "nvidia-smi",
         )
-    return None
+    return _problem_with_trial(stack, stack.failed_trial) if stack.failed_trial else None
+
+
+def _problem_with_trial(stack: Stack, trial: str) -> Problem:
+    machine = stack.card, stack.capability, stack.fbgemm
+    if known := gpu_trial.missing_code(trial, stack.failure, *machine):
+        return Problem(*known)
+    failure = f"{trial} fails on the {stack.card} ({stack.failure})"
+    return _problem_with_memory(failure, stack.failure) or Problem(
+        f"{failure}. See the driver's version, and whether the GPU is free, with:", "nvidia-smi"
+    )
+
+
+def _problem_with_memory(failure: str, symptom: str) -> Problem | None:
+    if (cap := memory_cap.cap_behind(symptom)) is None:
+        return None
+    cause = f"{failure}, most likely because this process's memory is capped at {cap}."
+    return Problem(f"{cause} {cap.cure}:", cap.command)
 
 
 def _install_command(stack: Stack, reinstall: str | None = None) -> str:
@@ -289,39 +320,59 @@ def _import_stack(device: str, announce: Callable[[str], object] = lambda module
                     found["torch_cuda"] = module.version.cuda
                     found["torch_sees_gpu"] = device != "cpu" and module.cuda.is_available()
     except Exception as error:
-        causes = (error, error.__cause__) if error.__cause__ else (error,)
-        failure = "; ".join(f"{type(cause).__name__}: {cause}" for cause in causes)
-        found.update(failed_module=name, failure=" ".join(failure.split())[:600])
+        found.update(failed_module=name, failure=_describe(error))
     finally:
         logging.disable(disabled_level)
     return found
 
 
-def _import_in_subprocess(stack: Stack) -> Stack:
-    """Like `_import_stack`, but a library that crashes or hangs cannot take the doctor with it."""
+def _describe(error: Exception) -> str:
+    causes = (error, error.__cause__) if error.__cause__ else (error,)
+    text = "; ".join(f"{type(cause).__name__}: {cause}" for cause in causes)
+    return " ".join(text.split())[:600]
+
+
+def _try_in_subprocess(stack: Stack) -> Stack:
+    """Import the stack and try the GPU where a crash or a hang cannot take the doctor with it."""
     try:
-        result = subprocess.run(
-            [sys.executable, "-m", __spec__.name],
-            capture_output=True,
-            timeout=_IMPORT_SECONDS,
-            check=False,
-            # Unlike the `recsys` script, `-m` would import from the working directory.
-            env={**os.environ, "PYTHONSAFEPATH": "1"},
-        )
-        output, status = result.stdout, result.returncode
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+            result = subprocess.run(
+                [sys.executable, "-m", __spec__.name],
+                capture_output=True,
+                timeout=_TIMEOUT_SECONDS,
+                check=False,
+                # Unlike the `recsys` script, `-m` would import from the working directory. And
+                # what Triton has built before would hide that the compiler is missing now.
+                env={**os.environ, "PYTHONSAFEPATH": "1", "TRITON_CACHE_DIR": cache},
+            )
+        output, errors, status = result.stdout, result.stderr, result.returncode
         failure = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     except subprocess.TimeoutExpired as timeout:
-        output, failure = timeout.stdout or b"", f"no answer within {_IMPORT_SECONDS} s"
+        output, errors = timeout.stdout or b"", timeout.stderr or b""
+        failure = f"no answer within {_TIMEOUT_SECONDS} s"
     reports = re.findall(rb"^recsys-doctor (.*)$", output, re.MULTILINE)
-    last = json.loads(reports[-1]) if reports else "torch"
-    if isinstance(last, dict):
-        return replace(stack, **last)
-    return replace(stack, failed_module=last, failure=f"the process ended: {failure}")
+    last = json.loads(reports[-1]) if reports else {"failed_module": "torch"}
+    stack = replace(stack, stderr=errors.decode(errors="replace"))
+    return replace(replace(stack, failure=f"the process ended: {failure}"), **last)
 
 
-def _tell_doctor(report: object) -> None:
+def _tell_doctor(**report: object) -> None:
+    """Send the fields of `Stack` that hold if the process ends now."""
     print(f"\nrecsys-doctor {json.dumps(report)}", flush=True)
 
 
+def _try_the_stack() -> None:
+    found = _import_stack("auto", lambda module: _tell_doctor(failed_module=module))
+    if "failed_module" not in found and found["torch_sees_gpu"] and _fbgemm_build()[1] != "cpu":
+        try:
+            for name, trial in gpu_trial.TRIALS.items():
+                _tell_doctor(**found, failed_trial=name)
+                found |= gpu_trial.describe_card()
+                trial()
+        except Exception as error:
+            found.update(failed_trial=name, failure=_describe(error))
+    _tell_doctor(**found)
+
+
 if __name__ == "__main__":
-    _tell_doctor(_import_stack("auto", _tell_doctor))
+    _try_the_stack()
