@@ -1,4 +1,4 @@
-"""Checks for the whole workspace. `nox` runs all but `gpu` and the slow `installs`."""
+"""Checks for the whole workspace. `nox` runs all but `gpu`, `newest` and `installs`."""
 
 from pathlib import Path
 
@@ -10,6 +10,12 @@ nox.options.sessions = ["lint", "types", "tests", "floor"]
 
 SOURCES = [str(path) for path in (*sorted(Path("packages").glob("*/src")), Path("tools/src"))]
 CUDA_FBGEMM = "fbgemm-gpu==1.9.0"
+# The packages that work without TorchRec, and their test files that do not. Any other file that
+# imports it fails in `newest`: nothing there skips for want of a package.
+NEED_TORCHREC = {
+    "packages/recsys-kernels": ["fbgemm", "upstream"],
+    "packages/recsys-metrics": ["held_updates", "match_torchrec", "module", "resuming", "upstream"],
+}
 
 
 def run_on_stack(session: nox.Session, stack: str, *command: str) -> None:
@@ -45,6 +51,27 @@ def tests(session: nox.Session) -> None:
 def floor(session: nox.Session) -> None:
     """The same tests, on the oldest supported torch and TorchRec."""
     run_on_stack(session, "floor", "pytest", "-n", "auto", "-m", "not gpu", *session.posargs)
+
+
+@nox.session
+def newest(session: nox.Session) -> None:
+    """recsys-kernels and recsys-metrics without TorchRec, on today's newest torch and Triton."""
+    tools = ["hypothesis", "pytest", "pytest-timeout", "pytest-xdist", "scikit-learn", "typer"]
+    session.install("--upgrade", "--exclude-newer=false", "torch", "torchmetrics", *tools)
+    # Resolved along with ours, torch would give way to a cap of theirs. This way a cap fails.
+    ours = [*NEED_TORCHREC, "packages/recsys-monitoring"]
+    session.install("--no-deps", *(f"--editable={folder}" for folder in ours))
+    session.run("uv", "pip", "check", external=True)
+    session.run("uv", "pip", "show", "torch", "triton", external=True)
+    ignored = [
+        f"--ignore={folder}/tests/test_{name}.py"
+        for folder, names in NEED_TORCHREC.items()
+        for name in names
+    ]
+    # The tests borrow from tools, which imports recsys-monitoring and would install TorchRec.
+    environment = {"PYTHONPATH": str(Path("tools/src").resolve()), "PYTHONDONTWRITEBYTECODE": None}
+    pytest = ["pytest", "-n", "auto", "-m", "not gpu", *ignored, *NEED_TORCHREC]
+    session.run(*pytest, *session.posargs, env=environment)
 
 
 @nox.session(python=False)

@@ -4,6 +4,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  # `newest` follows torch's releases, which come whether or not anything is pushed.
+  schedule:
+    - cron: "0 5 * * 1"
 
 permissions:
   contents: read
@@ -25,6 +28,7 @@ jobs:
           - { sessions: lint types, python: "3.12" }
           - { sessions: tests, python: "3.13" }
           - { sessions: floor, python: "3.10" }
+          - { sessions: newest, python: "3.13" }
           - { sessions: installs, python: "3.12" }
     steps:
       - uses: actions/checkout@v5

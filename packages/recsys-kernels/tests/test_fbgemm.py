@@ -294,3 +294,14 @@ def test_an_accelerated_module_follows_fbgemms_setters_also_as_a_copy():
         module.set_learning_rate(0.4)
         module.update_hyper_parameters({"eps": 0.5})
     train_alike(modules, "cpu")
+
+
+def test_each_choice_of_frozen_tables_shows_in_the_buffers_but_not_in_the_state_dict():
+    module = build(Stock, "cpu")
+    accelerate(module)
+    keys, forms = list(module.state_dict()), []
+    for tables in ((), (0,), (1,), (0, 1), (0,), ()):
+        module.frozen_tables = frozenset(tables)
+        forms.append(tuple(buffer.data_ptr() for buffer in module.buffers()))
+        assert list(module.state_dict()) == keys
+    assert [forms.index(form) for form in forms] == [0, 1, 2, 3, 1, 0]

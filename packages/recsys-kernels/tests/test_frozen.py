@@ -4,10 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from recsys_kernels import accelerate
-
 from .kit import make_module, on_every_backend, random_batch
-from .test_fbgemm import Stock, build
 
 # Large and counted tables of two widths, one of them read by two features.
 SPECS, FEATURES = [(300, 12), (9, 8), (290, 8), (7, 12)], [0, 1, 2, 1, 3]
@@ -36,14 +33,3 @@ def test_only_the_others_train(backend, frozen):
     module._engine.freeze(frozenset())
     module(*inputs).sum().backward()
     assert not any(torch.equal(state_of(module)[t][0], start[t][0]) for t in frozen)
-
-
-def test_each_choice_of_tables_shows_in_the_buffers_but_not_in_the_state_dict():
-    module = build(Stock, "cpu")
-    accelerate(module)
-    keys, forms = list(module.state_dict()), []
-    for tables in ((), (0,), (1,), (0, 1), (0,), ()):
-        module.frozen_tables = frozenset(tables)
-        forms.append(tuple(buffer.data_ptr() for buffer in module.buffers()))
-        assert list(module.state_dict()) == keys
-    assert [forms.index(form) for form in forms] == [0, 1, 2, 3, 1, 0]

@@ -133,6 +133,7 @@ def _first_id(
 def _mark_rows(ids: Tile, rows: Scalar, first_key: Scalar, bitmap: Pointer) -> tuple[Tile, Tile]:
     """Whether each id is the first to read its row, and whether it is bad."""
     row, reads, bad = check_ids(ids, rows)
+    reads = reads != 0  # Triton 3.9's interpreter holds this mask in integers, and refuses them.
     key = first_key + row
     word, bit = bitmap + (key >> 5), (1 << (key & 31)).to(tl.int32)
     # Atomics on one address run one by one, so a row that is already marked gets only a load.
