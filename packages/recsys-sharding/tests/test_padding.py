@@ -11,7 +11,6 @@ from torchrec import PoolingType
 from recsys_monitoring import StatsReporterConfig
 from recsys_pipeline import TrainPipeline
 from recsys_sharding import ReplicaSync
-from recsys_sharding._adapters.sharded import padding
 from testkit.ranks import each_scenario, scenarios_in
 
 from . import kit
@@ -85,7 +84,7 @@ def check_stock_models_after_accelerate(kind):
 
 
 def check_padding_takes_no_step_and_is_not_synced(kind):
-    for fast in (True, False) if kind == "cpu" else (True,):
+    for fast in (True, False):
         model = tk.shard(kind, tk.Tables(["rows", "rows2"]), fast=fast, fused=DECAYING)
         assert compare(model).rows == 2 * 4
         tk.step(model, [[-1] * 1100, [-1]])
@@ -94,6 +93,24 @@ def check_padding_takes_no_step_and_is_not_synced(kind):
         sequences = tk.shard(kind, tk.Tables(["rows"], None), fast=fast, fused=DECAYING)
         assert not tk.step(sequences, [[-1, -1]])["rows"].any()
         assert not tk.trained_rows(tk.tables_of(sequences)["rows"])
+
+
+def check_padding_that_first_comes_late(kind):
+    model = tk.shard(kind, tk.Tables(["rows"]), group=4)
+
+    def look_up(bags):
+        with torch.no_grad():
+            return model(tk.batch_of(["rows"], bags).to(model.device))["rows"].cpu().double()
+
+    for _ in range(10):
+        look_up([[0, 60, 120, 200]])
+    with kit.logged_messages() as said:
+        found = [look_up(padded_bags()) for _ in range(3)]
+    warnings = torch.tensor(sum("Padding (id -1) first came" in each for each in said))
+    dist.all_reduce(warnings := warnings.to(model.device))
+    assert warnings == (kind == "cuda")  # From the one rank that receives -1.
+    for rows in found[kind == "cuda" :]:
+        torch.testing.assert_close(rows, tk.expected(padded_bags(), "SUM"), rtol=1e-5, atol=1e-5)
 
 
 def check_statistics_tell_padding_from_bad_ids(kind):
@@ -153,14 +170,3 @@ def check_index_dedup(kind):
 @each_scenario(scenarios_in(sys.modules[__name__]))
 def test_scenario(ranks, scenario):
     ranks.run(scenario)
-
-
-def zero_weights(kind):
-    with mock.patch.object(padding, "_can_drop", return_value=False):
-        compare(tk.shard(kind, tk.Tables([*SPLITS, "copies"])))
-        compare(tk.shard(kind, tk.Tables([*SPLITS, "copies"], None)))
-        compare(tk.shard(kind, tk.Tables(SPLITS, weighted=True)), weights=WEIGHTS)
-
-
-def test_the_way_that_a_gpu_takes_on_a_cpu(gloo):
-    gloo.run(zero_weights)

@@ -55,10 +55,15 @@ def check_a_deep_table_stays_fused_beside_its_wide_namesake(kind):
 
 
 def check_odd_widths_in_a_variable_batch(kind):
-    model = tk.shard(kind, tk.Tables(["one", "ten"], widths=WIDTHS), "planned")
-    for name, rows in tk.step(model, tk.own_bags(), variable=True).items():
-        wanted = tk.expected(tk.own_bags(), "SUM", width=WIDTHS[name])
-        torch.testing.assert_close(rows, wanted, rtol=1e-5, atol=1e-5)
+    model = tk.shard(kind, tk.Tables([*WIDTHS], widths=WIDTHS), "planned")
+    batch = tk.batch_of([*WIDTHS], tk.own_bags(), variable=True)
+    picks = torch.tensor([[2, 0, 0, 1], [0, 1, 2, 2], [1, 2, 0, 0]])
+    batch._inverse_indices = [*WIDTHS], picks
+    found = model(batch.to(model.device))
+    sum(rows.sum() for rows in found.values()).backward()
+    for (name, width), pick in zip(WIDTHS.items(), picks, strict=True):
+        wanted = tk.expected(tk.own_bags(), "SUM", width=width)[pick].float()
+        torch.testing.assert_close(found[name].detach().cpu(), wanted, rtol=1e-5, atol=1e-5)
 
 
 def check_a_lone_bag(kind):

@@ -10,7 +10,10 @@ import torch.distributed.checkpoint as dcp
 from packaging.version import Version
 from torch.distributed.optim import ZeroRedundancyOptimizer, _apply_optimizer_in_backward
 from torchrec.distributed import comm, sharding_plan
-from torchrec.distributed.embeddingbag import EmbeddingBagSharder
+from torchrec.distributed.embeddingbag import (
+    EmbeddingBagSharder,
+    VariableBatchEmbeddingBagCollectionAwaitable,
+)
 from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.types import ShardedTensor, ShardingStrategy
 from torchrec.optim.keyed import OptimizerWrapper
@@ -67,7 +70,10 @@ def of_torchrec(kind):
     )
     collections = "_env _lookups _model_parallel_name_to_sharded_tensor module_sharding_plan"
     wrapper = first_wrapper(stock)
+    pending = VariableBatchEmbeddingBagCollectionAwaitable([], *[None] * 7)
     return [
+        (pending, "_awaitables _batch_size_per_feature_pre_a2a _permute_op _resize_awaitables"),
+        (pending, "_inverse_indices _inverse_indices_permute_indices _uncombined_embedding_dims"),
         (comm, "_INTRA_PG_2D _CROSS_PG_2D"),
         (sharder, "fused_params"),
         (module.bags, "embedding_bag_configs"),

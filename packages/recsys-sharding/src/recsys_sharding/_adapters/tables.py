@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
 
-from recsys_sharding._adapters import means, plain_bags
+from recsys_sharding._adapters import means, odd_widths, plain_bags
 from recsys_sharding._adapters.frozen import keep_frozen_rows
 from recsys_sharding._adapters.sharded.prepare import prepare
 from recsys_sharding._adapters.sharded_model import sharded_modules
@@ -26,6 +26,7 @@ def prepare_tables(model: nn.Module, frozen: set[str]) -> None:
             plain_bags.replace_if_needed(group)
         if isinstance(sharded, ShardedEmbeddingBagCollection):
             means.divide_only_split_means(sharded)
+            odd_widths.expand_plainly_if_needed(sharded)
         for name, weight in sharded.named_parameters(path):
             if name in frozen:
                 _freeze(sharded, name, weight)

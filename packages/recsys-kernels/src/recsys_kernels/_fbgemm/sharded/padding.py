@@ -1,5 +1,7 @@
 """Carries the padding id -1 to the kernels under any plan, and keeps it from FBGEMM's."""
 
+import logging
+from collections import deque
 from typing import Any
 
 import torch
@@ -16,6 +18,8 @@ from torchrec.distributed.sharding.rw_sharding import BaseRwEmbeddingSharding
 from torchrec.distributed.sharding.twrw_sharding import BaseTwRwEmbeddingSharding
 
 PADDING = -1
+# Looking for padding on a GPU waits for it, so only so many lookups do. The rest hear of it later.
+_FIRST_LOOKUPS = 8
 
 
 def restore_after_row_split(sharding: Any, lookup: torch.nn.Module) -> None:
@@ -74,9 +78,9 @@ class DedupWithPadding:
         return distinct
 
 
-def hide_from_fbgemm(kernel: Any) -> None:
+def hide_from_fbgemm(kernel: Any, logger: logging.Logger) -> None:
     if _is_fbgemm(kernel):
-        _Hide(kernel)
+        _Hide(kernel, logger)
 
 
 def _is_fbgemm(kernel: Any) -> bool:
@@ -84,18 +88,14 @@ def _is_fbgemm(kernel: Any) -> bool:
     return is_fused or isinstance(kernel, DenseTableBatchedEmbeddingBagsCodegen)
 
 
-def _can_drop(ids: Tensor) -> bool:
-    """The number of ids that are left is known only to the device."""
-    return ids.is_cpu
-
-
 class _Hide:
-    """FBGEMM's kernels read outside their table for -1. On a CPU it is taken out of the batch.
-    On a GPU it reads row 0 with a weight of zero."""
+    """FBGEMM's kernels read outside their table for -1, so it is taken out of the batch."""
 
-    def __init__(self, kernel: Any) -> None:
-        self._pooling = kernel.pooling_mode
+    def __init__(self, kernel: Any, logger: logging.Logger) -> None:
+        self._pooling, self._logger = kernel.pooling_mode, logger
         self._is_real: Tensor | None = None  # Of each id, during a lookup with no pooling.
+        self._lookups, self._expects_padding = 0, False
+        self._unanswered: deque[tuple[Tensor, torch.cuda.Event]] = deque()
         self._hooks = [
             kernel.register_forward_pre_hook(self._before, with_kwargs=True),
             kernel.register_forward_hook(self._after, always_call=True),
@@ -107,13 +107,40 @@ class _Hide:
                 hook.remove()
             return None
         ids = kwargs.get("indices")
-        if ids is None or not ids.numel() or (_can_drop(ids) and ids.min() > PADDING):
+        if ids is None or not ids.numel():
             return None
         is_real = ids != PADDING
+        if ids.is_cuda and not self._may_wait():
+            self._ask_later(is_real)
+            return args, kwargs | {"indices": ids * is_real}
+        if is_real.all():
+            return None
+        self._expects_padding = True
         if self._pooling == PoolingMode.NONE:
             self._is_real = is_real
-        hide = self._drop if _can_drop(ids) else self._zero
-        return args, kwargs | hide(kernel, kwargs, is_real)
+        return args, kwargs | self._drop(kernel, kwargs, is_real)
+
+    def _may_wait(self) -> bool:
+        if torch.cuda.is_current_stream_capturing():
+            return self._expects_padding  # Then the capture fails, as it should.
+        self._lookups += 1
+        while self._unanswered and self._unanswered[0][1].query():
+            all_were_real, _ = self._unanswered.popleft()
+            if not all_were_real and not self._expects_padding:
+                self._expects_padding = True
+                self._logger.warning(
+                    "Padding (id -1) first came after a table's first %d batches, so FBGEMM read "
+                    "and trained row 0 for it in the last few. From now on it is taken out. "
+                    "recsys_kernels.accelerate(model) skips it in every batch.",
+                    _FIRST_LOOKUPS,
+                )
+        return self._expects_padding or self._lookups <= _FIRST_LOOKUPS
+
+    def _ask_later(self, is_real: Tensor) -> None:
+        if not torch.cuda.is_current_stream_capturing():
+            answer = is_real.all().to("cpu", non_blocking=True)
+            ready = torch.cuda.current_stream(is_real.device).record_event()
+            self._unanswered.append((answer, ready))
 
     def _drop(self, kernel: Any, given: dict[str, Any], is_real: Tensor) -> dict[str, Any]:
         offsets, weights = given["offsets"], given.get("per_sample_weights")
@@ -127,22 +154,10 @@ class _Hide:
             "per_sample_weights": None if weights is None else weights[is_real],
         }
 
-    def _zero(self, kernel: Any, given: dict[str, Any], is_real: Tensor) -> dict[str, Any]:
-        changed = {"indices": given["indices"] * is_real}
-        if self._pooling == PoolingMode.NONE:
-            return changed
-        if (weights := given.get("per_sample_weights")) is not None:
-            return changed | {"per_sample_weights": weights * is_real}
-        # FBGEMM would otherwise read every row again, for the gradient of these weights.
-        unwanted = is_real.new_zeros(len(kernel.feature_dims), dtype=torch.int32)
-        return changed | {"per_sample_weights": is_real.float(), "feature_requires_grad": unwanted}
-
     def _after(self, kernel: Any, _args: Any, rows: Tensor | None) -> Tensor | None:
         if self._pooling == PoolingMode.MEAN:
             kernel.pooling_mode = self._pooling
         is_real, self._is_real = self._is_real, None
         if is_real is None or rows is None:
             return None
-        if _can_drop(is_real):
-            return rows.new_zeros(len(is_real), rows.shape[1]).index_put((is_real,), rows)
-        return rows * is_real[:, None]
+        return rows.new_zeros(len(is_real), rows.shape[1]).index_put((is_real,), rows)

@@ -34,7 +34,7 @@ def prepare(model: nn.Module, logger: logging.Logger, fallback: freezing.Fallbac
             if groups:
                 padding.restore_after_row_split(sharding, lookup)
             for group in groups:
-                padding.hide_from_fbgemm(group.emb_module)
+                padding.hide_from_fbgemm(group.emb_module, logger)
                 names = [table.name for table in group.config.embedding_tables]
                 for name in weights.keys() & names:
                     freezing.make_freezable(weights[name], name, group.emb_module, names, fallback)
