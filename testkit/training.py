@@ -1,5 +1,6 @@
 """Small models and batches, and the plain loop that the pipeline is compared with."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ from torchrec.distributed.types import ShardingPlan
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from recsys_pipeline import TrainPipeline
+from testkit import simulated_graphs
 
 ROWS, WIDTH, DENSE = 64, 8, 5
 KEYS = ["c", "a", "s", "b"]  # not the tables' order, so that TorchRec permutes them
@@ -172,7 +174,9 @@ class Setup:
 def run_scenario(kind, scenario, options):
     """For `Ranks.run`: call `scenario` with this rank's `Setup`."""
     device = torch.device(kind, torch.cuda.current_device() if kind == "cuda" else None)
-    scenario(Setup(device, options))
+    is_simulated = kind == "cpu" and options.get("cuda_graphs")
+    with simulated_graphs.simulating() if is_simulated else contextlib.nullcontext():
+        scenario(Setup(device, options))
 
 
 class PlainLoop:
@@ -203,10 +207,11 @@ class PlainLoop:
 
 
 def assert_same(outputs, expected):
-    """Bit for bit on a CPU. CUDA's libraries may pick other kernels inside a graph."""
+    """Bit for bit on a CPU. A graph has other kernels for its optimizer, and maybe for more."""
     outputs = list(outputs)
     assert tags(outputs) == tags(expected)
-    tolerance = 1e-5 if outputs and outputs[0]["loss"].is_cuda else 0
+    is_cuda = bool(outputs) and outputs[0]["loss"].is_cuda
+    tolerance = 1e-5 if is_cuda or simulated_graphs.is_in_use() else 0
     torch.testing.assert_close(outputs, expected, rtol=tolerance, atol=tolerance)
 
 

@@ -1,5 +1,6 @@
 """Each private part of torch and TorchRec that the pipeline reads is still there."""
 
+import inspect
 import sys
 
 import torch
@@ -14,6 +15,8 @@ from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.distributed.types import ShardingEnv2D, ShardingPlan
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.optim.clipping import GradientClippingOptimizer
+from torchrec.optim.keyed import KeyedOptimizerWrapper
 
 import recsys_pipeline
 from recsys_pipeline._compat import nn_modules
@@ -23,7 +26,9 @@ from testkit.upstream import assert_upstream_has
 
 CPU = torch.device("cpu")
 # Asked of users' objects, any of which may lack them.
-USERS_OWN = ["bit_generator", "buffer", "copy", "maybe_sync", "reset", "step", "to", "_fields"]
+USERS_OWN = ["buffer", "copy", "is_replayable", "maybe_sync", "reset", "step", "to", "_fields"]
+ONLY_IN_NEWER = ["_last_total_grad_norm", "_track_grad_norm"]
+NOT_ATTRIBUTES = ["_abc_", "_functools", "_global", "_operator", "_optimizer_step", "_thread"]
 
 
 def feature_processed_bags():
@@ -48,6 +53,11 @@ def environment_2d():
     )
 
 
+def with_buffer_hook(ddp):
+    ddp._register_buffer_comm_hook(None, lambda *_: None)
+    return ddp
+
+
 def check_every_name(_kind):
     model, _ = Setup(CPU).build()
     batch = make_batch(0)
@@ -57,6 +67,9 @@ def check_every_name(_kind):
     hooks = " ".join(nn_modules._HOOKS)
     ids = "_values _weights _lengths _offsets _stride_per_key_per_rank _inverse_indices"
     tensor = torch.ones(1, requires_grad=True)
+    sgd = torch.optim.SGD([tensor], 0.1)
+    torch.optim.lr_scheduler.ExponentialLR(sgd, 0.5)
+    clipper = GradientClippingOptimizer(KeyedOptimizerWrapper({"a": tensor}, lambda _: sgd))
     owners = [
         (sys, "_getframe"),
         (torch, "_C"),
@@ -65,7 +78,7 @@ def check_every_name(_kind):
         (torch._C._nn, "_parse_to"),
         (torch._C._CudaStreamBase, "priority"),
         (_python_dispatch, "_disable_current_modes"),
-        (tensor, "_version _values _indices"),
+        (tensor, "_version _values _indices _post_accumulate_grad_hooks"),
         (tensor.untyped_storage(), "_cdata"),
         (tensor.sum().grad_fn.next_functions[0][0], "variable"),
         (dataloader, "_BaseDataLoaderIter"),
@@ -75,7 +88,19 @@ def check_every_name(_kind):
         (world, "_get_backend _device_types"),
         (world._get_backend(CPU).options, "_timeout"),
         (batch.ids, f"{ids} _length_per_key _offset_per_key _jt_dict"),
-        (model._dmp_wrapped_module, "_comm_hooks process_group"),
+        (model._dmp_wrapped_module, "_comm_hooks process_group _join_config _sync_buffers"),
+        (model._dmp_wrapped_module, "_module_parameters _delay_all_reduce_params"),
+        (torch, "_foreach_add_ _foreach_copy_ _fused_sgd_ _fused_adagrad_ _fused_adam_"),
+        (torch, "_fused_adamw_"),
+        (with_buffer_hook(model._dmp_wrapped_module), "buffer_hook"),
+        (sgd, "_optimizer_step_pre_hooks _optimizer_step_post_hooks"),
+        (sgd.step, "_wrapped_by_lr_sched"),
+        (
+            clipper,
+            "_optimizer _clipping _max_gradient _norm_type _replicate_params _sharded_params",
+        ),
+        (bags.embedding_bags["b"].weight, "_in_backward_optimizers"),
+        (bags.create_context(), "sharding_contexts"),
         (TrainPipelineSparseDist(model, None, CPU), "_model_fwd _next_batch _backward"),
         (model, "_env"),
         (model._env, "process_group"),
@@ -84,11 +109,13 @@ def check_every_name(_kind):
         (bags, "post_lookup_tracker_fn post_odist_tracker_fn"),
         (bags._input_dists[0], "_dist"),
         (bags._input_dists[0]._dist, "_pg _splits _stagger"),
-        (lookup, "_emb_modules _feature_processor optim_state_tracker_fn"),
-        (lookup._emb_modules[0], "emb_module"),
+        (lookup, "_emb_modules _feature_splits _feature_processor optim_state_tracker_fn"),
+        (lookup._emb_modules[0], "_emb_module"),
         (feature_processed_bags(), "_row_wise_sharded"),
     ]
-    assert_upstream_has(recsys_pipeline, owners, elsewhere=[*USERS_OWN, "_global", "_thread"])
+    if "track_grad_norm" in inspect.signature(GradientClippingOptimizer).parameters:
+        owners.append((clipper, " ".join(ONLY_IN_NEWER)))
+    assert_upstream_has(recsys_pipeline, owners, [*USERS_OWN, *ONLY_IN_NEWER, *NOT_ATTRIBUTES])
 
 
 def test_every_private_name_exists():

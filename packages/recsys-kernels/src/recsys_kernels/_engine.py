@@ -110,9 +110,14 @@ class Engine:
             self._backend.forward(storage, shape, *inputs, self._rates, faults, output, saved)
             if mode == "fatal":
                 torch._assert_async(faults == 0, f"bounds_check_mode is FATAL, and {_BAD_INPUT}")
-        if mode == "warning" and not _has_warned and (alarm_is_set() if faults.is_cuda else faults):
-            _warn()
+        self.warn_of_faults(warning_counter)
         return output, saved
+
+    def warn_of_faults(self, counter: Tensor) -> None:
+        """It never waits for a GPU, so there the warning may come a few steps late."""
+        is_wanted = self.options.bounds_check == "warning" and not _has_warned
+        if is_wanted and (alarm_is_set() if counter.is_cuda else counter):
+            _warn()
 
     def backward(
         self,

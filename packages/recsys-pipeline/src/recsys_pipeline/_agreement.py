@@ -4,7 +4,7 @@ import contextlib
 import logging
 import pickle
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -66,7 +66,24 @@ class Agreement:
 
     def gather(self, count: int) -> list[int]:
         """Each rank's `count`, which must not be negative."""
-        return self.cast(*(count * (rank == self.rank) for rank in range(self.size))).result()
+        return self.cast(*self.own_place(count)).result()
+
+    def own_place(self, count: int) -> list[int]:
+        """What to cast so that the result holds each rank's `count`."""
+        return [count * (rank == self.rank) for rank in range(self.size)]
+
+    def all_to_all(self, rows: list[list[int]]) -> Callable[[], list[list[int]]]:
+        """Send each rank its column of `rows`. The result waits for the columns sent here."""
+        assert self._backend is not None
+        sent = torch.tensor(list(zip(*rows, strict=True)), dtype=torch.int64, device="cpu")
+        received = torch.empty_like(sent)
+        work = self._backend.alltoall_base(received, sent, [], [], dist.AllToAllOptions())
+
+        def wait() -> list[list[int]]:
+            work.wait()
+            return received.T.tolist()
+
+        return wait
 
     def broadcast(self, value: Any, source: int) -> Any:
         assert self._backend is not None

@@ -71,14 +71,14 @@ def same(a: Any, b: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _slot_names(cls: type) -> tuple[str, ...]:
+def slot_names(cls: type) -> tuple[str, ...]:
     declared = [vars(base).get("__slots__", ()) for base in cls.__mro__]
     names = [name for slots in declared for name in ([slots] if isinstance(slots, str) else slots)]
     return tuple(name for name in names if not name.startswith("__"))
 
 
 def attributes(node: Any) -> list[tuple[str, Any]]:
-    slots = [name for name in _slot_names(node.__class__) if hasattr(node, name)]
+    slots = [name for name in slot_names(node.__class__) if hasattr(node, name)]
     return [*getattr(node, "__dict__", {}).items(), *((n, getattr(node, n)) for n in slots)]
 
 

@@ -49,6 +49,15 @@ class ReplayableLookup(Protocol):
     def step_counter(self) -> StepCounter | None:
         """None if it reports no statistics."""
 
+    def after_replay(self) -> None:
+        """Do what its forward does on the host and cannot be left out, such as warn of bad ids."""
+
+
+class ReplayableHook(Protocol):
+    """A hook on a lookup whose device work a CUDA graph may repeat, without calling it again."""
+
+    is_replayable: ClassVar[bool]
+
 
 def as_replica_sync(candidate: Any) -> ReplicaSync | None:
     return candidate if callable(getattr(candidate, "maybe_sync", None)) else None
@@ -61,7 +70,12 @@ def is_transparent_wrapper(module: nn.Module) -> bool:
 
 def is_replayable(module: nn.Module) -> bool:
     """Whether `module` is a `ReplayableLookup`."""
-    return "step_counter" in vars(forward_owner(module))
+    return vars(forward_owner(module)).keys() >= {"step_counter", "after_replay"}
+
+
+def is_replayable_hook(hook: object) -> bool:
+    """Whether `hook` is a `ReplayableHook`."""
+    return getattr(type(hook), "is_replayable", None) is True
 
 
 def forward_owner(module: nn.Module) -> object:

@@ -39,7 +39,8 @@ class TrainPipeline:
         execute_all_batches: Taken for `TrainPipelineSparseDist`'s sake. Every batch runs before
             its iterator ends, even if this is False.
         custom_model_fwd: Called as `custom_model_fwd(batch)` in place of `model(batch)`.
-        cuda_graphs: Replay the dense forward and backward from a CUDA graph where possible.
+        cuda_graphs: Replay each step, or as much of it as possible, from a CUDA graph.
+        pad_sequences: Let a graph pad an `EmbeddingCollection`'s rows, if that changes no result.
         autocast: The dtype to autocast the forward to.
         max_grad_norm: Clip the replicated parameters' gradients to this total norm.
         id_transforms: Submodules, or their names, that compute ids from the batch alone. They
@@ -60,6 +61,7 @@ class TrainPipeline:
         *,
         custom_model_fwd: Callable[[Any], Any] | None = None,
         cuda_graphs: bool = False,
+        pad_sequences: bool = False,
         autocast: torch.dtype | None = None,
         max_grad_norm: float | None = None,
         id_transforms: Sequence[nn.Module | str] = (),
@@ -100,6 +102,7 @@ class TrainPipeline:
             id_transforms=_model.find_transforms(model, id_transforms),
             custom_model_fwd=custom_model_fwd,
             cuda_graphs=cuda_graphs,
+            pad_sequences=pad_sequences,
             autocast=autocast,
             max_grad_norm=max_grad_norm,
         )

@@ -11,13 +11,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.types import ShardedModule
 
 from recsys_pipeline import _model
-from recsys_pipeline._agreement import agreement_among
-from recsys_pipeline._compat import nn_modules
+from recsys_pipeline._compat.ddp import reduces_nothing
 from recsys_pipeline._contracts import ReplicaSync
 from recsys_pipeline._graphs.cache import GraphCache
+from recsys_pipeline._graphs.capture import StepGraph
+from recsys_pipeline._graphs.parts import ModelParts
+from recsys_pipeline._graphs.update import Optimization
 from recsys_pipeline._input.feed import Feed, Position
 from recsys_pipeline._overlap.contents import LateChecks, tracking_versions
 from recsys_pipeline._overlap.lookahead import Lookahead
+from recsys_pipeline._overlap.prefetch import Prefetch
 from recsys_pipeline._report import Report
 from recsys_pipeline._streams import side_stream
 
@@ -39,12 +42,14 @@ class StepRunner:
         id_transforms: dict[str, nn.Module],
         custom_model_fwd: Callable[[Any], Any] | None,
         cuda_graphs: bool,
+        pad_sequences: bool,
         autocast: torch.dtype | None,
         max_grad_norm: float | None,
     ) -> None:
         self._model, self._optimizer, self._device, self._group = model, optimizer, device, group
-        self._syncs, self._autocast, self._max_grad_norm = syncs, autocast, max_grad_norm
-        self._clipped = [] if max_grad_norm is None else _model.replicated_parameters(model)
+        self._syncs, self._autocast = syncs, autocast
+        clipped = [] if max_grad_norm is None else _model.replicated_parameters(model)
+        self._optimization = Optimization(optimizer, max_grad_norm, clipped)
         modules = _model.named_modules(model)
         self._ddps = [each for _, each in modules if isinstance(each, DistributedDataParallel)]
         # The modules whose work may start a step early.
@@ -56,7 +61,9 @@ class StepRunner:
         self._call_model = model if custom_model_fwd is None else custom_model_fwd
         self._graphs = None
         if cuda_graphs:
-            self._graphs = GraphCache(model, self._early, device, custom_model_fwd is not None)
+            parts = ModelParts(model, self._early, device, group)
+            is_custom = custom_model_fwd is not None
+            self._graphs = GraphCache(parts, self._optimization, pad_sequences, is_custom)
         self._trained_steps = 0
 
     def run(self, feed: Feed, position: Position, training: bool) -> Any:
@@ -74,16 +81,14 @@ class StepRunner:
         if training and self._optimizer is not None:
             self._optimizer.zero_grad()
         with self._gradient_mode(training):
-            loss, output = self._forward(position, training)
+            graph, (loss, output) = self._forward(position, upcoming, training)
             with tracking_versions():
                 self._start_prefetch(upcoming)  # a feed's first forward has only now shown how
                 feed.fill()
-                if upcoming is not None and upcoming.prefetch is not None:
-                    upcoming.prefetch.send_ids()
+                _send_ids(upcoming)
             if training:
                 with self._outside_autocast():
-                    self._backward(loss)
-                    self._optimizer_step()
+                    self._train(loss, graph)
                 for sync in self._syncs:
                     sync.maybe_sync()
         return output
@@ -102,13 +107,11 @@ class StepRunner:
         calls = self._lookahead.calls
         reasons = {name: "it has not been called yet" for name in self._early if name not in calls}
         reasons.update((name, call.why_not) for name, call in calls.items() if call.why_not)
-        return Report(
-            {name: ", ".join(call.paths) for name, call in calls.items() if call.arguments},
-            reasons,
-            0 if self._graphs is None else self._graphs.replays,
-            "cuda_graphs is off" if self._graphs is None else self._graphs.why_not,
-            self._graphs is not None and self._graphs.holds_lookups,
-        )
+        overlapped = {name: ", ".join(call.paths) for name, call in calls.items() if call.arguments}
+        if (graphs := self._graphs) is None:
+            return Report(overlapped, reasons, 0, "cuda_graphs is off", False)
+        counts = graphs.replays, graphs.why_not, graphs.holds_lookups
+        return Report(overlapped, reasons, *counts, dict(graphs.left_out), graphs.captures)
 
     def _new_lookahead(self) -> Lookahead:
         return Lookahead(self._early, self._group, self._id_stream, self._late_checks)
@@ -118,7 +121,9 @@ class StepRunner:
             with self._autocasting():
                 position.prefetch = self._lookahead.start(position.staged)
 
-    def _forward(self, position: Position, training: bool) -> tuple[Any, Any]:
+    def _forward(
+        self, position: Position, upcoming: Position | None, training: bool
+    ) -> tuple[StepGraph | None, tuple[Any, Any]]:
         prefetch, position.prefetch = position.prefetch, None
         staged = position.staged
         with self._autocasting(), self._lookahead.intercepting(staged, prefetch) as watch_ids:
@@ -128,20 +133,26 @@ class StepRunner:
                 return _model.split_result(self._call_model(staged.batch), training)
 
             if self._graphs is None:
-                return as_written()
-            calls, agreement = list(self._lookahead.calls.values()), agreement_among(self._group)
-            return self._graphs.forward(staged, calls, prefetch, training, agreement, as_written)
+                return None, as_written()
+            if prefetch is None and not self._early:
+                prefetch = Prefetch([], staged, None)
+            graph = self._graphs.choose(list(self._lookahead.calls.values()), prefetch, training)
+            if graph is None or prefetch is None:
+                return None, self._graphs.watch(as_written)
+            if graph.has_collectives:  # The ids would otherwise queue behind all of them.
+                with tracking_versions():
+                    _send_ids(upcoming)
+            return graph, self._graphs.replay(graph, prefetch, training)
 
-    def _backward(self, loss: torch.Tensor) -> None:
-        # With one device, autograd's worker thread adds only the cost of waking it.
-        with torch.autograd.set_multithreading_enabled(False):
-            (loss.sum() if loss.dim() else loss).backward()
-
-    def _optimizer_step(self) -> None:
-        if self._max_grad_norm is not None:
-            nn.utils.clip_grad_norm_(self._clipped, self._max_grad_norm)
-        if self._optimizer is not None:
-            self._optimizer.step()
+    def _train(self, loss: torch.Tensor | None, graph: StepGraph | None) -> None:
+        if loss is not None:
+            # With one device, autograd's worker thread adds only the cost of waking it.
+            with torch.autograd.set_multithreading_enabled(False):
+                (loss.sum() if loss.dim() else loss).backward()
+        if graph is None:
+            self._optimization.run()
+        else:
+            graph.finish(self._optimization)
         self._trained_steps += 1
 
     @contextlib.contextmanager
@@ -150,7 +161,7 @@ class StepRunner:
             if not training:
                 scope.enter_context(torch.no_grad())
             elif self._trained_steps >= _DDP_SETUP_STEPS:
-                for ddp in filter(nn_modules.reduces_nothing, self._ddps):
+                for ddp in filter(reduces_nothing, self._ddps):
                     scope.enter_context(ddp.no_sync())
             yield
 
@@ -167,3 +178,8 @@ class StepRunner:
                 scope.callback(torch.clear_autocast_cache)
                 scope.enter_context(torch.autocast(self._device.type, enabled=False))
             yield
+
+
+def _send_ids(position: Position | None) -> None:
+    if position is not None and position.prefetch is not None:
+        position.prefetch.send_ids()

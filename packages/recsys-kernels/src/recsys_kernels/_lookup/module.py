@@ -119,6 +119,10 @@ class LookupModule(nn.Module):
         """
         return self._step_reporter
 
+    def after_replay(self) -> None:
+        """recsys-pipeline calls this in place of each `forward` that a CUDA graph has replayed."""
+        self._engine.warn_of_faults(self.bounds_check_warning)
+
     def forward(
         self,
         indices: Tensor,

@@ -49,19 +49,6 @@ def map_tensors(
     return copy
 
 
-def lookup_parts(kjt: KeyedJaggedTensor) -> dict[str, torch.Tensor]:
-    """The tensors that a lookup needs, by attribute."""
-    names = ("_values", "_weights", "_lengths" if has_lengths(kjt) else "_offsets")
-    return {name: part for name in names if (part := getattr(kjt, name)) is not None}
-
-
-def clone_parts(kjt: KeyedJaggedTensor) -> KeyedJaggedTensor:
-    copy = shallow_copy(kjt)
-    copy._jt_dict = copy._offsets = None
-    vars(copy).update((name, part.clone()) for name, part in lookup_parts(kjt).items())
-    return copy
-
-
 def after_copy(kjt: KeyedJaggedTensor, origins: dict[int, torch.Tensor]) -> None:
     """Count each key's ids from the host's lengths, so that nothing reads them off the device.
 
@@ -103,3 +90,20 @@ def seal(kjt: KeyedJaggedTensor) -> KeyedJaggedTensor:
     if (sizes := bag_sizes(kjt)) is not None:
         setattr(sealed, "_lengths" if has_lengths(kjt) else "_offsets", sizes.clone())
     return sealed
+
+
+class _GroupedKJT(KeyedJaggedTensor):
+    groups: list[KeyedJaggedTensor]
+
+    def split(self, segments: list[int]) -> list[KeyedJaggedTensor]:
+        return self.groups
+
+
+def grouped(
+    values: torch.Tensor, samples: int, groups: list[KeyedJaggedTensor]
+) -> KeyedJaggedTensor:
+    """Ids that a lookup splits into `groups`, without asking how many each key has."""
+    keys = [key for group in groups for key in group.keys()]  # noqa: SIM118
+    whole = _GroupedKJT(keys, values, stride=samples)
+    whole.groups = groups
+    return whole

@@ -1,11 +1,11 @@
 """A module's children, tensors and hooks, as torch stores them."""
 
 import itertools
+import operator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 # An instance attribute of this name replaces `module(...)` whole, hooks included.
 WHOLE_CALL = "_compiled_call_impl"
@@ -25,32 +25,30 @@ def parameter_slots(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def tensor_slots(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    return module._parameters, module._buffers
+
+
 def own_tensors(module: nn.Module) -> list[torch.Tensor]:
     tensors = itertools.chain(module._parameters.values(), module._buffers.values())
     return [tensor for tensor in tensors if tensor is not None]
 
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_hook_registries = operator.attrgetter(*_HOOKS)
+_global_hook_registries = operator.attrgetter(*(f"_global{kind}" for kind in _HOOKS))
+# Where a module keeps what is not one of its ordinary attributes.
+REGISTRIES = ("_parameters", "_buffers", "_modules", *_HOOKS)
 
 
-# What every module has besides these is bookkeeping that no forward reads.
-INERT_ATTRIBUTES = frozenset(vars(nn.Module())) - {
-    "training",
-    "_parameters",
-    "_buffers",
-    "_modules",
-    *_HOOKS,
-}
+def is_set_up(module: nn.Module) -> bool:
+    """False until `nn.Module.__init__` has run."""
+    return all(registry in vars(module) for registry in REGISTRIES)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return any(getattr(module, kind) for kind in _HOOKS)
+def hooks(module: nn.Module) -> list[Any]:
+    return [hook for registry in _hook_registries(module) if registry for hook in registry.values()]
 
 
 def has_global_hooks() -> bool:
-    return any(getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS)
-
-
-def reduces_nothing(ddp: DistributedDataParallel) -> bool:
-    """Whether DDP's all-reduce would leave every gradient as it is."""
-    return ddp.process_group.size() == 1 and not ddp._comm_hooks
+    return any(_global_hook_registries(nn.modules.module))

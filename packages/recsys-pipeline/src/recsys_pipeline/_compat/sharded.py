@@ -1,19 +1,20 @@
 """The tables and kernels inside TorchRec's sharded modules."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torchrec.distributed.batched_embedding_kernel import BatchedFusedEmbeddingBag
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.memory_stashing import MemoryStashingManager
 from torchrec.distributed.types import LazyGetItemMixin, LazyNoWait, ShardedModule
 
-from recsys_pipeline._compat.nn_modules import children, has_hooks
-from recsys_pipeline._compat.process_groups import model_group
+from recsys_pipeline._compat.nn_modules import children
 
 
 class ReadyOutput(LazyGetItemMixin, LazyNoWait):
-    """Stands in for the awaitable that a sharded `EmbeddingBagCollection` returns."""
+    """Stands in for the awaitable that a sharded collection returns."""
 
 
 def replicated_parameters(module: ShardedModule) -> list[nn.Parameter]:
@@ -32,22 +33,49 @@ def _data_parallel_tables(module: nn.Module) -> list[str]:
 _CALLBACKS = ("post_lookup_tracker_fn", "post_odist_tracker_fn", "optim_state_tracker_fn")
 
 
-def local_kernels(module: Any, context: Any) -> list[nn.Module] | None:
-    """The kernels behind `module`, if its lookup has no collective, and no Python that matters."""
-    group = model_group(module)
-    if type(module) is not ShardedEmbeddingBagCollection or (group and group.size() > 1):
-        return None
-    if context.divisor is not None or context.variable_batch_per_feature:
-        return None
-    if MemoryStashingManager.is_enabled():
-        return None
-    kernels, around = [], [module, *module._output_dists]
+def why_not_replayable(module: Any, context: Any) -> str | None:
+    """Why TorchRec's code around the kernels must run at every step, apart from any hooks."""
+    if type(module) is not ShardedEmbeddingBagCollection:
+        return "it is not a plain EmbeddingBagCollection"
+    if context.variable_batch_per_feature or MemoryStashingManager.is_enabled():
+        return "it has a variable batch size per feature, or stashes memory"
     for lookup in module._lookups:
-        if isinstance(lookup, DistributedDataParallel) or lookup._feature_processor is not None:
-            return None
-        around += [lookup, *lookup._emb_modules]
-        kernels += [getattr(each, "emb_module", each) for each in lookup._emb_modules]
-    for each in (*around, *kernels):
-        if has_hooks(each) or any(map(vars(each).get, _CALLBACKS)):
-            return None
-    return kernels
+        if isinstance(lookup, DistributedDataParallel):
+            return "it has data-parallel tables"
+        if lookup._feature_processor is not None:
+            return "it has a feature processor"
+        if any(type(each) is not BatchedFusedEmbeddingBag for each in _groups(lookup)):
+            return "it has tables that are not in TorchRec's fused kernel"
+    if any(vars(each).get(name) for each in (module, *module._lookups) for name in _CALLBACKS):
+        return "it has a tracker"
+    return None
+
+
+def kernels(module: Any) -> list[Any]:
+    return [_kernel(group) for lookup in module._lookups for group in _groups(lookup)]
+
+
+def lookup_modules(module: Any) -> list[nn.Module]:
+    """Every module that a lookup calls."""
+    groups = [group for lookup in module._lookups for group in _groups(lookup)]
+    return [module, *module._lookups, *groups, *map(_kernel, groups), *module._output_dists]
+
+
+# These two run several times a step, and a module is slow to look up its children by name.
+def _groups(lookup: Any) -> Iterable[Any]:
+    return lookup._modules["_emb_modules"]._modules.values()
+
+
+def _kernel(group: Any) -> Any:
+    return group._modules["_emb_module"]
+
+
+def keys_per_kernel(module: Any) -> list[list[int]]:
+    """For each type of sharding, how many of the keys that it receives go to each kernel."""
+    return [lookup._feature_splits for lookup in module._lookups]
+
+
+def received_samples(context: Any) -> tuple[tuple[int, ...], ...]:
+    """The other ranks' batch sizes, on which the all-to-alls of embeddings depend."""
+    parts = getattr(context, "sharding_contexts", ())
+    return tuple(tuple(each.batch_size_per_rank) for each in parts if each is not None)

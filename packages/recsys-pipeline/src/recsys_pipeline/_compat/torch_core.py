@@ -1,6 +1,7 @@
 """Tensors' storage and versions, operator dispatch, and pytrees."""
 
 import contextlib
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,6 +41,28 @@ def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
     """A failed `capture_end` raises before it does this."""
     with contextlib.suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def stream_of_its_own(device: torch.device) -> torch.cuda.Stream:
+    """`torch.cuda.Stream` hands out the same 32 in turn, so another thread may hold any of them."""
+    handle, non_blocking = ctypes.c_void_p(), 1
+    create = ctypes.CDLL(torch._C.__file__).cudaStreamCreateWithFlags
+    with torch.cuda.device(device):
+        if error := create(ctypes.byref(handle), non_blocking):
+            raise torch.cuda.CudaError(error)
+    return torch.cuda.ExternalStream(handle.value, device)
+
+
+def accumulator_hooks(parameter: torch.Tensor) -> tuple[Any, Any]:
+    """The node that adds to `.grad`, which must be kept, and a live view of its Python hooks."""
+    with torch.inference_mode(False), torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(parameter).node
+    with node.register_hook(lambda *_: None) as handle:
+        return node, handle.hooks_dict_ref()
+
+
+def has_gradient_hooks(parameter: torch.Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def pytree_functions(kind: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:

@@ -1,283 +1,207 @@
-"""Deciding, step by step, whether the dense part of the model runs from a CUDA graph.
+"""Choosing each step's graph, or none, together with the other ranks.
 
-A shape of batch runs as written the first time, runs under a `Probe` the second, and is captured
-the third. A change to the model's Python state starts that again.
+One vote a step tells every rank each rank's shape of batch, and what any must leave outside. That
+names the graph, so all ranks hold the same set, and capture, replay and drop them together.
 """
 
+import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
 
-from recsys_pipeline import _batch, _model
-from recsys_pipeline._agreement import Agreement
-from recsys_pipeline._batch import Kind
-from recsys_pipeline._compat import (
-    kjts,
-    nn_modules,
-)
-from recsys_pipeline._graphs.capture import DenseGraph, Uncapturable
+from recsys_pipeline._agreement import Agreement, agreement_among
+from recsys_pipeline._graphs import recording
+from recsys_pipeline._graphs.capture import GRADIENTS, OPTIMIZER, Scope, StepGraph
+from recsys_pipeline._graphs.parts import ModelParts
 from recsys_pipeline._graphs.probe import Probe
-from recsys_pipeline._graphs.snapshot import Snapshot
-from recsys_pipeline._graphs.static_ids import StaticIds, lookup_form
+from recsys_pipeline._graphs.readiness import NotYet, Readiness, describe
+from recsys_pipeline._graphs.recording import Uncapturable
+from recsys_pipeline._graphs.shapes import Shape
+from recsys_pipeline._graphs.update import Optimization
 from recsys_pipeline._overlap.calls import Call
 from recsys_pipeline._overlap.prefetch import Prefetch
-from recsys_pipeline._patching import overriding
-from recsys_pipeline._streams import Staged
 
 _logger = logging.getLogger("recsys_pipeline")
 
-_MOST_GRAPHS = 4
-_MOST_SHAPES = 256
-# State that changes this many times in a row, each within so few steps, is not worth capturing.
-_MOST_CHANGES, _FEW_STEPS = 8, 50
-
-
-class _NotYet(Exception):
-    """An ordinary reason for a step to run as written."""
-
-
-@dataclass
-class _Shape:
-    probe: Probe | None = None
-    graph: DenseGraph | None = None
-    obstacle: str | None = None
-    # While every step has this `lookup_form`, the lookups are in the graph too.
-    lookups: list[Any] | None = None
-    # Without the lookups, for the steps at which those in `graph` would report statistics.
-    reporting_graph: DenseGraph | None = None
-
-
-@dataclass
-class _Mode:
-    """Training's graphs, or evaluation's."""
-
-    shapes: dict[Any, _Shape] = field(default_factory=dict)
-    snapshot: Snapshot | None = None
-    obstacle: str | None = None
-    quiet_steps: int = 0
-    changes: int = 0
-    new_shapes: int = 0
+_MOST_GRAPHS = 8
+_MOST_WARNINGS = 256
+_LAST_BIT = 62  # Parts from here on share a bit of the vote.
+_ANOTHER_RANK = "another rank has no graph for its batch"
 
 
 class GraphCache:
     def __init__(
         self,
-        model: nn.Module,
-        early: dict[str, nn.Module],
-        device: torch.device,
+        parts: ModelParts,
+        optimization: Optimization,
+        pad_sequences: bool,
         has_custom_forward: bool,
     ) -> None:
-        self._has_custom_forward = has_custom_forward
-        self.replays = 0
-        self.holds_lookups = False
+        self.replays = self.captures = 0
         self.why_not: str | None = "no step has run yet"
-        self._model, self._early, self._device = model, list(early.values()), device
-        self._wrappers = []
-        self._root = model
-        while _model.is_wrapper(self._root):
-            self._wrappers.append(self._root)
-            self._root = nn_modules.children(self._root)[0][1]
-        self._modes = {True: _Mode(), False: _Mode()}
-        self._stream: torch.cuda.Stream | None = None
-        self._pool: Any = None
+        self.left_out: dict[str, str] = {}
+        self.holds_lookups = False
+        self._parts, self._optimization = parts, optimization
+        self._pad_sequences, self._has_custom_forward = pad_sequences, has_custom_forward
+        self._recorder: recording.Recorder | None = None
+        self._probe: Probe | None = None
         self._warned: set[str] = set()
-        self._last_replayed: DenseGraph | None = None
-
-    def _vacate_pool(self) -> None:
-        if self._last_replayed is not None:
-            self._last_replayed.move_gradients_out()
-            self._last_replayed = None
+        self._pulse: torch.Tensor | None = None
+        self.clear()
 
     def clear(self) -> None:
-        self._vacate_pool()
-        self._modes = {True: _Mode(), False: _Mode()}
+        options = self._parts, self._optimization, self._pad_sequences
+        self._readiness = {training: Readiness(*options, training) for training in (True, False)}
+        # A string says why there is no graph.
+        self._graphs: dict[bool, dict[Any, StepGraph | str]] = {True: {}, False: {}}
 
-    def forward(
-        self,
-        staged: Staged,
-        calls: list[Call],
-        prefetch: Prefetch | None,
-        training: bool,
-        agreement: Agreement,
-        as_written: Callable[[], tuple[Any, Any]],
-    ) -> tuple[Any, Any]:
-        if prefetch is None and not self._early:
-            prefetch = Prefetch([], staged, None)
-        graph = probe = None
-        self.holds_lookups = False
-        try:
-            graph, probe = self._choose(calls, prefetch, training)
-            self.why_not = None if graph else "this shape of batch is being checked"
-        except _NotYet as reason:
-            self.why_not = str(reason)
-        except Uncapturable as reason:
-            self.why_not = str(reason)
-            if self.why_not not in self._warned and len(self._warned) < _MOST_SHAPES:
-                self._warned.add(self.why_not)
-                _logger.warning("CUDA graphs are not in use: %s", self.why_not)
-        # A replay orders DDP's and the embeddings' collectives differently, so all replay or none.
-        if agreement.everyone(graph is not None):
-            assert graph is not None
-            assert prefetch is not None
-            self._vacate_pool()
-            self._last_replayed = graph
-            self.replays += 1
-            self.holds_lookups = graph.ids is not None
-            with overriding("forward", [(self._root, lambda _: graph.replay(prefetch))]):
-                return self._model(staged.batch)
-        self.why_not = self.why_not or "another rank has no graph for its batch"
-        if probe is None:
-            return as_written()
-        with probe.watching(self._root, self._early):
-            return as_written()
-
-    def _choose(
+    def choose(
         self, calls: list[Call], prefetch: Prefetch | None, training: bool
-    ) -> tuple[DenseGraph | None, Probe | None]:
+    ) -> StepGraph | None:
+        """The graph that every rank is to replay, captured now if need be."""
+        self.why_not, self.left_out, self.holds_lookups, self._probe = None, {}, False, None
+        shape, reasons, readiness = None, {}, self._readiness[training]
+        try:
+            shape = self._ready_shape(calls, prefetch, readiness)
+            assert prefetch is not None
+            reasons = readiness.left_out(shape, prefetch)
+        except NotYet as reason:
+            self.why_not, self._probe = str(reason), reason.probe
+        except Uncapturable as reason:
+            self._refuse(str(reason))
+        names = [GRADIENTS, OPTIMIZER, *(call.name for call in calls if call.is_lookup)]
+        bits = {name: 1 << min(index, _LAST_BIT) for index, name in enumerate(names)}
+        masks, numbers = self._vote(sum({bits[name] for name in reasons}), shape, training)
+        if shape is None or prefetch is None or not all(numbers):
+            self.why_not = self.why_not or _ANOTHER_RANK
+            return None
+        outside = frozenset(name for name in names if any(mask & bits[name] for mask in masks))
+        graphs, key = self._graphs[training], (numbers, outside)
+        if key not in graphs:
+            if len(graphs) >= _MOST_GRAPHS:
+                self._refuse(f"{_MOST_GRAPHS} other shapes of batch are already captured")
+                return None
+            scope = Scope(frozenset(names[2:]) - outside, GRADIENTS not in outside)
+            if training and not outside & {GRADIENTS, OPTIMIZER}:
+                scope = dataclasses.replace(scope, optimization=self._optimization)
+            graphs[key] = self._capture(shape, prefetch, scope, training)
+        if isinstance(graph := graphs[key], str):
+            self._refuse(graph)
+            return None
+        self._explain(graph, reasons, outside, training)
+        return graph
+
+    def replay(self, graph: StepGraph, prefetch: Prefetch, training: bool) -> tuple[Any, Any]:
+        self.replays += 1
+        batch = prefetch.nodes["batch"]
+        result = self._parts.call(
+            batch, lambda: graph.replay(prefetch), graph.scope.gradients, training
+        )
+        if graph.has_collectives:
+            # NCCL's watchdog cannot see into a graph. Behind it, this times out if the graph hangs.
+            if self._pulse is None:
+                with torch.inference_mode(False):
+                    self._pulse = torch.zeros(1, device=self._parts.device)
+            dist.all_reduce(self._pulse, group=self._parts.collectives, async_op=True)
+        return result
+
+    def watch(self, as_written: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any]:
+        """Run a step for which `choose` gave no graph."""
+        root, early = self._parts.root, self._parts.early
+        with self._probe.watching(root, early) if self._probe else contextlib.nullcontext():
+            return as_written()
+
+    def _ready_shape(
+        self, calls: list[Call], prefetch: Prefetch | None, readiness: Readiness
+    ) -> Shape:
         if self._has_custom_forward:
             raise Uncapturable("custom_model_fwd is given; move its work into the model's forward")
-        if self._device.type != "cuda":
-            raise Uncapturable(f"the device is {self._device}")
-        mode = self._modes[training]
-        self._check_model(mode)
+        self._recorder = self._recorder or recording.Recorder(self._parts.device)
+        if self._recorder.was_freed:
+            self._recorder.was_freed = False
+            for each in self._readiness.values():
+                each.is_stale = True
+        readiness.check_model()
         for call in calls:
             if call.why_not:
                 raise Uncapturable(f"{call.name} is not overlapped: {call.why_not}")
         if prefetch is None or prefetch.calls != calls:
-            raise _NotYet("the first batch of a pass shows where its ids are")
+            raise NotYet("the first batch of a pass shows where its ids are")
         if any(c.module.training != prefetch.modes[c] for c in calls if not c.is_lookup):
-            raise _NotYet("this batch's id transforms ran before the mode changed")
-        key = (
-            tuple((call.name, repr(call.arguments)) for call in calls),
-            _signature(prefetch.nodes),
-            _precision(),
-        )
-        if (shape := mode.shapes.get(key)) is None:
-            self._note_new_shape(mode, key)
-        mode.new_shapes = 0
-        if shape.lookups is not None and shape.lookups != lookup_form(prefetch):
-            self._vacate_pool()
-            shape.lookups = shape.graph = shape.reporting_graph = None
-        if shape.graph is None and shape.obstacle is None:
-            if sum(each.graph is not None for each in mode.shapes.values()) >= _MOST_GRAPHS:
-                raise Uncapturable(f"{_MOST_GRAPHS} other shapes of batch are already captured")
-            if shape.probe is None or not shape.probe.finished:
-                shape.probe, shape.lookups = Probe(), lookup_form(prefetch)
-                return None, shape.probe
-            shape.obstacle = shape.probe.obstacle or self._capture(shape, prefetch, training)
-            if shape.obstacle and shape.lookups and not shape.probe.obstacle:
-                _logger.info("Lookups stay outside the CUDA graph: %s", shape.obstacle)
-                shape.lookups = None
-                shape.obstacle = self._capture(shape, prefetch, training)
-        if shape.obstacle:
-            raise Uncapturable(shape.obstacle)
-        if shape.graph and shape.graph.ids and shape.graph.ids.is_reporting_step():
-            return shape.reporting_graph, None
-        return shape.graph, None
+            raise NotYet("this batch's id transforms ran before the mode changed")
+        return readiness.shape_of(prefetch)
 
-    def _note_new_shape(self, mode: _Mode, key: Any) -> NoReturn:
-        if len(mode.shapes) >= _MOST_SHAPES:
-            mode.shapes = {known: shape for known, shape in mode.shapes.items() if shape.graph}
-        previous = next(reversed(mode.shapes), key)
-        mode.shapes[key] = _Shape()
-        mode.new_shapes += 1
-        if mode.new_shapes > _MOST_CHANGES:
-            varying = [path for path, form in key[1] if (path, form) not in previous[1]]
-            raise Uncapturable(f"batches keep changing shape or value, in {', '.join(varying)}")
-        raise _NotYet("this shape of batch is new")
+    def _vote(self, mask: int, shape: Shape | None, training: bool) -> tuple[Any, Any]:
+        """Each rank's mask, and its shape's number or 0. If any rank's graphs are stale, all go."""
+        ranks, readiness = agreement_among(self._parts.group), self._readiness[training]
+        number = 0 if shape is None else shape.number
+        ballot = ranks.cast(readiness.is_stale, *ranks.own_place(mask), *ranks.own_place(number))
+        any_stale, *rest = ballot.result()
+        if any_stale:
+            self._graphs[training].clear()
+            readiness.is_stale = False
+        return rest[: ranks.size], tuple(rest[ranks.size :])
 
-    def _dense_modules(self) -> list[tuple[str, nn.Module]]:
-        modules = _model.named_modules(self._root, leaves=self._early)
-        return [(name, module) for name, module in modules if module not in self._early]
+    def _capture(
+        self, shape: Shape, prefetch: Prefetch, scope: Scope, training: bool
+    ) -> StepGraph | str:
+        ranks = agreement_among(self._parts.group)
 
-    def _check_model(self, mode: _Mode) -> None:
-        if mode.changes >= _MOST_CHANGES and mode.obstacle:
-            raise Uncapturable(mode.obstacle)
-        mode.quiet_steps += 1
-        change = mode.snapshot and mode.snapshot.what_changed()
-        if mode.snapshot is None or change:
-            mode.changes = mode.changes + 1 if change and mode.quiet_steps < _FEW_STEPS else 0
-            self._vacate_pool()
-            mode.shapes, mode.quiet_steps, mode.snapshot = {}, 0, None
-            if mode.changes >= _MOST_CHANGES:
-                mode.obstacle = f"{change} keeps changing, and a replay runs no Python"
-            else:
-                mode.obstacle = self._obstacle_in_modules()
-                if mode.obstacle is None:
-                    mode.snapshot = Snapshot(self._dense_modules())
-        if mode.obstacle:
-            raise Uncapturable(mode.obstacle)
-        if nn_modules.has_global_hooks() or any(map(nn_modules.has_hooks, self._wrappers)):
-            raise Uncapturable("the model's wrapper has hooks, or every module has")
+        def attempt(scope: Scope) -> StepGraph | str:
+            assert self._recorder is not None
+            graph: StepGraph | str
+            try:
+                graph = StepGraph(self._parts, shape, prefetch, scope, self._recorder, training)
+            except Exception as error:  # the model's own fault is raised by the plain step
+                graph = describe(error)
+            return _agreed(graph, ranks)
 
-    def _obstacle_in_modules(self) -> str | None:
-        for wrapper in self._wrappers:
-            if not _model.has_transparent_forward(wrapper):
-                return f"{type(wrapper).__name__} overrides the forward of its parallel base class"
-        for name, module in self._dense_modules():
-            name = name or type(module).__name__
-            if _model.is_wrapper(module):
-                return f"{name} is parallel by itself; wrap the module that computes the loss"
-            if nn_modules.has_hooks(module):
-                return f"{name} has hooks, and a replay runs no Python"
-            for tensor in nn_modules.own_tensors(module):
-                if type(tensor) not in (nn.Parameter, torch.Tensor):
-                    return f"{name} holds a {type(tensor).__name__}"
+        self.captures += 1
+        if scope == Scope():
+            return attempt(scope)
+        # A rank that fails halfway through the collectives could leave the others waiting in one.
+        # So several ranks first capture the dense part, which has none.
+        dense = attempt(Scope()) if ranks.size > 1 else None
+        if isinstance(dense, str):
+            return dense
+        whole = _why_gradients_differ(dense, ranks) or attempt(scope)
+        if not isinstance(whole, str):
+            return whole
+        fallback = dense or attempt(Scope())
+        if not isinstance(fallback, str):
+            wanted = [*scope.lookups, *[GRADIENTS] * scope.gradients]
+            fallback.left_out.update(dict.fromkeys(wanted, whole))
+        return fallback
+
+    def _explain(
+        self, graph: StepGraph, reasons: dict[str, str], outside: frozenset[str], training: bool
+    ) -> None:
+        self.holds_lookups = bool(graph.scope.lookups)
+        others = dict.fromkeys(sorted(outside), "another rank must leave it out")
+        self.left_out = others | reasons | graph.left_out
+        if not training:
+            self.left_out.pop(GRADIENTS, None)
+        elif GRADIENTS in self.left_out:
+            self.left_out.setdefault(OPTIMIZER, "it needs the dense gradients")
+
+    def _refuse(self, reason: str) -> None:
+        self.why_not = reason
+        if reason not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(reason)
+            _logger.warning("CUDA graphs are not in use: %s", reason)
+
+
+def _agreed(graph: StepGraph | str, ranks: Agreement) -> StepGraph | str:
+    if ranks.everyone(not isinstance(graph, str)) or isinstance(graph, str):
+        return graph
+    return "another rank's capture failed"
+
+
+def _why_gradients_differ(dense: StepGraph | None, ranks: Agreement) -> str | None:
+    if dense is None or len(set(ranks.gather(dense.gradients.order))) == 1:
         return None
-
-    def _capture(self, shape: _Shape, prefetch: Prefetch, training: bool) -> str | None:
-        """Set `shape.graph`, or return why not."""
-        assert shape.probe is not None
-        if len(shape.probe.lookups) != sum(call.is_lookup for call in prefetch.calls):
-            return "forward calls its sharded modules differently from step to step"
-        self._stream = self._stream or torch.cuda.Stream(self._device)
-        # Graphs share a pool, which lasts only as long as one of them.
-        if not any(each.graph for mode in self._modes.values() for each in mode.shapes.values()):
-            self._pool = torch.cuda.graph_pool_handle()
-        modules = [module for _, module in self._dense_modules()]
-        ids = None if shape.lookups is None else StaticIds(prefetch)
-        step, place = (self._root, modules, prefetch, shape.probe), (self._stream, self._pool)
-        try:
-            graph = DenseGraph(*step, ids, training, *place)
-            if ids and ids.counters:
-                shape.reporting_graph = DenseGraph(*step, None, training, *place)
-            shape.graph = graph
-        except Uncapturable as reason:
-            return str(reason)
-        except kjts.IdsWereRead:
-            return "forward reads ids, whose number varies, outside a sharded module"
-        except Exception as error:  # whatever is the model's own fault is raised by the plain step
-            first_line = str(error).partition("\n")[0]
-            return f"the capture failed with {type(error).__name__}: {first_line}"
-        return None
-
-
-def _signature(nodes: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
-    """All that Python code can learn of a step's inputs without reading a tensor."""
-    forms: list[tuple[str, Any]] = []
-    for path, node in nodes.items():
-        kind = _batch.kind_of(node)
-        if kind is Kind.TENSOR:
-            if not node.is_cuda or node.requires_grad or node.layout is not torch.strided:
-                raise Uncapturable(f"{path} is not a dense CUDA tensor without gradient")
-            forms.append((path, (node.shape, node.dtype)))
-        elif kind is Kind.KJT:
-            sizes = kjts.bag_sizes(node)
-            if sizes is None or node.variable_stride_per_key():
-                raise Uncapturable(f"{path} has a variable batch size per feature")
-            form = (tuple(node.keys()), sizes.shape, sizes.dtype, kjts.has_lengths(node))
-            forms.append((path, form))
-        elif kind is Kind.OPAQUE:
-            raise Uncapturable(f"{path} is a {type(node).__name__}, which a graph cannot be given")
-        else:
-            forms.append((path, (type(node), node if kind is Kind.CONSTANT else None)))
-    return tuple(forms)
-
-
-def _precision() -> tuple[Any, ...]:
-    autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    return autocast, torch.backends.cuda.matmul.fp32_precision, torch.is_inference_mode_enabled()
+    return "the ranks use different parameters, or use them in another order"

@@ -1,231 +1,205 @@
-"""One CUDA graph of a model's dense forward and backward, for one shape of batch.
+"""One training or evaluation step as a CUDA graph, for one shape of batch.
 
-Id transforms stay outside it, and so do lookups unless `StaticIds` are given. They run first, as
-ordinary Python with all their hooks, and their results are copied in. The graph then joins autograd
-as a single node, so DDP, gradient hooks and the embedding backward work as they do without it.
+At its fullest it holds the lookups, the dense forward and backward, the tables' update, the
+all-reduce, clipping and the optimizer. What a `Scope` leaves out runs as ordinary Python around the
+replay, which joins autograd as a single node, so that hooks and DDP work as they do without it.
 """
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
-from torchrec.distributed.types import Awaitable
-from torchrec.sparse.jagged_tensor import KeyedTensor
+from torch import Tensor
 
 from recsys_pipeline import _batch
 from recsys_pipeline._batch import Kind
-from recsys_pipeline._compat import (
-    kjts,
-    nn_modules,
-    sharded,
-    torch_core,
-)
+from recsys_pipeline._compat import sharded
+from recsys_pipeline._contracts import ReplayableLookup, StepCounter
+from recsys_pipeline._graphs.copying import Copy, copy_all
+from recsys_pipeline._graphs.embeddings import StaticEmbeddings
+from recsys_pipeline._graphs.gradients import Gradients
 from recsys_pipeline._graphs.index_backward import DistinctGathers
-from recsys_pipeline._graphs.probe import PooledSpec, Probe
-from recsys_pipeline._graphs.recording import capturing
+from recsys_pipeline._graphs.parts import ModelParts
+from recsys_pipeline._graphs.recording import Recorder, Uncapturable
+from recsys_pipeline._graphs.shapes import Shape
+from recsys_pipeline._graphs.standing_in import StaticBatch, aliased, as_in_backward
 from recsys_pipeline._graphs.static_ids import StaticIds
+from recsys_pipeline._graphs.update import Optimization, Outside, Update
 from recsys_pipeline._model import split_result
 from recsys_pipeline._overlap.calls import Call
 from recsys_pipeline._overlap.prefetch import Prefetch
-from recsys_pipeline._patching import overriding
+
+GRADIENTS, OPTIMIZER = "dense gradients", "optimizer"
 
 
-class Uncapturable(Exception):
-    """Its message completes "CUDA graphs are not in use: ..."."""
+@dataclass(frozen=True)
+class Scope:
+    """What a graph holds besides the dense forward and backward."""
 
-
-def _fixed_tensors(nodes: dict[str, Any]) -> dict[str, torch.Tensor]:
-    """The inputs that a graph may read: all but the ids and weights of jagged tensors."""
-    tensors = {}
-    for path, node in nodes.items():
-        kind = _batch.kind_of(node)
-        tensor = kjts.bag_sizes(node) if kind is Kind.KJT else node
-        if kind in (Kind.TENSOR, Kind.KJT) and tensor is not None:
-            tensors[path] = tensor
-    return tensors
-
-
-def _static_twin(node: Any) -> Any:
-    kind = _batch.kind_of(node)
-    if kind is Kind.TENSOR:
-        return node.clone()
-    return kjts.seal(node) if kind is Kind.KJT else _batch.DESCEND
-
-
-class _PooledInput(torch.autograd.Function):
-    """Pooled embeddings as the graph sees them: memory that is filled before each replay.
-
-    Unlike a leaf, it is freed after its last use, so the rest of the graph can reuse the memory.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, spec: PooledSpec, grad: list[Any]) -> torch.Tensor:
-        ctx.grad = grad
-        return torch.empty(spec.shape, dtype=spec.dtype, device=anchor.device)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, None, None]:
-        ctx.grad.append(grad)
-        return None, None, None
+    lookups: frozenset[str] = frozenset()
+    gradients: bool = False  # Whether it averages them and sets `.grad`, in place of autograd.
+    optimization: Optimization | None = None
 
 
 class _Replayed(torch.autograd.Function):
-    """Hands autograd the gradients that the replay has already computed.
-
-    The first input gets none. It lets the loss have a backward when only tables are trained.
-    """
+    """Hands autograd the gradients that the replay has already computed."""
 
     @staticmethod
-    def forward(ctx: Any, loss: torch.Tensor, grads: list[torch.Tensor], *inputs: Any) -> Any:
+    def forward(ctx: Any, loss: Tensor, grads: list[Tensor], *inputs: Tensor) -> Any:
         ctx.grads = grads
         return loss.detach()
 
     @staticmethod
-    def backward(ctx: Any, _: torch.Tensor) -> Any:
-        # New tensor objects, which autograd takes as `.grad` without copying.
-        return None, None, None, *[grad.detach() for grad in ctx.grads]
+    def backward(ctx: Any, _: Tensor) -> Any:
+        grads, ctx.grads = ctx.grads, None  # Autograd takes them as `.grad` if nothing else has.
+        return None, None, *grads
 
 
-class DenseGraph:
+class StepGraph:
     def __init__(
         self,
-        root: nn.Module,
-        dense_modules: Sequence[nn.Module],
+        parts: ModelParts,
+        shape: Shape,
         prefetch: Prefetch,
-        probe: Probe,
-        ids: StaticIds | None,
+        scope: Scope,
+        recorder: Recorder,
         training: bool,
-        stream: torch.cuda.Stream,
-        pool: Any,
     ) -> None:
-        """Capture `root` for batches shaped like `prefetch`'s. No kernel of the model runs."""
-        self._training, self.ids = training, ids
-        batch = _batch.rebuild(prefetch.nodes["batch"], _static_twin)
-        nodes = _batch.walk(batch)
-        results: dict[str, Any] = {}
-        for name, output in prefetch.transformed.items():
-            results[name] = _batch.rebuild(output, _static_twin)
-            nodes.update(_batch.walk(results[name], f"{name}()"))
-        self._inputs = _fixed_tensors(nodes)
-        self._pooled: dict[str, tuple[PooledSpec, torch.Tensor]] = {}
-        self._grads: list[torch.Tensor] = []
-        self._trained_lookups: list[str] = []
-        self._parameters: list[nn.Parameter] = []
-        self._graph = torch.cuda.CUDAGraph()
+        """Capture a step on batches shaped like `prefetch`'s. No kernel of the model runs."""
+        self.scope, self._training = scope, training
+        self.left_out: dict[str, str] = {}
+        self.update: Update | None = None
+        self.gradients = Gradients(parts.ddp if scope.gradients else None)
+        self._batch = StaticBatch(prefetch)
+        self._ids: dict[str, StaticIds] = {}
+        self._embeddings: dict[str, StaticEmbeddings] = {}
+        self._counters: list[StepCounter] = []
+        self._kernels: list[ReplayableLookup] = []
+        modules = parts.dense_modules()
+        for call in prefetch.lookups:
+            name, sizes = call.name, shape.room_for(call.name)
+            if name in scope.lookups:
+                context, received = prefetch.results[call]
+                self._ids[name] = StaticIds(call.module, context, received, sizes)
+                self._counters += step_counters(call)
+                self._kernels += sharded.kernels(call.module)
+                modules += sharded.lookup_modules(call.module)[1:]
+            elif form := shape.forms[name]:
+                self._embeddings[name] = StaticEmbeddings(name, form, sizes)
+        if scope.optimization is not None:
+            try:
+                self.update = Update(scope.optimization, parts.parameters)
+            except Outside as reason:
+                self.left_out[OPTIMIZER] = str(reason)
+        anchor = torch.zeros((), device=parts.device, requires_grad=True)
+        self.has_collectives = bool(parts.collectives and (scope.lookups or scope.gradients))
 
-        self._anchor = anchor = torch.zeros((), device=stream.device, requires_grad=True)
-        lookups = [call.name for call in prefetch.calls if call.is_lookup]
-        pooled_grads: dict[str, list[torch.Tensor]] = {name: [] for name in lookups}
-        gathers = probe.distinct_gathers
-
-        def answer(call: Call) -> Any:
-            return ids.look_up(call) if ids and call.is_lookup else results.pop(call.name)
-
-        with (
-            _aliased_parameters([*dense_modules, *(ids.kernels if ids else ())]) as aliases,
-            _standing_in(prefetch.calls, nodes, answer),
-            capturing(self._graph, stream, pool),
-        ):
-            # Allocated first, so that no kernel of the graph writes there before they are read.
-            for name, spec in () if ids else zip(lookups, probe.lookups, strict=True):
-                results[name] = spec and self._allocate_pooled(
-                    name, spec, anchor, pooled_grads[name]
-                )
-            with DistinctGathers(gathers) if gathers else contextlib.nullcontext():
-                loss, self._output = split_result(root.forward(batch), training)
+        with contextlib.ExitStack() as capture:
+            for counter in Counter(self._counters):
+                capture.enter_context(counter.uncounted())
+            aliases = capture.enter_context(aliased(modules))
+            self._graph = capture.enter_context(recorder.capturing(self.has_collectives))
+            loss, output = self._forward(parts, shape, anchor)
             if training:
-                loss = loss.sum() if loss.dim() else loss
-                self._capture_backward(loss, anchor, aliases, pooled_grads)
-        self._loss = loss.detach() if training else None
-        _check_output(self._output)
-        self._output = _batch.map_tensors(self._output, torch.Tensor.detach)
-        self._grad_addresses = {grad.data_ptr() for grad in self._grads}
-        # The embeddings' gradients are spent within their step, so other graphs may reuse the room.
-        trained = len(self._trained_lookups)
-        self._grads[:trained] = map(torch_core.unowned_alias, self._grads[:trained])
+                self._backward(loss.sum() if loss.dim() else loss, anchor, aliases, parts)
+            for ids in self._ids.values():
+                ids.clear()
+        self._output = _batch.map_tensors(output, Tensor.detach)
+        self.gradients.release()
+        for embeddings in self._embeddings.values():
+            embeddings.release_gradients()
 
-    def _allocate_pooled(
-        self, name: str, spec: PooledSpec, anchor: torch.Tensor, grad: list[Any]
-    ) -> Any:
-        values = _PooledInput.apply(anchor if spec.requires_grad else anchor.detach(), spec, grad)
-        self._pooled[name] = (spec, torch_core.unowned_alias(values.detach()))
-        return sharded.ReadyOutput(KeyedTensor(spec.keys, spec.widths, values))
+    def _forward(self, parts: ModelParts, shape: Shape, anchor: Tensor) -> tuple[Any, Any]:
+        # Allocated first, so that no kernel of the graph writes there before they are read.
+        results = {name: each.allocate(anchor) for name, each in self._embeddings.items()}
 
-    def _capture_backward(
-        self,
-        loss: torch.Tensor,
-        anchor: torch.Tensor,
-        aliases: dict[nn.Parameter, torch.Tensor],
-        pooled_grads: dict[str, list[torch.Tensor]],
+        def look_up(call: Call) -> Any:
+            ids = self._ids.get(call.name)
+            return results.pop(call.name, None) if ids is None else ids.look_up()
+
+        gathers = shape.distinct_gathers
+        with DistinctGathers(gathers) if gathers else contextlib.nullcontext():
+            loss, output = split_result(self._batch.forward(parts.root, look_up), self._training)
+        for path, node in _batch.walk(output, "output").items():
+            if _batch.kind_of(node) in (Kind.OPAQUE, Kind.KJT):
+                kind = type(node).__name__
+                raise Uncapturable(f"{path} is a {kind}, which a replay cannot refill")
+        return loss, output
+
+    def _backward(
+        self, loss: Tensor, anchor: Tensor, aliases: dict[Tensor, Tensor], parts: ModelParts
     ) -> None:
         leaves = [*aliases.values(), anchor]
         if not _leaves_of(loss) <= {id(leaf) for leaf in leaves}:
             raise Uncapturable("the loss depends on a trainable tensor that no dense module owns")
-        with (
-            torch.autocast("cuda", enabled=False),
-            torch.autograd.set_multithreading_enabled(False),
-        ):
-            grads = torch.autograd.grad(loss, leaves, allow_unused=True)
-        self._trained_lookups = [name for name, grad in pooled_grads.items() if grad]
-        found = [pooled_grads[name].pop().contiguous() for name in self._trained_lookups]
-        for parameter, grad in zip(aliases, grads, strict=False):
-            if grad is not None:
-                self._parameters.append(parameter)
-                found.append(grad)
-        storages: set[int] = set()
-        for grad in found:
-            if grad.is_sparse:
-                raise Uncapturable("a dense module has sparse gradients")
-            # Clipping changes gradients in place, so no two may share memory.
-            storage = grad.untyped_storage().data_ptr()
-            self._grads.append(grad.clone() if storage in storages else grad)
-            storages.add(storage)
+        self._loss = loss.detach()
+        dense = {parameter: aliases[parameter] for parameter in parts.parameters}
+        with as_in_backward(parts.device):
+            with self.gradients.collecting(dense):
+                loss.backward(inputs=leaves)
+            if self.update is not None:
+                with torch.no_grad():
+                    self.update.capture(dense)
 
-    def move_gradients_out(self) -> None:
-        """Copy any gradient that was not cleared, since the next replay of any graph spoils it."""
-        for parameter in self._parameters:
-            if parameter.grad is not None and parameter.grad.data_ptr() in self._grad_addresses:
-                parameter.grad = parameter.grad.clone()
-
-    def replay(self, prefetch: Prefetch) -> tuple[torch.Tensor | None, Any]:
-        inputs = _fixed_tensors(prefetch.nodes)
-        pending = {}
+    def replay(self, prefetch: Prefetch) -> tuple[Tensor | None, Any]:
+        """The loss, if anything outside the graph needs its backward, and the model's output."""
+        copies, pending = list(self._batch.copies(prefetch)), {}
         for call in prefetch.calls:
-            if self.ids is None or not call.is_lookup:
+            if call.name in self._ids:
+                copies += self._ids[call.name].copies(*prefetch.results.pop(call))
+            elif call.is_lookup:
                 args, kwargs = call.resolve(prefetch.nodes)
                 pending[call.name] = call.module(*args, **kwargs)
-        with torch.no_grad():
-            if self.ids is not None:
-                self.ids.refill(prefetch)
-            for path, tensor in inputs.items():
-                self._inputs[path].copy_(tensor)
-        pooled = {name: self._fill_pooled(name, pending.pop(name)) for name in self._pooled}
+            else:
+                del prefetch.results[call]
+        copy_all(copies)
+        trained = [pair for n, e in self._embeddings.items() for pair in e.fill(pending.pop(n))]
+        if self.update is not None:
+            self.update.before_replay()
         self._graph.replay()
-        output = _batch.map_tensors(self._output, torch.clone)
-        if not self._training:
+        for counter in self._counters:
+            counter.count_replayed_step()
+        for kernel in self._kernels:
+            kernel.after_replay()
+        output, self._grads = self._copy_out()
+        if not self.scope.gradients:
+            trained += zip(self.gradients.parameters, self._grads, strict=True)
+            self._grads = []
+        if not trained:
             return None, output
-        trained = [*(pooled[name] for name in self._trained_lookups), *self._parameters]
-        return _Replayed.apply(self._loss, self._grads, self._anchor, *trained), output
+        inputs, grads = zip(*trained, strict=True)
+        return _Replayed.apply(self._loss, grads, *inputs), output
 
-    def _fill_pooled(self, name: str, result: Any) -> torch.Tensor:
-        spec, static = self._pooled[name]
-        values = (result.wait() if isinstance(result, Awaitable) else result).values()
-        if values.shape != spec.shape:
-            raise RuntimeError(f"{name} returned {values.shape}, but {spec.shape} was captured")
-        static.copy_(values.detach())
-        return values
+    def _copy_out(self) -> tuple[Any, list[Tensor]]:
+        """The output and the dense gradients, in memory that no later replay overwrites."""
+        copies: list[Copy] = []
+
+        def copy(tensor: Tensor) -> Tensor:
+            copies.append((fresh := torch.empty_like(tensor), tensor))
+            return fresh
+
+        result = _batch.map_tensors(self._output, copy), self.gradients.take(copy)
+        copy_all(copies)
+        return result
+
+    def finish(self, optimization: Optimization) -> None:
+        """End a replayed training step, after the backward of what was outside the graph."""
+        if self.update is not None:
+            self.update.after_replay()
+        grads, self._grads = self._grads, []
+        for parameter, grad in zip(self.gradients.parameters, grads, strict=False):
+            parameter.grad = grad
+        if self.update is None:
+            optimization.run()
 
 
-def _check_output(output: Any) -> None:
-    for path, node in _batch.walk(output, "output").items():
-        if _batch.kind_of(node) in (Kind.OPAQUE, Kind.KJT):
-            raise Uncapturable(f"{path} is a {type(node).__name__}, which a replay cannot refill")
+def step_counters(call: Call) -> list[StepCounter]:
+    return [*filter(None, (kernel.step_counter() for kernel in sharded.kernels(call.module)))]
 
 
-def _leaves_of(loss: torch.Tensor) -> set[int]:
+def _leaves_of(loss: Tensor) -> set[int]:
     leaves, seen, pending = set(), set(), [loss.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
@@ -234,46 +208,3 @@ def _leaves_of(loss: torch.Tensor) -> set[int]:
             if hasattr(node, "variable"):
                 leaves.add(id(node.variable))
     return leaves
-
-
-@contextlib.contextmanager
-def _aliased_parameters(modules: Sequence[nn.Module]) -> Iterator[dict[nn.Parameter, torch.Tensor]]:
-    """Swap each trainable parameter for a new leaf over the same memory.
-
-    The real ones' gradient accumulators belong to the compute stream and carry DDP's hooks, and a
-    capture may touch neither.
-    """
-    aliases: dict[nn.Parameter, torch.Tensor] = {}
-    swapped = []
-    for slots in map(nn_modules.parameter_slots, modules):
-        for name, parameter in slots.items():
-            if parameter is not None and parameter.requires_grad:
-                slots[name] = aliases.setdefault(parameter, nn.Parameter(parameter.detach()))
-                swapped.append((slots, name, parameter))
-    try:
-        yield aliases
-    finally:
-        for slots, name, parameter in swapped:
-            slots[name] = parameter
-
-
-@contextlib.contextmanager
-def _standing_in(
-    calls: Sequence[Call], nodes: dict[str, Any], result_of: Callable[[Call], Any]
-) -> Iterator[None]:
-    """Answer `calls` with `result_of`, provided that the model makes exactly those."""
-    expected = list(calls)
-    different = Uncapturable("forward calls its sharded modules differently from step to step")
-
-    def answer(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        call = expected.pop(0) if expected else None
-        if call is None or call.module is not module or not call.matches(nodes, args, kwargs):
-            raise different
-        return result_of(call)
-
-    modules = dict.fromkeys(call.module for call in calls)
-    answers = [(module, functools.partial(answer, module)) for module in modules]
-    with overriding(nn_modules.WHOLE_CALL, answers):
-        yield
-    if expected:
-        raise different

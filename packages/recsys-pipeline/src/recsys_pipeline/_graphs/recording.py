@@ -1,50 +1,110 @@
-"""Starting and ending a CUDA graph's capture."""
+"""Starting and ending a CUDA graph's capture, and freeing the graph in time."""
 
+import atexit
 import contextlib
+import functools
 import gc
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from recsys_pipeline._compat import (
-    torch_core,
-)
+from recsys_pipeline._compat import torch_core
+from recsys_pipeline._input.loader import loaders_paused
+
+
+class Uncapturable(Exception):
+    """Its message completes "CUDA graphs are not in use: ..."."""
+
+
+class Recorder:
+    """Captures graphs that share one stream and one pool of memory, so they run one at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        if device.type != "cuda":
+            raise Uncapturable(f"the device is {device}")
+        self.was_freed = False
+        self._stream = torch_core.stream_of_its_own(device)
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._pool: Any = None
+
+    @contextlib.contextmanager
+    def capturing(self, has_collectives: bool) -> Iterator[torch.cuda.CUDAGraph]:
+        """Like `torch.cuda.graph`, but a failure leaves CUDA usable and raises the first error."""
+        if has_collectives:
+            _free_before_groups_end()
+            _with_collectives.add(self)
+        others = list(self._graphs)  # A pool lasts only as long as one of its graphs.
+        if not others:
+            self._pool = torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        with loaders_paused(), _quiet(self._stream.device), torch.cuda.stream(self._stream):
+            # Thread-local, so that other threads, such as NCCL's watchdog, may go on using CUDA.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                yield graph
+            except BaseException:
+                with contextlib.suppress(RuntimeError):
+                    self._end(graph)
+                    graph.reset()  # A traceback may keep it, and with it NCCL's communicators.
+                raise
+            self._end(graph)
+        self._graphs.add(graph)
+
+    def free(self) -> None:
+        for graph in self._graphs:
+            graph.reset()
+        self._graphs.clear()
+        self.was_freed = True
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            torch_core.stop_allocating_to_pool(self._stream.device, self._pool)
+            # The random generator still thinks it is being captured, until a capture ends well.
+            spare = torch.cuda.CUDAGraph()
+            spare.capture_begin(capture_error_mode="thread_local")
+            torch.zeros(1, device=self._stream.device)
+            spare.capture_end()
+            raise
 
 
 @contextlib.contextmanager
-def capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, pool: Any) -> Iterator[None]:
-    """Like `torch.cuda.graph`, but a failure leaves CUDA usable and raises the first error."""
-    torch.cuda.synchronize(stream.device)
+def _quiet(device: torch.device) -> Iterator[None]:
+    torch.cuda.synchronize(device)
     torch.cuda.empty_cache()
     torch.clear_autocast_cache()
     collecting = gc.isenabled()
     gc.disable()  # a collection could destroy another graph, which a capture forbids
     try:
-        with torch.cuda.stream(stream):
-            # Thread-local, so that data loading and NCCL's watchdog may go on using CUDA.
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                yield
-            except BaseException:
-                with contextlib.suppress(RuntimeError):
-                    _end_capture(graph, stream, pool)
-                raise
-            _end_capture(graph, stream, pool)
+        yield
     finally:
         torch.clear_autocast_cache()
         if collecting:
             gc.enable()
 
 
-def _end_capture(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, pool: Any) -> None:
-    try:
-        graph.capture_end()
-    except RuntimeError:
-        torch_core.stop_allocating_to_pool(stream.device, pool)
-        # The random generator still thinks it is being captured, until a capture ends well.
-        spare = torch.cuda.CUDAGraph()
-        spare.capture_begin(capture_error_mode="thread_local")
-        torch.zeros(1, device=stream.device)
-        spare.capture_end()
-        raise
+_with_collectives: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
+
+
+@functools.cache
+def _free_before_groups_end() -> None:
+    """NCCL waits for ever to close a communicator that a graph still holds."""
+
+    def free() -> None:
+        while _with_collectives:
+            _with_collectives.pop().free()
+
+    def after_freeing(end: Callable[..., Any]) -> Callable[..., Any]:
+        def call(group: dist.ProcessGroup) -> Any:
+            free()
+            return end(group)
+
+        return call
+
+    for name in ("shutdown", "abort"):
+        setattr(dist.ProcessGroup, name, after_freeing(getattr(dist.ProcessGroup, name)))
+    atexit.register(free)

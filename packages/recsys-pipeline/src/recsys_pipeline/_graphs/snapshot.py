@@ -1,83 +1,135 @@
-"""Noticing when the Python state that a CUDA graph froze has changed."""
+"""Noticing when the Python state that a CUDA graph froze has changed.
 
+Every attribute of a module is watched for being replaced. One that `forward` uses is also followed
+to all that it leads to, and what cannot be watched there is an `obstacle`.
+"""
+
+import contextlib
+import functools
 import itertools
 import operator
-import random
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from recsys_pipeline import _batch
-from recsys_pipeline._batch import Kind
-from recsys_pipeline._compat import (
-    nn_modules,
-)
-
-# Deep enough for `module.config.weights["click"]`.
-_DEPTH = 3
+from recsys_pipeline._compat import nn_modules
+from recsys_pipeline._graphs import held
+from recsys_pipeline._graphs.held import Unwatchable
 
 
 class Snapshot:
-    """The attributes of some modules, and where their tensors live. Cheap to check each step."""
-
-    def __init__(self, modules: Sequence[tuple[str, nn.Module]]) -> None:
-        # Each view is live: it shows what its dict or list holds now.
-        self._views: list[Any] = []
-        self._names: list[str] = []
-        self._generators: list[tuple[str, Any]] = []
+    def __init__(self, modules: Sequence[tuple[str, nn.Module]], device: torch.device) -> None:
+        self.obstacle: str | None = None
+        self._device = device
+        self._modules: dict[int, tuple[str, nn.Module]] = {}
+        self._used: set[tuple[int, str]] = set()
+        self._visited: dict[tuple[int, bool], Any] = {}  # kept alive, so their ids stay theirs
+        self._classes: set[type] = set()
+        # Each view is live: it shows what its dict, list or object holds now.
+        self._views: list[tuple[str, Iterable[Any], list[Any]]] = []
+        self._filled: list[Iterable[Any]] = []
+        self._empty: list[Iterable[Any]] = []  # Most are, and that is quicker to check.
+        self._values: list[Any] = []
+        self._tensors: dict[int, torch.Tensor] = {}
+        self._places: list[Any] = []
+        self._prints: list[tuple[str, Callable[[], bytes], bytes]] = []
         for name, module in modules:
-            self._watch(name or type(module).__name__, vars(module), _DEPTH)
-        self._values = [list(view) for view in self._views]
-        self._flat = list(itertools.chain.from_iterable(self._values))
-        self._tensors = [each for _, module in modules for each in nn_modules.own_tensors(module)]
-        self._places = self._tensor_places()
-        self._draws = [_state_of(generator) for _, generator in self._generators]
+            self._add_module(name or type(module).__name__, module)
 
-    def _watch(self, name: str, container: Any, depth: int) -> None:
-        is_dict = isinstance(container, dict)
-        self._views.append(container.values() if is_dict else container)
-        self._names.append(name)
-        for key, value in container.items() if is_dict else enumerate(container):
-            if not depth or key in nn_modules.INERT_ATTRIBUTES or isinstance(value, nn.Module):
-                continue
-            if isinstance(value, random.Random) or hasattr(type(value), "bit_generator"):
-                self._generators.append((f"{name}.{key}", value))
-            elif isinstance(value, (dict, list, deque, set)):
-                self._watch(f"{name}.{key}", value, depth - 1)
-            elif _is_settings(value):
-                self._watch(f"{name}.{key}", vars(value), depth - 1)
-
-    def _tensor_places(self) -> list[tuple[int, bool]]:
-        return [(tensor.data_ptr(), tensor.requires_grad) for tensor in self._tensors]
+    def note_use(self, module: nn.Module, attribute: str) -> None:
+        """Call it before `forward` can change what the attribute holds."""
+        if (id(module), attribute) in self._used:
+            return
+        self._used.add((id(module), attribute))
+        if id(module) not in self._modules:  # one that is held, but is no submodule
+            self._add_module(type(module).__name__, module)
+        name, _ = self._modules[id(module)]
+        for holder in (vars(module), *nn_modules.tensor_slots(module)):
+            if attribute in holder and attribute not in nn_modules.REGISTRIES:
+                self._follow(f"{name}.{attribute}", holder[attribute])
+        for base in held.own_classes(type(module)):
+            self._follow(f"{name}.{attribute}", vars(base).get(attribute))
 
     def what_changed(self) -> str | None:
-        now = list(itertools.chain.from_iterable(self._views))
-        if len(now) != len(self._flat) or not all(map(operator.is_, now, self._flat)):
-            for name, view, before in zip(self._names, self._views, self._values, strict=True):
-                if len(view) != len(before) or not all(map(_batch.same, view, before)):
+        now = list(itertools.chain.from_iterable(self._filled))
+        is_resized = any(self._empty) or len(now) != len(self._values)
+        if is_resized or not all(map(operator.is_, now, self._values)):
+            for name, view, before in self._views:
+                after = list(view)
+                if len(after) != len(before) or not all(map(_batch.same, after, before)):
                     return f"the Python state of {name}"
-        if self._tensor_places() != self._places:
-            return "a parameter's or buffer's memory or requires_grad"
-        for (name, generator), state in zip(self._generators, self._draws, strict=True):
-            if _state_of(generator) != state:
-                return f"the random generator {name}"
+        if list(map(_place, self._tensors.values())) != self._places:
+            return "a tensor's memory, shape or requires_grad"
+        for name, take, taken in self._prints:
+            with contextlib.suppress(Unwatchable):
+                if take() == taken:
+                    continue
+            return f"the state of {name}"
         return None
 
+    def _add_module(self, name: str, module: nn.Module) -> None:
+        self._modules[id(module)] = name, module
+        if nn_modules.hooks(module):
+            self.obstacle = self.obstacle or f"{name} has hooks, and a replay runs no Python"
+        self._watch(name, vars(module).values())
+        for registry in nn_modules.REGISTRIES:
+            self._watch(name, vars(module)[registry].values())
+        for tensor in nn_modules.own_tensors(module):
+            self._watch_place(tensor)
+        for base in held.own_classes(type(module)):
+            if base not in self._classes:
+                self._classes.add(base)
+                self._watch(base.__name__, vars(base).values())
+                # A read through the class, as in `type(self).table`, is not heard of.
+                for attribute, value in held.class_data(base):
+                    self._follow(f"{base.__name__}.{attribute}", value, is_held=False)
 
-def _is_settings(value: Any) -> bool:
-    is_data = _batch.kind_of(value) not in (Kind.TENSOR, Kind.CONSTANT) and not callable(value)
-    return is_data and type(getattr(value, "__dict__", None)) is dict and not _is_library(value)
+    def _watch(self, name: str, view: Iterable[Any]) -> None:
+        values = list(view)
+        self._views.append((name, view, values))
+        (self._filled if values else self._empty).append(view)
+        self._values += values
+
+    def _watch_place(self, tensor: torch.Tensor) -> None:
+        if tensor.layout is torch.strided and id(tensor) not in self._tensors:
+            self._tensors[id(tensor)] = tensor
+            self._places.append(_place(tensor))
+
+    def _follow(self, name: str, value: Any, is_held: bool = True) -> None:
+        """What is not held, such as a global, is watched where it can be, and bars nothing."""
+        pending = [(name, value, is_held)]
+        while pending:
+            name, value, is_held = pending.pop()
+            if (id(value), is_held) in self._visited or held.is_inert(value):
+                continue
+            self._visited[id(value), is_held] = value
+            try:
+                for part in self._parts(name, value):
+                    held.check_count(len(self._values) + len(part.children))
+                    self._watch(name, part.view)
+                    is_also_held = is_held and not part.is_global
+                    pending += [(name + step, each, is_also_held) for step, each in part.children]
+            except Exception as error:  # Looking at an object may run any code of its own.
+                if is_held:
+                    problem = error if isinstance(error, Unwatchable) else "cannot be looked into"
+                    self.obstacle = self.obstacle or f"forward uses {name}, which {problem}"
+                    return
+
+    def _parts(self, name: str, value: Any) -> list[held.Part]:
+        if isinstance(value, torch.Tensor) and value.device == self._device:
+            if type(value) not in (nn.Parameter, torch.Tensor):
+                raise Unwatchable(f"is a {type(value).__name__}")
+            self._watch_place(value)  # A graph reads its values afresh.
+            return []
+        if held.is_opaque(value):
+            take = functools.partial(held.fingerprint, value)
+            self._prints.append((name, take, take()))
+            return []
+        return held.parts_of(value)
 
 
-def _is_library(value: Any) -> bool:
-    """Loggers, process groups and Python modules change by themselves, and compute nothing."""
-    return type(value).__module__.partition(".")[0] in ("builtins", "logging", "torch")
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, random.SystemRandom):
-        return object()
-    is_python = isinstance(generator, random.Random)
-    return generator.getstate() if is_python else repr(generator.bit_generator.state)
+def _place(tensor: torch.Tensor) -> Any:
+    return tensor.data_ptr(), tensor.shape, tensor.requires_grad

@@ -1,11 +1,13 @@
 """Loading, pinning and copying batches in the background."""
 
 import atexit
+import contextlib
+import itertools
 import logging
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -18,7 +20,10 @@ Batch = TypeVar("Batch")
 
 # How long a stop waits for a `next` or a copy that is under way.
 _GRACE_SECONDS = 1.0
+# How long a pause does. An iterator that takes longer is waiting for data, not using the GPU.
+_PAUSE_SECONDS = 10.0
 
+_serial_numbers = itertools.count()
 _running: "weakref.WeakSet[DataLoadingThread[Any]]" = weakref.WeakSet()
 
 
@@ -30,6 +35,17 @@ def _stop_all() -> None:
         thread.stop()
     for thread in threads:
         thread.join()
+
+
+@contextlib.contextmanager
+def loaders_paused() -> Iterator[None]:
+    """While a CUDA graph is captured, no other thread may draw random numbers on the GPU."""
+    with contextlib.ExitStack() as paused:
+        # Newest first, since a loader may be reading from an older one.
+        for thread in sorted(_running, key=lambda thread: -thread._serial_number):
+            if thread._loading.acquire(timeout=_PAUSE_SECONDS):
+                paused.callback(thread._loading.release)
+        yield
 
 
 class DataLoadingThread(threading.Thread, Generic[Batch]):
@@ -68,6 +84,7 @@ class DataLoadingThread(threading.Thread, Generic[Batch]):
         self._queue: deque[Staged] = deque()
         self._error: BaseException | None = None
         self._changed = threading.Condition()
+        self._loading, self._serial_number = threading.Lock(), next(_serial_numbers)
         self._launched = self._stopping = self._loaded_all = self._ended = False
         self._logger_name = f"recsys_pipeline.{type(self).__name__}"
         one_time_rank0_logger(self._logger_name).info(
@@ -108,14 +125,15 @@ class DataLoadingThread(threading.Thread, Generic[Batch]):
             if self._device.type == "cuda":
                 torch.cuda.set_device(self._device)
             while self._wait_for_room():
-                self._transfer.finish_reading()
-                try:
-                    batch = next(self._iterator)
-                except StopIteration:
-                    break
-                if not self._stopping:
-                    self._put(self._transfer.stage(batch))
-                del batch
+                with self._loading:
+                    self._transfer.finish_reading()
+                    try:
+                        batch = next(self._iterator)
+                    except StopIteration:
+                        break
+                    if not self._stopping:
+                        self._put(self._transfer.stage(batch))
+                    del batch
         except StopIteration as error:  # from `batch.to`: it must not pass for the end of data
             self._error = RuntimeError("batch.to raised StopIteration")
             self._error.__cause__ = error

@@ -1,5 +1,6 @@
 """A call of a sharded module or id transform, and where in a batch its arguments are."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +29,12 @@ class Call:
     misses: int = 0
     exchanges: list[Any] = field(default_factory=list)
 
-    @property
+    @functools.cached_property
+    def signature(self) -> str:
+        """The same for this call in every pass. Ask only while it has `arguments`."""
+        return f"{self.name}{self.arguments!r}"
+
+    @functools.cached_property
     def is_lookup(self) -> bool:
         return isinstance(self.module, ShardedModule)
 

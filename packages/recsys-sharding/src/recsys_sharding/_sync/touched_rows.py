@@ -31,6 +31,10 @@ class _Lookup:
     feature_starts: Tensor  # where each feature's ids begin
 
 
+class _ReplayableHook(functools.partial[None]):
+    is_replayable = True  # recsys-pipeline may put it in a CUDA graph.
+
+
 class _Watch:
     """One kernel's features, logged lookups and write counts."""
 
@@ -90,7 +94,7 @@ class TouchedRows:
         first_table = 0
         for kernel in kernels:
             watch = _Watch(kernel, first_table, self.bounds, device)
-            hook = functools.partial(self._after_forward, watch, record_ids and kernel.is_fused)
+            hook = _ReplayableHook(self._after_forward, watch, record_ids and kernel.is_fused)
             kernel.module.register_forward_hook(hook, with_kwargs=True)
             self._watches.append(watch)
             first_table = watch.tables.stop

@@ -38,6 +38,8 @@ class _Restore:
     """On a CPU and on CUDA, FBGEMM reads an id as unsigned, and sends one that is past the table
     to shard `id % shards` as `id // shards`. No other id arrives at that shard as that number."""
 
+    is_replayable = True  # recsys-pipeline may put it in a CUDA graph.
+
     def __init__(self, shard: int, shards: int) -> None:
         self._arrives_as = {
             dtype: unsigned // shards

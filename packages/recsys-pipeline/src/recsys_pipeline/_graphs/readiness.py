@@ -1,0 +1,182 @@
+"""Whether this rank could replay a step, and what it would have to leave outside the graph.
+
+A shape of batch runs as written the first time, runs under a `Probe` the second, and is ready the
+third. A change to the model's Python state starts that again.
+"""
+
+import itertools
+from collections import Counter
+from typing import Any, NoReturn
+
+from recsys_pipeline._contracts import StepCounter
+from recsys_pipeline._graphs import shapes, static_ids
+from recsys_pipeline._graphs.capture import GRADIENTS, OPTIMIZER, step_counters
+from recsys_pipeline._graphs.padding_check import PaddingCheck
+from recsys_pipeline._graphs.parts import ModelParts
+from recsys_pipeline._graphs.probe import Probe
+from recsys_pipeline._graphs.recording import Uncapturable
+from recsys_pipeline._graphs.shapes import Shape
+from recsys_pipeline._graphs.snapshot import Snapshot
+from recsys_pipeline._graphs.standing_in import DIFFERENT_CALLS
+from recsys_pipeline._graphs.update import Optimization
+from recsys_pipeline._overlap.prefetch import Prefetch
+
+_MOST_SHAPES = 256
+# State that changes this many times in a row, each within so few steps, is not worth capturing.
+_MOST_CHANGES, _FEW_STEPS = 8, 50
+_MOST_OPTIMIZER_CHANGES = 3
+
+
+class NotYet(Exception):
+    """An ordinary reason for a step to run as written, under `probe` if there is one."""
+
+    def __init__(self, reason: str, probe: Probe | None = None) -> None:
+        super().__init__(reason)
+        self.probe = probe
+
+
+class _Changes:
+    """Counts changes that follow each other closely."""
+
+    def __init__(self) -> None:
+        self.in_a_row = self._quiet_steps = 0
+
+    def step(self, has_changed: bool) -> None:
+        self._quiet_steps += 1
+        if has_changed:
+            self.in_a_row = self.in_a_row + 1 if self._quiet_steps < _FEW_STEPS else 0
+            self._quiet_steps = 0
+
+
+class Readiness:
+    """For training, or for evaluation."""
+
+    def __init__(
+        self, parts: ModelParts, optimization: Optimization, pad_sequences: bool, training: bool
+    ) -> None:
+        self.is_stale = False  # Whether something that the graphs froze has changed.
+        self._parts, self._optimization = parts, optimization
+        self._pad_sequences, self._training = pad_sequences, training
+        self._shapes: dict[Any, Shape] = {}
+        self._numbers = itertools.count(1)
+        self._new_shapes = 0
+        self._snapshot: Snapshot | None = None
+        self._obstacle: str | None = None
+        self._model_changes, self._optimizer_changes = _Changes(), _Changes()
+        self._frozen: dict[str, Any] = {}
+
+    def check_model(self) -> None:
+        if self._model_changes.in_a_row < _MOST_CHANGES:
+            change = self._snapshot.what_changed() if self._snapshot else None
+            self._model_changes.step(bool(change))
+            if self._snapshot is None or change:
+                self._start_over(change)
+        if obstacle := self._obstacle or (self._snapshot and self._snapshot.obstacle):
+            raise Uncapturable(obstacle)
+        if self._parts.has_hooks_around():
+            raise Uncapturable(
+                "the model's wrapper or an id transform has hooks, or every module has"
+            )
+
+    def _start_over(self, change: str | None) -> None:
+        self.is_stale, self._shapes, self._snapshot = True, {}, None
+        if self._model_changes.in_a_row >= _MOST_CHANGES:
+            self._obstacle = f"{change} keeps changing, and a replay runs no Python"
+            return
+        self._obstacle = self._parts.inspect(self._training)
+        if self._obstacle is None:
+            self._snapshot = Snapshot(self._parts.named_dense_modules(), self._parts.device)
+
+    def shape_of(self, prefetch: Prefetch) -> Shape:
+        assert self._snapshot is not None
+        key = shapes.key_of(prefetch, self._parts.device)
+        if (shape := self._shapes.get(key)) is None:
+            self._note_new_shape(key)
+        self._new_shapes = 0
+        if not shape.is_checked:
+            if shape.probe is None or not shape.probe.finished:
+                shape.probe = Probe(self._snapshot, self._parts.device)
+                raise NotYet("this shape of batch is being checked", shape.probe)
+            shape.is_checked = True
+            shape.obstacle = shape.probe.obstacle or self._learn(shape, shape.probe, prefetch)
+        if shape.obstacle:
+            raise Uncapturable(shape.obstacle)
+        return shape
+
+    def _note_new_shape(self, key: Any) -> NoReturn:
+        if len(self._shapes) >= _MOST_SHAPES:
+            self._shapes = {known: shape for known, shape in self._shapes.items() if shape.probe}
+        previous = next(reversed(self._shapes), key)
+        self._shapes[key] = Shape(next(self._numbers))
+        self._new_shapes += 1
+        if self._new_shapes > _MOST_CHANGES:
+            where = shapes.differences(key, previous)
+            raise Uncapturable(f"batches keep changing shape or value, in {where}")
+        raise NotYet("this shape of batch is new")
+
+    def _learn(self, shape: Shape, probe: Probe, prefetch: Prefetch) -> str | None:
+        if len(probe.lookups) != len(prefetch.lookups):
+            return DIFFERENT_CALLS
+        shape.forms = dict(
+            zip((call.name for call in prefetch.lookups), probe.lookups, strict=True)
+        )
+        shape.distinct_gathers = probe.distinct_gathers
+        if not any(form and form.is_jagged for form in probe.lookups):
+            return None
+        if not self._pad_sequences:
+            return "a sharded module returns jagged embeddings; pass pad_sequences=True"
+        modules, device = self._parts.dense_modules(), self._parts.device
+        try:
+            PaddingCheck(modules, prefetch, shape.forms, device, self._training).run()
+        except Exception as error:  # whatever is the model's own fault is raised by the plain step
+            return describe(error)
+        return None
+
+    def left_out(self, shape: Shape, prefetch: Prefetch) -> dict[str, str]:
+        """Each part of the step that must stay outside the graph, with the reason."""
+        reasons: dict[str, str | None] = {}
+        counters: dict[str, list[StepCounter]] = {}
+        no_collectives = self._parts.why_no_collectives
+        for call in prefetch.lookups:
+            name, form = call.name, shape.forms[call.name]
+            context, received = prefetch.results[call]
+            if form is None:
+                reasons[name] = "forward does not use its result"
+            elif form.is_jagged:
+                reasons[name] = "it looks up sequences"
+                self.is_stale |= shape.make_room(name, form.count_rows(prefetch.ids_for(call)))
+            elif reason := no_collectives or static_ids.why_outside(call.module, context):
+                reasons[name] = reason
+            else:
+                self.is_stale |= shape.make_room(name, static_ids.count_ids(call.module, received))
+                self._has_changed(name, static_ids.kernel_form(call.module))
+                counters[name] = step_counters(call)
+        # A module that is called twice takes two steps of its own in each replay.
+        steps = Counter(itertools.chain.from_iterable(counters.values()))
+        for name, own in counters.items():
+            if any(counter.reports_within(steps[counter]) for counter in own):
+                reasons[name] = "this step reports its statistics"
+        reasons[GRADIENTS] = self._parts.why_autograd(self._training)
+        if self._training:
+            reasons[OPTIMIZER] = self._why_optimizer_is_outside()
+        return {name: reason for name, reason in reasons.items() if reason}
+
+    def _why_optimizer_is_outside(self) -> str | None:
+        if self._optimizer_changes.in_a_row < _MOST_OPTIMIZER_CHANGES:
+            self._optimizer_changes.step(self._has_changed(OPTIMIZER, self._optimization.form()))
+        if self._optimizer_changes.in_a_row < _MOST_OPTIMIZER_CHANGES:
+            return None
+        return "a setting other than the learning rate keeps changing"
+
+    def _has_changed(self, name: str, form: Any) -> bool:
+        has_changed = self._frozen.get(name, form) != form
+        self._frozen[name] = form
+        self.is_stale |= has_changed
+        return has_changed
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, Uncapturable):
+        return str(error)
+    first_line = str(error).partition("\n")[0]
+    return f"the capture failed with {type(error).__name__}: {first_line}"

@@ -1,0 +1,120 @@
+"""Running a model's `forward` on stand-ins for its batch, its lookups and its parameters."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recsys_pipeline import _batch
+from recsys_pipeline._batch import Kind
+from recsys_pipeline._compat import kjts, nn_modules
+from recsys_pipeline._graphs.copying import Copy
+from recsys_pipeline._graphs.recording import Uncapturable
+from recsys_pipeline._overlap.calls import Call
+from recsys_pipeline._overlap.prefetch import Prefetch
+from recsys_pipeline._patching import overriding
+
+DIFFERENT_CALLS = "forward calls its sharded modules differently from step to step"
+
+
+class StaticBatch:
+    """A copy of a batch, and of its id transforms' results, in which the ids cannot be read."""
+
+    def __init__(self, prefetch: Prefetch) -> None:
+        self._calls = prefetch.calls
+        self._batch = _batch.rebuild(prefetch.nodes["batch"], _static_twin)
+        self._nodes = _batch.walk(self._batch)
+        self._transformed = {}
+        for name, output in prefetch.transformed.items():
+            self._transformed[name] = _batch.rebuild(output, _static_twin)
+            self._nodes.update(_batch.walk(self._transformed[name], f"{name}()"))
+        self._tensors = _fixed_tensors(self._nodes)
+
+    def copies(self, prefetch: Prefetch) -> Iterator[Copy]:
+        for path, static in self._tensors.items():
+            node = prefetch.nodes[path]
+            yield static, node if isinstance(node, Tensor) else kjts.bag_sizes(node)  # type: ignore[misc]
+
+    def forward(self, root: nn.Module, look_up: Callable[[Call], Any]) -> Any:
+        """Run `root` on the copy. It must make the same calls, which `look_up` answers."""
+        expected = list(self._calls)
+
+        def answer(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            call = expected.pop(0) if expected else None
+            if (
+                call is None
+                or call.module is not module
+                or not call.matches(self._nodes, args, kwargs)
+            ):
+                raise Uncapturable(DIFFERENT_CALLS)
+            return look_up(call) if call.is_lookup else self._transformed[call.name]
+
+        modules = dict.fromkeys(call.module for call in expected)
+        answers = [(module, functools.partial(answer, module)) for module in modules]
+        try:
+            with overriding(nn_modules.WHOLE_CALL, answers):
+                result = root.forward(self._batch)
+        except kjts.IdsWereRead:
+            reason = "forward reads ids, whose number varies, outside a sharded module"
+            raise Uncapturable(reason) from None
+        if expected:
+            raise Uncapturable(DIFFERENT_CALLS)
+        return result
+
+
+def _fixed_tensors(nodes: dict[str, Any]) -> dict[str, Tensor]:
+    """The inputs that a graph may read: all but the ids and weights of jagged tensors."""
+    tensors = {}
+    for path, node in nodes.items():
+        kind = _batch.kind_of(node)
+        tensor = kjts.bag_sizes(node) if kind is Kind.KJT else node
+        if kind in (Kind.TENSOR, Kind.KJT) and tensor is not None:
+            tensors[path] = tensor
+    return tensors
+
+
+def _static_twin(node: Any) -> Any:
+    kind = _batch.kind_of(node)
+    if kind is Kind.TENSOR:
+        return node.clone()
+    return kjts.seal(node) if kind is Kind.KJT else _batch.DESCEND
+
+
+@contextlib.contextmanager
+def aliased(modules: Sequence[nn.Module]) -> Iterator[dict[Tensor, Tensor]]:
+    """Swap each of the modules' trainable tensors for a new leaf over the same memory.
+
+    The real ones' gradient accumulators belong to the compute stream and carry DDP's hooks, and a
+    capture may touch neither.
+    """
+    aliases: dict[Tensor, Tensor] = {}
+    # A module may note its parameters in an attribute, as the recurrent layers do.
+    attributes = [(vars(module), dict(vars(module))) for module in modules]
+    swapped = [
+        (slots, name, tensor)
+        for module in modules
+        for slots in nn_modules.tensor_slots(module)
+        for name, tensor in slots.items()
+        if tensor is not None and tensor.requires_grad
+    ]
+    for slots, name, tensor in swapped:
+        slots[name] = aliases.setdefault(tensor, nn.Parameter(tensor.detach()))
+    try:
+        yield aliases
+    finally:
+        for slots, name, tensor in swapped:
+            slots[name] = tensor
+        for live, before in attributes:
+            live.update(before)
+
+
+@contextlib.contextmanager
+def as_in_backward(device: torch.device) -> Iterator[None]:
+    with (
+        torch.autocast(device.type, enabled=False),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield

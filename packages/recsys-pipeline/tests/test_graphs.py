@@ -1,0 +1,22 @@
+"""The graph scenarios: simulated on gloo ranks, and for real on NCCL's."""
+
+import pytest
+
+from testkit.ranks import Ranks, each_scenario, scenarios_in
+from testkit.training import run_scenario
+
+from . import graph_scenarios, sequence_scenarios, update_scenarios
+
+GPU = pytest.mark.gpu
+WORLDS = [("cpu", 2), *(pytest.param(("cuda", size), marks=GPU) for size in (1, 2))]
+
+
+@pytest.fixture(scope="module", params=WORLDS, ids=lambda world: "{}{}".format(*world))
+def ranks(request):
+    with Ranks(*request.param) as ranks:
+        yield ranks
+
+
+@each_scenario(scenarios_in(graph_scenarios, update_scenarios, sequence_scenarios))
+def test_scenario(ranks, scenario):
+    ranks.run(run_scenario, scenario, {"cuda_graphs": True})

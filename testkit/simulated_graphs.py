@@ -1,0 +1,111 @@
+"""CUDA graphs on a CPU, so that the pipeline's choices are tested without a GPU.
+
+As on a GPU, a capture changes no tensor, and a replay runs no Python of the model: it repeats the
+recorded operators on the same memory. Streams, memory pools and CUDA's refusals are not simulated.
+"""
+
+import contextlib
+import functools
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from recsys_kernels._cpu import CpuBackend
+from recsys_pipeline._compat import torch_core
+from recsys_pipeline._graphs import recording
+
+_capturing = []
+_wait = dist.Work.wait
+
+
+def is_in_use():
+    return recording.Recorder is _Recorder
+
+
+@contextlib.contextmanager
+def simulating():
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(recording, "Recorder", _Recorder))
+        patches.enter_context(mock.patch.object(torch_core, "unowned_alias", lambda each: each))
+        for name in ("forward", "weight_gradient", "update"):
+            kernel = functools.partialmethod(_as_one_kernel, getattr(CpuBackend, name))
+            patches.enter_context(mock.patch.object(CpuBackend, name, kernel))
+        yield
+
+
+def _as_one_kernel(backend, method, *args):
+    """The CPU's lookups read their ids in Python, which a GPU's do not."""
+    if not _capturing:
+        return method(backend, *args)
+    with _disable_current_modes():
+        return _capturing[0].record(functools.partial(method, backend), args, {})
+
+
+class _Recorder:
+    def __init__(self, _device):
+        self.was_freed = False
+
+    @contextlib.contextmanager
+    def capturing(self, has_collectives):
+        graph = _Graph(has_collectives)
+        _capturing.append(graph)
+        torch.clear_autocast_cache()
+        try:
+            # Collectives end as they are recorded. A second wait would have gloo copy again.
+            with torch.random.fork_rng([]), mock.patch.object(dist.Work, "wait"), graph:
+                yield graph
+        finally:
+            _capturing.clear()
+            torch.clear_autocast_cache()
+            graph.undo()
+
+
+class _Graph(TorchDispatchMode):
+    def __init__(self, has_collectives):
+        super().__init__()
+        self._has_collectives = has_collectives
+        self._calls, self._originals = [], {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name, kwargs = operator.overloadpacket.__name__, kwargs or {}
+        if operator.is_view or torch.Tag.inplace_view in operator.tags or "record_function" in name:
+            return operator(*args, **kwargs)
+        if "empty" in name:
+            return operator(*args, **kwargs).zero_()
+        assert self._has_collectives or operator.namespace != "c10d"
+        return self.record(operator, args, kwargs)
+
+    def record(self, function, args, kwargs):
+        for storage in (each.untyped_storage() for each in _tensors((args, kwargs))):
+            if storage.data_ptr() not in self._originals:
+                self._originals[storage.data_ptr()] = storage, storage.clone()
+        result = _finished(function(*args, **kwargs))
+        given = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, _tensors(result)))
+        self._calls.append((function, *given))
+        return result
+
+    def undo(self):
+        for storage, original in self._originals.values():
+            storage.copy_(original)
+
+    def replay(self):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for function, args, kwargs, outputs in self._calls:
+                results = _tensors(_finished(function(*args, **kwargs)))
+                for output, result in zip(outputs, results, strict=True):
+                    if output.data_ptr() != result.data_ptr():
+                        output.copy_(result)
+
+
+def _tensors(tree):
+    return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]
+
+
+def _finished(result):
+    for each in tree_leaves(result):
+        if isinstance(each, torch.ScriptObject):
+            _wait(dist.Work.unbox(each))
+    return result
