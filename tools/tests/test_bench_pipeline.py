@@ -17,9 +17,11 @@ def result(variant, p50):
     return results.Result(8, variant, p50, p50, p50, 2**30, None, None, None, 0.0)
 
 
+@pytest.mark.parametrize("model", ["cross", "sequence"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_whole_run(device, tmp_path):
+def test_a_whole_run(device, model, tmp_path):
     arguments = [*SMALL, f"--device={device}", "--ragged", f"--trace={tmp_path}", "--json"]
+    arguments += [f"--model={model}", f"--chart={tmp_path}/chart.svg"]
     run = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert run.exit_code == 0, run.output
     rows = json.loads(run.stdout)["results"]
@@ -29,8 +31,11 @@ def test_a_whole_run(device, tmp_path):
         assert row["peak_rss_bytes"] > 2**26
         assert (row["gpu_busy_ms"] is None) == (device == "cpu")
         assert (row["peak_allocated_bytes"] is None) == (device == "cpu")
-    assert len(list(tmp_path.iterdir())) == len(rows)
-    assert json.loads((tmp_path / "ours-batch8-rank0.json").read_text())["traceEvents"]
+        assert row["model"] == model
+    assert device == "cpu" or 0 < rows[-1]["launches"] < rows[1]["launches"]
+    assert f"{rows[-1]['speedup']:.1f}×" in (tmp_path / "chart.svg").read_text()
+    assert len(list(tmp_path.glob("*.json"))) == len(rows)
+    assert json.loads((tmp_path / f"{model}-ours-batch8-rank0.json").read_text())["traceEvents"]
 
 
 def test_shares_add_up_to_the_gain():
@@ -38,7 +43,7 @@ def test_shares_add_up_to_the_gain():
     results.compare_with_stock(rows)
     assert [row.share_of_gain for row in rows] == [None, None, 0.25, -0.125, 0.875]
     assert rows[-1].speedup == 5
-    columns = {column.header: list(column.cells) for column in command._table(8, rows).columns}
+    columns = {column.header: list(column.cells) for column in command._table("", rows).columns}
     assert columns["share"] == ["-", "-", "25%", "-12%", "88%"]
     assert columns["RSS MB"] == ["1,024"] * 5
 
@@ -57,7 +62,9 @@ def test_busy_time_counts_overlapping_streams_once():
 def test_a_variant_with_other_losses_gets_no_time(loss):
     plain, other = measure._Run([0.7, 0.7], [1.0], {}), measure._Run([0.7, loss], [1.0], {})
     with pytest.raises(UserError, match="differ from a plain loop's"):
-        measure._summarize(8, results.VARIANTS[2], [other], plain)
+        measure._summarize(
+            measure._Case(results.Model.dlrm, 8, []), results.VARIANTS[2], [other], plain
+        )
 
 
 def test_batch_sizes_are_logged_and_ids_are_in_range(monkeypatch, capsys):

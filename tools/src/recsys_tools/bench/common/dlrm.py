@@ -1,22 +1,27 @@
 """TorchRec's DLRM on multi-hot tables, and generated batches for it."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.datasets.utils import Batch
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
-from torchrec.models.dlrm import DLRM, DLRMTrain
+from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRMTrain
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from recsys_tools.bench.common.dlrm_shape import BAGS, WIDTH, capped_rows
 
-_DENSE_FEATURES, _BOTTOM, _TOP = 13, [512, 256, WIDTH], [1024, 1024, 512, 256, 1]
+DENSE_FEATURES, _BOTTOM, _TOP = 13, [512, 256, WIDTH], [1024, 1024, 512, 256, 1]
+_CROSS_LAYERS, _CROSS_RANK = 3, 512
 _KEYS = [f"f{index}" for index in range(len(BAGS))]
 _ZIPF = 1.05
 _LEARNING_RATE, _EPS = 1e-3, 1e-5
@@ -28,18 +33,37 @@ def use_tf32_on_a_gpu(device: torch.device) -> None:
 
 
 def build(
-    max_rows: int, device: torch.device, **fused_params: object
+    max_rows: int, device: torch.device, cross_layers: bool = False, **fused_params: object
 ) -> tuple[DistributedModelParallel, CombinedOptimizer]:
-    """The same weights at every call: table-wise shards, and Adagrad, row-wise for the tables."""
+    """The same weights at every call. With `cross_layers` it is MLPerf's DLRMv2."""
     torch.manual_seed(dist.get_rank())
-    ranks = dist.get_world_size()
     tables = [
         EmbeddingBagConfig(rows, WIDTH, key, feature_names=[key])
         for key, rows in zip(_KEYS, capped_rows(max_rows), strict=True)
     ]
     bags = EmbeddingBagCollection(tables, device=torch.device("meta"))
-    module = DLRMTrain(DLRM(bags, _DENSE_FEATURES, _BOTTOM, _TOP, dense_device=device))
-    sharder = EmbeddingBagCollectionSharder(
+    shape = bags, DENSE_FEATURES, _BOTTOM, _TOP
+    if cross_layers:
+        module = DLRM_DCN(*shape, _CROSS_LAYERS, _CROSS_RANK, dense_device=device)
+    else:
+        module = DLRM(*shape, dense_device=device)
+    path = "model.sparse_arch.embedding_bag_collection"
+    return shard(
+        DLRMTrain(module), path, tables, EmbeddingBagCollectionSharder, device, fused_params
+    )
+
+
+def shard(
+    module: nn.Module,
+    path: str,
+    tables: Sequence[BaseEmbeddingConfig],
+    make_sharder: Callable[..., Any],
+    device: torch.device,
+    fused_params: dict[str, object],
+) -> tuple[DistributedModelParallel, CombinedOptimizer]:
+    """Table-wise shards of the collection at `path`, and Adagrad, row-wise for the tables."""
+    ranks = dist.get_world_size()
+    sharder = make_sharder(
         fused_params={
             "optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
             "learning_rate": _LEARNING_RATE,
@@ -54,12 +78,12 @@ def build(
     # Ranks may outnumber the GPUs, and the plan puts rank r on GPU r % local_size.
     local_size = torch.cuda.device_count() if device.type == "cuda" else ranks
     plan = sharding_plan.construct_module_sharding_plan(
-        bags, places, sharder, local_size, ranks, device.type
+        module.get_submodule(path), places, sharder, local_size, ranks, device.type
     )
     model = DistributedModelParallel(
         module,
         device=device,
-        plan=ShardingPlan({"model.sparse_arch.embedding_bag_collection": plan}),
+        plan=ShardingPlan({path: plan}),
         sharders=[sharder],
     )
     dense = KeyedOptimizerWrapper(
@@ -72,22 +96,33 @@ def build(
 def make_batches(
     max_rows: int, size: int, device: torch.device, ragged: bool = False
 ) -> list[Batch]:
-    """Host batches as TorchRec's Criteo loader gives them: pinned, with each key's ids counted."""
+    features = dict(zip(_KEYS, zip(BAGS, capped_rows(max_rows), strict=True), strict=True))
+    return draw_batches(features, size, device, ragged)
+
+
+def draw_batches(
+    features: dict[str, tuple[int, int]], size: int, device: torch.device, ragged: bool
+) -> list[Batch]:
+    """Host batches as TorchRec's Criteo loader gives them: pinned, with each key's ids counted.
+
+    Each feature has a mean length and a number of rows. Ragged lengths go up to twice the mean.
+    """
+    means, row_counts = zip(*features.values(), strict=True)
     generator = torch.Generator(device).manual_seed(dist.get_rank())
     batches = []
     for _ in range(_BATCHES):
-        lengths = torch.tensor(BAGS, device=device).unsqueeze(1).expand(-1, size)
+        lengths = torch.tensor(means, device=device).unsqueeze(1).expand(-1, size)
         if ragged:
             draws = torch.rand(lengths.shape, generator=generator, device=device)
             lengths = (draws * (2 * lengths + 1)).long()
         counts = lengths.sum(1).tolist()
         ids = [
             _power_law_ids(count, rows, generator)
-            for count, rows in zip(counts, capped_rows(max_rows), strict=True)
+            for count, rows in zip(counts, row_counts, strict=True)
         ]
-        dense = torch.randn(size, _DENSE_FEATURES, generator=generator, device=device)
+        dense = torch.randn(size, DENSE_FEATURES, generator=generator, device=device)
         sparse = KeyedJaggedTensor(
-            _KEYS, torch.cat(ids), lengths=lengths.flatten().int(), length_per_key=counts
+            list(features), torch.cat(ids), lengths=lengths.flatten().int(), length_per_key=counts
         )
         batch = Batch(dense, sparse, (dense[:, 0] > 0.5).int()).to(torch.device("cpu"))
         batches.append(batch.pin_memory() if device.type == "cuda" else batch)

@@ -8,14 +8,17 @@ import typer
 from rich.table import Table
 
 from recsys_tools.bench.common import machine, options, output
+from recsys_tools.bench.common.chart import ChartOption, check_chart, draw_chart
 from recsys_tools.bench.common.dlrm_shape import ROWS
-from recsys_tools.bench.pipeline.results import Result, Settings
+from recsys_tools.bench.pipeline.results import Model, Result, Settings
 from recsys_tools.errors import UserError, describe, one_line_errors
 from recsys_tools.ranks import passing_on_user_errors, run_ranks
 from recsys_tools.stack import start_torch
 
 # Batch sizes, rows in the largest table, and timed steps in each round.
 _DEFAULTS = {"cuda": ([2048, 16384], max(ROWS), 50), "cpu": ([256], 20_000, 10)}
+_SEQUENCE_SIZES = {"cuda": [4096, 16384], "cpu": [256]}
+_TITLES = {Model.dlrm: "DLRM", Model.cross: "DLRM with cross layers", Model.sequence: "Sequences"}
 
 
 def command(
@@ -26,7 +29,7 @@ def command(
         typer.Option(
             min=2,
             max=2**18,
-            show_default="2048 and 16384; 256 on a CPU",
+            show_default="2048 (sequence: 4096) and 16384; 256 on a CPU",
             help="Samples on each rank; may be repeated.",
         ),
     ] = None,
@@ -34,7 +37,12 @@ def command(
         int | None,
         typer.Option(min=1, show_default="10 million; 20,000 on a CPU", help="Cap on each table."),
     ] = None,
-    ragged: Annotated[bool, typer.Option("--ragged", help="Vary the bags' lengths.")] = False,
+    model: Annotated[
+        list[Model] | None, typer.Option(show_default="all", help="What to train; may be repeated.")
+    ] = None,
+    ragged: Annotated[
+        bool, typer.Option("--ragged/--fixed", help="Whether the bags' lengths vary.")
+    ] = True,
     steps: Annotated[
         int | None,
         typer.Option(min=1, max=100_000, show_default="50; 10 on a CPU", help="Steps in a round."),
@@ -43,15 +51,22 @@ def command(
     trace: Annotated[
         Path | None, typer.Option(help="Write each variant's profiler trace into this folder.")
     ] = None,
+    chart: ChartOption = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Step time and memory of a DLRM in a plain loop, TorchRec's pipeline and ours."""
+    """Step time and memory of three models in a plain loop, TorchRec's pipeline and ours."""
     kind = options.choose_device(device)
     sizes, rows, default_steps = _DEFAULTS[kind]
+    cases = dict.fromkeys(
+        (each, size)
+        for each in model or Model
+        for size in batch_size or (_SEQUENCE_SIZES[kind] if each is Model.sequence else sizes)
+    )
     settings = Settings(
         device=kind,
         ranks=ranks,
-        batch_sizes=tuple(dict.fromkeys(batch_size or sizes)),
+        cases=tuple(cases),
+        batch_sizes=tuple(dict.fromkeys(size for _, size in cases)),
         max_rows=max_rows or rows,
         ragged=ragged,
         steps=steps or default_steps,
@@ -61,15 +76,32 @@ def command(
     with one_line_errors():
         if trace is not None:
             _check_writable(trace)
+        if chart is not None:
+            check_chart(chart)
         with passing_on_user_errors():
             by_rank = run_ranks(_measure, ranks, settings, device=kind, timeout=24 * 3600)
     ran_on, results = by_rank[0][0], _worst_memory([results for _, results in by_rank])
+    by_title = {
+        f"{_TITLES[each]}, batch {size:,}": [
+            r for r in results if (r.model, r.batch_size) == (each, size)
+        ]
+        for each, size in cases
+    }
     if as_json:
         output.print_json({"machine": ran_on, "settings": settings, "results": results})
-        return
+    else:
+        _print_tables(ran_on, by_title)
+    if chart is not None:
+        bars = [(title, own[1].p50_ms, own[-1].p50_ms) for title, own in by_title.items()]
+        sides = "TrainPipelineSparseDist", "recsys-pipeline and recsys-kernels"
+        with one_line_errors():
+            draw_chart(chart, bars, sides, f"A step with {'ragged' if ragged else 'fixed'} lengths")
+
+
+def _print_tables(ran_on: str, by_title: dict[str, list[Result]]) -> None:
     output.print_text(ran_on)
-    for size in settings.batch_sizes:
-        output.print_text(_table(size, [result for result in results if result.batch_size == size]))
+    for title, results in by_title.items():
+        output.print_text(_table(title, results), width=112)
     output.print_text(
         "Each + row adds a feature to the row above; share is its part of the gain over stock.\n"
         "Times are rank 0's. Memory is the highest rank's peak. Losses matched the plain loop's."
@@ -107,11 +139,12 @@ def _worst_memory(by_rank: list[list[Result]]) -> list[Result]:
     return by_rank[0]
 
 
-def _table(size: int, results: list[Result]) -> Table:
+def _table(title: str, results: list[Result]) -> Table:
     columns = (
         ("P50 ms", "p50_ms", 1, "{:.2f}"),
         ("P90 ms", "p90_ms", 1, "{:.2f}"),
         ("GPU busy ms", "gpu_busy_ms", 1, "{:.2f}"),
+        ("launches", "launches", 1, "{:.0f}"),
         ("speed-up", "speedup", 1, "{:.2f}×"),
         ("share", "share_of_gain", 1, "{:.0%}"),
         ("allocated MB", "peak_allocated_bytes", 2**20, "{:,.0f}"),
@@ -119,7 +152,8 @@ def _table(size: int, results: list[Result]) -> Table:
         ("retries", "allocation_retries", 1, "{:.0f}"),
         ("RSS MB", "peak_rss_bytes", 2**20, "{:,.0f}"),
     )
-    table = output.make_table(f"batch {size:,}", (heading for heading, *_ in columns), compact=True)
+    table = output.make_table("", (heading for heading, *_ in columns), compact=True)
+    table.title = title
     for result in results:
         cells = [
             "-" if (value := getattr(result, name)) is None else form.format(value / unit)

@@ -13,11 +13,11 @@ import recsys_kernels
 from recsys_monitoring import format_size
 from recsys_pipeline import TrainPipeline, batch_nbytes
 from recsys_tools.bench.common import dlrm, machine
-from recsys_tools.bench.common.dlrm_shape import WIDTH, capped_rows
 from recsys_tools.bench.common.timing import current_device
-from recsys_tools.bench.pipeline import meters
+from recsys_tools.bench.pipeline import meters, models
 from recsys_tools.bench.pipeline.results import (
     VARIANTS,
+    Model,
     Result,
     Settings,
     Variant,
@@ -33,6 +33,13 @@ _COMPARED_STEPS = 5
 _LOSS_TOLERANCE = 1e-3
 
 
+@dataclass(eq=False)
+class _Case:
+    model: Model
+    size: int
+    batches: list[Any]
+
+
 @dataclass
 class _Run:
     losses: list[float]
@@ -46,34 +53,39 @@ def measure(settings: Settings) -> list[Result]:
     dlrm.use_tf32_on_a_gpu(device)
     _check_tables_fit(settings, device)
     variants = [each for each in VARIANTS if on_gpu or not each.cuda_graphs]
-    batches = {
-        size: dlrm.make_batches(settings.max_rows, size, device, settings.ragged)
-        for size in settings.batch_sizes
-    }
+    cases = [
+        _Case(
+            model,
+            size,
+            models.make_batches(model, settings.max_rows, size, device, settings.ragged),
+        )
+        for model, size in settings.cases
+    ]
     results = {}
-    for size, own in batches.items():
-        _log_sizes(own, size)
+    for case in cases:
+        _log_sizes(case.batches, case.size)
         runs: dict[Variant, list[_Run]] = {variant: [] for variant in variants}
         # Rounds take turns, so that a slow spell of the host does not fall on one variant.
         for _, variant in itertools.product(range(settings.rounds), variants):
-            runs[variant].append(_run(variant, settings, own, device))
+            runs[variant].append(_run(variant, settings, case, device))
         for variant in variants:
-            results[size, variant] = _summarize(size, variant, runs[variant], runs[variants[0]][0])
-        compare_with_stock([results[size, variant] for variant in variants])
+            results[case, variant] = _summarize(case, variant, runs[variant], runs[variants[0]][0])
+        compare_with_stock([results[case, variant] for variant in variants])
     # Last, because launches stay slower in a process that has run the profiler.
     if on_gpu or settings.trace:
-        for (size, variant), result in results.items():
-            name = f"{variant.name.lstrip('+')}-batch{size}-rank{dist.get_rank()}.json"
-            step, _ = _warmed_up(variant, settings, batches[size], device)
+        for (case, variant), result in results.items():
+            model = "" if case.model is Model.dlrm else f"{case.model.value}-"
+            name = f"{model}{variant.name.lstrip('+')}-batch{case.size}-rank{dist.get_rank()}.json"
+            step, _ = _warmed_up(variant, settings, case, device)
             steps = min(settings.steps, _PROFILED_STEPS)
             trace = settings.trace and settings.trace / name
-            result.gpu_busy_ms = meters.profile_steps(step, steps, device, trace)
+            result.gpu_busy_ms, result.launches = meters.profile_steps(step, steps, device, trace)
             del step
     return list(results.values())
 
 
 def _check_tables_fit(settings: Settings, device: torch.device) -> None:
-    needed = sum(capped_rows(settings.max_rows)) * (WIDTH + 1) * 4
+    needed = max(models.table_bytes(model, settings.max_rows) for model, _ in settings.cases)
     if device.type == "cuda":
         room = torch.cuda.mem_get_info(device)[0] * min(settings.ranks, torch.cuda.device_count())
     else:
@@ -91,26 +103,26 @@ def _log_sizes(batches: list[Any], size: int) -> None:
     say(f"rank {dist.get_rank()}: batches of {size:,} samples take {each}; {total} in total")
 
 
-def _run(variant: Variant, settings: Settings, batches: list[Any], device: torch.device) -> _Run:
-    step, losses = _warmed_up(variant, settings, batches, device)
+def _run(variant: Variant, settings: Settings, case: _Case, device: torch.device) -> _Run:
+    step, losses = _warmed_up(variant, settings, case, device)
     dist.barrier()
     return _Run(losses, meters.step_times(step, settings.steps, device), meters.read_peaks(device))
 
 
 def _warmed_up(
-    variant: Variant, settings: Settings, batches: list[Any], device: torch.device
+    variant: Variant, settings: Settings, case: _Case, device: torch.device
 ) -> tuple[Callable[[], Any], list[float]]:
     """A function that trains one step, and the first steps' losses. Peaks include those steps."""
     meters.release_memory(device)
-    model, optimizer = dlrm.build(settings.max_rows, device)
+    model, optimizer = models.build(case.model, settings.max_rows, device)
     if variant.kernels and (skipped := recsys_kernels.accelerate(model).skipped):
         raise UserError(f"recsys-kernels skipped tables: {skipped}")
     meters.reset_peaks(device)
-    iterator = itertools.cycle(batches)
+    iterator = itertools.cycle(case.batches)
     pipeline: Any = None
     if variant.is_ours:
         options = {"inplace_copy": variant.inplace_copy, "cuda_graphs": variant.cuda_graphs}
-        pipeline = TrainPipeline(model, optimizer, device, **options)  # type: ignore[arg-type]
+        pipeline = TrainPipeline(model, optimizer, device, pad_sequences=True, **options)  # type: ignore[arg-type]
     elif variant.name == "stock":
         pipeline = TrainPipelineSparseDist(model, optimizer, device)
 
@@ -129,13 +141,13 @@ def _warmed_up(
     return step, losses[:_COMPARED_STEPS]
 
 
-def _summarize(size: int, variant: Variant, runs: list[_Run], plain: _Run) -> Result:
+def _summarize(case: _Case, variant: Variant, runs: list[_Run], plain: _Run) -> Result:
     losses, expected = torch.tensor([run.losses for run in runs]), torch.tensor(plain.losses)
     error = float((losses / expected - 1).abs().max())
     if not error <= _LOSS_TOLERANCE:
         raise UserError(
-            f"at batch size {size}, the losses of {variant.name!r} differ from a plain loop's by"
-            f" {error:.2%}, so its time is not reported"
+            f"for {case.model.value} at batch size {case.size}, the losses of {variant.name!r}"
+            f" differ from a plain loop's by {error:.2%}, so its time is not reported"
         )
     times = torch.tensor([time for run in runs for time in run.times], dtype=torch.float64)
     peaks: dict[str, Any] = {
@@ -143,4 +155,7 @@ def _summarize(size: int, variant: Variant, runs: list[_Run], plain: _Run) -> Re
         for name, value in runs[0].peaks.items()
     }
     p50, p90 = (float(times.quantile(q)) for q in (0.5, 0.9))
-    return Result(size, variant.name, p50, p90, float(times.mean()), **peaks, loss_error=error)
+    figures = p50, p90, float(times.mean())
+    return Result(
+        case.size, variant.name, *figures, **peaks, loss_error=error, model=case.model.value
+    )

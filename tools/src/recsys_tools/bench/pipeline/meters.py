@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import json
+import re
 import resource
 import tempfile
 import time
@@ -17,6 +18,8 @@ from torch.profiler import ProfilerActivity, profile
 from recsys_tools.bench.common.timing import synchronize
 
 _DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
+_HOST_CALLS = ("cuda_runtime", "cuda_driver")
+_GIVES_WORK = re.compile(r"cu(da)?(Launch(Cooperative)?Kernel|GraphLaunch|Memcpy|Memset)")
 
 
 def step_times(step: Callable[[], Any], count: int, device: torch.device) -> list[float]:
@@ -39,8 +42,9 @@ def step_times(step: Callable[[], Any], count: int, device: torch.device) -> lis
 
 def profile_steps(
     step: Callable[[], Any], count: int, device: torch.device, trace: Path | None
-) -> float | None:
-    """Milliseconds per step in which any stream was at work. Writes `trace`, if given."""
+) -> tuple[float | None, float | None]:
+    """For each step: the milliseconds in which any stream was at work, and the launches and copies
+    that the host issued. Writes `trace`, if given."""
     on_gpu = device.type == "cuda"
     activities = [ProfilerActivity.CUDA] * on_gpu + [ProfilerActivity.CPU] * (trace is not None)
     synchronize(device.type)
@@ -52,10 +56,13 @@ def profile_steps(
         path = trace or Path(folder, "trace.json")
         profiler.export_chrome_trace(str(path))
         if not on_gpu:
-            return None
+            return None, None
         events = json.loads(path.read_text(errors="replace"), strict=False)["traceEvents"]
     spans = [(e["ts"], e["ts"] + e["dur"]) for e in events if e.get("cat") in _DEVICE_WORK]
-    return covered(spans) / count / 1000 if spans else None
+    launches = sum(
+        e.get("cat") in _HOST_CALLS and bool(_GIVES_WORK.match(e["name"])) for e in events
+    )
+    return (covered(spans) / count / 1000, launches / count) if spans else (None, None)
 
 
 def covered(spans: Iterable[tuple[float, float]]) -> float:

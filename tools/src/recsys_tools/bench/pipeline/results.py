@@ -1,13 +1,21 @@
 """What the benchmark is asked, and what it finds. Nothing here imports torch."""
 
+import enum
 from dataclasses import dataclass
 from pathlib import Path
+
+
+class Model(str, enum.Enum):
+    dlrm = "dlrm"
+    cross = "cross"
+    sequence = "sequence"
 
 
 @dataclass(frozen=True)
 class Settings:
     device: str
     ranks: int
+    cases: tuple[tuple[Model, int], ...]  # each with its batch size
     batch_sizes: tuple[int, ...]
     max_rows: int
     ragged: bool
@@ -38,7 +46,7 @@ VARIANTS = (
 
 @dataclass
 class Result:
-    """One variant at one batch size. Device figures are None on a CPU."""
+    """One variant of one model at one batch size. Device figures are None on a CPU."""
 
     batch_size: int
     variant: str
@@ -50,13 +58,15 @@ class Result:
     peak_reserved_bytes: int | None
     allocation_retries: int | None
     loss_error: float
+    model: str = Model.dlrm.value
     gpu_busy_ms: float | None = None
+    launches: float | None = None
     speedup: float | None = None
     share_of_gain: float | None = None
 
 
 def compare_with_stock(results: list[Result]) -> None:
-    """Fill in the speed-ups and shares of one batch size's results, given in `VARIANTS`' order."""
+    """Fill in the speed-ups and shares of one case's results, given in `VARIANTS`' order."""
     _, stock, *ours = results
     for result in results:
         result.speedup = stock.p50_ms / result.p50_ms

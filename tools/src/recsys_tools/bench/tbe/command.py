@@ -1,18 +1,18 @@
 """The `recsys bench tbe` command."""
 
-import importlib.util
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from recsys_tools.bench.common.chart import ChartOption, check_chart
 from recsys_tools.bench.common.options import AsJson, Device
 from recsys_tools.bench.common.output import print_json
 from recsys_tools.bench.tbe.report import draw_chart, print_table, summarise
 from recsys_tools.bench.tbe.workloads import Workload, load_workloads
 from recsys_tools.doctor import require_working_stack
-from recsys_tools.errors import UserError, describe, one_line_errors, quoted, say
+from recsys_tools.errors import UserError, one_line_errors, quoted, say
 
 
 def command(
@@ -25,16 +25,14 @@ def command(
     ] = None,
     batch_scale: Annotated[int, typer.Option(min=1, help="Multiply each batch size.")] = 1,
     device: Annotated[Device, typer.Option(help="cpu gives wall times only.")] = Device.cuda,
-    chart: Annotated[
-        Path | None, typer.Option(help="Also draw the step times into this .svg or .png file.")
-    ] = None,
+    chart: ChartOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Time the embedding kernels beside FBGEMM's, after checking that their results agree."""
     with one_line_errors():
         workloads = load_workloads(file, only or [], batch_scale)
         if chart is not None:
-            _check_chart(chart)
+            check_chart(chart)
         require_working_stack(device.value)
         summary = _run(workloads, device.value)
         if as_json:
@@ -42,17 +40,7 @@ def command(
         else:
             print_table(summary)
         if chart is not None:
-            try:
-                draw_chart(summary, chart)
-            except OSError as error:
-                raise UserError(f"{chart}: {describe(error)}") from None
-
-
-def _check_chart(chart: Path) -> None:
-    if chart.suffix not in (".svg", ".png") or not chart.parent.is_dir():
-        raise UserError(f"{chart}: --chart needs a .svg or .png file in a folder that exists")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise UserError("--chart needs matplotlib, which is not installed")
+            draw_chart(summary, chart)
 
 
 def _run(workloads: list[Workload], device_type: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.text import Text
 
+from recsys_tools.bench.common import chart
 from recsys_tools.bench.common.output import make_table, print_text
 from recsys_tools.errors import printable
 
@@ -56,25 +57,7 @@ def print_table(summary: dict[str, Any]) -> None:
 
 
 def draw_chart(summary: dict[str, Any], path: Path) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    kind = "step" if "step" in summary["geometric_mean_speedup"] else "wall"
-    entries = summary["workloads"]
-    places = range(len(entries))
-    figure = Figure(figsize=(7.5, 1.2 + 0.42 * len(entries)), layout="constrained")
-    axes = figure.subplots()
-    for side, label, shift, color in (
-        ("fbgemm", "FBGEMM", -0.2, "#a9b1bb"),
-        ("ours", "recsys-kernels", 0.2, "#1f6feb"),
-    ):
-        times = [entry[side][_TIMES[kind]] for entry in entries]
-        bars = axes.barh([place + shift for place in places], times, 0.38, label=label, color=color)
-    axes.bar_label(bars, [f"{entry['speedup'][kind]:.1f}×" for entry in entries], padding=3)
-    axes.set_yticks(places, [printable(entry["name"]) for entry in entries], parse_math=False)
-    axes.invert_yaxis()
-    axes.set_xlabel(f"Forward, backward and update on {summary['device']}, ms (less is better)")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
-    with rc_context({"svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Creator": None} if path.suffix == ".svg" else None)
+    ms = _TIMES["step" if "step" in summary["geometric_mean_speedup"] else "wall"]
+    rows = [(each["name"], each["fbgemm"][ms], each["ours"][ms]) for each in summary["workloads"]]
+    measure = f"Forward, backward and update on {summary['device']}"
+    chart.draw_chart(path, rows, ("FBGEMM", "recsys-kernels"), measure)
