@@ -8,13 +8,17 @@ import pytest
 from .names import _parameters, breaks, list_names
 
 LISTINGS = sorted(Path(__file__).parent.glob("*/names.json"))
+# A benchmark's default workload follows real jobs. The same command still runs and prints as it
+# did, and `--fixed` gives the workload that it had.
+INTENDED = {"0.1.0": ["recsys bench pipeline: the default of --ragged was False"]}
 
 
 def test_every_released_name_is_kept():
     assert LISTINGS
     today = list_names(inherited=True)
     for listing in LISTINGS:
-        assert breaks(json.loads(listing.read_text()), today) == [], listing.parent.name
+        release = listing.parent.name
+        assert breaks(json.loads(listing.read_text()), today) == INTENDED.get(release, []), release
 
 
 def changes(released, today):
