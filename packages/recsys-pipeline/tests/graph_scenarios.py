@@ -29,6 +29,16 @@ from testkit.training import (
 from .overlap_scenarios import Hashing, train_both
 
 
+def run_both_from_one_seed(setup, kind, batches, **options):
+    """Train and evaluate a model that draws random numbers, beside a plain loop."""
+    pipeline, _, plain = setup.pair(kind, **options)
+    torch.manual_seed(1)
+    outputs = [*pipeline.train(batches), *pipeline.evaluate(batches)]
+    torch.manual_seed(1)
+    assert_same(outputs, plain.train(batches) + plain.evaluate(batches))
+    return pipeline.report()
+
+
 def check_replays_train_and_evaluate_like_a_plain_loop(setup):
     pipeline, _, plain = setup.pair()
     for first in (0, 20):
@@ -55,13 +65,7 @@ def check_replays_with_dropout_and_batch_norm(setup):
             super().__init__()
             self.bottom = nn.Sequential(self.bottom, nn.BatchNorm1d(WIDTH), nn.Dropout(0.3))
 
-    pipeline, _, plain = setup.pair(Noisy)
-    batches = make_batches(8)
-    torch.manual_seed(1)
-    outputs = [*pipeline.train(batches), *pipeline.evaluate(batches)]
-    torch.manual_seed(1)
-    assert_same(outputs, plain.train(batches) + plain.evaluate(batches))
-    assert pipeline.report().graph_replays == 10
+    assert run_both_from_one_seed(setup, Noisy, make_batches(8)).graph_replays == 10
 
 
 def check_gradients_accumulate_across_two_graphs(setup):

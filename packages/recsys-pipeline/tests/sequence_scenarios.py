@@ -6,6 +6,7 @@ from torchrec import KeyedJaggedTensor
 from testkit.logs import logged
 from testkit.training import KEYS, ROWS, WithSequence, assert_same, make_batches, rank
 
+from .graph_scenarios import run_both_from_one_seed
 from .overlap_scenarios import train_both
 
 LONGEST = 5
@@ -72,10 +73,5 @@ def check_the_check_leaves_buffers_and_random_numbers_alone(setup):
             self.top.insert(1, torch.nn.BatchNorm1d(16))
             self.top.insert(2, torch.nn.Dropout(0.3))
 
-    pipeline, _, plain = setup.pair(Noisy, pad_sequences=True)
-    batches = make_batches(6)
-    torch.manual_seed(1)
-    outputs = [*pipeline.train(batches), *pipeline.evaluate(batches)]
-    torch.manual_seed(1)
-    assert_same(outputs, plain.train(batches) + plain.evaluate(batches))
-    assert pipeline.report().graph_replays == 6
+    report = run_both_from_one_seed(setup, Noisy, make_batches(6), pad_sequences=True)
+    assert report.graph_replays == 6

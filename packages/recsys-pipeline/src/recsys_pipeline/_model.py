@@ -33,10 +33,6 @@ def is_wrapper(module: nn.Module) -> bool:
     return is_parallel and len(nn_modules.children(module)) == 1
 
 
-def is_sharded(module: nn.Module) -> bool:
-    return isinstance(module, ShardedModule)
-
-
 def has_transparent_forward(module: nn.Module) -> bool:
     """Whether `module.forward` returns what its child does, and computes nothing else."""
     return is_transparent_wrapper(module) or forward_owner(module) in _PARALLEL_BASES

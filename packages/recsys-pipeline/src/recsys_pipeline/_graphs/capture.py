@@ -6,7 +6,6 @@ replay, which joins autograd as a single node, so that hooks and DDP work as the
 """
 
 import contextlib
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,7 +96,7 @@ class StepGraph:
         self.has_collectives = bool(parts.collectives and (scope.lookups or scope.gradients))
 
         with contextlib.ExitStack() as capture:
-            for counter in Counter(self._counters):
+            for counter in dict.fromkeys(self._counters):
                 capture.enter_context(counter.uncounted())
             aliases = capture.enter_context(aliased(modules))
             self._graph = capture.enter_context(recorder.capturing(self.has_collectives))

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torchrec.distributed.types import ShardedModule
 
 from recsys_pipeline import _model
 from recsys_pipeline._compat import ddp, nn_modules, optimizers, torch_core
@@ -37,7 +38,7 @@ class ModelParts:
             self.root = nn_modules.children(self.root)[0][1]
         self._ddps = [each for each in self._wrappers if isinstance(each, DistributedDataParallel)]
         self.ddp = next(iter(self._ddps), None)
-        self._transforms = [each for each in self.early if not _model.is_sharded(each)]
+        self._transforms = [each for each in self.early if not isinstance(each, ShardedModule)]
         self.parameters: list[Tensor] = []  # dense and trainable, in one order on every rank
         self._accumulators: list[tuple[Any, Any]] = []
         self._why_autograd: str | None = None

@@ -86,7 +86,8 @@ class Update:
             nn.utils.clip_grad_norm_(having_gradients(self._optimization.clipped), limit)
         for stage in self._stages:
             if isinstance(stage, _Group):
-                self._groups += [stage] * stage.capture(aliases)
+                if stage.capture(aliases):
+                    self._groups.append(stage)
             else:
                 clipped = having_gradients(optimizers.clipped_parameters(stage))
                 self._norms[stage] = optimizers.clip(stage, clipped) if clipped else None
