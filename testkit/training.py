@@ -122,9 +122,13 @@ def make_plan(module, ranks, device, **overrides):
         "a": sharding_plan.table_wise(ranks - 1, **fused),
         "b": sharding_plan.row_wise(**fused),
         "c": sharding_plan.table_wise(0, **fused),
+        "s": sharding_plan.row_wise(**fused),
         **overrides,
     }
-    tables = {"bags": places, "sequence": {"s": sharding_plan.row_wise(**fused)}}
+    tables = {
+        "bags": {name: place for name, place in places.items() if name in "abc"},
+        "sequence": {name: place for name, place in places.items() if name not in "abc"},
+    }
     return ShardingPlan(
         {
             name: plan_for(getattr(module, name), tables[name], sharder, ranks, device)

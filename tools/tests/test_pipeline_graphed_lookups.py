@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
+from torchrec import EmbeddingBagCollection, EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 from torchrec.distributed import sharding_plan
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
@@ -132,6 +132,38 @@ def check_weights_and_padding_ids_under_each_sharding(setup):
     ):
         pipeline, _, plain = pair(setup, Weighted, places=places)
         compare(pipeline, plain, [with_lengths(b, 1, 5, True) for b in kit.make_batches(8)], True)
+
+
+def check_sequences_are_looked_up_in_the_graph_on_one_rank(setup):
+    class Sequences(kit.Model):
+        def __init__(self):
+            super().__init__()
+            tables = [
+                EmbeddingConfig(kit.ROWS, kit.WIDTH, name, feature_names=list(features))
+                for name, features in {"s": "s", "t": "ac", "u": "cb"}.items()
+            ]
+            self.sequence = EmbeddingCollection(tables, device=torch.device("meta"))
+
+        def embed(self, batch):
+            sequences = self.sequence(batch.ids)
+            rows = sum(sequences[key].to_padded_dense(6).tanh() for key in sequences.keys())  # noqa: SIM118
+            positions = torch.arange(1, 7, device=rows.device)[:, None]
+            return super().embed(batch) + (rows / positions).sum(1).repeat(1, 3)
+
+    last, fused = dist.get_world_size() - 1, {"compute_kernel": "fused"}
+    places = {
+        "t": sharding_plan.table_wise(last, **fused),
+        "u": sharding_plan.column_wise([0, last], **fused),
+    }
+    pipeline, _, plain = pair(setup, Sequences, places=places, pad_sequences=True)
+    batches = [with_lengths(each, 0, 4) for each in kit.make_batches(11)]
+    with_lengths(batches[5], 0, 0)
+    with_lengths(batches[7], 20, 30)
+    compare(pipeline, plain, batches, True)
+    report = pipeline.report()
+    assert (report.graph_replays, report.graph_captures) == (8, 2)
+    assert list(report.outside_graph) == (["sequence"] if last else [])
+    kit.assert_same(pipeline.evaluate(batches[:6]), plain.evaluate(batches[:6]))
 
 
 def check_ranks_that_change_batch_size_or_state_at_different_steps(setup):

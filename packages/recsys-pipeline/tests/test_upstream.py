@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, dataloader
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
+from torchrec.distributed.sharding.sequence_sharding import SequenceShardingContext
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.distributed.types import ShardingEnv2D, ShardingPlan
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
@@ -21,7 +22,7 @@ from torchrec.optim.keyed import KeyedOptimizerWrapper
 import recsys_pipeline
 from recsys_pipeline._compat import nn_modules
 from testkit.ranks import run_once
-from testkit.training import Setup, make_batch, make_sharders, plan_for
+from testkit.training import Setup, WithSequence, make_batch, make_sharders, plan_for
 from testkit.upstream import assert_upstream_has
 
 CPU = torch.device("cpu")
@@ -59,7 +60,7 @@ def with_buffer_hook(ddp):
 
 
 def check_every_name(_kind):
-    model, _ = Setup(CPU).build()
+    model, _ = Setup(CPU).build(WithSequence)
     batch = make_batch(0)
     model(batch)[0].backward()
     bags, world = model.module.bags, dist.group.WORLD
@@ -100,12 +101,14 @@ def check_every_name(_kind):
             "_optimizer _clipping _max_gradient _norm_type _replicate_params _sharded_params",
         ),
         (bags.embedding_bags["b"].weight, "_in_backward_optimizers"),
-        (bags.create_context(), "sharding_contexts"),
+        (bags.create_context(), "sharding_contexts divisor"),
         (TrainPipelineSparseDist(model, None, CPU), "_model_fwd _next_batch _backward"),
         (model, "_env"),
         (model._env, "process_group"),
         (environment_2d(), "sharding_pg"),
         (bags, "_env _lookups _input_dists _output_dists module_sharding_plan"),
+        (model.module.sequence, "_need_indices _use_index_dedup"),
+        (SequenceShardingContext(), "features_before_input_dist unbucketize_permute_tensor"),
         (bags, "post_lookup_tracker_fn post_odist_tracker_fn"),
         (bags._input_dists[0], "_dist"),
         (bags._input_dists[0]._dist, "_pg _splits _stagger"),

@@ -46,8 +46,9 @@ def is_set_up(module: nn.Module) -> bool:
     return all(registry in vars(module) for registry in REGISTRIES)
 
 
-def hooks(module: nn.Module) -> list[Any]:
-    return [hook for registry in _hook_registries(module) if registry for hook in registry.values()]
+def hooks(*modules: nn.Module) -> list[Any]:
+    registries = itertools.chain.from_iterable(map(_hook_registries, modules))
+    return [hook for registry in filter(None, registries) for hook in registry.values()]
 
 
 def has_global_hooks() -> bool:

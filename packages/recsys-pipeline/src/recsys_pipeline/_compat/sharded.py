@@ -1,16 +1,22 @@
 """The tables and kernels inside TorchRec's sharded modules."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torchrec.distributed.batched_embedding_kernel import BatchedFusedEmbeddingBag
+from torchrec.distributed.batched_embedding_kernel import (
+    BatchedFusedEmbedding,
+    BatchedFusedEmbeddingBag,
+)
+from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.memory_stashing import MemoryStashingManager
 from torchrec.distributed.types import LazyGetItemMixin, LazyNoWait, ShardedModule
 
 from recsys_pipeline._compat.nn_modules import children
+from recsys_pipeline._compat.process_groups import sharding_group
 
 
 class ReadyOutput(LazyGetItemMixin, LazyNoWait):
@@ -30,21 +36,27 @@ def _data_parallel_tables(module: nn.Module) -> list[str]:
     return own + [name for _, child in children(module) for name in _data_parallel_tables(child)]
 
 
+_FUSED = (BatchedFusedEmbeddingBag, BatchedFusedEmbedding)
 _CALLBACKS = ("post_lookup_tracker_fn", "post_odist_tracker_fn", "optim_state_tracker_fn")
 
 
-def why_not_replayable(module: Any, context: Any) -> str | None:
+def why_not_replayable(module: Any) -> str | None:
     """Why TorchRec's code around the kernels must run at every step, apart from any hooks."""
-    if type(module) is not ShardedEmbeddingBagCollection:
-        return "it is not a plain EmbeddingBagCollection"
-    if context.variable_batch_per_feature or MemoryStashingManager.is_enabled():
-        return "it has a variable batch size per feature, or stashes memory"
+    if type(module) is ShardedEmbeddingCollection:
+        if sharding_group(module).size() > 1:  # type: ignore[union-attr]
+            return "the size of its all-to-all of rows varies"
+        if module._need_indices or module._use_index_dedup:
+            return "it returns its ids, or has index dedup"
+    elif type(module) is not ShardedEmbeddingBagCollection:
+        return "it is not a plain EmbeddingBagCollection or EmbeddingCollection"
+    if MemoryStashingManager.is_enabled():
+        return "it stashes memory"
     for lookup in module._lookups:
         if isinstance(lookup, DistributedDataParallel):
             return "it has data-parallel tables"
-        if lookup._feature_processor is not None:
+        if lookup._modules.get("_feature_processor") is not None:
             return "it has a feature processor"
-        if any(type(each) is not BatchedFusedEmbeddingBag for each in _groups(lookup)):
+        if any(type(each) not in _FUSED for each in _groups(lookup)):
             return "it has tables that are not in TorchRec's fused kernel"
     if any(vars(each).get(name) for each in (module, *module._lookups) for name in _CALLBACKS):
         return "it has a tracker"
@@ -79,3 +91,13 @@ def received_samples(context: Any) -> tuple[tuple[int, ...], ...]:
     """The other ranks' batch sizes, on which the all-to-alls of embeddings depend."""
     parts = getattr(context, "sharding_contexts", ())
     return tuple(tuple(each.batch_size_per_rank) for each in parts if each is not None)
+
+
+def with_sequences(context: Any, ids: list[Any]) -> Any:
+    """One rank's `context`, for which a sequence lookup cuts its rows as `ids` are cut."""
+    context = copy.copy(context)
+    context.sharding_contexts = list(map(copy.copy, context.sharding_contexts))
+    for part, own in zip(context.sharding_contexts, ids, strict=True):
+        # Among one rank, a split by rows leaves the ids in their order.
+        part.features_before_input_dist, part.unbucketize_permute_tensor = own, None
+    return context

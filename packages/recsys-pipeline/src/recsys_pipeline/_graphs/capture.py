@@ -20,11 +20,12 @@ from recsys_pipeline._graphs.copying import Copy, copy_all
 from recsys_pipeline._graphs.embeddings import StaticEmbeddings
 from recsys_pipeline._graphs.gradients import Gradients
 from recsys_pipeline._graphs.index_backward import DistinctGathers
+from recsys_pipeline._graphs.kernels import Kernels
 from recsys_pipeline._graphs.parts import ModelParts
 from recsys_pipeline._graphs.recording import Recorder, Uncapturable
 from recsys_pipeline._graphs.shapes import Shape
 from recsys_pipeline._graphs.standing_in import StaticBatch, aliased, as_in_backward
-from recsys_pipeline._graphs.static_ids import StaticIds
+from recsys_pipeline._graphs.static_ids import StaticIds, static_ids
 from recsys_pipeline._graphs.update import Optimization, Outside, Update
 from recsys_pipeline._model import split_result
 from recsys_pipeline._overlap.calls import Call
@@ -78,14 +79,14 @@ class StepGraph:
         self._kernels: list[ReplayableLookup] = []
         modules = parts.dense_modules()
         for call in prefetch.lookups:
-            name, sizes = call.name, shape.room_for(call.name)
-            if name in scope.lookups:
-                context, received = prefetch.results[call]
-                self._ids[name] = StaticIds(call.module, context, received, sizes)
-                self._counters += step_counters(call)
-                self._kernels += sharded.kernels(call.module)
+            name, form, sizes = call.name, shape.forms[call.name], shape.room_for(call.name)
+            if form and name in scope.lookups:
+                self._ids[name] = static_ids(call.module, *prefetch.results[call], form, sizes)
+                kernels = Kernels(call.module)
+                self._counters += kernels.step_counters()
+                self._kernels += kernels.all
                 modules += sharded.lookup_modules(call.module)[1:]
-            elif form := shape.forms[name]:
+            elif form:
                 self._embeddings[name] = StaticEmbeddings(name, form, sizes)
         if scope.optimization is not None:
             try:
@@ -192,10 +193,6 @@ class StepGraph:
             parameter.grad = grad
         if self.update is None:
             optimization.run()
-
-
-def step_counters(call: Call) -> list[StepCounter]:
-    return [*filter(None, (kernel.step_counter() for kernel in sharded.kernels(call.module)))]
 
 
 def _leaves_of(loss: Tensor) -> set[int]:

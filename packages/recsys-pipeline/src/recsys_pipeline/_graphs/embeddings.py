@@ -1,5 +1,6 @@
 """A lookup outside a graph: its embeddings are copied in, and their gradients come back out."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,17 +36,22 @@ class ResultForm:
     def is_jagged(self) -> bool:
         return self.widths is None
 
+    @functools.cached_property
+    def features(self) -> list[str]:
+        """Those that have a row for each id."""
+        return list(dict.fromkeys(part.feature for part in self.parts if part.is_by_id))
+
     def count_rows(self, ids: KeyedJaggedTensor) -> list[int]:
-        """The rows of each part that goes by id, in the result for `ids`."""
+        """The rows of each of `features`, in the result for `ids`."""
         if not self.is_jagged:
             return []
         counts = dict(zip(ids.keys(), ids.length_per_key(), strict=True))
-        return [counts[part.feature] for part in self.parts if part.is_by_id]
+        return [counts[feature] for feature in self.features]
 
     def shapes(self, rows: Sequence[int]) -> list[tuple[int, ...]]:
-        remaining = iter(rows)
+        by_feature = dict(zip(self.features, rows, strict=False))
         return [
-            (next(remaining), *part.shape[1:]) if part.is_by_id else part.shape
+            (by_feature[part.feature], *part.shape[1:]) if part.is_by_id else part.shape
             for part in self.parts
         ]
 

@@ -100,8 +100,8 @@ class ModelParts:
         return "a parameter has hooks" if has_hooks else None
 
     def has_hooks_around(self) -> bool:
-        modules = (*self._wrappers, *self._transforms)
-        return nn_modules.has_global_hooks() or any(map(nn_modules.hooks, modules))
+        own = nn_modules.hooks(*self._wrappers, *self._transforms)
+        return bool(own) or nn_modules.has_global_hooks()
 
     def call(self, batch: Any, replay: Callable[[], Any], skips_ddp: bool, training: bool) -> Any:
         """Call the wrappers, with `replay` in place of the root or of DDP."""

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 
 from recsys_pipeline._contracts import StepCounter
 from recsys_pipeline._graphs import shapes, static_ids
-from recsys_pipeline._graphs.capture import GRADIENTS, OPTIMIZER, step_counters
+from recsys_pipeline._graphs.capture import GRADIENTS, OPTIMIZER
+from recsys_pipeline._graphs.kernels import Kernels
 from recsys_pipeline._graphs.padding_check import PaddingCheck
 from recsys_pipeline._graphs.parts import ModelParts
 from recsys_pipeline._graphs.probe import Probe
@@ -139,18 +140,20 @@ class Readiness:
         no_collectives = self._parts.why_no_collectives
         for call in prefetch.lookups:
             name, form = call.name, shape.forms[call.name]
-            context, received = prefetch.results[call]
             if form is None:
                 reasons[name] = "forward does not use its result"
-            elif form.is_jagged:
-                reasons[name] = "it looks up sequences"
+                continue
+            if form.is_jagged:
                 self.is_stale |= shape.make_room(name, form.count_rows(prefetch.ids_for(call)))
-            elif reason := no_collectives or static_ids.why_outside(call.module, context):
+            kernels = Kernels(call.module)
+            if reason := no_collectives or kernels.why_outside():
                 reasons[name] = reason
-            else:
+                continue
+            if not form.is_jagged:
+                _, received = prefetch.results[call]
                 self.is_stale |= shape.make_room(name, static_ids.count_ids(call.module, received))
-                self._has_changed(name, static_ids.kernel_form(call.module))
-                counters[name] = step_counters(call)
+            self._has_changed(name, kernels.form())
+            counters[name] = kernels.step_counters()
         # A module that is called twice takes two steps of its own in each replay.
         steps = Counter(itertools.chain.from_iterable(counters.values()))
         for name, own in counters.items():

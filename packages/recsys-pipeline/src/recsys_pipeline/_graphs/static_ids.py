@@ -1,46 +1,20 @@
-"""A lookup inside a graph: its ids go into buffers of a fixed size, however many they are.
+"""A lookup inside a graph: its ids go into buffers of a fixed size, however many they are."""
 
-Each kernel's ids sit at the end of its buffer, and its offsets are moved up to match. The kernels
-take ids before the first offset to be in no bag.
-"""
-
+import abc
 import copy
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from torchrec.distributed.embedding_types import KJTList
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from recsys_pipeline._compat import kjts, nn_modules, sharded
-from recsys_pipeline._contracts import is_replayable, is_replayable_hook
+from recsys_pipeline._compat import kjts, sharded
 from recsys_pipeline._graphs.copying import Copy
+from recsys_pipeline._graphs.embeddings import ResultForm
 
 _PADDING = -1
-
-
-def why_outside(module: Any, context: Any) -> str | None:
-    """Why the lookup must run as Python."""
-    if reason := sharded.why_not_replayable(module, context):
-        return reason
-    if not all(map(is_replayable, sharded.kernels(module))):
-        return "its tables are not on recsys_kernels.accelerate"
-    is_plain = all(map(is_replayable_hook, _hooks(module)))
-    return None if is_plain else "it has hooks, or is fully sharded"
-
-
-def kernel_form(module: Any) -> list[Any]:
-    """What a graph freezes: the hooks, where the kernels' tensors are, and whether they train."""
-    kernels = sharded.kernels(module)
-    tensors = [each for kernel in kernels for each in nn_modules.own_tensors(kernel)]
-    return [*_hooks(module), *[(each.data_ptr(), each.requires_grad) for each in tensors]]
-
-
-def _hooks(module: Any) -> list[Any]:
-    return [hook for each in sharded.lookup_modules(module) for hook in nn_modules.hooks(each)]
 
 
 def count_ids(module: Any, received: KJTList) -> list[int]:
@@ -52,81 +26,124 @@ def count_ids(module: Any, received: KJTList) -> list[int]:
     return counts
 
 
-def _spans(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
-    return itertools.pairwise(itertools.accumulate(sizes, initial=0))
+def _spans(sizes: Sequence[int]) -> list[tuple[int, int]]:
+    return list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
 
 
-@dataclass
-class _Buffers:
-    """The ids of one type of sharding."""
+class _Buffers(abc.ABC):
+    """The ids of one type of sharding, in stretches that each have `room` for some `keys`."""
 
-    keys: list[str]
-    samples: int
-    key_spans: list[tuple[int, int]]  # for each kernel, as are the next
-    id_spans: list[tuple[int, int]]
-    values: Tensor
-    weights: Tensor | None
-    lengths: Tensor
+    def __init__(self, like: KeyedJaggedTensor, keys: Sequence[int], room: Sequence[int]) -> None:
+        self._keys, self._samples = like.keys(), like.stride()
+        self._stretches = list(zip(_spans(keys), _spans(room), strict=True))
+        self.values = like.values().new_full((sum(room),), _PADDING)
+        weights = like.weights_or_none()
+        self._weights = None if weights is None else weights.new_zeros(sum(room))
+        self._lengths = torch.zeros_like(like.lengths())
 
-    def as_ids(self) -> KeyedJaggedTensor:
-        groups = []
-        for (first, last), (start, end) in zip(self.key_spans, self.id_spans, strict=True):
-            lengths = self.lengths[first * self.samples : last * self.samples]
-            offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)
-            group = KeyedJaggedTensor(
-                self.keys[first:last],
-                self.values[start:end],
-                None if self.weights is None else self.weights[start:end],
-                offsets=offsets + (end - start - offsets[-1]),
-                stride=self.samples,
-            )
-            groups.append(group)
-        return kjts.grouped(self.values, self.samples, groups)
+    @abc.abstractmethod
+    def for_kernels(self) -> KeyedJaggedTensor: ...
+
+    @abc.abstractmethod
+    def _place(self, start: int, end: int, count: int) -> slice:
+        """Where in a stretch its ids go."""
 
     def copies(self, ids: KeyedJaggedTensor) -> Iterator[Copy]:
-        yield self.lengths, ids.lengths()
-        by_key, start = ids.length_per_key(), 0
-        for (first, last), (_, end) in zip(self.key_spans, self.id_spans, strict=True):
+        yield self._lengths, ids.lengths()
+        by_key, taken = ids.length_per_key(), 0
+        for (first, last), stretch in self._stretches:
             count = sum(by_key[first:last])
-            yield self.values[end - count : end], ids.values()[start : start + count]
-            if self.weights is not None:
-                yield self.weights[end - count : end], ids.weights()[start : start + count]
-            start += count
+            place = self._place(*stretch, count)
+            yield self.values[place], ids.values()[taken : taken + count]
+            if self._weights is not None:
+                yield self._weights[place], ids.weights()[taken : taken + count]
+            taken += count
+
+
+class _Bags(_Buffers):
+    """A stretch for each kernel. Its ids sit at the end, and its offsets are moved up to match:
+    the kernels take ids before the first offset to be in no bag."""
+
+    def _place(self, start: int, end: int, count: int) -> slice:
+        return slice(end - count, end)
+
+    def for_kernels(self) -> KeyedJaggedTensor:
+        groups = []
+        for (first, last), (start, end) in self._stretches:
+            lengths = self._lengths[first * self._samples : last * self._samples]
+            offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)
+            group = KeyedJaggedTensor(
+                self._keys[first:last],
+                self.values[start:end],
+                None if self._weights is None else self._weights[start:end],
+                offsets=offsets + (end - start - offsets[-1]),
+                stride=self._samples,
+            )
+            groups.append(group)
+        return kjts.grouped(self.values, self._samples, groups)
+
+
+class _Sequences(_Buffers):
+    """A stretch for each key. Its ids sit at the start, and the padding reads rows of zeros."""
+
+    def __init__(self, like: KeyedJaggedTensor, room: list[int]) -> None:
+        super().__init__(like, [1] * len(room), room)
+        self._room = room
+        # Without pooling, a kernel needs to know only where each key's ids begin.
+        self._whole_stretches = torch.zeros_like(self._lengths)
+        self._whole_stretches[:: self._samples] = self._lengths.new_tensor(room)
+
+    def _place(self, start: int, end: int, count: int) -> slice:
+        return slice(start, start + count)
+
+    def for_kernels(self) -> KeyedJaggedTensor:
+        return self._cut_by(self._whole_stretches)
+
+    def for_model(self) -> KeyedJaggedTensor:
+        return self._cut_by(self._lengths)
+
+    def _cut_by(self, lengths: torch.Tensor) -> KeyedJaggedTensor:
+        return KeyedJaggedTensor(
+            self._keys, self.values, None, lengths, stride=self._samples, length_per_key=self._room
+        )
 
 
 class StaticIds:
-    def __init__(self, module: Any, context: Any, received: KJTList, sizes: Sequence[int]) -> None:
-        """`sizes` is the room for each of `count_ids`."""
-        self._module, self._context = module, copy.copy(context)
-        if context.divisor is not None:  # of means whose rows are split among ranks
-            self._context.divisor = context.divisor.clone()
-        self._buffers = []
-        remaining = iter(sizes)
-        for ids, splits in zip(received, sharded.keys_per_kernel(module), strict=True):
-            own = list(itertools.islice(remaining, len(splits)))
-            weights = ids.weights_or_none()
-            buffers = _Buffers(
-                ids.keys(),
-                ids.stride(),
-                list(_spans(splits)),
-                list(_spans(own)),
-                ids.values().new_full((sum(own),), _PADDING),
-                None if weights is None else weights.new_zeros(sum(own)),
-                torch.zeros_like(ids.lengths()),
-            )
-            self._buffers.append(buffers)
+    def __init__(self, module: Any, context: Any, buffers: Sequence[_Buffers]) -> None:
+        self._module, self._context, self._buffers = module, copy.copy(context), buffers
+        # Of means whose rows are split among ranks.
+        self._divisor = getattr(context, "divisor", None)
+        if self._divisor is not None:
+            self._divisor = self._context.divisor = self._divisor.clone()
 
     def look_up(self) -> Any:
-        ids = KJTList([buffers.as_ids() for buffers in self._buffers])
+        ids = KJTList([buffers.for_kernels() for buffers in self._buffers])
         return self._module.compute_and_output_dist(self._context, ids)
 
     def clear(self) -> None:
-        """So that hooks, which see the whole buffer, never see an earlier step's ids."""
+        """So that no later step finds these ids in its spare room."""
         for buffers in self._buffers:
             buffers.values.fill_(_PADDING)
 
     def copies(self, context: Any, received: KJTList) -> Iterator[Copy]:
-        if context.divisor is not None:
-            yield self._context.divisor, context.divisor
+        if self._divisor is not None:
+            yield self._divisor, context.divisor
         for buffers, ids in zip(self._buffers, received, strict=True):
             yield from buffers.copies(ids)
+
+
+def static_ids(
+    module: Any, context: Any, received: KJTList, form: ResultForm, sizes: Sequence[int]
+) -> StaticIds:
+    """`sizes` is the room for each of `count_ids`, or for each of a sequence's `form.features`."""
+    if form.is_jagged:
+        room = dict(zip(form.features, sizes, strict=True))
+        sequences = [_Sequences(ids, list(map(room.__getitem__, ids.keys()))) for ids in received]
+        context = sharded.with_sequences(context, [each.for_model() for each in sequences])
+        return StaticIds(module, context, sequences)
+    remaining = iter(sizes)
+    bags = [
+        _Bags(ids, splits, list(itertools.islice(remaining, len(splits))))
+        for ids, splits in zip(received, sharded.keys_per_kernel(module), strict=True)
+    ]
+    return StaticIds(module, context, bags)

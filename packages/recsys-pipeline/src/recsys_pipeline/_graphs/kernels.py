@@ -1,0 +1,43 @@
+"""The kernels of a sharded module: whether a graph may replay them, and what it would freeze."""
+
+import operator
+from typing import Any
+
+from torch import Tensor
+
+from recsys_pipeline._compat import nn_modules, sharded
+from recsys_pipeline._contracts import (
+    ReplayableLookup,
+    StepCounter,
+    is_replayable,
+    is_replayable_hook,
+)
+
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+class Kernels:
+    """As they are in this step. Ask for the rest only once `why_outside` has found nothing."""
+
+    def __init__(self, module: Any) -> None:
+        self._obstacle = sharded.why_not_replayable(module)
+        self.all: list[Any] = [] if self._obstacle else sharded.kernels(module)
+        callees = [] if self._obstacle else sharded.lookup_modules(module)
+        self._hooks = nn_modules.hooks(*callees)
+
+    def why_outside(self) -> str | None:
+        if self._obstacle:
+            return self._obstacle
+        if not all(map(is_replayable, self.all)):
+            return "its tables are not on recsys_kernels.accelerate"
+        is_plain = all(map(is_replayable_hook, self._hooks))
+        return None if is_plain else "it has hooks, or is fully sharded"
+
+    def form(self) -> list[Any]:
+        """The hooks, where the kernels' tensors are, and whether they train."""
+        tensors = [each for kernel in self.all for each in nn_modules.own_tensors(kernel)]
+        return [*self._hooks, *map(Tensor.data_ptr, tensors), *map(_requires_grad, tensors)]
+
+    def step_counters(self) -> list[StepCounter]:
+        kernels: list[ReplayableLookup] = self.all
+        return [*filter(None, (kernel.step_counter() for kernel in kernels))]
