@@ -56,6 +56,37 @@ def outside(report):
     return {name: why for name, why in report.outside_graph.items() if name != "bags"}
 
 
+def check_a_gradient_is_reused_only_if_it_was_not_kept(setup):
+    def replace_data(grad):
+        grad.data = grad.data * 2
+
+    def in_an_autograd_graph(grad):
+        factor = torch.ones_like(grad, requires_grad=True)
+        product = (factor * grad).sum()
+        return lambda: torch.autograd.grad(product, factor)[0]
+
+    ways = {
+        5: lambda grad: lambda: grad,
+        7: lambda grad: grad.detach().clone,
+        9: lambda grad: grad.data.clone,
+        11: in_an_autograd_graph,
+        13: replace_data,
+    }
+    kept, places = [], []
+
+    def keep(step, model, _optimizer):
+        if len(places) > step:  # DDP does overwrite the plain loop's.
+            return
+        grad = model.module.bottom.weight.grad
+        places.append(grad.data_ptr())
+        if step in ways and (read := ways[step](grad)):
+            kept.append((read, grad.clone()))
+
+    compare(setup, plainly(OPTIMIZERS[0]), keep, steps=15)
+    assert all(torch.equal(read(), then) for read, then in kept)
+    assert places[4] == places[5] != places[6]
+
+
 def check_each_optimizer_and_its_state_dict(setup):
     for make in OPTIMIZERS:
         report, ours, theirs = compare(setup, plainly(make), steps=7)

@@ -1,23 +1,31 @@
 """Replacing objects' methods for the length of one step."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 _MISSING = object()
 
 
-@contextlib.contextmanager
-def overriding(name: str, replacements: Sequence[tuple[Any, Any]]) -> Iterator[None]:
-    """Give each object an instance attribute `name`, and put back what it had."""
-    previous = [(vars(owner), vars(owner).get(name, _MISSING)) for owner, _ in replacements]
-    for owner, replacement in replacements:
-        vars(owner)[name] = replacement
-    try:
-        yield
-    finally:
-        for attributes, value in previous:
+class overriding:
+    """Give each object an instance attribute `name`, and put back what it had.
+
+    It is no generator, which would cost more, several times a step.
+    """
+
+    def __init__(self, name: str, replacements: Sequence[tuple[Any, Any]]) -> None:
+        self._name, self._replacements = name, replacements
+        self._previous: list[tuple[dict[str, Any], Any]] = []
+
+    def __enter__(self) -> None:
+        for owner, replacement in self._replacements:
+            attributes = owner.__dict__
+            self._previous.append((attributes, attributes.get(self._name, _MISSING)))
+            attributes[self._name] = replacement
+
+    def __exit__(self, *_: object) -> None:
+        while self._previous:
+            attributes, value = self._previous.pop()
             if value is _MISSING:
-                attributes.pop(name, None)
+                attributes.pop(self._name, None)
             else:
-                attributes[name] = value
+                attributes[self._name] = value

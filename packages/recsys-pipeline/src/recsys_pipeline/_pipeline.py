@@ -195,11 +195,12 @@ class TrainPipeline:
         if training and not torch.is_grad_enabled():
             raise RuntimeError("cannot train with gradients disabled: did you mean to evaluate?")
         feed = self._feed_for(source, owner, limit)
+        compute = None if self._copy_stream is None else torch.cuda.current_stream(self._device)
         self._is_stepping = True
         try:
-            while (position := self._advance(feed, training)) is not None:
+            while (position := self._advance(feed, training, compute)) is not None:
                 self._log_first_size(position)
-                output = self._steps.run(feed, position, training)
+                output = self._steps.run(feed, position, training, compute)
                 if position.is_real:
                     return output
             return _END
@@ -222,12 +223,14 @@ class TrainPipeline:
             feed.close()
             self._steps.end_feed()
 
-    def _advance(self, feed: Feed, training: bool) -> Position | None:
+    def _advance(
+        self, feed: Feed, training: bool, compute: torch.cuda.Stream | None
+    ) -> Position | None:
         if self._pool is not None:
             self._pool.reclaim()
-            if self._copy_stream is not None:
+            if self._copy_stream is not None and compute is not None:
                 # Whatever read the reclaimed buffers is already queued on the compute stream.
-                self._copy_stream.wait_stream(torch.cuda.current_stream(self._device))
+                self._copy_stream.wait_stream(compute)
         position = None
         try:
             with tracking_versions():

@@ -1,7 +1,7 @@
 """One step: start the next batch's ids, then forward, backward and the optimizer on this one."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.types import ShardedModule
 
 from recsys_pipeline import _model
-from recsys_pipeline._compat.ddp import reduces_nothing
+from recsys_pipeline._compat.ddp import reduces_nothing, without_all_reduce
 from recsys_pipeline._contracts import ReplicaSync
 from recsys_pipeline._graphs.cache import GraphCache
 from recsys_pipeline._graphs.capture import StepGraph
@@ -66,11 +66,12 @@ class StepRunner:
             self._graphs = GraphCache(parts, self._optimization, pad_sequences, is_custom)
         self._trained_steps = 0
 
-    def run(self, feed: Feed, position: Position, training: bool) -> Any:
-        """Run the batch at `position` and return the model's output."""
+    def run(
+        self, feed: Feed, position: Position, training: bool, compute: torch.cuda.Stream | None
+    ) -> Any:
+        """Run the batch at `position` on the current stream, and return the model's output."""
         if position.tally.any_new_layout:
             self._lookahead = self._new_lookahead()
-        compute = None if self._id_stream is None else torch.cuda.current_stream(self._device)
         if compute is not None:
             position.staged.hand_to(compute)
         upcoming = feed.upcoming(position, training)
@@ -155,29 +156,25 @@ class StepRunner:
             graph.finish(self._optimization)
         self._trained_steps += 1
 
-    @contextlib.contextmanager
-    def _gradient_mode(self, training: bool) -> Iterator[None]:
-        with contextlib.ExitStack() as scope:
-            if not training:
-                scope.enter_context(torch.no_grad())
-            elif self._trained_steps >= _DDP_SETUP_STEPS:
-                for ddp in filter(reduces_nothing, self._ddps):
-                    scope.enter_context(ddp.no_sync())
-            yield
+    def _gradient_mode(self, training: bool) -> contextlib.AbstractContextManager[Any]:
+        if not training:
+            return torch.no_grad()
+        is_set_up = self._trained_steps >= _DDP_SETUP_STEPS
+        return without_all_reduce([*filter(reduces_nothing, self._ddps)] if is_set_up else [])
 
     def _autocasting(self) -> contextlib.AbstractContextManager[Any]:
         if self._autocast is None:
             return contextlib.nullcontext()
         return torch.autocast(self._device.type, self._autocast)
 
-    @contextlib.contextmanager
-    def _outside_autocast(self) -> Iterator[None]:
-        with contextlib.ExitStack() as scope:
-            if torch.is_autocast_enabled(self._device.type):
-                # The caller's autocast spans steps, so it would go on using the old weights' casts.
-                scope.callback(torch.clear_autocast_cache)
-                scope.enter_context(torch.autocast(self._device.type, enabled=False))
-            yield
+    def _outside_autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if not torch.is_autocast_enabled(self._device.type):
+            return contextlib.nullcontext()
+        scope = contextlib.ExitStack()
+        # The caller's autocast spans steps, so it would go on using the old weights' casts.
+        scope.callback(torch.clear_autocast_cache)
+        scope.enter_context(torch.autocast(self._device.type, enabled=False))
+        return scope
 
 
 def _send_ids(position: Position | None) -> None:

@@ -4,10 +4,17 @@ from typing import Any
 
 from torch import nn
 
+from recsys_pipeline._patching import overriding
+
 
 def reduces_nothing(ddp: Any) -> bool:
     """Whether DDP's all-reduce would leave every gradient as it is."""
     return ddp.process_group.size() == 1 and not ddp._comm_hooks
+
+
+def without_all_reduce(ddps: list[Any]) -> overriding:
+    """`no_sync()` on each, without the cost of setting a module's attribute."""
+    return overriding("require_backward_grad_sync", [(ddp, False) for ddp in ddps])
 
 
 def why_needed(ddp: Any) -> str | None:
@@ -29,4 +36,6 @@ def send_buffers(ddp: Any, training: bool) -> None:
     """The part of DDP's forward that a replay still needs."""
     if ddp.will_sync_module_buffers():
         ddp._sync_buffers()
-    ddp.require_forward_param_sync = training and ddp.require_backward_grad_sync
+    sends_next = training and ddp.require_backward_grad_sync
+    if ddp.require_forward_param_sync != sends_next:
+        ddp.require_forward_param_sync = sends_next

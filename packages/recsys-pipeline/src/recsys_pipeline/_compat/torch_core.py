@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +12,17 @@ from torch.utils import _python_dispatch, _pytree
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
+_use_count = operator.methodcaller("_use_count")
+_gradient_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+def tensor_users(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Numbers that rise while anything else, in Python or in torch, holds one of `tensors`."""
+    return [*map(sys.getrefcount, tensors), *map(_use_count, tensors)]
 
 
 def version(tensor: torch.Tensor) -> int | None:
@@ -61,8 +70,8 @@ def accumulator_hooks(parameter: torch.Tensor) -> tuple[Any, Any]:
         return node, handle.hooks_dict_ref()
 
 
-def has_gradient_hooks(parameter: torch.Tensor) -> bool:
-    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+def any_has_hooks(parameters: Sequence[torch.Tensor]) -> bool:
+    return any(map(any, map(_gradient_hooks, parameters)))
 
 
 def pytree_functions(kind: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:

@@ -25,7 +25,7 @@ from recsys_pipeline._graphs.parts import ModelParts
 from recsys_pipeline._graphs.recording import Recorder, Uncapturable
 from recsys_pipeline._graphs.shapes import Shape
 from recsys_pipeline._graphs.standing_in import StaticBatch, aliased, as_in_backward
-from recsys_pipeline._graphs.static_ids import StaticIds, static_ids
+from recsys_pipeline._graphs.static_ids import StaticIds, make_static
 from recsys_pipeline._graphs.update import Optimization, Outside, Update
 from recsys_pipeline._model import split_result
 from recsys_pipeline._overlap.calls import Call
@@ -81,7 +81,8 @@ class StepGraph:
         for call in prefetch.lookups:
             name, form, sizes = call.name, shape.forms[call.name], shape.room_for(call.name)
             if form and name in scope.lookups:
-                self._ids[name] = static_ids(call.module, *prefetch.results[call], form, sizes)
+                context, received = prefetch.results[call]
+                self._ids[name] = make_static(call.module, context, received, form, sizes)
                 kernels = Kernels(call.module)
                 self._counters += kernels.step_counters()
                 self._kernels += kernels.all
@@ -167,6 +168,7 @@ class StepGraph:
         if not self.scope.gradients:
             trained += zip(self.gradients.parameters, self._grads, strict=True)
             self._grads = []
+            self.gradients.forget_given()  # Autograd would copy what something else still holds.
         if not trained:
             return None, output
         inputs, grads = zip(*trained, strict=True)
@@ -180,7 +182,7 @@ class StepGraph:
             copies.append((fresh := torch.empty_like(tensor), tensor))
             return fresh
 
-        result = _batch.map_tensors(self._output, copy), self.gradients.take(copy)
+        result = _batch.map_tensors(self._output, copy), self.gradients.take(copies)
         copy_all(copies)
         return result
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from recsys_pipeline._compat import ddp as ddp_parts
 from recsys_pipeline._compat import torch_core
+from recsys_pipeline._graphs.copying import Copy
 from recsys_pipeline._graphs.recording import Uncapturable
 
 # As in DDP, the first bucket is small, so that the all-reduce starts early.
@@ -26,6 +27,23 @@ class _Place(NamedTuple):
     offset: int
 
 
+class _Given:
+    """A copy of the buckets, and the parts of it that were handed out as `.grad`."""
+
+    def __init__(self, buckets: list[Tensor], grads: list[Tensor]) -> None:
+        self.buckets, self.grads = buckets, grads
+        self._storages = [each.untyped_storage() for each in buckets]
+        self._own_uses = self._uses()
+
+    def is_kept(self) -> bool:
+        return self._uses() != self._own_uses
+
+    def _uses(self) -> list[int]:
+        places = map(Tensor.data_ptr, self.grads)  # `grad.data = ...` moves one
+        users = map(torch_core.storage_users, self._storages)
+        return [*torch_core.tensor_users(self.grads), *users, *places]
+
+
 class Gradients:
     def __init__(self, ddp: Any) -> None:
         """It averages what `ddp` would, if that is not None."""
@@ -37,6 +55,7 @@ class Gradients:
         self._waiting: dict[tuple[torch.dtype, bool], dict[Tensor, Tensor]] = {}
         self._in_flight: list[Any] = []
         self._arrivals: list[int] = []
+        self._given: _Given | None = None
 
     @property
     def order(self) -> int:
@@ -103,9 +122,19 @@ class Gradients:
         """The buckets are copied after each replay, so other graphs may reuse the room."""
         self._buckets = list(map(torch_core.unowned_alias, self._buckets))
 
-    def take(self, copy: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        """The last replay's gradients for `parameters`, in memory that the caller may keep."""
-        return self._views(list(map(copy, self._buckets)))
+    def take(self, copies: list[Copy]) -> list[Tensor]:
+        """The last replay's gradients for `parameters`, once `copies` are made.
+
+        The caller may keep them. If it kept none, the last step's tensors serve again.
+        """
+        if self._given is None or self._given.is_kept():
+            buckets = list(map(torch.empty_like, self._buckets))
+            self._given = _Given(buckets, self._views(buckets))
+        copies += zip(self._given.buckets, self._buckets, strict=True)
+        return list(self._given.grads)
+
+    def forget_given(self) -> None:
+        self._given = None
 
     def _views(self, buckets: list[Tensor]) -> list[Tensor]:
         return [buckets[bucket].as_strided(*place) for bucket, *place in self._places]  # type: ignore[arg-type]

@@ -40,7 +40,7 @@ class ModelParts:
         self.ddp = next(iter(self._ddps), None)
         self._transforms = [each for each in self.early if not isinstance(each, ShardedModule)]
         self.parameters: list[Tensor] = []  # dense and trainable, in one order on every rank
-        self._accumulators: list[tuple[Any, Any]] = []
+        self._accumulators: dict[Any, Any] = {}
         self._why_autograd: str | None = None
 
     def named_dense_modules(self) -> list[tuple[str, nn.Module]]:
@@ -72,7 +72,7 @@ class ModelParts:
         tensors = (each for owner in self.dense_modules() for each in nn_modules.own_tensors(owner))
         self.parameters = list(dict.fromkeys(each for each in tensors if each.requires_grad))
         self._accumulators.clear()  # A kept one would go on expecting its parameter's old shape.
-        self._accumulators += map(torch_core.accumulator_hooks, self.parameters)
+        self._accumulators.update(map(torch_core.accumulator_hooks, self.parameters))
         self._why_autograd = self._why_always_autograd()
 
     def _why_always_autograd(self) -> str | None:
@@ -93,10 +93,9 @@ class ModelParts:
             return reason
         if not training:
             return None
-        if any(each.grad is not None for each in self.parameters):
+        if [each for each in self.parameters if each.grad is not None]:
             return "some were not cleared after the last step"
-        has_hooks = any(map(torch_core.has_gradient_hooks, self.parameters))
-        has_hooks = has_hooks or any(hooks for _, hooks in self._accumulators)
+        has_hooks = torch_core.any_has_hooks(self.parameters) or any(self._accumulators.values())
         return "a parameter has hooks" if has_hooks else None
 
     def has_hooks_around(self) -> bool:

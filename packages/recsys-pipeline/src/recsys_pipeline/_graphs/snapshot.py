@@ -8,7 +8,7 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ from recsys_pipeline import _batch
 from recsys_pipeline._compat import nn_modules
 from recsys_pipeline._graphs import held
 from recsys_pipeline._graphs.held import Unwatchable
+
+_form = operator.attrgetter("shape", "requires_grad")
 
 
 class Snapshot:
@@ -61,7 +63,7 @@ class Snapshot:
                 after = list(view)
                 if len(after) != len(before) or not all(map(_batch.same, after, before)):
                     return f"the Python state of {name}"
-        if list(map(_place, self._tensors.values())) != self._places:
+        if _places(self._tensors.values()) != self._places:
             return "a tensor's memory, shape or requires_grad"
         for name, take, taken in self._prints:
             with contextlib.suppress(Unwatchable):
@@ -96,7 +98,7 @@ class Snapshot:
     def _watch_place(self, tensor: torch.Tensor) -> None:
         if tensor.layout is torch.strided and id(tensor) not in self._tensors:
             self._tensors[id(tensor)] = tensor
-            self._places.append(_place(tensor))
+            self._places += _places([tensor])
 
     def _follow(self, name: str, value: Any, is_held: bool = True) -> None:
         """What is not held, such as a global, is watched where it can be, and bars nothing."""
@@ -131,5 +133,5 @@ class Snapshot:
         return held.parts_of(value)
 
 
-def _place(tensor: torch.Tensor) -> Any:
-    return tensor.data_ptr(), tensor.shape, tensor.requires_grad
+def _places(tensors: Collection[torch.Tensor]) -> list[Any]:
+    return list(zip(map(torch.Tensor.data_ptr, tensors), map(_form, tensors), strict=True))

@@ -132,7 +132,7 @@ class StaticIds:
             yield from buffers.copies(ids)
 
 
-def static_ids(
+def make_static(
     module: Any, context: Any, received: KJTList, form: ResultForm, sizes: Sequence[int]
 ) -> StaticIds:
     """`sizes` is the room for each of `count_ids`, or for each of a sequence's `form.features`."""

@@ -50,6 +50,9 @@ class _Copies(TorchFunctionMode):
                 return self._copy(args[0], dtype or args[0].dtype)
         return func(*args, **kwargs)
 
+    def made_all(self, tensors: list[torch.Tensor]) -> bool:
+        return set(map(id, self._copies)).issuperset(map(id, tensors))
+
     def _is_ours(self, device: torch.device) -> bool:
         return device.type == self._device.type and device.index in (None, self._device.index)
 
@@ -122,7 +125,9 @@ class Transfer:
             batch = with_own_data(batch)
             with uploads:
                 moved = _batch.rebuild(batch, self._move)
-            nodes = with_own_tensors(_batch.walk(moved), tensors)
+            nodes = _batch.walk(moved)
+            if not uploads.made_all(_batch.tensors_in(nodes)):
+                nodes = with_own_tensors(nodes, tensors)
         if self._stream is not None:
             self._last_copy = self._stream.record_event()
         jagged = [node for node in nodes.values() if _batch.kind_of(node) is Kind.KJT]

@@ -38,24 +38,26 @@ class Call:
     def is_lookup(self) -> bool:
         return isinstance(self.module, ShardedModule)
 
-    @property
+    @functools.cached_property
     def paths(self) -> list[str]:
+        """Ask only while it has `arguments`."""
         return [node.path for node in _flat(self.arguments) if isinstance(node, Ref)]
 
     def resolve(self, nodes: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The call's arguments, taken from a step's inputs."""
 
         def replace(node: Any) -> Any:
-            if not isinstance(node, Ref):
-                return _batch.DESCEND
-            if node.path not in nodes:
-                raise RuntimeError(
-                    f"{self.name} was given {node.path}, which is now missing: an id transform"
-                    " must return the same structure for every batch"
-                )
-            return nodes[node.path]
+            return self.find(nodes, node.path) if isinstance(node, Ref) else _batch.DESCEND
 
         return _batch.rebuild(self.arguments, replace)
+
+    def find(self, nodes: dict[str, Any], path: str) -> Any:
+        if path not in nodes:
+            raise RuntimeError(
+                f"{self.name} was given {path}, which is now missing: an id transform must return"
+                " the same structure for every batch"
+            )
+        return nodes[path]
 
     def matches(self, nodes: dict[str, Any], args: Any, kwargs: Any) -> bool:
         """Whether these are the very objects that `resolve` finds."""

@@ -51,8 +51,7 @@ class Prefetch:
             self._received, self._requests = kept, []
 
     def ids_for(self, call: Call) -> Any:
-        args, kwargs = call.resolve(self.nodes)
-        return (*args, *kwargs.values())[0]
+        return call.find(self.nodes, call.paths[0])
 
     def send_ids(self) -> None:
         if self._requests:
