@@ -74,6 +74,7 @@ def check_every_name(_kind):
     owners = [
         (sys, "_getframe"),
         (torch, "_C"),
+        (torch.autograd.profiler, "_is_profiler_enabled"),
         (torch._C, "_nn _storage_Use_Count _construct_storage_from_data_pointer"),
         (torch._C, "_cuda_endAllocateToPool"),
         (torch._C._nn, "_parse_to"),
@@ -106,7 +107,7 @@ def check_every_name(_kind):
         (model, "_env"),
         (model._env, "process_group"),
         (environment_2d(), "sharding_pg"),
-        (bags, "_env _lookups _input_dists _output_dists module_sharding_plan"),
+        (bags, "_env _module_fqn _lookups _input_dists _output_dists module_sharding_plan"),
         (model.module.sequence, "_need_indices _use_index_dedup"),
         (SequenceShardingContext(), "features_before_input_dist unbucketize_permute_tensor"),
         (bags, "post_lookup_tracker_fn post_odist_tracker_fn"),

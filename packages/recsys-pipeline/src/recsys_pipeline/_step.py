@@ -12,6 +12,7 @@ from torchrec.distributed.types import ShardedModule
 
 from recsys_pipeline import _model
 from recsys_pipeline._compat.ddp import reduces_nothing, without_all_reduce
+from recsys_pipeline._compat.optimizers import zero_grad
 from recsys_pipeline._contracts import ReplicaSync
 from recsys_pipeline._graphs.cache import GraphCache
 from recsys_pipeline._graphs.capture import StepGraph
@@ -80,7 +81,7 @@ class StepRunner:
                 position.prefetch.receive(compute)
             self._start_prefetch(upcoming)
         if training and self._optimizer is not None:
-            self._optimizer.zero_grad()
+            zero_grad(self._optimizer)
         with self._gradient_mode(training):
             graph, (loss, output) = self._forward(position, upcoming, training)
             with tracking_versions():

@@ -24,18 +24,18 @@ class Staged:
 
     batch: Any
     nodes: dict[str, Any]
+    tensors: list[torch.Tensor]
     ready: torch.cuda.Event | None = None
 
     def hand_to(self, stream: torch.cuda.Stream) -> None:
         if self.ready is not None:
             stream.wait_event(self.ready)
-        record_stream(self.nodes, stream)
+        record_stream(self.tensors, stream)
 
 
-def record_stream(nodes: dict[str, Any], *streams: torch.cuda.Stream) -> None:
-    """Keep the allocator from reusing these tensors' memory while `streams` may read it."""
-    for tensor in _batch.tensors_in(nodes):
+def record_stream(tensors: list[torch.Tensor], stream: torch.cuda.Stream) -> None:
+    """Keep the allocator from reusing these tensors' memory while `stream` may read it."""
+    for tensor in tensors:
         if tensor.is_cuda:
             for part in _batch.dense_parts(tensor):
-                for stream in streams:
-                    part.record_stream(stream)
+                part.record_stream(stream)

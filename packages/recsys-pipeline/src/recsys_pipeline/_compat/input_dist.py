@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torchrec.distributed.dist_data import KJTAllToAll, KJTAllToAllTensorsAwaitable
@@ -42,6 +43,12 @@ def sending_sizes_with(
     """TorchRec sends sizes through the GPU, so the host would wait for the step before."""
     forwards = [(each, functools.partial(_start, each, send)) for each in exchanges]
     return overriding("forward", forwards)
+
+
+def unlabelled(modules: Sequence[nn.Module]) -> overriding:
+    """TorchRec labels each all-to-all for the profiler, which takes time even when none runs."""
+    is_wanted = torch.autograd.profiler._is_profiler_enabled
+    return overriding("_module_fqn", [] if is_wanted else [(each, None) for each in modules])
 
 
 def kept_ids(request: Any) -> KJTList | None:

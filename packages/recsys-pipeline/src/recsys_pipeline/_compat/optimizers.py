@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, Adagrad, Adam, AdamW
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torchrec.distributed.batched_embedding_kernel import EmbeddingFusedOptimizer
 from torchrec.optim.clipping import GradientClipping, GradientClippingOptimizer
@@ -37,6 +37,23 @@ def stages(optimizer: Any) -> Iterator[Any]:
         yield from stages(optimizer._optimizer)
     elif optimizer is not None and not isinstance(optimizer, FusedOptimizer):
         yield optimizer
+
+
+def zero_grad(optimizer: Any, **options: bool) -> None:
+    """`optimizer.zero_grad`, without the profiler's label, which takes most of its time."""
+    bound = optimizer.zero_grad
+    method = getattr(bound, "__func__", None)
+    if method is CombinedOptimizer.zero_grad:
+        for _, inner in bound.__self__.optimizers:
+            zero_grad(inner, set_to_none=options.get("set_to_none", False))
+    elif method is KeyedOptimizerWrapper.zero_grad:
+        zero_grad(bound.__self__._optimizer)
+    elif method is Optimizer.zero_grad and not options:
+        for group in bound.__self__.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+    else:
+        bound(**options)
 
 
 def only_updates(optimizer: Any) -> bool:

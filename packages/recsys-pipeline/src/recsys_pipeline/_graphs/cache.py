@@ -6,8 +6,10 @@ names the graph, so all ranks hold the same set, and capture, replay and drop th
 
 import contextlib
 import dataclasses
+import functools
 import logging
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -75,12 +77,12 @@ class GraphCache:
         except Uncapturable as reason:
             self._refuse(str(reason))
         names = [GRADIENTS, OPTIMIZER, *(call.name for call in calls if call.is_lookup)]
-        bits = {name: 1 << min(index, _LAST_BIT) for index, name in enumerate(names)}
-        masks, numbers = self._vote(sum({bits[name] for name in reasons}), shape, training)
+        masks, numbers = self._vote(_mask_of(reasons, names) if reasons else 0, shape, training)
         if shape is None or prefetch is None or not all(numbers):
             self.why_not = self.why_not or _ANOTHER_RANK
             return None
-        outside = frozenset(name for name in names if any(mask & bits[name] for mask in masks))
+        mask = functools.reduce(operator.or_, masks)
+        outside = frozenset(name for name in names if mask and mask & _mask_of([name], names))
         graphs, key = self._graphs[training], (numbers, outside)
         if key not in graphs:
             if len(graphs) >= _MOST_GRAPHS:
@@ -203,6 +205,10 @@ class GraphCache:
         if reason not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add(reason)
             _logger.warning("CUDA graphs are not in use: %s", reason)
+
+
+def _mask_of(chosen: Iterable[str], names: list[str]) -> int:
+    return sum({1 << min(names.index(name), _LAST_BIT) for name in chosen})
 
 
 def _agreed(graph: StepGraph | str, ranks: Agreement) -> StepGraph | str:

@@ -5,7 +5,6 @@ third. A change to the model's Python state starts that again.
 """
 
 import itertools
-from collections import Counter
 from typing import Any, NoReturn
 
 from recsys_pipeline._contracts import StepCounter
@@ -136,7 +135,7 @@ class Readiness:
     def left_out(self, shape: Shape, prefetch: Prefetch) -> dict[str, str]:
         """Each part of the step that must stay outside the graph, with the reason."""
         reasons: dict[str, str | None] = {}
-        counters: dict[str, list[StepCounter]] = {}
+        counters: list[tuple[str, StepCounter]] = []
         no_collectives = self._parts.why_no_collectives
         for call in prefetch.lookups:
             name, form = call.name, shape.forms[call.name]
@@ -153,11 +152,10 @@ class Readiness:
                 _, received = prefetch.results[call]
                 self.is_stale |= shape.make_room(name, static_ids.count_ids(call.module, received))
             self._has_changed(name, kernels.form())
-            counters[name] = kernels.step_counters()
-        # A module that is called twice takes two steps of its own in each replay.
-        steps = Counter(itertools.chain.from_iterable(counters.values()))
-        for name, own in counters.items():
-            if any(counter.reports_within(steps[counter]) for counter in own):
+            counters += [(name, counter) for counter in kernels.step_counters()]
+        for name, counter in counters:
+            # A module that is called twice takes two steps of its own in each replay.
+            if counter.reports_within(sum(each is counter for _, each in counters)):
                 reasons[name] = "this step reports its statistics"
         reasons[GRADIENTS] = self._parts.why_autograd(self._training)
         if self._training:

@@ -30,6 +30,14 @@ def _spans(sizes: Sequence[int]) -> list[tuple[int, int]]:
     return list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
 
 
+def _part(vector: torch.Tensor, start: int, count: int) -> torch.Tensor:
+    """A slice, at a fraction of its cost to the host."""
+    if count == vector.numel():
+        return vector
+    (step,) = vector.stride()
+    return vector.as_strided((count,), (step,), int(vector.storage_offset()) + start * step)
+
+
 class _Buffers(abc.ABC):
     """The ids of one type of sharding, in stretches that each have `room` for some `keys`."""
 
@@ -45,8 +53,8 @@ class _Buffers(abc.ABC):
     def for_kernels(self) -> KeyedJaggedTensor: ...
 
     @abc.abstractmethod
-    def _place(self, start: int, end: int, count: int) -> slice:
-        """Where in a stretch its ids go."""
+    def _place(self, start: int, end: int, count: int) -> int:
+        """Where in a stretch its ids begin."""
 
     def copies(self, ids: KeyedJaggedTensor) -> Iterator[Copy]:
         yield self._lengths, ids.lengths()
@@ -54,9 +62,9 @@ class _Buffers(abc.ABC):
         for (first, last), stretch in self._stretches:
             count = sum(by_key[first:last])
             place = self._place(*stretch, count)
-            yield self.values[place], ids.values()[taken : taken + count]
+            yield _part(self.values, place, count), _part(ids.values(), taken, count)
             if self._weights is not None:
-                yield self._weights[place], ids.weights()[taken : taken + count]
+                yield _part(self._weights, place, count), _part(ids.weights(), taken, count)
             taken += count
 
 
@@ -64,8 +72,8 @@ class _Bags(_Buffers):
     """A stretch for each kernel. Its ids sit at the end, and its offsets are moved up to match:
     the kernels take ids before the first offset to be in no bag."""
 
-    def _place(self, start: int, end: int, count: int) -> slice:
-        return slice(end - count, end)
+    def _place(self, start: int, end: int, count: int) -> int:
+        return end - count
 
     def for_kernels(self) -> KeyedJaggedTensor:
         groups = []
@@ -93,8 +101,8 @@ class _Sequences(_Buffers):
         self._whole_stretches = torch.zeros_like(self._lengths)
         self._whole_stretches[:: self._samples] = self._lengths.new_tensor(room)
 
-    def _place(self, start: int, end: int, count: int) -> slice:
-        return slice(start, start + count)
+    def _place(self, start: int, end: int, count: int) -> int:
+        return start
 
     def for_kernels(self) -> KeyedJaggedTensor:
         return self._cut_by(self._whole_stretches)

@@ -1,5 +1,6 @@
 """One unbroken run of steps over one source: what is queued, and when the ranks stop."""
 
+import functools
 import logging
 import math
 from collections import deque
@@ -62,7 +63,7 @@ class Position:
     padding: Staged | None = None
     prefetch: Prefetch | None = None
 
-    @property
+    @functools.cached_property
     def tally(self) -> Tally:
         return Tally(*self.ballot.result())
 

@@ -115,9 +115,8 @@ class Transfer:
                 f"the iterator gave a {type(batch).__name__}, but a batch must be a tensor, have a"
                 " `to` method, or be a dataclass, dict, list, tuple or registered pytree"
             )
-        sources = _batch.walk(batch)
-        tensors = _batch.tensors_in(sources)
-        if self._stream is not None and any(tensor.is_cuda for tensor in tensors):
+        sources = _batch.tensors_in(_batch.walk(batch))
+        if self._stream is not None and any(tensor.is_cuda for tensor in sources):
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
             record_stream(sources, self._stream)
         uploads = _Copies(self._device, self._pool, self._non_blocking)
@@ -126,14 +125,15 @@ class Transfer:
             with uploads:
                 moved = _batch.rebuild(batch, self._move)
             nodes = _batch.walk(moved)
-            if not uploads.made_all(_batch.tensors_in(nodes)):
-                nodes = with_own_tensors(nodes, tensors)
+            if not uploads.made_all(tensors := _batch.tensors_in(nodes)):
+                nodes = with_own_tensors(nodes, sources)
+                tensors = _batch.tensors_in(nodes)
         if self._stream is not None:
             self._last_copy = self._stream.record_event()
         jagged = [node for node in nodes.values() if _batch.kind_of(node) is Kind.KJT]
         for kjt in jagged:
             kjts.after_copy(kjt, uploads.origins)
-        return Staged(nodes["batch"], nodes, self._last_copy)
+        return Staged(nodes["batch"], nodes, tensors, self._last_copy)
 
     def _move(self, node: Any) -> Any:
         cls = node.__class__

@@ -40,7 +40,10 @@ class Prefetch:
                     self.results[call] = self.transformed[call.name] = output
                     self.nodes.update(_batch.walk(output, f"{call.name}()"))
             exchanges = {id(each): each for call in self.lookups for each in call.exchanges}
-            with input_dist.sending_sizes_with(_send_sizes, list(exchanges.values())):
+            with (
+                input_dist.sending_sizes_with(_send_sizes, list(exchanges.values())),
+                input_dist.unlabelled([call.module for call in self.lookups]),
+            ):
                 self._requests: list[Any] = [
                     # A copy, so that what `input_dist` caches on this stream stays on it.
                     call.module.input_dist(context, kjts.shallow_copy(self.ids_for(call)))  # type: ignore[operator]
@@ -72,7 +75,7 @@ class Prefetch:
             for each in (*contexts, *received):
                 each.record_stream(compute)
             if self.transformed:
-                record_stream(self.nodes, compute)
+                record_stream(_batch.tensors_in(self.nodes), compute)
 
 
 def _send_sizes(group: dist.ProcessGroup, rows: list[list[int]]) -> Callable[[], list[list[int]]]:
