@@ -1,12 +1,16 @@
 """Small click logs for the tests of the readers and the trainer."""
 
+import contextlib
+import itertools
 import math
 import random
 
-import pyarrow as pa
+import numpy as np
 
 from recsys_tools.data import spool
+from recsys_tools.data.rows import Rows
 from recsys_tools.train.job import prepare_job
+from recsys_tools.train.settings import Request
 
 HEADER = ["click", "price", "views", "user_id", "city", "tags"]
 CITIES = ["oslo", "lima", "são paulo", "kyiv", "pune"]
@@ -50,18 +54,31 @@ def write(path, content):
     return str(path)
 
 
-def read(*files, **settings):
+def read(*files, cache=None, **settings):
     """The schema, and every row as the model gets it: label, numbers and hashed ids."""
-    with prepare_job({"files": list(map(str, files)), **settings}) as job:
-        with job.train.spool.open() as file:
-            table = pa.Table.from_batches(map(file.get_batch, range(file.num_record_batches)))
-        rows = table.to_pylist()
-        for row in rows:
-            row["dense"] = [None if math.isnan(x) else x for x in row.get("dense", [])]
-        return job.recipe.schema, rows
+    with prepare_job(Request({"files": list(map(str, files)), **settings}, cache=cache)) as job:
+        whole = job.train.spool
+        rows = whole.read(np.arange(len(whole.block_edges()) - 1))
+    columns = {
+        "label": (rows.labels == 1).tolist(),
+        "dense": np.where(np.isnan(rows.dense), None, rows.dense).tolist(),
+        "ids": rows.ids.tolist(),
+    }
+    for bag in range(rows.widths.bags):
+        items = iter(rows.bag(bag).tolist())
+        columns[f"bag{bag}"] = [list(itertools.islice(items, n)) for n in rows.lengths[:, bag]]
+    by_row = zip(*columns.values(), strict=True)
+    return job.recipe.schema, [dict(zip(columns, row, strict=True)) for row in by_row]
 
 
-def numbered_spool(count):
-    """A spool whose one id is each row's number."""
-    numbers = pa.FixedSizeListArray.from_arrays(pa.array(range(count), pa.uint32()), 1)
-    return spool.write_spool([pa.record_batch({"label": [False] * count, "ids": numbers})])
+@contextlib.contextmanager
+def numbered_spool(count, segment_rows=700):
+    """A spool whose one id is each row's number, with a bag of up to two more of it."""
+    with spool.temporary_file() as path:
+        segments = []
+        for first in range(0, count, segment_rows):
+            numbers = np.arange(first, min(first + segment_rows, count))
+            bag = numbers % 3, numbers.repeat(numbers % 3)
+            rows = Rows.of(numbers % 2, np.empty((0, len(numbers)), "f4"), numbers[None], [bag])
+            segments.append(spool.append(path, rows))
+        yield spool.Spool(rows.widths, [(path, segments)])

@@ -147,13 +147,13 @@ def test_rows_and_line_numbers_survive_block_edges(encoding, tmp_path, monkeypat
 def test_a_crlf_that_two_blocks_share_is_one_line_end(monkeypatch):
     monkeypatch.setattr(lines, "BLOCK_BYTES", 1)
     file = io.BufferedReader(io.BytesIO(b"abc\r\ny\r"), buffer_size=4)
-    assert b"".join(lines.read_lines("log.csv", file, None)) == b"abc\ny\n"
+    assert b"".join(lines.cut_into_blocks("log.csv", file, None)) == b"abc\ny\n"
 
 
 def test_what_is_skipped_is_counted(tmp_path, capsys):
     read(write(tmp_path / "log.csv", "Report\n" + as_text([*TABLE[:9], [""], [""], *TABLE[9:]])))
     notes = capsys.readouterr().err
-    assert "skipped 1 line(s) of text above the table" in notes
+    assert "lines of text above the table skipped: 1, the first at line 1" in notes
     assert "blank lines skipped: 2, the first at line 11" in notes
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from recsys_tools.data import order, spool
+from recsys_tools.data import order
 from recsys_tools.data.order import Part
 
 from .click_files import numbered_spool
@@ -14,8 +14,13 @@ def several_windows(monkeypatch):
 
 
 def steps_of(part, *arguments, **options):
-    shares = part.shares(*arguments, **options)
-    return [spool.matrix(share.rows, "ids").ravel().tolist() for share in shares]
+    steps = []
+    for rows, is_real, _ in part.shares(*arguments, **options):
+        numbers = rows.ids[:, 0]
+        assert rows.bag(0).tolist() == numbers.repeat(numbers % 3).tolist()
+        by_step = zip(numbers.reshape(is_real.shape), is_real, strict=True)
+        steps += [own[real].tolist() for own, real in by_step]
+    return steps
 
 
 @pytest.mark.parametrize("random_split", [False, True])

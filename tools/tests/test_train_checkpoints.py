@@ -165,5 +165,5 @@ def test_loading_unpickles_nothing(log, expected, interrupted, tmp_path):
 @pytest.mark.parametrize("name", ["settings.json", "checkpoints/step-000000010/checkpoint.json"])
 def test_a_later_format_asks_for_an_upgrade(name, log, interrupted):
     path = interrupted / name
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
     assert "upgrade recsys-tools" in refusal("predict", interrupted, log)

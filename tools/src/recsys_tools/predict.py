@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 
 from recsys_tools.errors import UserError, describe, one_line_errors, say
-from recsys_tools.train.command import Decimal, Delimiter, Device, Encoding, Header, text_options
+from recsys_tools.train.command import (
+    AllowRoundedIds,
+    Decimal,
+    Delimiter,
+    Device,
+    Encoding,
+    Header,
+    Quotes,
+    text_options,
+)
 
 if TYPE_CHECKING:
     from recsys_tools.data.spool import Spool
@@ -34,15 +43,16 @@ def command(
     delimiter: Delimiter = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
+    quotes: Quotes = None,
+    allow_rounded_ids: AllowRoundedIds = None,
 ) -> None:
     """Write each row's probability of a positive label: one a line, in the rows' order."""
-    from recsys_tools.data.reader import list_files, read_files
-    from recsys_tools.data.spool import write_spool
     from recsys_tools.stack import start_torch
+    from recsys_tools.train.reading import find_sources, read_sources
     from recsys_tools.train.run_folder import RunFolder
 
     with one_line_errors():
-        given = text_options(header, delimiter, decimal, encoding)
+        given = text_options(header, delimiter, decimal, encoding, quotes)
         run = RunFolder(folder)
         recipe, checkpoint = run.read_recipe(), run.latest_checkpoint(say)
         if checkpoint is None:
@@ -51,19 +61,21 @@ def command(
             say(f"The run is unfinished: using step {checkpoint.step:,} of {checkpoint.steps:,}")
         given = {name: value for name, value in given.items() if value is not None}
         options = replace(recipe.settings.text_options, **given)
-        files = list_files(files, say)
-        if output and output.is_file() and any(map(output.samefile, files)):
+        sources = find_sources(files, options, say)
+        if output and output.is_file() and any(output.samefile(each.name) for each in sources):
             raise UserError(f"{output} is an input too; give --output another file")
-        schema = recipe.schema
-        unlabelled = [name for name in schema.columns if name != schema.label.column]
-        chunks = read_files(files, options, say, [schema.columns, unlabelled])
+        schema = (
+            replace(recipe.schema, allow_rounded_ids=True) if allow_rounded_ids else recipe.schema
+        )
         # All rows are checked before any score is written, so that output is whole or absent.
-        encoded = (schema.encode(chunk, labelled=False) for chunk in chunks)
-        with _open_output(output) as file, write_spool(encoded) as spool:
-            for text in _scores(recipe, checkpoint, spool, start_torch(device.value)):
+        with (
+            _open_output(output) as file,
+            read_sources(sources, schema, say, labelled=False) as read,
+        ):
+            for text in _scores(recipe, checkpoint, read.spool, start_torch(device.value)):
                 file.write(text)
         if output:
-            say(f"Wrote {spool.rows:,} scores to {output}")
+            say(f"Wrote {read.spool.rows:,} scores to {output}")
 
 
 def _scores(
@@ -73,17 +85,16 @@ def _scores(
 
     from recsys_tools.data.order import Part
     from recsys_tools.train import checkpoints
-    from recsys_tools.train.model import Batch, Batcher, ClickModel
+    from recsys_tools.train.batches import Batcher
+    from recsys_tools.train.model import ClickModel
 
     device = torch.device(device_type)
     model = ClickModel(recipe, table_device=device).to(device).eval()
     checkpoints.load(checkpoint, {"model": model.state_dict()})
-    batch_size = min(_BATCH_SIZE, spool.rows)
-    batcher = Batcher(recipe, batch_size)
-    for share in Part(spool, test=True, test_fraction=1).shares(batch_size):
+    for batch in Batcher(recipe, device)(Part(spool, True, test_fraction=1).shares(_BATCH_SIZE)):
         with torch.no_grad():
-            _, output = model(Batch(*(part.to(device) for part in batcher(share))))
-        scores = output.logits[: len(share.rows)].double().sigmoid()
+            logits = model.logits(batch.numbers.to(device), batch.sparse.to(device))
+        scores = logits.cpu()[batch.targets[1] > 0, 0].double().sigmoid()
         yield "".join(f"{score:.7g}\n" for score in scores.tolist())
 
 

@@ -154,8 +154,8 @@ def choose_gpu(rank: int, local_rank: int, local_ranks: int, world_size: int) ->
     torch.cuda.set_device(local_rank % torch.cuda.device_count())
 
 
-def _end_with_parent() -> None:
-    """A rank must not go on training, or writing, after `kill -9` of its launcher."""
+def end_with_parent() -> None:
+    """A child must not go on working, or writing, after `kill -9` of its launcher."""
     parent = multiprocessing.parent_process()
     if parent is not None:
         parent.join()
@@ -180,7 +180,7 @@ def _join_group(
     environment: dict[str, str],
     timeout: float | None,
 ) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the launcher ends its ranks.
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")

@@ -1,5 +1,5 @@
-"""From users' files to training batches, without torch.
+"""From users' files to training rows, without torch.
 
-`reader` streams files as chunks of cells, `guess` gives each column a role, `spool` encodes the
-rows once into a temporary file, and `order` deals them out to ranks and steps.
+`sources` cuts inputs into pieces and `guess` gives each column a role. `encoder` parses the pieces
+on every core into a `spool`, which `cache` may keep, and `order` deals the rows to ranks and steps.
 """

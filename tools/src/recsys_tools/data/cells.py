@@ -42,5 +42,22 @@ def text_bytes(text: pa.Array) -> tuple[bytes, np.ndarray]:
     return data[offsets[0] : offsets[-1]].to_pybytes(), (offsets - offsets[0]).astype(np.int64)
 
 
+def strings(data: bytes, offsets: np.ndarray) -> pa.Array:
+    """The inverse of `text_bytes`, for int32 offsets."""
+    return pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(data))
+
+
+def empty_as_null(text: pa.Array) -> pa.Array:
+    validity, offsets, data = text.buffers()
+    if validity is not None or text.offset or not len(text):
+        return pc.if_else(pc.equal(text, ""), None, text)
+    is_filled = np.diff(np.frombuffer(offsets, np.int32, len(text) + 1)) > 0
+    return pa.StringArray.from_buffers(len(text), offsets, data, pa.array(is_filled).buffers()[1])
+
+
+def matches(text: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False)
+
+
 def _bytes_as_text(value: bytes | None) -> str | None:
     return None if value is None else value.decode(errors="backslashreplace")

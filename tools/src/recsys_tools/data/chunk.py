@@ -1,7 +1,8 @@
 """What every kind of input is read into."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,7 @@ class TextOptions:
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
+    quotes: bool | None = None
 
 
 class CellError(Exception):
@@ -28,6 +30,31 @@ class CellError(Exception):
     def __init__(self, row: int, reason: str) -> None:
         super().__init__(reason)
         self.row = row
+
+
+@dataclass
+class Oddities:
+    """What was read in an unusual way: how often, and at which line first."""
+
+    found: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+    def add(self, what: str, lines: Sequence[int] | np.ndarray) -> None:
+        if len(lines):
+            self.merge(Oddities({what: (len(lines), int(lines[0]))}))
+
+    def merge(self, later: "Oddities", lines_before: int = 0) -> None:
+        for what, (count, line) in later.found.items():
+            earlier, first = self.found.get(what, (0, line + lines_before))
+            self.found[what] = earlier + count, first
+
+
+@dataclass
+class Cursor:
+    """How far into a file the pieces before this one have come."""
+
+    line: int = 1  # or row
+    unfinished: bytes = b""  # A row whose quotes are still open.
+    oddities: Oddities = field(default_factory=Oddities)
 
 
 @dataclass
@@ -60,3 +87,10 @@ class Chunk:
                 f"{self.source}: no column {quoted(name)}; its columns are {listed(self.names)}"
             )
         return self.cells.column(found), self.decimals.get(found, "")
+
+
+class Piece(Protocol):
+    """A few megabytes of a file, which any process can read."""
+
+    def chunks(self, cursor: Cursor) -> Iterator[Chunk]:
+        """Its rows. `cursor` is moved past them."""

@@ -4,13 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from recsys_tools.data import spool
 from recsys_tools.data.order import Part
 
 _SAMPLE_BLOCKS = 512
 # About one id in this many shares its row with another, until a table reaches its limit.
 _ROWS_PER_ID = 16
+_FEWEST_ROWS = 8192  # so that a few dozen codes are unlikely to share any
 _BITMAP_SIZE = 1 << 20
+# A number's logarithm is standardised, and kept within so many deviations.
+LIMIT = 6
+BINS, _BINS_PER_DEVIATION = 64, 3
 
 
 @dataclass(frozen=True)
@@ -20,20 +23,22 @@ class Features:
     table_rows: list[int]
     positive_rate: float
 
-    def scale(self, dense: np.ndarray) -> np.ndarray:
-        """Two inputs for each column: its standardised logarithm, and whether it is missing."""
-        scaled = (_logarithm(dense) - self.means) / self.deviations
-        missing = np.isnan(scaled)
-        return np.hstack([np.where(missing, 0, scaled.clip(-6, 6)), missing], dtype=np.float32)
+    def bins(self, dense: np.ndarray, columns: list[int]) -> np.ndarray:
+        """Which range each of the columns' values is in. The last bin is for a missing value."""
+        means, deviations = np.take(self.means, columns), np.take(self.deviations, columns)
+        scaled = ((_logarithm(dense[:, columns]) - means) / deviations).clip(-LIMIT, LIMIT)
+        bins = np.rint((scaled + LIMIT) * _BINS_PER_DEVIATION)
+        return np.nan_to_num(bins, nan=BINS - 1).astype(np.uint32)
 
 
-def fit_features(train: Part, positive_rate: float, max_table_rows: int) -> Features:
+def fit_features(train: Part, max_table_rows: int) -> Features:
     """From blocks spread over the training rows, so that time and memory have a bound."""
-    blocks = train.blocks()
     moments = origin = seen = None
-    for rows in train.read(blocks[:: -(-len(blocks) // _SAMPLE_BLOCKS)]):
-        logs = _logarithm(spool.matrix(rows, "dense"))
-        hashes = [*spool.matrix(rows, "ids").T, *(values for _, values in spool.bags(rows))]
+    positives = count = 0
+    for rows in train.sample(_SAMPLE_BLOCKS):
+        positives, count = positives + int(rows.labels.sum()), count + len(rows)
+        logs = _logarithm(rows.dense)
+        hashes = [*rows.ids.T, *map(rows.bag, range(rows.widths.bags))]
         if moments is None or origin is None or seen is None:
             # Sums around a typical value keep their precision for columns such as timestamps.
             origin = np.nan_to_num(np.fmax.reduce(logs))
@@ -49,12 +54,12 @@ def fit_features(train: Part, positive_rate: float, max_table_rows: int) -> Feat
     deviation = np.sqrt(np.maximum(square - mean**2, 0))
     # Linear counting: the share of a bitmap that stays empty gives the number of distinct ids.
     empty = np.maximum(_BITMAP_SIZE - np.count_nonzero(seen, axis=1), 1) / _BITMAP_SIZE
-    wanted = np.maximum(-_BITMAP_SIZE * np.log(empty) * _ROWS_PER_ID, 1024)
+    wanted = np.maximum(-_BITMAP_SIZE * np.log(empty) * _ROWS_PER_ID, _FEWEST_ROWS)
     return Features(
         means=(origin + mean).tolist(),
         deviations=np.where(deviation > 1e-9, deviation, 1).tolist(),
         table_rows=[min(1 << int(np.ceil(np.log2(rows))), max_table_rows) for rows in wanted],
-        positive_rate=positive_rate,
+        positive_rate=(positives + 0.5) / (count + 1),
     )
 
 

@@ -5,12 +5,19 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from recsys_tools.data.chunk import Chunk
+from recsys_tools.data.chunk import Chunk, Cursor
 
 NAME = "the generated click log"
+_ROWS = 100_000
 
 
-def click_log(rows: int = 100_000) -> Iterator[Chunk]:
+class ClickLog:
+    def chunks(self, cursor: Cursor) -> Iterator[Chunk]:
+        cursor.line += _ROWS
+        yield Chunk(NAME, _click_log(_ROWS), np.arange(1, _ROWS + 1))
+
+
+def _click_log(rows: int) -> pa.RecordBatch:
     # NumPy freezes this generator's streams, so a run on the log resumes under any version.
     random = np.random.RandomState(0)
 
@@ -39,4 +46,4 @@ def click_log(rows: int = 100_000) -> Iterator[Chunk]:
     logits += 0.3 * np.log1p(views) - 0.4 * (np.log(price) - 3)
     columns |= {"price": pa.array(price), "view_count": pa.array(views)}
     columns["click"] = pa.array(random.random_sample(rows) < 1 / (1 + np.exp(-logits)))
-    yield Chunk(NAME, pa.record_batch(columns), np.arange(1, rows + 1))
+    return pa.record_batch(columns)

@@ -5,7 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from recsys_tools.data.chunk import TextOptions
 from recsys_tools.data.lines import MAX_LINE_BYTES
@@ -14,7 +17,15 @@ from recsys_tools.data.numbers import is_missing, is_number
 from recsys_tools.errors import UserError, quoted
 
 # In order of preference: a comma is often a decimal mark and a bar often joins a list.
-DELIMITERS = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}
+DELIMITERS = ("\t", ";", ",", "|", "::", "\x01")
+# Parsers take one ASCII character, so this one stands in for any other delimiter.
+_STAND_IN = "\x1f"
+_PAIRS = r"\s*[-+]?[0-9.]+(?:\s+qid:\w+)?(?:[\s,]+(?:\w+:){%d}[-+.\w]+)+\s*"
+_SPARSE_FORMATS = {
+    _PAIRS % 2: "libffm text (label field:index:value ...)",
+    _PAIRS % 1: "libsvm text (label index:value ...)",
+    r"\s*[-+]?[0-9.]+ [^|,;\t]*\|(?:[A-Za-z]\w* | \w+:).*": "Vowpal Wabbit text",
+}
 MAX_COLUMNS = 10_000
 _LINES_EXAMINED = 200
 
@@ -25,7 +36,18 @@ class Layout:
     names: list[str]
     header_line: int | None
     first_line: int  # Where rows may start.
-    title_lines: int  # Lines with text above the table.
+    title_lines: list[int]  # Those with text above the table.
+    other_format: str = ""  # What to say if the rows turn out to be no table.
+
+    @property
+    def mark(self) -> str:
+        """The character between cells, in `with_marks`."""
+        return _mark_of(self.delimiter)
+
+    def with_marks(self, data: bytes) -> bytes:
+        if self.mark == self.delimiter:
+            return data
+        return data.replace(self.delimiter.encode(), self.mark.encode())
 
 
 class _Record(NamedTuple):
@@ -47,12 +69,15 @@ def find_layout(
     delimiter = options.delimiter
     if lines and (declared := re.fullmatch(r'"?sep=([\t -~])"?[,;\s]*', lines[0], re.IGNORECASE)):
         delimiter, lines[0] = delimiter or declared[1], ""
-    delimiter = delimiter or max(DELIMITERS, key=lambda mark: _fit(_records(lines, mark)))
-    records = _records(lines, delimiter)
+    quotes = options.quotes
+    delimiter = delimiter or max(DELIMITERS, key=lambda mark: _fit(_records(lines, mark, quotes)))
+    records = _records(lines, delimiter, quotes)
     if not records:
         raise UserError(f"{name}: line 1: the file is empty")
 
-    width = _usual_width(records)
+    width, other_format = _usual_width(records), _other_format(lines)
+    if other_format and (width == 1 or any(len(each.cells) != width for each in records)):
+        raise UserError(f"{name}: line {records[0].first_line}: {other_format}")
     if width == 1 and not any(len(names) == 1 for names in known_names):
         raise UserError(
             f"{name}: line {records[0].first_line}: found no tab, semicolon, comma or bar between "
@@ -68,20 +93,36 @@ def find_layout(
         header = _find_header(records, width, known_names, required=bool(options.header))
     if header is not None:
         names = _header_names(name, header, width if len(records) > 1 else len(header.cells))
-        return Layout(
-            delimiter, names, header.first_line, header.last_line + 1, records.index(header)
-        )
+        above = [record.first_line for record in records[: records.index(header)]]
+        return Layout(delimiter, names, header.first_line, header.last_line + 1, above)
     titles = next((n for n, record in enumerate(records) if not _is_title(record, width)), 0)
     rows = [record.cells for record in records[titles:] if len(record.cells) == width]
-    return Layout(
-        delimiter, _default_names(rows, known_names), None, records[titles].first_line, titles
-    )
+    names, above = _default_names(rows, known_names), [each.first_line for each in records[:titles]]
+    return Layout(delimiter, names, None, records[titles].first_line, above, other_format)
 
 
-def _records(lines: list[str], delimiter: str) -> list[_Record]:
+def _mark_of(delimiter: str) -> str:
+    return delimiter if len(delimiter) == 1 and delimiter.isascii() else _STAND_IN
+
+
+def _other_format(lines: list[str]) -> str:
+    """Advice, if most of the first lines are a label followed by a varying number of features."""
+    first = [line for line in lines[:20] if line.strip()]
+    for pattern, what in _SPARSE_FORMATS.items():
+        if pc.mean(pc.match_substring_regex(pa.array(first or [""]), f"^{pattern}$")).as_py() > 0.5:
+            return f"this is {what}, not a table; write a CSV file with a column for each field"
+    return ""
+
+
+def _records(lines: list[str], delimiter: str, quotes: bool | None) -> list[_Record]:
     csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_LINE_BYTES))
-    text = (line.replace("\0", "") + " " * (line.count('"') % 2) for line in lines)
-    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=delimiter != " ")
+    mark = _mark_of(delimiter)
+    text = (
+        line.replace("\0", "").replace(delimiter, mark) + " " * (line.count('"') % 2)
+        for line in lines
+    )
+    quoting: Any = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
+    reader = csv.reader(text, delimiter=mark, skipinitialspace=mark != " ", quoting=quoting)
     records, line = [], 1
     for cells in reader:
         record = _Record(line, reader.line_num, [cell.strip() for cell in cells])

@@ -11,10 +11,20 @@ LABEL_NAMES = frozenset(
     {"label", "labels", "target", "y", "click", "clicked", "isclick", "isclicked", "clk"}
     | {"conversion", "converted", "isattributed", "purchased"}
 )
+_DECLARED_TYPE = re.compile(r":\s*((?:token|float)(?:_seq)?)\s*$", re.IGNORECASE)
+
+
+def declared_type(name: str) -> str:
+    """As in RecBole's `genres:token_seq`, or empty."""
+    return found[1].lower() if (found := _DECLARED_TYPE.search(name)) else ""
 
 
 def name_key(name: str) -> str:
-    """The same for `userId`, `USER_ID` and `User id`."""
+    """The same for `userId`, `USER_ID`, `User id` and `user_id:token`."""
+    return _letters(_DECLARED_TYPE.sub("", name))
+
+
+def _letters(name: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
@@ -26,7 +36,7 @@ def natural_order(text: str) -> list[str | int]:
 
 def find_name(names: Sequence[str], wanted: str) -> str | None:
     """The one name that `wanted` stands for; an exact spelling wins over a loose one."""
-    for simplify in (str.strip, str.casefold, name_key):
+    for simplify in (str.strip, str.casefold, _letters, name_key):
         key = simplify(wanted)
         matches = [name for name in names if simplify(name) == key]
         if key and len(matches) == 1:

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys_tools.data.cells import as_text, is_text, text_bytes
+from recsys_tools.data.cells import as_text, empty_as_null, is_text, matches, text_bytes
 from recsys_tools.data.chunk import CellError, Chunk
 from recsys_tools.errors import quoted
 
@@ -22,7 +22,8 @@ POINT_BY_DEFAULT, UNKNOWN = "", "?"
 # What `parse_numbers` gives for cells that it cannot read. A missing value is NaN.
 NOT_A_NUMBER, AMBIGUOUS = math.inf, -math.inf
 
-_MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "-", "?"})
+# A word for it, or marks alone, such as a dash. A row of # is a number too wide for its column.
+_MISSING = re.compile(r"n\.?a\.?|#?n/a|<na>|nan|null|none|\\n|[^\w#]*")
 _TRUTH = {"true": "1", "false": "0"}
 _PATTERNS = {
     point: rf"[-+]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group} '’][0-9]{{3}})+)(?:[{point}][0-9]*)?"  # noqa: RUF001
@@ -33,7 +34,7 @@ _COMPILED = {point: re.compile(pattern) for point, pattern in _PATTERNS.items()}
 
 
 def is_missing(text: str) -> bool:
-    return text.strip().lower() in _MISSING
+    return bool(_MISSING.fullmatch(text.strip().lower()))
 
 
 def is_number(text: str) -> bool:
@@ -71,17 +72,29 @@ def parse_numbers(column: pa.Array, decimal: str) -> np.ndarray:
         if decimal == ",":
             plain = pc.replace_substring(text, ",", ".")
         with contextlib.suppress(pa.ArrowInvalid):
+            plain = empty_as_null(plain)
             _floats(plain[:64])  # A failing cast is slow, so try a few cells first.
             return _floats(plain)
-    coded = text.fill_null("").dictionary_encode()
-    values = [parse_number(cell, decimal) for cell in coded.dictionary.to_pylist()]
-    return np.array(values, np.float64)[coded.indices.to_numpy()]
+    text = text.fill_null("")
+    fraction = r"(\.[0-9]+)?" if decimal in (".", POINT_BY_DEFAULT) else ""
+    is_plain = matches(text, f"^-?[0-9]+{fraction}$")
+    coded = text.filter(~is_plain).dictionary_encode()
+    others = [parse_number(cell, decimal) for cell in coded.dictionary.to_pylist()]
+    values = np.empty(len(text))
+    values[is_plain] = _floats(text.filter(is_plain))
+    values[~is_plain] = np.array(others, np.float64)[coded.indices.to_numpy()]
+    return values
 
 
-def checked_numbers(column: pa.Array, decimal: str, advice: str) -> np.ndarray:
+def checked_numbers(
+    column: pa.Array, decimal: str, advice: str, allows_words: bool = False
+) -> np.ndarray:
     """Float64 values with NaN where one is missing. Raises for the first unusable cell."""
     values = parse_numbers(column, decimal)
     unusable = np.abs(values) > np.finfo(np.float32).max
+    if allows_words:
+        values = np.where(unusable & (values != AMBIGUOUS), NOT_A_NUMBER, values)
+        unusable = values == AMBIGUOUS
     if not unusable.any():
         return values
     row = int(unusable.argmax())

@@ -3,26 +3,31 @@
 A step holds the same rows for any number of ranks, so a run can resume on another number.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from recsys_tools.data.ids import mix
-from recsys_tools.data.spool import BLOCK_ROWS, Spool, concatenate
+from recsys_tools.data.rows import Rows
+from recsys_tools.data.spool import BLOCK_ROWS, Spool
+from recsys_tools.data.workers import ahead
 
-# Rows are shuffled within a window of randomly drawn blocks, which is all that is in memory.
+# Rows are shuffled within a window of randomly drawn blocks. Two windows are in memory.
 _WINDOW_BLOCKS, _WINDOW_VALUES = 256, 12_000_000
+_SHARES_PER_WINDOW = 4
+_SAMPLED_VALUES = 1 << 20
 
 
 class Share(NamedTuple):
-    """One rank's rows of a step; it may have none."""
+    """One rank's rows for some steps. Each step has as many, so some are repeats that fill it."""
 
-    rows: pa.RecordBatch
-    step_rows: int
+    rows: Rows
+    is_real: np.ndarray  # [steps, rows in a step]
+    step_rows: np.ndarray  # [steps]: the real rows of all ranks
 
 
 @dataclass(frozen=True)
@@ -37,23 +42,19 @@ class Part:
 
     @property
     def rows(self) -> int:
-        test_rows = self._test_rows_before(self.spool.rows)
-        return test_rows if self.test else self.spool.rows - test_rows
+        return int(self._counts.sum())
 
-    def blocks(self) -> list[int]:
-        return [block for block in range(self.spool.blocks) if self._count(block)]
+    @property
+    def blocks_at_once(self) -> int:
+        return max(self._blocks_within(_SAMPLED_VALUES), 1)
 
-    def read(self, blocks: list[int]) -> Iterator[pa.RecordBatch]:
-        with self.spool.open() as file:
-            for block in blocks:
-                rows, span = file.get_batch(block), self.spool.span(block)
-                if self._count(block) < len(span):
-                    places = np.arange(len(span))
-                    if self.random_split:
-                        places = _permutation(len(span), self.seed, 0, block)
-                    first_test = len(span) - self._test_count(block)
-                    rows = rows.filter(pa.array((places >= first_test) == self.test))
-                yield rows
+    def sample(self, most_blocks: int | None = None) -> Iterator[Rows]:
+        """Blocks spread over the part, `blocks_at_once` at a time."""
+        blocks = np.flatnonzero(self._counts)
+        blocks = blocks[:: -(-len(blocks) // most_blocks) if most_blocks and len(blocks) else 1]
+        for first in range(0, len(blocks), self.blocks_at_once):
+            rows, own = self._read(blocks[first : first + self.blocks_at_once])
+            yield rows.take(own)
 
     def steps(self, batch_size: int, epochs: int = 1) -> int:
         return sum(steps for _, steps in self._windows(batch_size, epochs))
@@ -61,48 +62,73 @@ class Part:
     def shares(
         self, batch_size: int, rank: int = 0, ranks: int = 1, epochs: int = 1, first_step: int = 0
     ) -> Iterator[Share]:
-        """This rank's rows for each step: training rows shuffled, test rows in file order."""
+        """This rank's rows: training rows shuffled, test rows in file order."""
+        size = -(-min(batch_size, self.spool.rows) // ranks)
+        for rows, order, edges in ahead(self._shuffled(batch_size, epochs, first_step)):
+            steps = -(-(len(edges) - 1) // _SHARES_PER_WINDOW)
+            for first in range(0, len(edges) - 1, steps):
+                own = edges[first : first + steps + 1, None]
+                places = own[:-1] + rank + ranks * np.arange(size)
+                is_real = places < own[1:]
+                chosen = order[np.where(is_real, places, own[:-1])]
+                yield Share(rows.take(chosen.ravel()), is_real, np.diff(own[:, 0]))
+
+    def _shuffled(
+        self, batch_size: int, epochs: int, first_step: int
+    ) -> Iterator[tuple[Rows, np.ndarray, np.ndarray]]:
+        """Each window's rows, their order, and where in that order its remaining steps begin."""
         for number, (blocks, steps) in enumerate(self._windows(batch_size, epochs)):
             if first_step < steps:
-                window = concatenate(list(self.read(blocks)))
-                size = len(window)
-                order = np.arange(size) if self.test else _permutation(size, self.seed, 1, number)
+                rows, order = self._read(blocks)
+                if not self.test:
+                    order = order[np.argsort(_keys(len(order), self.seed, 1, number))]
                 # Steps are even, since a last step of a few rows would be a noisy update.
-                for step in range(first_step, steps):
-                    chosen = order[size * step // steps : size * (step + 1) // steps]
-                    yield Share(window.take(chosen[rank::ranks]), len(chosen))
-                del window
+                yield rows, order, len(order) * np.arange(first_step, steps + 1) // steps
             first_step = max(first_step - steps, 0)
 
-    def _windows(self, batch_size: int, epochs: int) -> Iterator[tuple[list[int], int]]:
+    def _windows(self, batch_size: int, epochs: int) -> Iterator[tuple[np.ndarray, int]]:
         """The blocks of each window, and its number of steps."""
-        blocks = np.array(self.blocks())
-        fitting = min(_WINDOW_BLOCKS, _WINDOW_VALUES * self.spool.blocks // self.spool.values)
+        blocks = np.flatnonzero(self._counts)
+        fitting = min(_WINDOW_BLOCKS, self._blocks_within(_WINDOW_VALUES))
         windows = -(-len(blocks) // max(fitting, 8 * batch_size // BLOCK_ROWS, 1))
         for epoch in range(epochs):
-            drawn = blocks if self.test else blocks[_permutation(len(blocks), self.seed, 2, epoch)]
+            drawn = blocks
+            if not self.test:
+                drawn = blocks[np.argsort(_keys(len(blocks), self.seed, 2, epoch))]
             edges = [len(blocks) * window // windows for window in range(windows + 1)]
             for start, stop in itertools.pairwise(edges):
-                window = drawn[start:stop].tolist()
-                yield window, -(-sum(map(self._count, window)) // batch_size)
+                window = drawn[start:stop]
+                yield window, -(-int(self._counts[window].sum()) // batch_size)
 
-    def _count(self, block: int) -> int:
-        test_rows = self._test_count(block)
-        return test_rows if self.test else len(self.spool.span(block)) - test_rows
+    def _blocks_within(self, values: int) -> int:
+        return values * len(self._counts) // self.spool.values
 
-    def _test_count(self, block: int) -> int:
-        span = self.spool.span(block)
-        return self._test_rows_before(span.stop) - self._test_rows_before(span.start)
-
-    def _test_rows_before(self, row: int) -> int:
+    def _read(self, blocks: np.ndarray) -> tuple[Rows, np.ndarray]:
+        """The blocks' rows, and the positions of this part's among them."""
+        sizes = np.minimum(self.spool.rows - blocks * BLOCK_ROWS, BLOCK_ROWS)[:, None]
+        places = np.arange(BLOCK_ROWS)
+        exists = places < sizes
         if self.random_split:
-            return round(row * self.test_fraction)
-        return max(0, row - self.spool.rows + round(self.spool.rows * self.test_fraction))
+            keys = _keys(BLOCK_ROWS, self.seed, 0, blocks[:, None])
+            places = np.argsort(np.where(exists, keys, np.iinfo(np.uint64).max))
+        counts = self._counts[blocks, None]
+        is_own = places >= sizes - counts if self.test else places < counts
+        return self.spool.read(blocks), np.flatnonzero(is_own[exists])
+
+    @functools.cached_property
+    def _counts(self) -> np.ndarray:
+        """This part's rows in each block."""
+        edges, rows = self.spool.block_edges(), self.spool.rows
+        if self.random_split:
+            tests_before = np.rint(edges * self.test_fraction).astype(np.int64)
+        else:
+            tests_before = np.maximum(edges - rows + round(rows * self.test_fraction), 0)
+        return np.diff(tests_before if self.test else edges - tests_before)
 
 
-def _permutation(count: int, *keys: int) -> np.ndarray:
-    """Made from our own hash, since NumPy may change its generators between releases."""
+def _keys(count: int, *seeds: int | np.ndarray) -> np.ndarray:
+    """Their order is a shuffle. It is our own, since NumPy's may change between its releases."""
     state = np.zeros(1, np.uint64)
-    for key in keys:
-        state = mix(state + np.uint64(key + 1))
-    return np.argsort(mix(state + np.arange(count, dtype=np.uint64)))
+    for seed in seeds:
+        state = mix(state + np.asarray(seed + 1, np.uint64))
+    return mix(state + np.arange(count, dtype=np.uint64))

@@ -2,22 +2,25 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from recsys_tools.data.cells import is_list
-from recsys_tools.data.chunk import CellError, Chunk
-from recsys_tools.data.ids import canonical, hash_text, split_lists
+from recsys_tools.data.chunk import CellError, Chunk, Oddities
+from recsys_tools.data.ids import canonical, hash_numbers, hash_text, split_lists
 from recsys_tools.data.labels import Label
-from recsys_tools.data.numbers import checked_numbers
+from recsys_tools.data.numbers import NOT_A_NUMBER, checked_numbers
+from recsys_tools.data.rows import Rows, Widths
 from recsys_tools.errors import UserError, quoted
 
 
 @dataclass(frozen=True)
 class Schema:
+    """A column of numbers may be both `dense` and `categorical`."""
+
     columns: list[str]  # All of the first file's, in its order, for files that have no header.
     label: Label
     dense: list[str]
@@ -26,6 +29,8 @@ class Schema:
     separators: list[str]  # Between the items of each multi-hot column, where it is text.
     ignored: dict[str, str]  # With the reason.
     keep_case: bool = False
+    allow_rounded_ids: bool = False
+    binned: list[str] = field(default_factory=list)  # Dense, with a table for ranges of values.
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Schema":
@@ -36,38 +41,51 @@ class Schema:
     def sparse(self) -> list[str]:
         return self.categorical + self.multi_hot
 
-    def encode(self, chunk: Chunk, labelled: bool = True) -> pa.RecordBatch:
-        """Columns `label`, `dense` and `ids` (a fixed-size list each), then one per multi-hot."""
+    @property
+    def widths(self) -> Widths:
+        return Widths(len(self.dense), len(self.categorical), len(self.multi_hot))
+
+    def encode(self, chunk: Chunk, oddities: Oddities, labelled: bool = True) -> Rows:
         labels = np.zeros(len(chunk), bool)
         dense = np.empty((len(self.dense), len(chunk)), np.float32)
         ids = np.empty((len(self.categorical), len(chunk)), np.uint32)
         if labelled:
             with _cells(chunk, self.label.column) as (column, decimal):
                 labels = self.label.evaluate(column, decimal)
+        id_places = {name: index for index, name in enumerate(self.categorical)}
+        advice = "; mend it, or name the column in --ignore, or in both --dense and --categorical"
         for index, name in enumerate(self.dense):
+            place = id_places.pop(name, None)
             with _cells(chunk, name) as (column, decimal):
-                advice = "; mend it, or name the column in --categorical or --ignore"
-                dense[index] = checked_numbers(column, decimal, advice if labelled else "")
-        for index, name in enumerate(self.categorical):
+                values = checked_numbers(column, decimal, advice * labelled, place is not None)
+                if place is not None:
+                    is_word = values == NOT_A_NUMBER
+                    values[is_word] = np.nan
+                    ids[place] = hash_numbers(values)
+                    if is_word.any():
+                        words = canonical(column.filter(is_word), decimal, self.keep_case, True)
+                        ids[place, is_word] = hash_text(words)
+                        what = f"cells of {quoted(name)} that are not numbers, used only as ids"
+                        oddities.add(what, chunk.positions[is_word])
+                dense[index] = values
+        for name, place in id_places.items():
             with _cells(chunk, name) as (column, decimal):
-                ids[index] = hash_text(canonical(column, decimal, self.keep_case))
-        encoded = {"label": pa.array(labels)}
-        for key, matrix in (("dense", dense), ("ids", ids)):
-            if len(matrix):
-                encoded[key] = pa.FixedSizeListArray.from_arrays(matrix.T.ravel(), len(matrix))
-        for index, name in enumerate(self.multi_hot):
+                ids[place] = self._hashes(column, decimal)
+        bags = []
+        for name, separator in zip(self.multi_hot, self.separators, strict=True):
             with _cells(chunk, name, lists=True) as (column, _):
-                encoded[f"bag{index}"] = self._encode_lists(column, self.separators[index])
-        return pa.record_batch(encoded)
+                bags.append(self._encode_lists(column, separator))
+        return Rows.of(labels, dense, ids, bags)
 
-    def _encode_lists(self, column: pa.Array, separator: str) -> pa.Array:
+    def _hashes(self, column: pa.Array, decimal: str) -> np.ndarray:
+        return hash_text(canonical(column, decimal, self.keep_case, self.allow_rounded_ids))
+
+    def _encode_lists(self, column: pa.Array, separator: str) -> tuple[np.ndarray, np.ndarray]:
         items, rows = split_lists(column, separator)
         try:
-            hashes = hash_text(canonical(items, ".", self.keep_case))
+            return np.bincount(rows, minlength=len(column)), self._hashes(items, ".")
         except CellError as error:
             raise CellError(int(rows[error.row]), str(error)) from None
-        offsets = np.searchsorted(rows, np.arange(len(column) + 1))
-        return pa.LargeListArray.from_arrays(offsets, hashes)
 
 
 @contextlib.contextmanager

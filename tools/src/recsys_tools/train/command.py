@@ -3,6 +3,7 @@
 import codecs
 import json
 import math
+import re
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
@@ -41,9 +42,17 @@ def _columns(text: str) -> Any:
 Header = Annotated[
     bool | None, _option("Text files", "Whether a line names the columns.", "--header/--no-header")
 ]
-Delimiter = Annotated[str | None, _option("Text files", "The character between cells, or 'tab'.")]
+Delimiter = Annotated[
+    str | None, _option("Text files", "What is between cells: ';', '::' or 'tab'.")
+]
 Decimal = Annotated[str | None, _option("Text files", "The decimal mark: '.' or ','.")]
 Encoding = Annotated[str | None, _option("Text files", "Such as cp1252, if not UTF-8 or UTF-16.")]
+Quotes = Annotated[
+    bool | None, _option("Text files", "Whether quotes enclose cells.", "--quotes/--no-quotes")
+]
+AllowRoundedIds = Annotated[
+    bool | None, _option("Columns", "Accept ids such as 1.23457E+15.", "--allow-rounded-ids")
+]
 
 
 def command(
@@ -68,10 +77,12 @@ def command(
     keep_case: Annotated[
         bool | None, _option("Columns", "Treat 'aB' and 'Ab' as different ids.", "--keep-case")
     ] = None,
+    allow_rounded_ids: AllowRoundedIds = None,
     header: Header = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
+    quotes: Quotes = None,
     split: Annotated[
         Split | None, _option("Training", "Test on the last rows or random ones.", default="tail")
     ] = None,
@@ -121,6 +132,10 @@ def command(
         Path | None,
         _option("Output", "Keep settings, curves, statistics and checkpoints.", metavar="DIR"),
     ] = None,
+    cache: Annotated[
+        Path | None,
+        _option("Output", "Keep the parsed rows for later runs and other hosts.", metavar="DIR"),
+    ] = None,
     resume: Annotated[
         bool, _option("Output", "Continue the run in --out, with its settings.", "--resume")
     ] = False,
@@ -139,6 +154,7 @@ def command(
         "multi_hot": multi_hot or None,
         "ignore": ignore or None,
         "keep_case": keep_case or None,
+        "allow_rounded_ids": allow_rounded_ids or None,
         "split": split and split.value,
         "test_fraction": test_fraction,
         "epochs": epochs,
@@ -150,31 +166,35 @@ def command(
         "seed": seed,
     }
     with one_line_errors():
-        given |= text_options(header, delimiter, decimal, encoding)
+        given |= text_options(header, delimiter, decimal, encoding, quotes)
         given = {name: value for name, value in given.items() if value is not None}
         _check(given)
         if out is None and (resume or checkpoint_every):
             raise UserError(f"{'--resume' if resume else '--checkpoint-every'} needs --out DIR")
 
         from recsys_tools.train.launch import launch
-        from recsys_tools.train.settings import Execution
+        from recsys_tools.train.settings import Execution, Request
 
         execution = Execution(
             device.value, kernel.value, ranks, sharding_group_size, fully_sharded, checkpoint_every
         )
-        result = launch(given, execution, out, resume)
+        result = launch(Request(given, out, resume, cache), execution)
     if result is not None:
         print(json.dumps(result) if as_json else _summary(result))
 
 
 def text_options(
-    header: bool | None, delimiter: str | None, decimal: str | None, encoding: str | None
+    header: bool | None,
+    delimiter: str | None,
+    decimal: str | None,
+    encoding: str | None,
+    quotes: bool | None,
 ) -> dict[str, Any]:
     delimiter = {"tab": "\t", "\\t": "\t", "space": " "}.get(delimiter or "", delimiter)
-    if delimiter is not None and (
-        len(delimiter) != 1 or not delimiter.isascii() or delimiter in '\0\r\n"'
-    ):
-        raise UserError(f"--delimiter takes one ASCII character or 'tab', not {quoted(delimiter)}")
+    if delimiter is not None and not re.fullmatch('[^\0\r\n"\ud800-\udfff]{1,8}', delimiter):
+        raise UserError(
+            f"--delimiter takes 'tab', 'space' or up to 8 characters, not {quoted(delimiter)}"
+        )
     if decimal not in (None, ".", ","):
         raise UserError(f"--decimal takes '.' or ',', not {quoted(decimal)}")
     if encoding is not None:
@@ -183,7 +203,13 @@ def text_options(
             codecs.getincrementaldecoder(encoding)
         except (LookupError, ValueError):
             raise UserError(f"--encoding: {quoted(encoding)} is not a text encoding") from None
-    return {"header": header, "delimiter": delimiter, "decimal": decimal, "encoding": encoding}
+    return {
+        "header": header,
+        "delimiter": delimiter,
+        "decimal": decimal,
+        "encoding": encoding,
+        "quotes": quotes,
+    }
 
 
 def _check(given: dict[str, Any]) -> None:

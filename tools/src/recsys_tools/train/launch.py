@@ -4,36 +4,34 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 from recsys_tools import torchrun
 from recsys_tools.errors import UserError, say
 from recsys_tools.ranks import backend_for, passing_on_user_errors, run_ranks
 from recsys_tools.stack import start_torch
+from recsys_tools.train.hosts import Hosts
 from recsys_tools.train.job import Job, prepare_job
-from recsys_tools.train.settings import Execution
+from recsys_tools.train.settings import Execution, Request
 
 Result = dict[str, Any]
 
 
-def launch(
-    given: dict[str, Any], execution: Execution, out: Path | None, resume: bool
-) -> Result | None:
+def launch(request: Request, execution: Execution) -> Result | None:
     """The run's result; under torchrun, None on all ranks but the first."""
     if torchrun.started_this_process():
-        return _train_under_torchrun(given, execution, out, resume)
+        return _train_under_torchrun(request, execution)
     ranks = execution.ranks or 1
     _check_groups(execution, ranks)
     # Importing torch takes seconds, so faults in a file are looked for first.
     find_device = functools.cache(lambda: start_torch(execution.device))
-    with prepare_job(given, out, resume, check_stack=find_device) as job:
+    with prepare_job(request, check_stack=find_device) as job:
         execution = replace(execution, device=find_device())
         if ranks == 1:
-            with _group_of_one(execution.device):
+            with group_of_one(execution.device):
                 return _train(job, execution)
         with passing_on_user_errors():
             results = run_ranks(
@@ -58,7 +56,7 @@ def _train(job: Job, execution: Execution) -> Result:
             "--embedding-dim, or spread the tables over more ranks"
         ) from None
     if job.folder and dist.get_rank() == 0:
-        job.folder.write("results.json", result)
+        job.folder.write_results(result)
     return result
 
 
@@ -75,7 +73,7 @@ def _check_groups(execution: Execution, ranks: int) -> None:
 
 
 @contextlib.contextmanager
-def _group_of_one(device: str) -> Iterator[None]:
+def group_of_one(device: str) -> Iterator[None]:
     import torch
     import torch.distributed as dist
 
@@ -90,29 +88,23 @@ def _group_of_one(device: str) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def _train_under_torchrun(
-    given: dict[str, Any], execution: Execution, out: Path | None, resume: bool
-) -> Result | None:
+def _train_under_torchrun(request: Request, execution: Execution) -> Result | None:
     ranks = torchrun.world_size(execution.ranks)
     _check_groups(execution, ranks)
     execution = replace(execution, device=start_torch(execution.device))
-    import torch.distributed as dist
-
+    out = request.out
     with torchrun.join(execution.device) as (rank, local_rank), contextlib.ExitStack() as stack:
         # The first rank of each host reads the files, which may outlast any collective's timeout.
-        patient: Any = dist.new_group(backend="gloo", timeout=timedelta(days=2))
-
-        def exchange(value: object) -> list[Any]:
-            values: list[Any] = [None] * ranks
-            dist.all_gather_object(values, value, group=patient)
-            return values
-
+        exchange = _patient_exchange(list(range(ranks)))
+        readers = [other for other, local in enumerate(exchange(local_rank)) if local == 0]
+        among_readers = _patient_exchange(readers)
         mine: Job | UserError | None = None
         if local_rank == 0:
+            hosts = Hosts(readers.index(rank), len(readers), among_readers)
             try:
-                mine = stack.enter_context(prepare_job(given, out, resume, leader=rank == 0))
+                mine = stack.enter_context(prepare_job(request, hosts))
             except UserError as error:
-                mine = UserError(f"{error} (on the host of rank {rank})") if rank else error
+                mine = error
         jobs = exchange(mine)
         problem = _disagreement([job for job in jobs if job is not None])
         if len(set(exchange(execution))) > 1:
@@ -129,6 +121,20 @@ def _train_under_torchrun(
     if problem:
         raise SystemExit(1)
     return result if rank == 0 else None
+
+
+def _patient_exchange(ranks: list[int]) -> Callable[[Any], list[Any]]:
+    """Every rank makes it, and those in `ranks` call it to get each other's values."""
+    import torch.distributed as dist
+
+    group: Any = dist.new_group(ranks, timedelta(days=2), "gloo")
+
+    def exchange(value: object) -> list[Any]:
+        values: list[Any] = [None] * len(ranks)
+        dist.all_gather_object(values, value, group=group)
+        return values
+
+    return exchange
 
 
 def _disagreement(jobs: list[Job | UserError]) -> str | None:

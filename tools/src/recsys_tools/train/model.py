@@ -1,39 +1,46 @@
-"""TorchRec's DLRM, and the batches that it takes."""
+"""TorchRec's DLRM, with shortcuts from its inputs to its score."""
 
 import functools
 import math
 import re
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
-from torchrec.models.dlrm import DLRM
+from torchrec.models.dlrm import DLRM, OverArch
 
-from recsys_tools.data import spool
-from recsys_tools.data.order import Share
+from recsys_tools.data.features import BINS, LIMIT
 from recsys_tools.train.run_folder import Recipe
+
+_TOP = [128, 64, 1]
+# These set how fast the two linear terms learn, beside the layers.
+_ID_TERM, _NUMBER_TERM = 0.5, 4.0
 
 
 class Batch(NamedTuple):
-    dense: torch.Tensor
+    numbers: Tensor  # As in the file, with NaN for a missing one.
     sparse: KeyedJaggedTensor
-    labels: torch.Tensor
-    weights: torch.Tensor  # Zero for the rows that pad a batch.
+    targets: Tensor  # Labels, then weights, which are zero for the rows that fill up a batch.
 
 
 class Output(NamedTuple):
-    loss: torch.Tensor
-    logits: torch.Tensor
-    labels: torch.Tensor
-    weights: torch.Tensor
+    loss: Tensor
+    logits: Tensor
+    targets: Tensor
 
 
 class ClickModel(nn.Module):
+    means: Tensor
+    deviations: Tensor
+
     def __init__(self, recipe: Recipe, table_device: torch.device) -> None:
         super().__init__()
         settings, features = recipe.settings, recipe.features
+        self._has_numbers = bool(features.means)
+        for name in ("means", "deviations"):
+            values = torch.tensor(getattr(features, name), dtype=torch.float64)
+            self.register_buffer(name, values, persistent=False)
         tables = [
             EmbeddingBagConfig(
                 name=name,
@@ -47,69 +54,49 @@ class ClickModel(nn.Module):
         ]
         bags = EmbeddingBagCollection(tables, device=table_device)
         torch.manual_seed(settings.seed)
-        self.dlrm = DLRM(
-            bags,
-            dense_in_features=max(2 * len(recipe.schema.dense), 1),
-            dense_arch_layer_sizes=[64, settings.embedding_dim],
-            over_arch_layer_sizes=[128, 64, 1],
-        )
+        inputs, width = max(2 * len(recipe.schema.dense), 1), settings.embedding_dim
+        self.dlrm = DLRM(bags, inputs, [64, width], _TOP)
+        # DLRM's top sees ids only through products of pairs, which one pass over a small file
+        # learns worse than logistic regression does. Runs of format 1 have DLRM alone.
+        self.linear = nn.Linear(inputs, 1, bias=False) if recipe.format_version > 1 else None
+        if self.linear is not None:
+            nn.init.zeros_(self.linear.weight)
+            vectors = len(tables) + 1
+            self.dlrm.over_arch = OverArch(math.comb(vectors, 2) + vectors * width, _TOP)
         # Starting at the base rate saves the first steps from having to find it.
         odds = features.positive_rate / (1 - features.positive_rate)
         nn.init.constant_(self.dlrm.over_arch.model[-1].bias, math.log(odds))
 
-    def forward(self, batch: Batch) -> tuple[torch.Tensor, Output]:
-        logits = self.dlrm(batch.dense, batch.sparse).squeeze(1)
+    def forward(self, batch: Batch) -> tuple[Tensor, Output]:
+        logits = self.logits(batch.numbers, batch.sparse).squeeze(1)
         loss = nn.functional.binary_cross_entropy_with_logits(
-            logits, batch.labels, batch.weights, reduction="sum"
+            logits, batch.targets[0], batch.targets[1], reduction="sum"
         )
-        return loss, Output(loss.detach(), logits.detach(), batch.labels, batch.weights)
+        return loss, Output(loss.detach(), logits.detach(), batch.targets)
 
+    def logits(self, numbers: Tensor, sparse: KeyedJaggedTensor) -> Tensor:
+        dlrm, dense = self.dlrm, self._scale(numbers)
+        if self.linear is None:
+            return dlrm(dense, sparse)
+        vectors = dlrm.sparse_arch(sparse)
+        products = dlrm.inter_arch(dlrm.dense_arch(dense), vectors)
+        linear = _ID_TERM * vectors[:, :, :1].sum(1) + _NUMBER_TERM * self.linear(dense)
+        return dlrm.over_arch(torch.cat([products, vectors.flatten(1)], 1)) + linear
 
-class Batcher:
-    """Makes batches of one size on every rank and step, padded with empty rows of no weight."""
-
-    def __init__(self, recipe: Recipe, batch_size: int, ranks: int = 1) -> None:
-        self.features, self.ranks = recipe.features, ranks
-        self.size = -(-batch_size // ranks)
-        tables = table_sizes(recipe)
-        self.keys, self.table_rows = list(tables), np.array(list(tables.values()), np.uint32)
-
-    def __call__(self, share: Share) -> Batch:
-        rows, count = share.rows, len(share.rows)
-        # DLRM needs an input of each kind, so data without one gets a constant.
-        dense = self.features.scale(spool.matrix(rows, "dense"))
-        dense = dense if dense.shape[1] else np.ones((count, 1), np.float32)
-        ids, bags = spool.matrix(rows, "ids"), spool.bags(rows)
-        ids = ids if ids.shape[1] or bags else np.zeros((count, 1), np.uint32)
-
-        single = ids.shape[1]
-        lengths = np.zeros((len(self.keys), self.size), np.int32)
-        lengths[:single, :count] = 1
-        values = [(ids % self.table_rows[:single]).T.ravel()]
-        for table, (bag_lengths, hashes) in enumerate(bags, single):
-            lengths[table, :count] = bag_lengths
-            values.append(hashes % self.table_rows[table])
-        sparse = KeyedJaggedTensor(
-            self.keys,
-            values=torch.from_numpy(np.concatenate(values, dtype=np.int64)),
-            lengths=torch.from_numpy(lengths.ravel()),
-            stride=self.size,
-            length_per_key=lengths.sum(axis=1).tolist(),
-        )
-        # Gradients are averaged over ranks, so these weights give the mean over the step's rows.
-        weights = np.full(count, self.ranks / share.step_rows)
-        return Batch(self._pad(dense), sparse, self._pad(spool.labels(rows)), self._pad(weights))
-
-    def _pad(self, array: np.ndarray) -> torch.Tensor:
-        padded = np.zeros((self.size, *array.shape[1:]), np.float32)
-        padded[: len(array)] = array
-        return torch.from_numpy(padded)
+    def _scale(self, numbers: Tensor) -> Tensor:
+        """Two inputs for each number: its standardised logarithm, and whether it is missing."""
+        if not self._has_numbers:  # DLRM needs an input of each kind.
+            return nn.functional.pad(numbers, (0, 1), value=1.0)
+        logs = numbers.sign() * numbers.double().abs().log1p()
+        scaled = ((logs - self.means) / self.deviations).clamp(-LIMIT, LIMIT).nan_to_num(0).float()
+        return torch.cat([scaled, numbers.isnan().float()], 1)
 
 
 def table_sizes(recipe: Recipe) -> dict[str, int]:
     """Rows by table name. Names are checkpoint keys, so their spelling must not change."""
-    sizes = {}
-    for column, rows in zip(recipe.schema.sparse, recipe.features.table_rows, strict=True):
+    schema, sizes = recipe.schema, {}
+    columns = [*zip(schema.sparse, recipe.features.table_rows, strict=True)]
+    for column, rows in [*((column, BINS) for column in schema.binned), *columns]:
         # The prefix keeps a column called "type" or "items" from clashing with a module's method.
         name = "t_" + re.sub(r"\W+", "_", column)[:80]
         while name in sizes:

@@ -1,5 +1,6 @@
 """How good the scores of the test rows are, over all ranks."""
 
+import itertools
 import math
 from collections.abc import Iterable
 
@@ -9,6 +10,8 @@ from torchmetrics import Metric
 from recsys_metrics import BinnedAUC, compute_all
 from recsys_tools.errors import UserError
 from recsys_tools.train.model import Output
+
+_BATCHES_AT_ONCE = 32  # An update takes as many launches however many rows it has.
 
 
 class _Means(Metric):
@@ -32,9 +35,11 @@ class _Means(Metric):
 
 def measure(outputs: Iterable[Output], device: torch.device) -> dict[str, float]:
     auc, means = BinnedAUC().to(device), _Means().to(device)
-    for output in outputs:
-        logits, labels = output.logits.double(), output.labels.double()
-        is_row = (output.weights > 0).double()
+    outputs = iter(outputs)
+    while several := list(itertools.islice(outputs, _BATCHES_AT_ONCE)):
+        logits = torch.cat([output.logits for output in several]).double()
+        labels, weights = torch.cat([output.targets for output in several], 1).double()
+        is_row = (weights > 0).double()
         auc.update(logits.sigmoid(), labels, is_row)
         means.update(logits, labels, is_row)
     values = compute_all({"auc": auc, "means": means})

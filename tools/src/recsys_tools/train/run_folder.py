@@ -12,13 +12,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from recsys_tools import stored
 from recsys_tools.data.chunk import Note
 from recsys_tools.data.features import Features
 from recsys_tools.data.schema import Schema
 from recsys_tools.errors import UserError, describe
 from recsys_tools.train.settings import Settings
 
-FORMAT_VERSION = 1
+# Format 2 has another model and checksum of the rows, and its JSON shows if it was changed.
+FORMAT_VERSION = 2
+_RESULTS_VERSION = 1
 _KEPT_CHECKPOINTS = 2
 _MANIFEST = "checkpoint.json"
 
@@ -32,6 +35,7 @@ class Recipe:
     features: Features
     rows: int
     checksum: int
+    format_version: int = FORMAT_VERSION
 
 
 @dataclass(frozen=True)
@@ -103,12 +107,13 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"{self.path}: cannot write there: {describe(error)}") from None
 
-    def write(self, name: str, content: dict[str, Any]) -> None:
+    def write_results(self, results: dict[str, Any]) -> None:
         with self.writing():
-            _write_json(self.path / name, content)
+            stored.write_json(self.path / "results.json", _RESULTS_VERSION, results, sealed=False)
 
     def write_recipe(self, recipe: Recipe) -> None:
-        self.write("settings.json", asdict(recipe))
+        with self.writing():
+            stored.write_json(self.path / "settings.json", FORMAT_VERSION, asdict(recipe))
 
     def remove_recipe(self) -> None:
         (self.path / "settings.json").unlink(missing_ok=True)
@@ -125,6 +130,7 @@ class RunFolder:
                 Features(**saved["features"]),
                 saved["rows"],
                 saved["checksum"],
+                saved["format_version"],
             )
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged or was edited ({error})") from None
@@ -145,14 +151,14 @@ class RunFolder:
         """Give the staged files their name in one rename, and only then drop older ones."""
         manifest = asdict(checkpoint) | {"checksums": checksums}
         del manifest["path"]
-        _write_json(self.staging / _MANIFEST, manifest)
+        stored.write_json(self.staging / _MANIFEST, FORMAT_VERSION, manifest)
         paths = self._checkpoint_paths()
         # Any at this step or later were found damaged when the run resumed.
         for step in [step for step in paths if step >= checkpoint.step]:
             _discard(paths.pop(step))
         self.staging.rename(checkpoint.path)
-        _sync(checkpoint.path.parent)
-        _sync(self.path)
+        stored.sync(checkpoint.path.parent)
+        stored.sync(self.path)
         for step in sorted(paths, reverse=True)[_KEPT_CHECKPOINTS - 1 :]:
             _discard(paths[step])
 
@@ -182,6 +188,8 @@ def _verified(path: Path) -> Checkpoint:
             if file_checksum(path / name) != saved["checksums"][name]:
                 raise ValueError(f"{name} has changed since it was written")
         step, steps, speed = saved["step"], saved["steps"], saved["samples_per_second"]
+        if step != int(path.name[5:]) or step > steps:  # Format 1 has no checksum of these.
+            raise ValueError(f"its {_MANIFEST} gives step {step} of {steps}")
         return Checkpoint(path, int(step), int(steps), float(speed), saved["tensors"])
     except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise _Damaged(f"{path} is damaged ({describe(error)})") from None
@@ -191,6 +199,8 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:
         saved = json.loads(path.read_bytes())
         version = int(saved["format_version"])
+        if version <= FORMAT_VERSION and (version > 1 or stored.SEAL in saved):
+            saved = stored.unsealed(saved)
     except (OSError, KeyError, TypeError, ValueError) as error:
         raise _Damaged(f"{path} cannot be read ({describe(error)})") from None
     if version > FORMAT_VERSION:
@@ -201,25 +211,9 @@ def _read_json(path: Path) -> dict[str, Any]:
     return saved
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps({"format_version": FORMAT_VERSION} | content, indent=1) + "\n")
-    _sync(partial)
-    partial.replace(path)
-    _sync(path.parent)
-
-
 def _discard(path: Path) -> None:
     """Renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name."""
     trash = path.with_name(".discarded")
     shutil.rmtree(trash, ignore_errors=True)
     path.rename(trash)
     shutil.rmtree(trash, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

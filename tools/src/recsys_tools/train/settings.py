@@ -1,6 +1,8 @@
 """The options of `recsys train`, and their defaults."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from recsys_tools.data.chunk import TextOptions
 
@@ -16,10 +18,12 @@ class Settings:
     multi_hot: list[str] = field(default_factory=list)
     ignore: list[str] = field(default_factory=list)
     keep_case: bool = False
+    allow_rounded_ids: bool = False
     header: bool | None = None
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
+    quotes: bool | None = None
     split: str = "tail"
     test_fraction: float = 0.2
     epochs: int = 1
@@ -32,7 +36,17 @@ class Settings:
 
     @property
     def text_options(self) -> TextOptions:
-        return TextOptions(self.header, self.delimiter, self.decimal, self.encoding)
+        return TextOptions(self.header, self.delimiter, self.decimal, self.encoding, self.quotes)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to train on, and where to keep it."""
+
+    given: dict[str, Any]  # The `Settings` that the user passed.
+    out: Path | None = None
+    resume: bool = False
+    cache: Path | None = None
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ _WARM_UP_STEPS = 10
 class Tracker:
     """Waits for the device and the other ranks once in `interval` steps, not on every step."""
 
-    def __init__(self, job: Job, steps: int, device: torch.device) -> None:
+    def __init__(self, job: Job, steps: int) -> None:
         first_step = job.checkpoint.step if job.checkpoint else 0
         leader = dist.get_rank() == 0
         self.interval = min(max(steps // 50, 1), 100)
@@ -26,8 +26,8 @@ class Tracker:
         self._steps = steps
         self._step_rows = job.train.rows * job.recipe.settings.epochs / steps
         self._warm_step = first_step + min(_WARM_UP_STEPS, (steps - first_step) // 2)
-        self._clock_step = self._checked_step = first_step
-        self._loss_sum = torch.zeros((), device=device)
+        self._clock_step = first_step
+        self._losses: list[torch.Tensor] = []
         self._progress = Progress("Training", "steps", steps, shown=leader)
         self._curves = Curves(job.folder.tensorboard, first_step) if job.folder and leader else None
         if leader and first_step == steps:
@@ -45,14 +45,13 @@ class Tracker:
 
     def add(self, step: int, loss: torch.Tensor, check_now: bool = False) -> None:
         """Collective. Raises on all ranks if the loss is not finite when it is checked."""
-        self._loss_sum += loss
+        self._losses.append(loss)
         if not check_now and step % self.interval and step not in (self._warm_step, self._steps):
             return
-        dist.all_reduce(self._loss_sum)
-        mean = self._loss_sum.item() / dist.get_world_size() / (step - self._checked_step)
+        loss, self._losses = torch.stack(self._losses).mean(), []
+        dist.all_reduce(loss)
+        mean, now = loss.item() / dist.get_world_size(), time.perf_counter()
         require_finite(mean)
-        self._loss_sum.zero_()
-        self._checked_step, now = step, time.perf_counter()
         rows = (step - self._clock_step) * self._step_rows
         self.samples_per_second = speed = rows / (now - self._clock_start)
         if step == self._warm_step:

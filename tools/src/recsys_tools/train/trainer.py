@@ -14,12 +14,13 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from recsys_kernels import accelerate
 from recsys_monitoring import JsonLinesSink, StatsReporterConfig, set_statistics_step
-from recsys_pipeline import DataLoadingThread, TrainPipeline
+from recsys_pipeline import TrainPipeline
 from recsys_sharding import ModelParallel2D, fused_params
 from recsys_tools.errors import UserError
 from recsys_tools.train import checkpoints, quality
+from recsys_tools.train.batches import Batcher
 from recsys_tools.train.job import Job
-from recsys_tools.train.model import Batcher, ClickModel, table_sizes
+from recsys_tools.train.model import ClickModel, table_sizes
 from recsys_tools.train.settings import Execution
 from recsys_tools.train.tracker import Tracker
 
@@ -31,7 +32,7 @@ def train(job: Job, execution: Execution) -> dict[str, Any]:
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     steps = job.train.steps(settings.batch_size, settings.epochs)
     first_step = job.checkpoint.step if job.checkpoint else 0
-    tracker = Tracker(job, steps, device)
+    tracker = Tracker(job, steps)
 
     stats = None
     if job.folder:
@@ -41,10 +42,7 @@ def train(job: Job, execution: Execution) -> dict[str, Any]:
         for table, reason in accelerate(model).skipped.items():
             raise UserError(f"our kernels cannot run table {table}: {reason}; use --kernel fbgemm")
 
-    dense_optimizer = KeyedOptimizerWrapper(
-        dict(in_backward_optimizer_filter(model.named_parameters())),
-        lambda parameters: torch.optim.Adam(parameters, settings.learning_rate, fused=True),
-    )
+    dense_optimizer = make_dense_optimizer(model, settings.learning_rate)
     optimizer = CombinedOptimizer([model.fused_optimizer, dense_optimizer])
 
     def state() -> dict[str, Any]:
@@ -60,11 +58,11 @@ def train(job: Job, execution: Execution) -> dict[str, Any]:
         set_statistics_step(model, first_step)
 
     pipeline = TrainPipeline(model, optimizer, device, cuda_graphs=on_gpu)
-    batcher = Batcher(job.recipe, min(settings.batch_size, job.recipe.rows), ranks)
+    batcher = Batcher(job.recipe, device, ranks)
     save_every = execution.checkpoint_every or -(-steps // 5)
     shares = job.train.shares(settings.batch_size, rank, ranks, settings.epochs, first_step)
-    with tracker, DataLoadingThread(device, map(batcher, shares)) as batches:
-        for step, output in enumerate(pipeline.train(batches), first_step + 1):
+    with tracker:
+        for step, output in enumerate(pipeline.train(batcher(shares)), first_step + 1):
             decay_learning_rate(step)
             saving = job.folder is not None and (step % save_every == 0 or step == steps)
             tracker.add(step, output.loss, check_now=saving)
@@ -72,8 +70,7 @@ def train(job: Job, execution: Execution) -> dict[str, Any]:
                 checkpoints.save(job.folder, state(), step, steps, tracker.samples_per_second)
 
     shares = job.test.shares(settings.batch_size, rank, ranks)
-    with DataLoadingThread(device, map(batcher, shares)) as batches:
-        scores = quality.measure(pipeline.evaluate(batches), device)
+    scores = quality.measure(pipeline.evaluate(batcher(shares)), device)
     tracker.add_test_scores(scores)
     if stats:
         stats.flush()
@@ -88,16 +85,28 @@ def train(job: Job, execution: Execution) -> dict[str, Any]:
     }
 
 
+def make_dense_optimizer(model: torch.nn.Module, learning_rate: float) -> KeyedOptimizerWrapper:
+    return KeyedOptimizerWrapper(
+        dict(in_backward_optimizer_filter(model.named_parameters())),
+        lambda parameters: torch.optim.Adam(parameters, learning_rate, fused=True),
+    )
+
+
 def shard_model(
     job: Job, execution: Execution, device: torch.device, stats: StatsReporterConfig | None
 ) -> DistributedModelParallel:
     ranks = dist.get_world_size()
     group_size = execution.sharding_group_size or ranks
     model = ClickModel(job.recipe, table_device=torch.device("meta"))
+    settings = job.recipe.settings
     sharder = EmbeddingBagCollectionSharder(
         fused_params=fused_params(
             optimizer="exact_rowwise_adagrad",
-            learning_rate=job.recipe.settings.embedding_learning_rate,
+            learning_rate=settings.embedding_learning_rate,
+            # A rare id's first small gradients then move it a little, not a whole step.
+            eps=0.05 / min(settings.batch_size, job.train.rows)
+            if job.recipe.format_version > 1
+            else 1e-8,
             stats_reporter_config=stats,
         )
     )

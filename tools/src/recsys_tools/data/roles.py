@@ -1,0 +1,136 @@
+"""Guess one column's role from its name and its first rows.
+
+Numbers are given to the model both as measurements and as ids, so that there is little to guess.
+"""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recsys_tools.data.cells import as_text, is_list
+from recsys_tools.data.chunk import Chunk
+from recsys_tools.data.ids import split_lists
+from recsys_tools.data.names import declared_type, name_key
+from recsys_tools.data.numbers import NOT_A_NUMBER, parse_numbers
+
+DENSE, CATEGORICAL, MULTI_HOT, IGNORE = "dense", "categorical", "multi-hot", "ignore"
+BOTH = "dense and categorical"
+BINNED = "dense, with a table for ranges of its values"
+_ROW_ID, _FRACTIONS = "row id", "list of fractions"
+_DECLARED = {"token": CATEGORICAL, "token_seq": MULTI_HOT, "float": BINNED, "float_seq": _FRACTIONS}
+
+_ID_NAME = re.compile(r"(?<!pa)(?<!^b)(?<!val)(?<!gr)(?<!hum)(?<!liqu)id[0-9]*$")
+_ROW_ID_NAME = re.compile(r"(row|line|record|sample)(id|no|num|number)?|unnamed0|indexlevel0")
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = (
+    r"^\s*(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}"
+    rf"|\d\d?[- ]{_MONTH}[- ]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})($|[ T])"
+)
+# The first kind is seldom part of an id. The second may be, or be part of prose.
+_SURE_SEPARATORS, _OTHER_SEPARATORS = "|^\x02\x03\x1d", ";, #~/+&"
+_USUAL_SEPARATORS = "|^;,"
+
+
+def guess_role(name: str, sample: list[Chunk]) -> str:
+    """A role, or the reason to leave the column out."""
+    columns = [chunk.column(name) for chunk in sample]
+    kind = columns[0][0].type
+    try:
+        if any(is_list(column) for column, _ in columns):
+            return _guess_list_role(columns[0][0])
+        text = _text(name, sample)
+    except pa.ArrowNotImplementedError:
+        return f"type {kind}"
+    if declared := declared_type(name):
+        return _DECLARED[declared]
+    if not len(text):
+        return "empty"
+    if pa.types.is_temporal(kind) or _share(text, _DATE) > 0.9:
+        return "date"
+    key, distinct = name_key(name), text.unique()
+    is_unique = len(distinct) == len(text) >= 20
+    if _ROW_ID_NAME.fullmatch(key) and len(distinct) == len(text):
+        return _ROW_ID
+    spread = distinct.take(np.linspace(0, len(distinct) - 1, min(len(distinct), 500)).astype(int))
+    is_word = parse_numbers(spread, columns[0][1]) == NOT_A_NUMBER
+    if is_word.any() and _find_separator(text):
+        return MULTI_HOT
+    if is_word.mean() > 0.5:
+        return _ROW_ID if is_unique else CATEGORICAL
+    values = np.concatenate([parse_numbers(*column) for column in columns])
+    return _guess_number_role(key, values[~np.isnan(values)], is_unique)
+
+
+def _guess_number_role(key: str, values: np.ndarray, is_unique: bool) -> str:
+    words = np.count_nonzero(values == NOT_A_NUMBER)
+    distinct = np.unique(values[np.isfinite(values)])
+    if not len(values):
+        return "empty"
+    if (distinct != np.floor(distinct)).any():
+        # One word among fractions is a mistake, and is reported. Several are a way of writing.
+        return BOTH if words > 1 or len(distinct) <= len(values) / 10 else BINNED
+    # Beyond 2**53 a whole number is a hash, not a measurement.
+    if _ID_NAME.search(key) or np.abs(distinct).max(initial=0) > 2.0**53:
+        return _ROW_ID if is_unique else CATEGORICAL
+    if is_unique and len(distinct) > 1 and np.median(np.diff(distinct)) == 1:
+        return _ROW_ID
+    return DENSE if distinct.tolist() == [0, 1] and not words else BOTH
+
+
+def _guess_list_role(column: pa.Array) -> str:
+    items = column.flatten()
+    as_text(items)  # Raises for lists of lists or of records.
+    if pa.types.is_floating(items.type) and pc.any(pc.not_equal(pc.floor(items), items)).as_py():
+        return _FRACTIONS
+    return MULTI_HOT
+
+
+def _text(name: str, sample: list[Chunk]) -> pa.Array:
+    """The sample's cells that are not empty."""
+    text = pa.concat_arrays([as_text(chunk.column(name)[0]) for chunk in sample])
+    text = pc.utf8_trim_whitespace(text)
+    return text.filter(pc.not_equal(text, ""))
+
+
+def _share(text: pa.Array, pattern: str) -> float:
+    return pc.mean(pc.match_substring_regex(text, pattern)).as_py() or 0.0
+
+
+def _find_separator(text: pa.Array) -> str | None:
+    """What joins the items, if the cells are lists."""
+    if _share(text, r"^\[.*\]$") > 0.9:
+        return " " if _share(text, ",") == 0 and _share(text, r"\S \S") > 0 else ","
+    for mark in _SURE_SEPARATORS + _OTHER_SEPARATORS:
+        if _share_with(text, mark) >= 0.02 and (mark in _SURE_SEPARATORS or _joins_ids(text, mark)):
+            return mark
+    return None
+
+
+def _joins_ids(text: pa.Array, mark: str) -> bool:
+    """Lists of ids have fewer different items than different cells, or items that are no words."""
+    items = split_lists(text, mark)[0]
+    reuse = len(text.unique()) / max(len(items.unique()), 1)
+    if mark in ";,":
+        return reuse > 1 or _share(items, "^[A-Za-z]?[0-9]+$") == 1
+    # A path, a name or a pair of ids may have these too, but each row has as many.
+    lengths_vary = len(pc.count_substring(text, mark).unique()) > 2
+    are_numbered = mark == " " and _share(items, r"^[A-Za-z_]*[0-9]+$") == 1
+    return are_numbered or (reuse > 2 and lengths_vary)
+
+
+def _share_with(text: pa.Array, mark: str) -> float:
+    return pc.mean(pc.match_substring(text, mark)).as_py() or 0.0
+
+
+def separator_of(name: str, sample: list[Chunk]) -> str:
+    """For a multi-hot column. Where the sample shows none, any of the usual ones."""
+    if any(pa.types.is_nested(chunk.column(name)[0].type) for chunk in sample):
+        return _USUAL_SEPARATORS
+    text = _text(name, sample)
+    usual = " " if declared_type(name) == "token_seq" else _USUAL_SEPARATORS
+    if usual == " " and _share_with(text, " "):
+        return usual
+    shown = (mark for mark in _SURE_SEPARATORS + ";, " if _share_with(text, mark))
+    return _find_separator(text) or next(shown, usual)

@@ -1,0 +1,74 @@
+"""Building batches, many steps' at a time and in threads, so that the loop only picks them up."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torchrec import KeyedJaggedTensor
+
+from recsys_tools.data.order import Share
+from recsys_tools.data.rows import Rows, stretches
+from recsys_tools.data.workers import ahead
+from recsys_tools.train.model import Batch, table_sizes
+from recsys_tools.train.run_folder import Recipe
+
+
+class Batcher:
+    def __init__(self, recipe: Recipe, device: torch.device, ranks: int = 1) -> None:
+        tables, schema = table_sizes(recipe), recipe.schema
+        self._features, self._device, self._ranks = recipe.features, device, ranks
+        self._binned = [schema.dense.index(name) for name in schema.binned]
+        self._keys, self._table_rows = list(tables), np.array(list(tables.values()), np.uint32)
+
+    def __call__(self, shares: Iterator[Share]) -> Iterator[Batch]:
+        return itertools.chain.from_iterable(ahead(map(self._batches, ahead(shares))))
+
+    def _batches(self, share: Share) -> list[Batch]:
+        rows, (steps, size) = share.rows, share.is_real.shape
+        # Gradients are averaged over ranks, so these weights give the mean over a step's rows.
+        weights = share.is_real * (self._ranks / share.step_rows[:, None])
+        targets = np.stack([rows.labels.reshape(steps, size), weights], axis=1)
+        numbers = rows.dense.reshape(steps, size, rows.widths.dense)
+        parts = self._tensor(numbers, torch.float32), self._ids(rows, steps, size)
+        return list(map(Batch, *parts, self._tensor(targets, torch.float32)))
+
+    def _ids(self, rows: Rows, steps: int, size: int) -> list[KeyedJaggedTensor]:
+        singles = len(self._keys) - rows.widths.bags
+        ids = rows.ids
+        if self._binned:
+            ids = np.hstack([self._features.bins(rows.dense, self._binned), ids])
+        elif singles > rows.widths.ids:  # DLRM needs a table, so data without ids gets a constant.
+            ids = np.zeros((len(rows), 1), np.uint32)
+
+        def by_step(matrix: np.ndarray) -> np.ndarray:
+            return matrix.reshape(steps, size, matrix.shape[1]).transpose(0, 2, 1)
+
+        values = by_step(ids % self._table_rows[:singles])
+        lengths = np.ones((steps, len(self._keys), size), np.int32)
+        counts = np.full((steps, len(self._keys)), size)
+        if rows.widths.bags:
+            lengths[:, singles:] = by_step(rows.lengths)
+            counts = lengths.sum(axis=2)
+            items = rows.items[stretches(by_step(rows.starts), lengths[:, singles:])]
+            items %= np.tile(self._table_rows[singles:], steps).repeat(counts[:, singles:].ravel())
+            bags = np.split(items, counts[:-1, singles:].sum(axis=1).cumsum())
+            pairs = zip(values.reshape(steps, -1), bags, strict=True)
+            values = np.concatenate(list(itertools.chain.from_iterable(pairs)))
+        return [
+            KeyedJaggedTensor(self._keys, own, lengths=own_lengths, stride=size, length_per_key=n)
+            for own, own_lengths, n in zip(
+                self._tensor(values, torch.int32).view(-1).split(counts.sum(axis=1).tolist()),
+                self._tensor(lengths, torch.int32).view(steps, -1),
+                counts.tolist(),
+                strict=True,
+            )
+        ]
+
+    def _tensor(self, array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+        on_gpu = self._device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(self._device)  # Or this thread would pin through the first GPU.
+        tensor = torch.empty(array.shape, dtype=dtype, pin_memory=on_gpu)
+        np.copyto(tensor.numpy(), array, casting="unsafe")
+        return tensor
