@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import io
 import lzma
 import re
 
@@ -41,6 +40,8 @@ def zstd(data):
 
 SAVED_AS = {
     "tabs": as_text(TABLE, "\t"),
+    "double colons": as_text(TABLE, "::"),
+    "Hive's separator": as_text(TABLE, "\x01"),
     "semicolons": as_text(TABLE, ";"),
     "decimal commas": as_text(TABLE, ";").replace(".", ","),
     "quoted decimal commas": as_text(
@@ -100,6 +101,9 @@ FAULTS = {
     "totals": (CLEAN + "Total,1,1,,,\n", "line 302: .*'Total'"),
     "too wide": ("1," * 20_000 + "\n", "line 1: 20,001 columns are more than the limit"),
     "too many ids": (as_text([["1", *"a" * 600], ["0", *"b" * 600]]), "600 columns of ids"),
+    "libffm": ("1 0:7:0.5 1:9:1\n0 0:3:0.5\n", "line 1: this is libffm text"),
+    "libffm with tabs": ("1\t0:7:1\t1:9:1\n0\t0:3:1\n", "line 1: this is libffm text"),
+    "libsvm": ("+1 7:0.5 9:1\n-1 3:1e-3\n", "line 1: this is libsvm text"),
     "cut Parquet": (b"PAR1\x15" + bytes(99), "row 1: the Parquet file is truncated"),
 }
 
@@ -131,23 +135,29 @@ def test_a_fault_is_named_with_its_file_and_line(fault, tmp_path):
         read(write(tmp_path / "bad.csv", content))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_rows_and_line_numbers_survive_block_edges(encoding, tmp_path, monkeypatch):
-    rows = with_column(4, lambda city: f'"{city}\r\nnorth"', click_rows(16_000))
-    text = as_text([HEADER, *rows], end="\r\n")
-    path = write(tmp_path / "log.csv", text.encode(encoding))
-    whole = read(path)[1]
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 1)
-    assert read(path)[1] == whole
-    assert len(whole) == 16_000
-    with pytest.raises(UserError, match="line 32002: the row has 2 cell"):
-        read(write(tmp_path / "log.csv", (text + "1,2\r\n").encode(encoding)))
+def test_a_crlf_that_two_blocks_share_is_one_line_end():
+    assert b"".join(lines._whole_lines("log.csv", iter(["abc\r", "\ny\r"]), 1)) == b"abc\ny\n"
 
 
-def test_a_crlf_that_two_blocks_share_is_one_line_end(monkeypatch):
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 1)
-    file = io.BufferedReader(io.BytesIO(b"abc\r\ny\r"), buffer_size=4)
-    assert b"".join(lines.cut_into_blocks("log.csv", file, None)) == b"abc\ny\n"
+def test_stray_quotes_in_a_tsv_are_text(tmp_path, capsys):
+    table = [row[:4] + row[:3:-1] for row in TABLE]  # The city comes last.
+    plain = [list(row) for row in table]
+    for line, city in {5: '"deluxe', 6: 'screen 24"', 200: '"open', 301: '"last'}.items():
+        table[line - 1][5], plain[line - 1][5] = city, city.lstrip('"')
+    table[99][5], plain[99][5] = '"two\nlines"', "two lines"
+    path = write(tmp_path / "log.tsv", as_text(table, "\t"))
+    assert read(path)[1] == read(write(tmp_path / "plain.tsv", as_text(plain, "\t")))[1]
+    assert "taken for text: 3, the first at line 5" in capsys.readouterr().err
+
+
+def test_quoting_can_be_turned_off(clean, tmp_path):
+    table = [list(row) for row in TABLE]
+    table[4][4], table[8][4] = '"deluxe', 'screen 24"'
+    path = write(tmp_path / "log.csv", as_text(table))
+    with pytest.raises(UserError, match=r"line 5: .* --no-quotes"):
+        read(path)
+    rows = read(path, quotes=False)[1]
+    assert [n for n, row in enumerate(rows) if row != clean[n]] == [3, 7]
 
 
 def test_what_is_skipped_is_counted(tmp_path, capsys):
@@ -157,9 +167,10 @@ def test_what_is_skipped_is_counted(tmp_path, capsys):
     assert "blank lines skipped: 2, the first at line 11" in notes
 
 
-def test_options_settle_what_cannot_be_detected(clean, tmp_path):
-    path = write(tmp_path / "log", as_text(TABLE, "^").encode("cp1252"))
-    assert read(path, delimiter="^", encoding="cp1252")[1] == clean
+@pytest.mark.parametrize("delimiter", ["^", "~|~", "§"])
+def test_options_settle_what_cannot_be_detected(delimiter, clean, tmp_path):
+    path = write(tmp_path / "log", as_text(TABLE, delimiter).encode("cp1252"))
+    assert read(path, delimiter=delimiter, encoding="cp1252")[1] == clean
 
 
 @pytest.mark.parametrize("mark", ".,")

@@ -167,3 +167,23 @@ def test_a_later_format_asks_for_an_upgrade(name, log, interrupted):
     path = interrupted / name
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
     assert "upgrade recsys-tools" in refusal("predict", interrupted, log)
+
+
+@pytest.mark.parametrize("change", [{"step": 5}, {"steps": 10}, {"tensors": {}}])
+def test_a_changed_manifest_gives_way_to_the_checkpoint_before(change, finished, tmp_path):
+    folder = shutil.copytree(finished, tmp_path / "run")
+    path, notes = folder / "checkpoints/step-000000015/checkpoint.json", []
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert RunFolder(folder).latest_checkpoint(notes.append).step == 10
+    assert "has changed since it was written" in notes[0]
+
+
+def test_a_changed_step_in_format_1_and_changed_settings_are_refused(interrupted):
+    path = interrupted / "checkpoints/step-000000010/checkpoint.json"
+    manifest = json.loads(path.read_text()) | {"format_version": 1, "step": 5}
+    del manifest["content_checksum"]
+    path.write_text(json.dumps(manifest))
+    assert "gives step 5 of 15" in refusal("train", "--out", interrupted, "--resume")
+    path = interrupted / "settings.json"
+    path.write_text(path.read_text().replace('"epochs": 1', '"epochs": 2'))
+    assert "settings.json cannot be read (it has changed" in refusal("predict", interrupted, path)

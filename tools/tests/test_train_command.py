@@ -71,7 +71,7 @@ def test_the_folder_keeps_settings_curves_statistics_and_results(run):
     assert curves.Scalars("test/auc")[0].value == pytest.approx(result["auc"])
     events = map(json.loads, (folder / "tbe_stats.jsonl").read_text().splitlines())
     ids = {e["tables"][0] for e in events if e["name"] == "tbe.ids" and e["value"]}
-    assert ids == {"t_city", "t_tags", "t_user_id"}
+    assert ids == {"t_city", "t_price", "t_tags", "t_user_id", "t_views"}
 
 
 def test_the_generated_log_is_announced_and_learned():

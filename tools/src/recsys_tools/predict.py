@@ -86,15 +86,15 @@ def _scores(
     from recsys_tools.data.order import Part
     from recsys_tools.train import checkpoints
     from recsys_tools.train.batches import Batcher
-    from recsys_tools.train.model import ClickModel
+    from recsys_tools.train.model import Batch, ClickModel
 
     device = torch.device(device_type)
     model = ClickModel(recipe, table_device=device).to(device).eval()
     checkpoints.load(checkpoint, {"model": model.state_dict()})
     for batch in Batcher(recipe, device)(Part(spool, True, test_fraction=1).shares(_BATCH_SIZE)):
         with torch.no_grad():
-            logits = model.logits(batch.numbers.to(device), batch.sparse.to(device))
-        scores = logits.cpu()[batch.targets[1] > 0, 0].double().sigmoid()
+            _, (logits, _, weights) = model(Batch(*(part.to(device) for part in batch)))
+        scores = logits[weights > 0].double().sigmoid()
         yield "".join(f"{score:.7g}\n" for score in scores.tolist())
 
 

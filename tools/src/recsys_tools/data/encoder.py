@@ -86,7 +86,9 @@ class Encoder:
 
     def _parse(self, source: Source, help_: _Help, path: str) -> Encoded:
         def start(piece: Piece) -> Future[tuple[Encoded, Cursor]] | None:
-            return help_.pool.submit(self._piece, piece, Cursor(), path) if help_.pool else None
+            if help_.pool is None:
+                return None
+            return workers.submit_through_file(help_.pool, self._piece, piece, Cursor(), path)
 
         pieces = source.pieces(self.known_names, 2 * help_.count)
         depth = 2 * help_.count if help_.pool else 0

@@ -54,10 +54,12 @@ def guess_role(name: str, sample: list[Chunk]) -> str:
     if _ROW_ID_NAME.fullmatch(key) and len(distinct) == len(text):
         return _ROW_ID
     spread = distinct.take(np.linspace(0, len(distinct) - 1, min(len(distinct), 500)).astype(int))
-    is_word = parse_numbers(spread, columns[0][1]) == NOT_A_NUMBER
-    if is_word.any() and _find_separator(text):
+    some = parse_numbers(spread, columns[0][1])
+    words, present = np.count_nonzero(some == NOT_A_NUMBER), np.count_nonzero(~np.isnan(some))
+    if words and _find_separator(text):
         return MULTI_HOT
-    if is_word.mean() > 0.5:
+    # Several kinds of mark with no number among them, such as + and -, are categories too.
+    if 2 * words >= present and (words or len(some) > 1):
         return _ROW_ID if is_unique else CATEGORICAL
     values = np.concatenate([parse_numbers(*column) for column in columns])
     return _guess_number_role(key, values[~np.isnan(values)], is_unique)

@@ -1,10 +1,11 @@
 """Encoded rows in files, so that input is parsed once and can be read in any order.
 
 Processes append segments in whatever order they finish them. A segment is a `Rows`' table and, if
-it has bags, where each row's items start (int64, with the end as a last entry), then the items.
+it has bags, where each row's items start, then the items. All are uint32.
 """
 
 import contextlib
+import mmap
 import os
 import tempfile
 import zlib
@@ -12,8 +13,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from recsys_tools.data.rows import DIGEST_BASE, Rows, Widths
+from recsys_tools.data.rows import DIGEST_BASE, Rows, Widths, stretches
 from recsys_tools.errors import UserError, describe
 
 BLOCK_ROWS = 1024
@@ -55,7 +57,7 @@ def writing(path: str) -> Iterator[None]:
 def append(path: str, rows: Rows) -> Segment:
     parts = [rows.table]
     if rows.widths.bags:
-        parts += [np.append(rows.starts[:, 0], len(rows.items)), rows.items]
+        parts += [rows.starts[:, 0].astype(np.uint32), rows.items]
     data = b"".join(parts)  # type: ignore[arg-type]
     counts = len(rows), len(rows.items), int(rows.labels.sum())
     return Segment(append_bytes(path, data), len(data), zlib.crc32(data), *counts, rows.digest())
@@ -79,43 +81,49 @@ class Spool:
 
     def __init__(self, widths: Widths, files: Iterable[tuple[str, Sequence[Segment]]]) -> None:
         self.widths = widths
-        self._segments = [(path, segment) for path, segments in files for segment in segments]
-        self._firsts = np.cumsum([0, *(segment.rows for _, segment in self._segments)])
         self.rows = self.positives = self.checksum = self.values = 0
-        for _, segment in self._segments:
-            self.checksum += segment.digest * pow(DIGEST_BASE, self.rows, 2**64)
-            self.rows += segment.rows
-            self.positives += segment.positives
-            self.values += segment.rows * widths.total + segment.items
+        files_by_path: dict[str, int] = {}
+        places = []
+        for path, segments in files:
+            for segment in segments:
+                file = files_by_path.setdefault(path, len(files_by_path))
+                places.append((self.rows, segment.rows, file, segment.start, segment.size))
+                self.checksum += segment.digest * pow(DIGEST_BASE, self.rows, 2**64)
+                self.rows += segment.rows
+                self.positives += segment.positives
+                self.values += segment.rows * widths.total + segment.items
         self.checksum %= 2**64
+        self._paths = list(files_by_path)
+        self._firsts, self._rows, self._files, self._starts, self._sizes = np.array(places).T
 
     def block_edges(self) -> np.ndarray:
         """Blocks have one size, so that the order of training does not depend on any file's cut."""
         return np.append(np.arange(0, self.rows, BLOCK_ROWS), self.rows)
 
     def read(self, blocks: np.ndarray) -> Rows:
+        """In a few calls for each file, since each call takes the GIL from the training loop."""
         firsts = blocks * BLOCK_ROWS
-        ends = np.minimum(firsts + BLOCK_ROWS, self.rows)
-        places = np.searchsorted(self._firsts, firsts, side="right") - 1
-        table = np.empty((int((ends - firsts).sum()), self.widths.total), np.uint32)
-        items, filled = [np.empty(0, np.uint32)], 0
-        with _Files() as files:
-            for row, end, place in zip(*(a.tolist() for a in (firsts, ends, places)), strict=True):
-                while row < end:
-                    path, segment = self._segments[place]
-                    skipped = row - int(self._firsts[place])
-                    part = table[filled : filled + min(end - row, segment.rows - skipped)]
-                    files.read_into(part, path, segment.start + skipped * table.strides[0])
-                    if self.widths.bags:
-                        items.append(self._items(files, path, segment, skipped, len(part)))
-                    row, filled, place = row + len(part), filled + len(part), place + 1
-        return Rows(self.widths, table, np.concatenate(items))
+        numbers = stretches(firsts, np.minimum(self.rows - firsts, BLOCK_ROWS))
+        segments = np.searchsorted(self._firsts, numbers, side="right") - 1
+        edges = np.flatnonzero(np.diff(self._files[segments])) + 1
+        parts = list(map(self._gather, np.split(segments, edges), np.split(numbers, edges)))
+        table, items = (
+            parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+        )
+        return Rows(self.widths, table, items)
 
-    def _items(self, files: "_Files", path: str, segment: Segment, row: int, n: int) -> np.ndarray:
-        starts_at = segment.start + 4 * segment.rows * self.widths.total
-        starts = files.read_into(np.empty(n + 1, np.int64), path, starts_at + 8 * row)
-        items_at = starts_at + 8 * (segment.rows + 1) + 4 * int(starts[0])
-        return files.read_into(np.empty(starts[-1] - starts[0], np.uint32), path, items_at)
+    def _gather(self, segments: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Rows of one file. Its map is dropped at once, or its pages would count as our memory."""
+        starts, width = self._starts[segments], self.widths.total
+        path = self._paths[self._files[segments[0]]]
+        words = _map(path, int((starts + self._sizes[segments]).max()))
+        rows = numbers - self._firsts[segments]
+        table = sliding_window_view(words, width)[starts // 4 + rows * width]
+        if not self.widths.bags:
+            return table, np.empty(0, np.uint32)
+        after_table = starts // 4 + self._rows[segments] * width
+        items = after_table + self._rows[segments] + words[after_table + rows]
+        return table, words[stretches(items, table[:, -self.widths.bags :].sum(axis=1))]
 
     def format_1_checksum(self) -> int:
         """The one that run folders of that format hold."""
@@ -134,19 +142,9 @@ class Spool:
         return checksum
 
 
-class _Files(contextlib.ExitStack):
-    """Plain reads, since the pages of a memory map would count as this process's memory."""
-
-    _path, _descriptor = "", -1
-
-    def read_into(self, array: np.ndarray, path: str, offset: int) -> np.ndarray:
-        try:
-            if path != self._path:
-                self.close()
-                self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
-                self.callback(os.close, self._descriptor)
-            if array.nbytes and os.preadv(self._descriptor, [array.data], offset) < array.nbytes:
-                raise OSError("the file was cut short")
-        except OSError as error:
-            raise UserError(f"{path}: cannot read the encoded rows ({describe(error)})") from None
-        return array
+def _map(path: str, size: int) -> np.ndarray:
+    try:
+        with open(path, "rb") as file:
+            return np.frombuffer(mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ), np.uint32)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path}: cannot read the encoded rows ({describe(error)})") from None

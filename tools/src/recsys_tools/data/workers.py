@@ -3,15 +3,24 @@
 import contextlib
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import (
+    BrokenExecutor,
+    Executor,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+)
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
+from recsys_tools.data.spool import temporary_file, writing
 from recsys_tools.errors import UserError
 from recsys_tools.ranks import end_with_parent
 
@@ -54,6 +63,21 @@ def processes(count: int) -> Iterator[ProcessPoolExecutor]:
 def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def submit_through_file(pool: Executor, function: Callable[..., Work], *args: Any) -> Future[Work]:
+    """`pool.submit` for megabytes of arguments, which its one pipe would pass on slowly."""
+    with contextlib.ExitStack() as stack, writing(""):
+        path = stack.enter_context(temporary_file())
+        Path(path).write_bytes(pickle.dumps(args))
+        future = pool.submit(_call_from_file, function, path)
+        closing = stack.pop_all()
+    future.add_done_callback(lambda _: closing.close())
+    return future
+
+
+def _call_from_file(function: Callable[..., Work], path: str) -> Work:
+    return function(*pickle.loads(Path(path).read_bytes()))
 
 
 def started_ahead(

@@ -28,10 +28,9 @@ class Batcher:
         rows, (steps, size) = share.rows, share.is_real.shape
         # Gradients are averaged over ranks, so these weights give the mean over a step's rows.
         weights = share.is_real * (self._ranks / share.step_rows[:, None])
-        targets = np.stack([rows.labels.reshape(steps, size), weights], axis=1)
-        numbers = rows.dense.reshape(steps, size, rows.widths.dense)
-        parts = self._tensor(numbers, torch.float32), self._ids(rows, steps, size)
-        return list(map(Batch, *parts, self._tensor(targets, torch.float32)))
+        columns = [rows.labels[:, None], weights.reshape(-1, 1), rows.dense]
+        table = self._tensor(np.hstack(columns, dtype=np.float32), torch.float32)
+        return list(map(Batch, table.split(size), self._ids(rows, steps, size)))
 
     def _ids(self, rows: Rows, steps: int, size: int) -> list[KeyedJaggedTensor]:
         singles = len(self._keys) - rows.widths.bags

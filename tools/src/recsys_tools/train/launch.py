@@ -12,7 +12,7 @@ from typing import Any
 from recsys_tools import torchrun
 from recsys_tools.errors import UserError, say
 from recsys_tools.ranks import backend_for, passing_on_user_errors, run_ranks
-from recsys_tools.stack import start_torch
+from recsys_tools.stack import importing, start_torch
 from recsys_tools.train.hosts import Hosts
 from recsys_tools.train.job import Job, prepare_job
 from recsys_tools.train.settings import Execution, Request
@@ -42,9 +42,10 @@ def launch(request: Request, execution: Execution) -> Result | None:
 
 def _train(job: Job, execution: Execution) -> Result:
     start_torch(execution.device)
-    import torch.distributed as dist
+    with importing():
+        import torch.distributed as dist
 
-    from recsys_tools.train.trainer import train
+        from recsys_tools.train.trainer import train
 
     try:
         result = train(job, execution)

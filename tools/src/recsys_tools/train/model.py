@@ -19,15 +19,11 @@ _ID_TERM, _NUMBER_TERM = 0.5, 4.0
 
 
 class Batch(NamedTuple):
-    numbers: Tensor  # As in the file, with NaN for a missing one.
+    """`table` is one tensor, since each costs the host a copy. Its columns are the label, a weight,
+    which is zero for rows that fill up the batch, and the numbers, with NaN for a missing one."""
+
+    table: Tensor
     sparse: KeyedJaggedTensor
-    targets: Tensor  # Labels, then weights, which are zero for the rows that fill up a batch.
-
-
-class Output(NamedTuple):
-    loss: Tensor
-    logits: Tensor
-    targets: Tensor
 
 
 class ClickModel(nn.Module):
@@ -67,15 +63,17 @@ class ClickModel(nn.Module):
         odds = features.positive_rate / (1 - features.positive_rate)
         nn.init.constant_(self.dlrm.over_arch.model[-1].bias, math.log(odds))
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Output]:
-        logits = self.logits(batch.numbers, batch.sparse).squeeze(1)
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The output is the loss in training, and otherwise logits, labels and weights."""
+        labels, weights = batch.table[:, 0], batch.table[:, 1]
+        logits = self._logits(self._scale(batch.table[:, 2:]), batch.sparse).squeeze(1)
         loss = nn.functional.binary_cross_entropy_with_logits(
-            logits, batch.targets[0], batch.targets[1], reduction="sum"
+            logits, labels, weights, reduction="sum"
         )
-        return loss, Output(loss.detach(), logits.detach(), batch.targets)
+        return loss, loss.detach() if self.training else torch.stack([logits, labels, weights])
 
-    def logits(self, numbers: Tensor, sparse: KeyedJaggedTensor) -> Tensor:
-        dlrm, dense = self.dlrm, self._scale(numbers)
+    def _logits(self, dense: Tensor, sparse: KeyedJaggedTensor) -> Tensor:
+        dlrm = self.dlrm
         if self.linear is None:
             return dlrm(dense, sparse)
         vectors = dlrm.sparse_arch(sparse)

@@ -9,7 +9,6 @@ from torchmetrics import Metric
 
 from recsys_metrics import BinnedAUC, compute_all
 from recsys_tools.errors import UserError
-from recsys_tools.train.model import Output
 
 _BATCHES_AT_ONCE = 32  # An update takes as many launches however many rows it has.
 
@@ -33,12 +32,12 @@ class _Means(Metric):
         return self.sums
 
 
-def measure(outputs: Iterable[Output], device: torch.device) -> dict[str, float]:
+def measure(outputs: Iterable[torch.Tensor], device: torch.device) -> dict[str, float]:
+    """Each output has a row of logits, one of labels and one of weights."""
     auc, means = BinnedAUC().to(device), _Means().to(device)
     outputs = iter(outputs)
     while several := list(itertools.islice(outputs, _BATCHES_AT_ONCE)):
-        logits = torch.cat([output.logits for output in several]).double()
-        labels, weights = torch.cat([output.targets for output in several], 1).double()
+        logits, labels, weights = torch.cat(several, 1).double()
         is_row = (weights > 0).double()
         auc.update(logits.sigmoid(), labels, is_row)
         means.update(logits, labels, is_row)

@@ -62,10 +62,10 @@ def train(job: Job, execution: Execution) -> dict[str, Any]:
     save_every = execution.checkpoint_every or -(-steps // 5)
     shares = job.train.shares(settings.batch_size, rank, ranks, settings.epochs, first_step)
     with tracker:
-        for step, output in enumerate(pipeline.train(batcher(shares)), first_step + 1):
+        for step, loss in enumerate(pipeline.train(batcher(shares)), first_step + 1):
             decay_learning_rate(step)
             saving = job.folder is not None and (step % save_every == 0 or step == steps)
-            tracker.add(step, output.loss, check_now=saving)
+            tracker.add(step, loss, check_now=saving)
             if job.folder and saving:
                 checkpoints.save(job.folder, state(), step, steps, tracker.samples_per_second)
 

@@ -27,9 +27,8 @@ _LOSS_TOLERANCE = 1e-3
 
 @dataclass
 class _Batch(Pipelineable):
-    numbers: torch.Tensor
+    table: torch.Tensor
     sparse: KeyedJaggedTensor
-    targets: torch.Tensor
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "_Batch":
         return _Batch(*(each.to(device, non_blocking=non_blocking) for each in vars(self).values()))
@@ -69,4 +68,4 @@ def _losses(job: Job, device: torch.device, is_ours: bool) -> Iterator[torch.Ten
     shares = job.train.shares(settings.batch_size, epochs=2**30)
     batches = itertools.starmap(_Batch, Batcher(job.recipe, device)(shares))
     while True:
-        yield pipeline.progress(batches).loss
+        yield pipeline.progress(batches)
