@@ -66,7 +66,7 @@ class Batcher:
 
     def _tensor(self, array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
         on_gpu = self._device.type == "cuda"
-        if on_gpu:
+        if on_gpu and self._device.index is not None:
             torch.cuda.set_device(self._device)  # Or this thread would pin through the first GPU.
         tensor = torch.empty(array.shape, dtype=dtype, pin_memory=on_gpu)
         np.copyto(tensor.numpy(), array, casting="unsafe")
