@@ -61,8 +61,8 @@ class Encoder:
             stack.callback(threads.shutdown, cancel_futures=True)
             pool = stack.enter_context(workers.processes(count)) if count > 1 else None
             stack.callback((stopped := threading.Event()).set)
-            # Up to half a worker's even share, no file is left running long after the others.
-            is_small = [size is not None and 2 * count * size <= total for size in sizes]
+            # A file within a worker's even share is read whole by one, decompression included.
+            is_small = [size is not None and count * size <= total for size in sizes]
             large = max(min(is_small.count(False), count), 1)
             help_ = _Help(pool, -(-max(count, 1) // large), stopped)
             files = [
