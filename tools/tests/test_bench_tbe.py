@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -6,9 +7,11 @@ from typer.testing import CliRunner
 
 from recsys_kernels import TableBatchedEmbeddingBags
 from recsys_tools.__main__ import app
+from recsys_tools.bench.common.timing import current_device
 from recsys_tools.bench.tbe import measure
 from recsys_tools.bench.tbe.batches import compulsory_bytes, make_batches
-from recsys_tools.bench.tbe.workloads import load_workloads
+from recsys_tools.bench.tbe.random_shapes import draw_shapes
+from recsys_tools.bench.tbe.workloads import SUITE, Optimizer, fbgemm_choices, load_workloads
 from recsys_tools.errors import UserError
 
 SMALL = {"tables": 3, "rows": [1000, 50], "dim": 8, "batch": 64, "bag": 3}
@@ -46,7 +49,98 @@ def test_wrong_results_are_not_timed(tmp_path):
     ours = measure.build(TableBatchedEmbeddingBags, workload, CPU, learning_rate=0.0101)
     theirs = measure.build(measure.SplitTableBatchedEmbeddingBagsCodegen, workload, CPU)
     with pytest.raises(UserError, match="our tables and FBGEMM's differ"):
-        measure.check_agreement("small", ours, theirs, batch)
+        measure.check_agreement(workload, ours, theirs, batch)
+
+
+def each_optimizer_and_output(device):
+    optimizers, outputs = fbgemm_choices(device)
+    marks = [pytest.mark.gpu] if device == "cuda" else []
+    pairs = zip(optimizers, itertools.cycle(outputs))
+    return [pytest.param(device, a.value, b.value, marks=marks) for a, b in pairs]
+
+
+@pytest.mark.parametrize("pooling", ["sum", "mean"])
+@pytest.mark.parametrize(
+    ("device", "optimizer", "output"),
+    [*each_optimizer_and_output("cpu"), *each_optimizer_and_output("cuda")],
+)
+def test_the_check_passes_the_same_update_and_no_other(device, optimizer, output, pooling):
+    shape = {**SMALL, "optimizer": optimizer, "output": output, "pooling": pooling}
+    (workload,) = load_workloads({"small": shape}, [])
+    device = current_device(device)
+    batch = make_batches(workload, device)[0]
+
+    def check(factor):
+        ours = measure.build(TableBatchedEmbeddingBags, workload, device)
+        ours.register_forward_hook(lambda _, __, out: out.detach() + factor * (out - out.detach()))
+        theirs = measure.build(measure.SplitTableBatchedEmbeddingBagsCodegen, workload, device)
+        measure.check_agreement(workload, ours, theirs, batch)
+
+    check(factor=1)
+    with pytest.raises(UserError, match=r"our (tables|optimizer states) and FBGEMM's differ"):
+        check(factor=-1)
+
+
+def test_options_replace_each_workloads_optimizer_and_output(tmp_path):
+    path = write(tmp_path, mine={**SMALL, "optimizer": "adam", "output": "bf16"})
+    result = bench(
+        path, "--device", "cpu", "--optimizer", "exact_sgd", "--output", "fp16", "--json"
+    )
+    shape = json.loads(result.stdout)["workloads"][0]["shape"]
+    assert (shape["optimizer"], shape["output"]) == ("exact_sgd", "fp16")
+
+
+def test_it_times_random_shapes_and_gives_the_worst():
+    arguments = ["--random", 9, "--seed", 3, "--only", "random-2", "--only", "random-5"]
+    summary = json.loads(bench(*arguments, "--device", "cpu", "--json").stdout)
+    shapes = draw_shapes(5, 3, "cpu")
+    batches = [entry["shape"]["batch"] for entry in summary["workloads"]]
+    assert batches == [shapes["random-2"]["batch"], shapes["random-5"]["batch"]]
+    low, high = sorted(entry["speedup"]["wall"] for entry in summary["workloads"])
+    assert summary["worst_speedup"] == {"wall": low}
+    assert summary["geometric_mean_speedup"]["wall"] == pytest.approx((low * high) ** 0.5)
+
+
+def test_random_shapes_cover_the_range_and_fit_a_gpu():
+    shapes = draw_shapes(300, 0, "cuda")
+    assert shapes["random-1"] != draw_shapes(1, 1, "cuda")["random-1"]
+    drawn = load_workloads(shapes, [])
+    assert {each.optimizer for each in drawn} == set(Optimizer)
+    assert len({(each.precision, each.output, each.pooling) for each in drawn}) == 2 * 3 * 3
+    assert len({(each.ragged, each.weighted, each.zipf > 0) for each in drawn}) == 2 * 2 * 2
+    for values, low, high in [
+        ([len(each.rows) for each in drawn], 1, 300),
+        ([rows for each in drawn for rows in each.rows], 8, 50_000_000),
+        ([dim for each in drawn for dim in each.dims], 4, 2048),
+        ([bag for each in drawn for bag in each.bags], 1, 250),
+        ([each.batch for each in drawn], 300, 100_000),
+    ]:
+        assert min(values) <= low
+        assert max(values) >= high
+    meta = torch.device("meta")
+    for each in drawn:
+        specs = list(zip(each.rows, each.dims, strict=True))
+        options = {"optimizer": each.optimizer, "weights_precision": each.precision}
+        module = TableBatchedEmbeddingBags(specs, device=meta, **options)
+        states = itertools.chain(*module.split_optimizer_states())
+        assert sum(t.nbytes for t in (*module.split_embedding_weights(), *states)) <= 12 << 30
+
+
+@pytest.mark.parametrize(
+    ("changes", "arguments", "message"),
+    [
+        ({}, ["--random", 2], "either a file of workloads or --random"),
+        ({}, ["--seed", 2], "--seed chooses the workloads of --random"),
+        ({"optimizer": "adam"}, [], "no adam optimizer on a CPU; pass --optimizer"),
+        ({}, ["--output", "bf16"], "no bf16 output on a CPU; pass --output with one of fp32, fp16"),
+        ({"weighted": True, "pooling": "mean"}, [], "weighted mean is wrong on a CPU"),
+    ],
+)
+def test_what_cannot_be_timed_gets_one_line(tmp_path, changes, arguments, message):
+    result = bench(write(tmp_path, mine={**SMALL, **changes}), "--device", "cpu", *arguments)
+    (line,) = result.stderr.splitlines()
+    assert result.exit_code == 1
+    assert message in line
 
 
 def test_batches_follow_the_power_law_and_differ(tmp_path):
@@ -60,7 +154,7 @@ def test_batches_follow_the_power_law_and_differ(tmp_path):
 
 
 def test_the_built_in_suite_loads():
-    workloads = load_workloads(None, [])
+    workloads = load_workloads(SUITE, [])
     assert len(workloads) == 9
     assert sum(workloads[0].bags) == 214
 
@@ -74,6 +168,7 @@ def test_the_built_in_suite_loads():
         ({"batch": 10**9}, "more than 2,000,000,000 ids"),
         ({"zipf": "steep"}, "zipf must be a number"),
         ({"pooling": "max"}, "pooling must be one of"),
+        ({"optimizer": "sgd"}, "optimizer must be one of"),
         ({"bags": 3}, "'bags' is not one of"),
     ],
 )

@@ -9,6 +9,7 @@ from recsys_tools.bench.tbe.workloads import Workload
 
 # More than one, so that no batch finds its own rows in the cache.
 BATCHES = 4
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Batch(NamedTuple):
@@ -36,7 +37,7 @@ def make_batches(workload: Workload, device: torch.device) -> list[Batch]:
         size = (workload.batch, sum(workload.dims))
         if workload.pooling == "none":
             size = (len(indices), workload.dims[0])
-        grad = torch.randn(size, generator=generator, device=device)
+        grad = torch.randn(size, generator=generator, device=device).to(DTYPES[workload.output])
         offsets = torch.cat([ends.new_zeros(1), ends])
         batches.append(Batch(indices, offsets, weights if workload.weighted else None, grad))
     return batches
@@ -54,11 +55,12 @@ def _draw_rows(rows: int, zipf: float, count: int, generator: torch.Generator) -
 
 
 def compulsory_bytes(workload: Workload, batch: Batch) -> int:
-    """The ids, the output and its gradient, and each distinct row read twice and written once."""
+    """The ids, the output and its gradient, and each distinct row read twice and written once.
+    Optimizer state is not counted."""
     starts = batch.offsets[:: workload.batch].tolist()
     elements = sum(
         len(batch.indices[start:stop].unique()) * dim
         for start, stop, dim in zip(starts, starts[1:], workload.dims, strict=False)
     )
-    row_bytes = elements * (4 if workload.precision == "fp32" else 2)
+    row_bytes = elements * DTYPES[workload.precision].itemsize
     return batch.indices.nbytes + 2 * batch.grad.nbytes + 3 * row_bytes

@@ -1,5 +1,6 @@
 """The `recsys bench tbe` command."""
 
+import dataclasses
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,8 +10,16 @@ import typer
 from recsys_tools.bench.common.chart import ChartOption, check_chart
 from recsys_tools.bench.common.options import AsJson, Device
 from recsys_tools.bench.common.output import print_json
-from recsys_tools.bench.tbe.report import draw_chart, print_table, summarise
-from recsys_tools.bench.tbe.workloads import Workload, load_workloads
+from recsys_tools.bench.tbe.random_shapes import draw_shapes
+from recsys_tools.bench.tbe.report import describe_shape, draw_chart, print_table, summarise
+from recsys_tools.bench.tbe.workloads import (
+    SUITE,
+    Optimizer,
+    Output,
+    Workload,
+    fbgemm_choices,
+    load_workloads,
+)
 from recsys_tools.doctor import require_working_stack
 from recsys_tools.errors import UserError, one_line_errors, quoted, say
 
@@ -23,6 +32,16 @@ def command(
     only: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="One workload; may be repeated.")
     ] = None,
+    random: Annotated[
+        int | None, typer.Option(min=1, max=1000, metavar="N", help="Draw N workloads at random.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, show_default="0", help="For --random.")] = None,
+    optimizer: Annotated[
+        Optimizer | None, typer.Option(show_default="each workload's", help="Use it in all.")
+    ] = None,
+    output: Annotated[
+        Output | None, typer.Option(show_default="each workload's", help="The output's type.")
+    ] = None,
     batch_scale: Annotated[int, typer.Option(min=1, help="Multiply each batch size.")] = 1,
     device: Annotated[Device, typer.Option(help="cpu gives wall times only.")] = Device.cuda,
     chart: ChartOption = None,
@@ -30,7 +49,11 @@ def command(
 ) -> None:
     """Time the embedding kernels beside FBGEMM's, after checking that their results agree."""
     with one_line_errors():
-        workloads = load_workloads(file, only or [], batch_scale)
+        source = _source(file, random, seed, device.value)
+        workloads = [
+            _adapted(workload, optimizer, output, device.value)
+            for workload in load_workloads(source, only or [], batch_scale)
+        ]
         if chart is not None:
             check_chart(chart)
         require_working_stack(device.value)
@@ -41,6 +64,41 @@ def command(
             print_table(summary)
         if chart is not None:
             draw_chart(summary, chart)
+
+
+def _source(
+    file: Path | None, count: int | None, seed: int | None, device_type: str
+) -> Path | dict[str, Any]:
+    if count is None:
+        if seed is not None:
+            raise UserError("--seed chooses the workloads of --random N; pass that too")
+        return file or SUITE
+    if file is not None:
+        raise UserError("pass either a file of workloads or --random")
+    return draw_shapes(count, seed or 0, device_type)
+
+
+def _adapted(
+    workload: Workload, optimizer: Optimizer | None, output: Output | None, device_type: str
+) -> Workload:
+    workload = dataclasses.replace(
+        workload,
+        optimizer=optimizer.value if optimizer else workload.optimizer,
+        output=output.value if output else workload.output,
+    )
+    optimizers, outputs = fbgemm_choices(device_type)
+    for key, offered in (("optimizer", optimizers), ("output", outputs)):
+        if (value := getattr(workload, key)) not in offered:
+            raise UserError(
+                f"workload {quoted(workload.name)}: FBGEMM has no {value} {key} on a CPU; "
+                f"pass --{key} with one of {', '.join(offered)}"
+            )
+    if device_type == "cpu" and workload.weighted and workload.pooling == "mean":
+        raise UserError(
+            f"workload {quoted(workload.name)}: FBGEMM's weighted mean is wrong on a CPU, "
+            "so there is nothing to compare with"
+        )
+    return workload
 
 
 def _run(workloads: list[Workload], device_type: str) -> dict[str, Any]:
@@ -58,7 +116,7 @@ def _run(workloads: list[Workload], device_type: str) -> dict[str, Any]:
     copy_rate = copy_bytes_per_ms(device) if on_gpu else None
     results = []
     for workload in workloads:
-        say(f"Timing {quoted(workload.name)}")
+        say(f"Timing {quoted(workload.name)}: {describe_shape(workload)}")
         try:
             results.append(measure(workload, device, copy_rate))
         except RuntimeError as error:

@@ -23,7 +23,7 @@ from torch import Tensor
 from recsys_kernels import TableBatchedEmbeddingBags
 from recsys_tools.bench.common.timing import seconds_when_idle
 from recsys_tools.bench.tbe import timing
-from recsys_tools.bench.tbe.batches import Batch, compulsory_bytes, make_batches
+from recsys_tools.bench.tbe.batches import DTYPES, Batch, compulsory_bytes, make_batches
 from recsys_tools.bench.tbe.workloads import Workload
 from recsys_tools.errors import UserError, quoted
 
@@ -36,6 +36,10 @@ _FBGEMM_SETTINGS: dict[str, dict[str, Any]] = {
     },
 }
 _COMPARED_AT_ONCE = 1 << 26
+# These divide each element's gradient by its own size, so where a sum nearly cancels, its order
+# decides the update's sign. A large eps prevents that, and changes no time.
+_ELEMENT_WISE = ("exact_adagrad", "adam", "lamb")
+_ELEMENT_WISE_EPS = 16.0
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class Figures:
 @dataclass(frozen=True)
 class Result:
     name: str
+    shape: Workload
     ids: int
     floor_ms: float | None
     first_call_s: float  # Ours, with whatever it had to compile.
@@ -69,7 +74,7 @@ def measure(workload: Workload, device: torch.device, copy_rate: float | None) -
             break  # The other settings choose among CUDA kernels.
         theirs = build(SplitTableBatchedEmbeddingBagsCodegen, workload, device, **options)
         if not by_setting:
-            first_call_s = check_agreement(workload.name, ours, theirs, batches[0])
+            first_call_s = check_agreement(workload, ours, theirs, batches[0])
         our_wall, their_wall = _wall_times([ours, theirs], batches)
         our_walls.append(our_wall)
         by_setting[setting] = _figures(theirs, batches, their_wall)
@@ -81,7 +86,9 @@ def measure(workload: Workload, device: torch.device, copy_rate: float | None) -
     }
     floor_ms = copy_rate and compulsory_bytes(workload, batches[0]) / copy_rate
     ids, figures = len(batches[0].indices), _figures(ours, batches, statistics.median(our_walls))
-    return Result(workload.name, ids, floor_ms, first_call_s, figures, Figures(**best), by_setting)
+    return Result(
+        workload.name, workload, ids, floor_ms, first_call_s, figures, Figures(**best), by_setting
+    )
 
 
 def build(kind: Any, workload: Workload, device: torch.device, **options: Any) -> Any:
@@ -89,10 +96,13 @@ def build(kind: Any, workload: Workload, device: torch.device, **options: Any) -
     place = (EmbeddingLocation.DEVICE, ComputeDevice.CUDA)
     if device.type == "cpu":
         place = (EmbeddingLocation.HOST, ComputeDevice.CPU)
+    if workload.optimizer in _ELEMENT_WISE:
+        options["eps"] = _ELEMENT_WISE_EPS
     module = kind(
         [(rows, dim, *place) for rows, dim in zip(workload.rows, workload.dims, strict=True)],
         weights_precision=SparseType(workload.precision),
-        optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+        output_dtype=SparseType(workload.output),
+        optimizer=EmbOptimType(workload.optimizer),
         pooling_mode=PoolingMode[workload.pooling.upper()],
         device=device,
         **options,
@@ -103,7 +113,7 @@ def build(kind: Any, workload: Workload, device: torch.device, **options: Any) -
     return module
 
 
-def check_agreement(name: str, ours: Any, theirs: Any, batch: Batch) -> float:
+def check_agreement(workload: Workload, ours: Any, theirs: Any, batch: Batch) -> float:
     """Compare one step's output, tables and state. Returns the seconds that our step took."""
     start = time.perf_counter()
     output = _step(ours, batch)
@@ -112,20 +122,26 @@ def check_agreement(name: str, ours: Any, theirs: Any, batch: Batch) -> float:
     for a, b in zip(ours.split_embedding_weights(), theirs.split_embedding_weights(), strict=True):
         pairs.append(("tables", a, b))
     for a, b in zip(ours.split_optimizer_states(), theirs.split_optimizer_states(), strict=True):
-        pairs.append(("optimizer states", a[0], b[0]))
+        pairs += [("optimizer states", *states) for states in zip(a, b, strict=True)]
+    # FBGEMM rounds a mean's gradient to the output's type, and on a CPU SGD's step to the table's.
+    slack = 1e-4
+    if workload.pooling == "mean":
+        slack += torch.finfo(output.dtype).eps
+    if workload.optimizer == "exact_sgd" and not output.is_cuda:
+        slack += torch.finfo(DTYPES[workload.precision]).eps
     for what, a, b in pairs:
-        if not _agree(a, b):
-            raise UserError(f"workload {quoted(name)}: our {what} and FBGEMM's differ")
+        if not _agree(a, b, slack):
+            raise UserError(f"workload {quoted(workload.name)}: our {what} and FBGEMM's differ")
     return seconds
 
 
-def _agree(ours: Tensor, theirs: Tensor) -> bool:
-    """Sums differ in their order, and stochastic rounding by a last place. One step moves a row by
-    about a tenth of the tables' range, so a missed or doubled update is far outside this."""
+def _agree(ours: Tensor, theirs: Tensor, slack: float) -> bool:
+    """Sums differ in their order, and stochastic rounding by a last place. `slack` is a share
+    of the largest value, far below what a missed or doubled update makes of a row or its state."""
     last_place = torch.finfo(ours.dtype).eps
     pieces = (tensor.detach().flatten().split(_COMPARED_AT_ONCE) for tensor in (ours, theirs))
     return ours.shape == theirs.shape and all(
-        torch.allclose(a.float(), b.float(), 1e-4 + last_place, 1e-4 * float(b.abs().max()))
+        torch.allclose(a.float(), b.float(), 1e-4 + last_place, slack * float(b.abs().max()))
         for a, b in zip(*pieces, strict=True)
         if b.numel()
     )

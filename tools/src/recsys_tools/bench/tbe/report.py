@@ -10,6 +10,7 @@ from rich.text import Text
 
 from recsys_tools.bench.common import chart
 from recsys_tools.bench.common.output import make_table, print_text
+from recsys_tools.bench.tbe.workloads import Workload
 from recsys_tools.errors import printable
 
 if TYPE_CHECKING:
@@ -28,11 +29,25 @@ def summarise(setup: dict[str, Any], results: list["Result"]) -> dict[str, Any]:
         scratch = ours["scratch_bytes"]
         entry["scratch_ratio"] = scratch and scratch / fbgemm["scratch_bytes"]
         workloads.append(entry)
-    means = {
-        kind: statistics.geometric_mean(entry["speedup"][kind] for entry in workloads)
-        for kind in workloads[0]["speedup"]
+    speedups = {
+        kind: [entry["speedup"][kind] for entry in workloads] for kind in workloads[0]["speedup"]
     }
-    return {**setup, "workloads": workloads, "geometric_mean_speedup": means}
+    return {
+        **setup,
+        "workloads": workloads,
+        "geometric_mean_speedup": {k: statistics.geometric_mean(v) for k, v in speedups.items()},
+        "worst_speedup": {kind: min(values) for kind, values in speedups.items()},
+    }
+
+
+def describe_shape(workload: Workload) -> str:
+    widths = ", ".join(map(str, sorted(set(workload.dims))))
+    return (
+        f"{len(workload.rows):,} {workload.precision} table(s) of up to {max(workload.rows):,} "
+        f"rows, width {widths}, batch {workload.batch:,}, {sum(workload.bags):,} ids a sample, "
+        f"zipf {workload.zipf}, {'weighted ' * workload.weighted}pooling {workload.pooling}, "
+        f"{workload.output} output, {workload.optimizer}"
+    )
 
 
 def print_table(summary: dict[str, Any]) -> None:
@@ -49,7 +64,8 @@ def print_table(summary: dict[str, Any]) -> None:
             sizes = (f"{side['scratch_bytes'] / 1e6:.1f}" for side in (fbgemm, ours))
             cells += [f"{entry['floor_ms']:.3f}", " / ".join(sizes)]
         table.add_row(Text(printable(entry["name"])), *cells)
-    table.add_row("geometric mean", *(cell for m in means.values() for cell in ("", f"{m:.2f}×")))
+    for title, speedups in (("geometric mean", means), ("worst", summary["worst_speedup"])):
+        table.add_row(title, *(cell for each in speedups.values() for cell in ("", f"{each:.2f}×")))
     versions = ", ".join(
         f"{name} {summary[name.lower()]}" for name in ("torch", "Triton", "FBGEMM")
     )

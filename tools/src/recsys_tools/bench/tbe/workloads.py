@@ -3,15 +3,43 @@
 import json
 import math
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
 from recsys_tools.bench.common import dlrm_shape
 from recsys_tools.errors import UserError, describe, quoted
 
+WIDEST = 2048
 _MAX_FILE_BYTES = 1 << 24
 _MAX_TABLES = 65_535
 _MAX_IDS = 2_000_000_000
+
+
+class Optimizer(str, Enum):
+    """Those that both modules have, by FBGEMM's names."""
+
+    exact_sgd = "exact_sgd"
+    exact_adagrad = "exact_adagrad"
+    exact_row_wise_adagrad = "exact_row_wise_adagrad"
+    adam = "adam"
+    partial_row_wise_adam = "partial_row_wise_adam"
+    lamb = "lamb"
+    partial_row_wise_lamb = "partial_row_wise_lamb"
+    lars_sgd = "lars_sgd"
+
+
+class Output(str, Enum):
+    fp32 = "fp32"
+    fp16 = "fp16"
+    bf16 = "bf16"
+
+
+def fbgemm_choices(device_type: str) -> tuple[list[Optimizer], list[Output]]:
+    if device_type == "cuda":
+        return list(Optimizer), list(Output)
+    optimizers = [Optimizer.exact_sgd, Optimizer.exact_adagrad, Optimizer.exact_row_wise_adagrad]
+    return optimizers, [Output.fp32, Output.fp16]
 
 
 @dataclass(frozen=True)
@@ -28,6 +56,8 @@ class Workload:
     weighted: bool
     precision: str
     pooling: str
+    optimizer: str
+    output: str  # The type of the output and of its gradient.
 
 
 _MILLION = 1_000_000
@@ -84,6 +114,8 @@ _OPTIONAL = {
     "weighted": False,
     "precision": "fp32",
     "pooling": "sum",
+    "optimizer": "exact_row_wise_adagrad",
+    "output": "fp32",
     "note": "",
 }
 _CHOICES = {
@@ -91,11 +123,15 @@ _CHOICES = {
     "weighted": (False, True),
     "precision": ("fp32", "fp16"),
     "pooling": ("sum", "mean", "none"),
+    "optimizer": tuple(each.value for each in Optimizer),
+    "output": tuple(each.value for each in Output),
 }
 
 
-def load_workloads(path: Path | None, only: list[str], batch_scale: int = 1) -> list[Workload]:
-    described = SUITE if path is None else _read(path)
+def load_workloads(
+    source: Path | dict[str, Any], only: list[str], batch_scale: int = 1
+) -> list[Workload]:
+    described, place = (_read(source), f"{source}: ") if isinstance(source, Path) else (source, "")
     for name in only:
         if name not in described:
             raise UserError(f"there is no workload {quoted(name)}; there are {list(described)}")
@@ -104,7 +140,7 @@ def load_workloads(path: Path | None, only: list[str], batch_scale: int = 1) -> 
         try:
             workloads.append(_parse(name, described[name], batch_scale))
         except ValueError as error:
-            raise UserError(f"{path or 'the suite'}: workload {quoted(name)}: {error}") from None
+            raise UserError(f"{place}workload {quoted(name)}: {error}") from None
     return workloads
 
 
@@ -152,7 +188,11 @@ def _parse(name: str, fields: Any, batch_scale: int) -> Workload:
             raise ValueError(f"{key} has {len(values)} values for {tables} tables")
         return tuple(count(key, values[table % len(values)], most) for table in range(tables))
 
-    rows, dims, bags = per_table("rows", 2**40), per_table("dim", 2048), per_table("bag", _MAX_IDS)
+    rows, dims, bags = (
+        per_table("rows", 2**40),
+        per_table("dim", WIDEST),
+        per_table("bag", _MAX_IDS),
+    )
     batch = count("batch", fields["batch"], _MAX_IDS) * batch_scale
     if any(dim % 4 for dim in dims):
         raise ValueError("FBGEMM needs every dim to be a multiple of 4")
