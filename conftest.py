@@ -19,6 +19,8 @@ def pytest_configure(config):
         raise pytest.UsageError("--require-gpu was given, but torch sees no CUDA device")
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)
+        # For the processes that tests start. Idle threads would spin on another worker's core.
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 
 def pytest_runtest_setup(item):
