@@ -66,6 +66,8 @@ def each_optimizer_and_output(device):
 )
 def test_the_check_passes_the_same_update_and_no_other(device, optimizer, output, pooling):
     shape = {**SMALL, "optimizer": optimizer, "output": output, "pooling": pooling}
+    if (optimizer, pooling) == ("adam", "sum"):
+        shape["precision"] = "fp16"  # FBGEMM needs another setting for it.
     (workload,) = load_workloads({"small": shape}, [])
     device = current_device(device)
     batch = make_batches(workload, device)[0]
@@ -79,6 +81,24 @@ def test_the_check_passes_the_same_update_and_no_other(device, optimizer, output
     check(factor=1)
     with pytest.raises(UserError, match=r"our (tables|optimizer states) and FBGEMM's differ"):
         check(factor=-1)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("form", [{"weighted": True}, {"pooling": "mean"}], ids=str)
+def test_outputs_too_wide_for_fbgemm_are_still_checked(device, form):
+    (workload,) = load_workloads({"wide": {**SMALL, "dim": [8, 1200], "ragged": True, **form}}, [])
+    device = current_device(device)
+    batch = make_batches(workload, device)[0]
+
+    def check(factor):
+        ours = measure.build(TableBatchedEmbeddingBags, workload, device)
+        ours.register_forward_hook(lambda _, __, out: out + (factor - 1) * out.detach())
+        theirs = measure.build(measure.SplitTableBatchedEmbeddingBagsCodegen, workload, device)
+        measure.check_agreement(workload, ours, theirs, batch)
+
+    check(factor=1)
+    with pytest.raises(UserError, match="our outputs"):
+        check(factor=1.01)
 
 
 def test_options_replace_each_workloads_optimizer_and_output(tmp_path):

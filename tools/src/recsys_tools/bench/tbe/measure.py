@@ -17,8 +17,10 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import (
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
     SplitTableBatchedEmbeddingBagsCodegen,
+    UserEnabledConfigDefinition,
 )
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from recsys_kernels import TableBatchedEmbeddingBags
 from recsys_tools.bench.common.timing import seconds_when_idle
@@ -40,6 +42,8 @@ _COMPARED_AT_ONCE = 1 << 26
 # decides the update's sign. A large eps prevents that, and changes no time.
 _ELEMENT_WISE = ("exact_adagrad", "adam", "lamb")
 _ELEMENT_WISE_EPS = 16.0
+# With a wider table, FBGEMM 1.6 leaves out part of a pooled output on CUDA.
+_WIDEST_THAT_FBGEMM_POOLS = 1024
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,11 @@ def build(kind: Any, workload: Workload, device: torch.device, **options: Any) -
         place = (EmbeddingLocation.HOST, ComputeDevice.CPU)
     if workload.optimizer in _ELEMENT_WISE:
         options["eps"] = _ELEMENT_WISE_EPS
+    is_half_adam = (workload.optimizer, workload.precision) == ("adam", "fp16")
+    if is_half_adam and kind is SplitTableBatchedEmbeddingBagsCodegen:
+        # FBGEMM 1.6 raises an error without it. The first step is the same.
+        per_row = UserEnabledConfigDefinition(use_rowwise_bias_correction=True)
+        options["extra_optimizer_config"] = per_row
     module = kind(
         [(rows, dim, *place) for rows, dim in zip(workload.rows, workload.dims, strict=True)],
         weights_precision=SparseType(workload.precision),
@@ -118,11 +127,14 @@ def check_agreement(workload: Workload, ours: Any, theirs: Any, batch: Batch) ->
     start = time.perf_counter()
     output = _step(ours, batch)
     seconds = seconds_when_idle(output.device.type) - start
-    pairs = [("outputs", output, _step(theirs, batch))]
+    is_too_wide = workload.pooling != "none" and max(workload.dims) > _WIDEST_THAT_FBGEMM_POOLS
+    by_torch = _pool_with_torch(workload, theirs, batch) if is_too_wide else None
+    by_fbgemm = _step(theirs, batch)
+    pairs = [("outputs", output, by_fbgemm if by_torch is None else by_torch)]
     for a, b in zip(ours.split_embedding_weights(), theirs.split_embedding_weights(), strict=True):
         pairs.append(("tables", a, b))
     for a, b in zip(ours.split_optimizer_states(), theirs.split_optimizer_states(), strict=True):
-        pairs += [("optimizer states", *states) for states in zip(a, b, strict=True)]
+        pairs += [("optimizer states", *states) for states in zip(a, b[:2], strict=True)]
     # FBGEMM rounds a mean's gradient to the output's type, and on a CPU SGD's step to the table's.
     slack = 1e-4
     if workload.pooling == "mean":
@@ -133,6 +145,20 @@ def check_agreement(workload: Workload, ours: Any, theirs: Any, batch: Batch) ->
         if not _agree(a, b, slack):
             raise UserError(f"workload {quoted(workload.name)}: our {what} and FBGEMM's differ")
     return seconds
+
+
+def _pool_with_torch(workload: Workload, module: Any, batch: Batch) -> Tensor:
+    outputs = []
+    for number, table in enumerate(module.split_embedding_weights()):
+        offsets = batch.offsets[number * workload.batch :][: workload.batch + 1]
+        ids = slice(int(offsets[0]), int(offsets[-1]))
+        rows, picks = batch.indices[ids].unique(return_inverse=True)
+        weights = None if batch.weights is None else batch.weights[ids]
+        bags = picks, table[rows].float(), offsets[:-1] - offsets[0]
+        sums = embedding_bag(*bags, mode="sum", per_sample_weights=weights)
+        lengths = offsets.diff().clamp(min=1)[:, None]
+        outputs.append(sums / lengths if workload.pooling == "mean" else sums)
+    return torch.cat(outputs, 1)
 
 
 def _agree(ours: Tensor, theirs: Tensor, slack: float) -> bool:
