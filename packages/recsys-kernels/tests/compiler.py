@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from recsys_kernels import TableBatchedEmbeddingBags
-from recsys_kernels._triton import plan
+from recsys_kernels._triton import launch, plan, tiles
 
 from .kit import triton_on_cpu
 
@@ -60,14 +60,14 @@ class AbsentGpu:
         del self.kernels[module]
 
     def launcher_cls(self, source, metadata):
-        def launch(x, y, z, stream, function, packed, described, on_enter, on_exit, *arguments):
+        def record(x, y, z, stream, function, packed, described, on_enter, on_exit, *arguments):
             assert metadata.hash in self.kernels, f"{metadata.name} was unloaded"
             values = as_launched(tuple(source.signature.values()), arguments)
             call = [metadata.hash, x, y, z, stream, function, packed, values]
             self.launches.append({"direct": on_enter is None, "call": call})
 
         self.loading = metadata.hash  # Triton makes the launcher, and then loads its kernel.
-        return launch
+        return record
 
 
 def as_launched(kind, value):
@@ -120,6 +120,8 @@ def pretend(card):
 def load(card, cases):
     """The names of the kernels that the card has taken."""
     gpu = pretend(card)
+    tiles.WINDOWS_TO_MERGE = 1  # Or only a batch of millions would launch every kernel.
+    launch._QUIET_SECONDS = 0
     for case in cases:
         step(*case)
     return sorted({name for name, _ in gpu.kernels.values()})
@@ -134,7 +136,7 @@ def launch_both_ways(card, cases):
             step(*case)
         return gpu.launches
 
-    def profiler(launch):
+    def profiler(described):
         """While one listens, every launch goes through Triton's own dispatch."""
 
     triton.knobs.runtime.launch_enter_hook.add(profiler)

@@ -81,22 +81,23 @@ def test_both_forms_of_the_offset_check(backend, one_program_bags, monkeypatch):
 
 
 @on_every_backend
-def test_a_repair_carries_over_from_block_to_block_in_backward(backend):
+def test_backward_follows_the_repaired_offsets(backend):
     pair = Pair(backend, [(300, 4), (300, 4)], pooling_mode="mean")
-    offsets = [0] * 60 + [3] + [1] * 70 + [2, 4, 4, 5, 5, 6]
-    pair.step(Batch([0, 1, 2, 3, 4, 5], offsets))
+    offsets = [0, 0, 3, 1, 1, 1, 2, 4, 4, 5, 6]
+    pair.step(Batch([0, 1, 2, 3, 4, 5], offsets, [0.5] * 6), wanted=[0, 1])
 
 
 @on_each_device
-def test_offsets_that_change_before_backward_are_refused(backend):
-    module = make_module(backend, [(5, 8)])
-    before = module.split_embedding_weights()[0].clone()
-    indices, offsets, _ = batch_of([[1], [2]]).tensors(before.device)
+def test_inputs_that_change_before_backward_do_not_change_the_update(backend):
+    module = make_module(backend, [(5, 8)], learning_rate=1)
+    (table,) = module.split_embedding_weights()
+    table.zero_()
+    indices, offsets, _ = batch_of([[1], [2, 2]]).tensors(table.device)
     output = module(indices, offsets)
+    indices.zero_()
     offsets.zero_()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        output.sum().backward()
-    assert torch.equal(module.split_embedding_weights()[0], before)
+    output.sum().backward()
+    assert table[:, 0].tolist() == [0, -1, -2, 0, 0]
 
 
 @on_each_device
@@ -130,7 +131,8 @@ def test_only_warning_modes_count_and_they_warn_once(backend, mode, monkeypatch,
     with caplog.at_level(logging.WARNING, "recsys_kernels"):
         for _ in range(3):
             pair.step(batch_of([[5, 1]]))
-    assert pair.module.bounds_check_warning.item() == len(caplog.records) == ("warning" in mode)
+    warnings = [record for record in caplog.records if record.name == "recsys_kernels"]
+    assert pair.module.bounds_check_warning.item() == len(warnings) == ("warning" in mode)
 
 
 def test_fbgemms_variable_overrides_the_mode(monkeypatch):

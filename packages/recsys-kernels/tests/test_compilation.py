@@ -57,10 +57,10 @@ def test_batch_sizes_share_a_few_variants_that_fit_in_registers_and_launch_direc
 
     variants = Counter(kernel["name"] for kernel in kernels)
     # The offsets' check has a form for few bags and one for many. The walk has one per module.
-    assert (variants.pop("_finish_check"), variants.pop("_walk_windows")) == (2, 2)
-    assert len(variants) == 13
+    assert (variants.pop("_finish_check"), variants.pop("walk_windows")) == (2, 2)
+    assert len(variants) == 12
     assert set(variants.values()) == {1}
-    main_loops = [k for k in kernels if k["name"] in ("_pool", "_walk_windows")]
+    main_loops = [k for k in kernels if k["name"] in ("_pool", "walk_windows")]
     assert not any(kernel["spilled_bytes"] for kernel in main_loops)
 
     assert {launch["direct"] for launch in profiled} == {False}
@@ -69,7 +69,7 @@ def test_batch_sizes_share_a_few_variants_that_fit_in_registers_and_launch_direc
 
 
 @pytest.mark.parametrize("card", ["A100", "L4", "B200", "MI300X"])
-def test_every_kernel_fits_other_cards(card, tmp_path):
+def test_every_kernel_fits_other_cards(card, tmp_path, capfd):
     """The compiler refuses an instruction that a card lacks, and loading refuses a kernel with too
     many threads or too much shared memory. Both grow with a table's width and its counted rows."""
     batches = [(1, 64, False), (1, 1, True), (20_000, 0, False)]
@@ -80,3 +80,4 @@ def test_every_kernel_fits_other_cards(card, tmp_path):
     source = "".join(path.read_text() for path in Path(_triton.__file__).parent.rglob("*.py"))
     launched = set(re.findall(r"(?<!def )\blaunch\(\s*(\w+),", source))
     assert compile_in_subprocess(tmp_path, "load", card, cases) == sorted(launched)
+    assert capfd.readouterr().err.count("Triton is compiling") == 1

@@ -1,13 +1,14 @@
 """Small tables with long bags, which are counted and multiplied in place of gathered and sorted."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from recsys_kernels._triton import count_matrix, tiles
+from recsys_kernels._triton.backward.sort import KeySorter
 
 from .kit import CUDA, Pair, as_array, batch_of, make_module, on_triton
 
@@ -16,16 +17,9 @@ ADAGRAD = {"optimizer": "exact_row_wise_adagrad", "learning_rate": 0.1}
 
 @contextmanager
 def expect_sorts(expected):
-    sorts = []
-
-    class Spy(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            sorts.extend([operator] if "sort" in str(operator) else [])
-            return operator(*args, **(kwargs or {}))
-
-    with Spy():
+    with mock.patch.object(KeySorter, "sort", autospec=True, side_effect=KeySorter.sort) as sort:
         yield
-    assert len(sorts) == expected
+    assert sort.call_count == expected
 
 
 @on_triton
@@ -43,6 +37,14 @@ def test_every_small_feature_is_counted_and_shared_tables_update_once(backend, p
     pair = Pair(backend, [(5, 72), (20, 6)], [0, 1, 0], pooling_mode=pooling, optimizer="adam")
     with expect_sorts(0):
         pair.step(batch_of([pair.rng.integers(5, size=n) for n in (0, 140, 1, 0, 30, 9)]))
+
+
+@on_triton
+def test_a_program_counts_several_bags_with_empty_and_long_ones_among_them(backend, monkeypatch):
+    monkeypatch.setattr(tiles, "counted_bags", lambda _: 3)
+    pair = Pair(backend, [(9, 8)], pooling_mode="mean")
+    with expect_sorts(0):
+        pair.step(batch_of([pair.rng.integers(9, size=n) for n in (0, 64, 65, 3, 0, 0, 1)]))
 
 
 @on_triton

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from recsys_kernels._triton import tiles
-
-from .kit import CUDA, Pair, batch_of, on_each_device, on_every_backend, on_triton
+from .kit import Pair, batch_of, on_each_device, on_every_backend
 
 ADAGRAD = {"optimizer": "exact_row_wise_adagrad", "learning_rate": 0.1}
 
@@ -61,6 +59,13 @@ def test_table_and_output_precisions(backend, table, output):
 
 
 @on_every_backend
+@pytest.mark.parametrize("dims", [(16, 136), (16, 12)], ids=["eight at a time", "four"])
+def test_float16_tables_with_a_float16_output(backend, dims):
+    pair = Pair(backend, [(20, dim) for dim in dims], weights_precision="fp16", output_dtype="fp16")
+    pair.step(pair.batch(2, (1, 4)))
+
+
+@on_every_backend
 def test_float16_tables_and_int32_ids(backend):
     pair = Pair(backend, [(20, 16)], weights_precision=torch.float16, **ADAGRAD)
     pair.step(pair.batch(6), id_dtype=torch.int32)
@@ -81,9 +86,10 @@ def test_a_table_with_no_rows_gives_zeros(backend):
 
 
 @on_every_backend
-def test_only_wanted_features_get_weight_gradients_and_all_tables_learn(backend):
+@pytest.mark.parametrize("samples", [4, [[2, 1], [0, 2]]], ids=["fixed", "variable"])
+def test_only_wanted_features_get_weight_gradients_and_all_tables_learn(backend, samples):
     pair = Pair(backend, [(9, 8), (30, 8)], **ADAGRAD)
-    pair.step(pair.batch(4, (1, 3), weighted=True), wanted=[0, 1])
+    pair.step(pair.batch(samples, (1, 3), weighted=True), wanted=[0, 1])
 
 
 @on_every_backend
@@ -100,41 +106,12 @@ def test_gradients_that_are_slices_or_broadcasts(backend):
         pair.step(pair.batch(3, (1, 2)), grad)
 
 
-@on_triton
-@pytest.mark.parametrize("groups", [1, 3, tiles.MAX_GROUPS])
-def test_bags_on_both_sides_of_the_short_path(backend, groups, monkeypatch):
-    monkeypatch.setattr(tiles, "forward_groups", lambda *_: groups)
-    pair = Pair(backend, [(300, 64)])
-    short = tiles.SHORT_BAG_DEPTH * groups
-    for longest in (short, short + 1):
-        lengths = [longest, 0, 1, longest - 1, 2, 1, longest]
-        pair.step(batch_of([pair.rng.integers(300, size=n) for n in lengths]))
-
-
-@on_triton
-def test_bags_on_both_sides_of_the_gather_depth_and_the_id_span(backend):
-    pair = Pair(backend, [(300, 128)])
-    lengths = [tiles.LONG_BAG_DEPTH, tiles.LONG_BAG_DEPTH + 1, 32, 33]
-    pair.step(batch_of([pair.rng.integers(3, size=n) for n in lengths]))
-
-
-@on_triton
-def test_runs_on_both_sides_of_every_chunk_threshold(backend):
-    chunk = tiles.window(1, tiles.WARP_ELEMENTS) * 8 // tiles.WARP_ELEMENTS
-    spans = [1, tiles.LOCKSTEP_CHUNKS + 1, tiles.LOCKSTEP_CHUNKS + 2]
-    runs = [chunk * span + extra for span in spans for extra in (0, -1, 1)]
-    pair = Pair(backend, [(300, 8)], **ADAGRAD)
-    ids = pair.rng.permutation([row for row, run in enumerate(runs) for _ in range(run)])
-    pair.step(batch_of([ids[start::16] for start in range(16)]))
-
-
-@pytest.mark.parametrize("backend", [CUDA])
-@pytest.mark.parametrize("dims", [(16, 16), (128, 128), (4, 24, 64, 100, 256, 520)])
-def test_large_batches_with_hot_rows(backend, dims, monkeypatch):
-    monkeypatch.setattr(tiles, "ENOUGH_PROGRAMS", 64)
-    specs = [((2, 3000)[table % 2], dim) for table, dim in enumerate(dims)]
-    pair = Pair(backend, specs, **ADAGRAD)
-    pair.step(pair.batch(20_000 // len(dims), (0, 12)))
+@on_every_backend
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_gradient_of_a_mean_may_be_a_slice(backend, weighted):
+    pair = Pair(backend, [(9, 4), (9, 8)], pooling_mode="mean")
+    wide = torch.randn(3, 28, generator=torch.Generator().manual_seed(0)).to(pair.device)
+    pair.step(pair.batch(3, (1, 3), weighted), wide[:, 8:20])
 
 
 @on_each_device

@@ -26,12 +26,12 @@ class Storage(NamedTuple):
 class Saved(NamedTuple):
     """What a forward leaves for its backward: tensors, or None where it needs none."""
 
-    # The optimizer's numbers at this forward. On a GPU, where each allocation counts, they are
-    # followed by enough of the repaired offsets to find the rest.
-    scalars: Tensor
+    scalars: Tensor  # The optimizer's numbers at this forward.
     keys: Any = None  # Of each id: a number for its row that no other table's row has.
+    sources: Any = None  # Of each id: the element of the output at which its bag starts.
+    shares: Any = None  # Of each bag under a mean: one over its length.
     counts: Any = None  # Histograms of the small tables' bags.
-    offsets: Any = None  # All repaired offsets, on the CPU.
+    offsets: Any = None  # Repaired.
 
 
 class Backend(Protocol):
@@ -59,7 +59,6 @@ class Backend(Protocol):
         self,
         storage: Storage,
         shape: Shape,
-        offsets: Tensor,
         saved: Saved,
         grad: Tensor,
         wanted: Tensor | None,
@@ -70,7 +69,6 @@ class Backend(Protocol):
         self,
         storage: Storage,
         shape: Shape,
-        offsets: Tensor,
         saved: Saved,
         grad: Tensor,
         per_sample_weights: Tensor | None,

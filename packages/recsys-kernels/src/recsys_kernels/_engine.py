@@ -123,7 +123,6 @@ class Engine:
         self,
         storage: Storage,
         shape: Shape,
-        offsets: Tensor,
         saved: Saved,
         grad: Tensor,
         per_sample_weights: Tensor | None,
@@ -136,14 +135,14 @@ class Engine:
         self._check_storage(storage)
         if (limit := self.options.max_gradient) is not None:
             grad = grad.float().clamp(-limit, limit)
-        weight_gradient, offsets = None, offsets.contiguous()
+        weight_gradient = None
         with self.on_device():
             if needs_weight_gradient:
                 weight_gradient = self._backend.weight_gradient(
-                    storage, shape, offsets, saved, grad, feature_requires_grad
+                    storage, shape, saved, grad, feature_requires_grad
                 )
             if len(self._frozen) < len(self.geometry.rows):
-                self._backend.update(storage, shape, offsets, saved, grad, per_sample_weights)
+                self._backend.update(storage, shape, saved, grad, per_sample_weights)
         return weight_gradient
 
     def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Callable[[], list[int]]:

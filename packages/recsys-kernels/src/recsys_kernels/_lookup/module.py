@@ -227,7 +227,7 @@ class _Lookup(torch.autograd.Function):
     ) -> Tensor:
         module, shape, (indices, offsets, _, feature_requires_grad) = call
         output, saved, probe = module._look_up(shape, indices, offsets, per_sample_weights, True)
-        ctx.save_for_backward(offsets, per_sample_weights, feature_requires_grad, *saved)
+        ctx.save_for_backward(per_sample_weights, feature_requires_grad, *saved)
         ctx.call = module, shape, probe
         return output
 
@@ -236,10 +236,10 @@ class _Lookup(torch.autograd.Function):
         if torch.is_grad_enabled():  # Under `create_graph`. The wrapper is too slow for every step.
             return once_differentiable(_Lookup.backward)(ctx, grad)
         module, shape, probe = ctx.call
-        offsets, weights, wanted, *saved = ctx.saved_tensors
+        weights, wanted, *saved = ctx.saved_tensors
         _, needed, _ = ctx.needs_input_grad
         backward = module._engine.backward
-        arguments = module._storage(), shape, offsets, Saved(*saved), grad, weights, wanted, needed
+        arguments = module._storage(), shape, Saved(*saved), grad, weights, wanted, needed
         weight_gradient = (
             probe.time_backward(backward, *arguments) if probe else backward(*arguments)
         )

@@ -47,12 +47,11 @@ def _lookup(
     feature_requires_grad: Tensor | None,
     sizes: Sequence[int] | None,
     training: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> list[Tensor]:
     module = modules[handle]
     shape = module._engine.shape_of(indices.numel(), offsets.numel(), sizes)
     output, saved, _ = module._look_up(shape, indices, offsets, per_sample_weights, training)
-    scalars, keys, counts, repaired = _as_tensors(saved)
-    return output, scalars, keys, counts, repaired
+    return [output, *_as_tensors(saved)]
 
 
 @_lookup.register_fake
@@ -66,11 +65,11 @@ def _allocate_lookup(
     feature_requires_grad: Tensor | None,
     sizes: Sequence[int] | None,
     training: bool,
-) -> tuple[Tensor, ...]:
+) -> list[Tensor]:
     engine = modules[handle]._engine
     shape = engine.shape_of(indices.numel(), offsets.numel(), sizes)
     output, saved = engine.allocate(shape, per_sample_weights is not None, training)
-    return output, *_as_tensors(saved)
+    return [output, *_as_tensors(saved)]
 
 
 @torch.library.custom_op("recsys_kernels::update", mutates_args=(), tags=_TAGS)
@@ -78,18 +77,18 @@ def _update(
     handle: str,
     token: Tensor | None,
     grad: Tensor,
-    offsets: Tensor,
     saved: Sequence[Tensor],
     per_sample_weights: Tensor | None,
     feature_requires_grad: Tensor | None,
     ids: int,
+    offsets: int,
     sizes: Sequence[int] | None,
     needs_weight_gradient: bool,
 ) -> tuple[Tensor, Tensor]:
     module, kept = modules[handle], Saved(*saved)
-    shape = module._engine.shape_of(ids, offsets.numel(), sizes)
+    shape = module._engine.shape_of(ids, offsets, sizes)
     weighting = per_sample_weights, feature_requires_grad, needs_weight_gradient
-    result = module._engine.backward(module._storage(), shape, offsets, kept, grad, *weighting)
+    result = module._engine.backward(module._storage(), shape, kept, grad, *weighting)
     return kept.scalars.new_empty(0) if result is None else result, kept.scalars.new_empty(1)
 
 
@@ -98,11 +97,11 @@ def _allocate_update(
     handle: str,
     token: Tensor | None,
     grad: Tensor,
-    offsets: Tensor,
     saved: Sequence[Tensor],
     per_sample_weights: Tensor | None,
     feature_requires_grad: Tensor | None,
     ids: int,
+    offsets: int,
     sizes: Sequence[int] | None,
     needs_weight_gradient: bool,
 ) -> tuple[Tensor, Tensor]:
@@ -110,20 +109,20 @@ def _allocate_update(
     return scalars.new_empty(ids if needs_weight_gradient else 0), scalars.new_empty(1)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     handle, _, placeholder, indices, offsets, per_sample_weights, wanted, sizes, _ = inputs
-    ctx.call = handle, placeholder, indices.numel(), sizes
+    ctx.call = handle, placeholder, indices.numel(), offsets.numel(), sizes
     _, *saved = output
     ctx.mark_non_differentiable(*saved)
-    ctx.save_for_backward(offsets, per_sample_weights, wanted, *saved)
+    ctx.save_for_backward(per_sample_weights, wanted, *saved)
 
 
-def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    handle, placeholder, ids, sizes = ctx.call
-    offsets, weights, wanted, *saved = ctx.saved_tensors
+def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+    handle, placeholder, ids, offsets, sizes = ctx.call
+    weights, wanted, *saved = ctx.saved_tensors
     needed = weights is not None and weights.requires_grad
     token = _update_tokens.get(placeholder)
-    arguments = grad, offsets, saved, weights, wanted, ids, sizes, needed
+    arguments = grads[0], saved, weights, wanted, ids, offsets, sizes, needed
     result, _update_tokens[placeholder] = _update(handle, token, *arguments)
     return None, None, result[:0], None, None, result if needed else None, None, None, None
 

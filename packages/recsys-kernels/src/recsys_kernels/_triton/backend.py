@@ -1,25 +1,27 @@
 """Which kernels a forward and a backward launch, and in what order."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from recsys_kernels._backend import Saved, Storage
+from recsys_kernels._backend import SCALARS, Saved, Storage
 from recsys_kernels._batch import Shape, VariableLayout, variable_layout
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._options import Options
 from recsys_kernels._triton import tiles
 from recsys_kernels._triton.backward.histogram import update_from_counts
 from recsys_kernels._triton.backward.reduce import reduce_and_update
-from recsys_kernels._triton.backward.sources import find_sources
+from recsys_kernels._triton.backward.sort import KeySorter
+from recsys_kernels._triton.backward.sources import Gradients
 from recsys_kernels._triton.backward.update import Tables
 from recsys_kernels._triton.backward.weight_grad import row_products
 from recsys_kernels._triton.faults import shared_alarm
 from recsys_kernels._triton.forward.bounds import (
     begin_forward,
     check_sequence_ids,
-    scalars_and_carries,
+    room_for_offsets,
 )
 from recsys_kernels._triton.forward.histogram import count_and_pool
 from recsys_kernels._triton.forward.pool import pool
@@ -37,6 +39,7 @@ class TritonBackend:
         self._pooled = options.pooling != "none"
         self._plan = make_plan(geometry, options, device)
         self._may_count = self._pooled and any(route.histogram for route in self._plan.routes)
+        self._sorter = KeySorter(self._plan.no_key, self._plan.key_dtype, device)
         self._counter = IdCounter(self._plan, device)
         self._frozen: FrozenTables | None = None
         # Each is kept, since a CUDA graph that was captured with it may be replayed again.
@@ -61,15 +64,23 @@ class TritonBackend:
 
     def allocate(self, shape: Shape, weighted: bool, training: bool) -> tuple[Tensor, Saved]:
         route, device = self._route(shape, weighted), self._device
-        scalars = torch.empty(scalars_and_carries(shape.bags), dtype=torch.float32, device=device)
-        keys = counts = None
+        scalars = torch.empty(SCALARS, dtype=torch.float32, device=device)
+        keys = sources = shares = counts = offsets = None
         if route.gather and (training or not self._pooled):
             keys = torch.empty(shape.ids, dtype=self._plan.key_dtype, device=device)
+        if route.gather and training and self._pooled:
+            elements = math.prod(shape.output)
+            source_dtype = torch.int32 if elements < 2**31 else torch.int64
+            sources = torch.empty(shape.ids, dtype=source_dtype, device=device)
+            if self._plan.traits.mean:
+                shares = scalars.new_empty(elements // (1 << self._plan.share_shift))
+            if weighted:
+                offsets = room_for_offsets(shape, device)
         if route.histogram:
             bins = shape.samples * route.histogram.bins
             counts = torch.empty(bins, dtype=torch.int32, device=device)
         output = torch.empty(shape.output, dtype=self._options.output_dtype, device=device)
-        return output, Saved(scalars, keys, counts)
+        return output, Saved(scalars, keys, sources, shares, counts, offsets)
 
     def forward(
         self,
@@ -94,33 +105,33 @@ class TritonBackend:
             return
         if route.gather:
             inputs = self._layout(shape), weights, indices, offsets, per_sample_weights
-            pool(plan, route.gather, shape, *inputs, *checks, output, saved.keys)
+            pool(plan, route.gather, shape, *inputs, *checks, output, saved)
         if route.histogram:
             counted = weights, indices, offsets
             count_and_pool(plan, route.histogram, shape, *counted, *checks, output, saved)
 
     def weight_gradient(
-        self,
-        storage: Storage,
-        shape: Shape,
-        offsets: Tensor,
-        saved: Saved,
-        grad: Tensor,
-        wanted: Tensor | None,
+        self, storage: Storage, shape: Shape, saved: Saved, grad: Tensor, wanted: Tensor | None
     ) -> Tensor:
-        plan, gather, grad = self._plan, self._plan.all_features, self._readable(grad)
-        wanted = None if wanted is None else wanted.contiguous()
-        sources, factors = find_sources(
-            plan, gather, shape, self._layout(shape), offsets, saved.scalars, grad, None, wanted
-        )
-        tables = self._tables(storage, saved, seed=None)
-        return row_products(plan, tables, saved.keys, sources, factors, grad)
+        keys = saved.keys
+        if wanted is not None:
+            keys = keys.masked_fill((wanted == 0)[self._features(shape, saved)], self._plan.no_key)
+        gradients = self._gradients(saved, self._readable(grad), saved.sources, None)
+        return row_products(self._plan, self._tables(storage, saved, seed=None), keys, gradients)
+
+    def _features(self, shape: Shape, saved: Saved) -> Tensor:
+        """The feature of each id."""
+        if layout := self._layout(shape):
+            ends = saved.offsets[layout.first_bags[1:]]
+        else:
+            ends = saved.offsets[shape.samples : shape.bags + 1 : shape.samples].contiguous()
+        positions = torch.arange(shape.ids, dtype=torch.int32, device=self._device)
+        return torch.bucketize(positions, ends, right=True, out_int32=True)
 
     def update(
         self,
         storage: Storage,
         shape: Shape,
-        offsets: Tensor,
         saved: Saved,
         grad: Tensor,
         per_sample_weights: Tensor | None,
@@ -136,14 +147,15 @@ class TritonBackend:
             histogram = frozen.histogram(route) if frozen else route.histogram
             update_from_counts(plan, histogram, shape, rule, tables, saved.counts, grad)
         if route.gather:
-            keys, order = (frozen.keys(saved.keys) if frozen else saved.keys).sort(stable=True)
-            # Found after the sort, whose scratch is the peak of the step's memory.
-            sources = factors = None
-            if self._pooled:
-                inputs = self._layout(shape), offsets, saved.scalars, grad, per_sample_weights
-                sources, factors = find_sources(plan, route.gather, shape, *inputs)
+            keys = frozen.keys(saved.keys) if frozen else saved.keys
+            sources = saved.sources if self._pooled else None
+            if self._pooled and per_sample_weights is None and sources.dtype == torch.int32:
+                (keys, carried), sources = self._sorter.sort(keys, sources), None
+            else:
+                keys, carried = self._sorter.sort(keys, None)
+            gradients = self._gradients(saved, grad, sources, per_sample_weights)
             for classes in route.gather.passes:
-                reduce_and_update(plan, classes, rule, tables, keys, order, sources, factors, grad)
+                reduce_and_update(plan, classes, rule, tables, keys, carried, gradients)
 
     def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Callable[[], list[int]]:
         layout = self._layout(shape)
@@ -157,9 +169,22 @@ class TritonBackend:
         state = storage.weights, storage.momentum1, storage.momentum2
         return Tables(*state, self._plan.page_table, self._plan.page_shift, saved.scalars, seed)
 
+    def _gradients(
+        self, saved: Saved, grad: Tensor, sources: Tensor | None, weights: Tensor | None
+    ) -> Gradients:
+        width = grad.shape[-1]
+        gap = grad.stride(0) - width if grad.dim() == 2 else 0
+        shares = saved.shares if self._plan.traits.mean else None
+        return Gradients(grad, width, gap, sources, weights, shares, self._plan.share_shift)
+
     def _readable(self, grad: Tensor) -> Tensor:
-        """A slice of a wider gradient is read where it lies, if its rows allow wide loads."""
-        rows_are_aligned = grad.dim() == 1 or grad.stride(0) % self._plan.traits.align == 0
-        if grad.stride(-1) == 1 and rows_are_aligned and grad.data_ptr() % 16 == 0:
+        """A slice of a wider gradient is read where it lies, if its rows allow wide loads and an
+        int32 reaches them."""
+        stride = grad.stride(0)
+        if grad.dim() == 1 or stride == grad.shape[1]:
+            rows_suit = True
+        else:
+            rows_suit = stride % self._plan.traits.align == 0 and stride * len(grad) < 2**31
+        if rows_suit and grad.stride(-1) == 1 and grad.data_ptr() % 16 == 0:
             return grad
         return grad.new_empty(grad.shape).copy_(grad)

@@ -8,16 +8,26 @@ A variant is one compiled form of a kernel. Its constants choose it, and the spe
 arguments: each tensor's dtype, and whether a number is 1 or a multiple of 16.
 """
 
+import functools
+import logging
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+import triton
+import triton.language as tl
 from triton import knobs
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime import driver
 
 Lowering = Callable[[tuple[Any, ...]], tuple[tuple[Any, ...], tuple[Any, ...] | None]]
 
 _lowerings: dict[int, Lowering] = {}
 _variants: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+_forms: set[tuple[Any, ...]] = set()
+# A kernel that Triton finds on disk loads sooner than this.
+_QUIET_SECONDS = 1.0
 
 
 def launch(
@@ -28,14 +38,17 @@ def launch(
     warps: int = 4,
     stages: int = 3,
     pdl: bool = False,
+    registers: int | None = None,
 ) -> None:
     """The first argument is a tensor on the current device. `constants` are the kernel's last
     parameters, those that are `tl.constexpr`. With `pdl` the kernel may start before the one
-    ahead of it has ended, and must call `gdc_wait`."""
+    ahead of it has ended, and must wait for it, as `follow_previous_kernel` does. `registers` is
+    the most that a thread may use on an NVIDIA card."""
     identity, device = id(kernel), arguments[0].get_device()
+    form = identity, device, warps, stages, pdl, registers, constants
     if lower := _lowerings.get(identity):
         values, specialisation = lower(arguments)
-        variant = _variants.get((identity, device, warps, stages, pdl, constants, specialisation))
+        variant = _variants.get((form, specialisation))
         hook = knobs.runtime.launch_enter_hook  # Triton's profiler must see every launch.
         if variant and not getattr(hook, "calls", hook):
             run, stream_of, handles, _ = variant
@@ -43,7 +56,16 @@ def launch(
             return
 
     options = {"num_warps": warps, "num_stages": stages} | ({"launch_pdl": True} if pdl else {})
-    compiled = kernel[grid](*arguments, *constants, **options)
+    if registers and torch.version.hip is None:
+        options["maxnreg"] = registers
+    notice = threading.Timer(_QUIET_SECONDS, _tell_of_compiling)
+    if form not in _forms and not knobs.runtime.interpret:
+        _forms.add(form)
+        notice.start()
+    try:
+        compiled = kernel[grid](*arguments, *constants, **options)
+    finally:
+        notice.cancel()
     if compiled is None:  # The interpreter compiles nothing.
         return
     if not lower:
@@ -54,7 +76,23 @@ def launch(
         handles = (compiled.function, compiled.packed_metadata, None, None, None)
         # `compiled` owns the handles: from 3.8 on, Triton unloads a kernel when it is freed.
         variant = compiled.run, driver.active.get_current_stream, handles, compiled
-        _variants[identity, device, warps, stages, pdl, constants, specialisation] = variant
+        _variants[form, specialisation] = variant
+
+
+@functools.cache
+def _tell_of_compiling() -> None:
+    logging.getLogger("recsys_kernels.compile").warning(
+        "Triton is compiling the embedding kernels. That takes a few seconds, or up to a minute "
+        "with tables of many widths, and the result is kept on disk."
+    )
+
+
+@triton.jit
+def follow_previous_kernel(PDL: tl.constexpr) -> None:
+    """Wait for the kernel before, then let the next one start."""
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 def write_lowering(example: tuple[Any, ...], specialised: Sequence[bool]) -> Lowering:

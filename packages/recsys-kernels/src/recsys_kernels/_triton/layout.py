@@ -20,10 +20,10 @@ def aligned(x: Tile, TRAITS: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def tile_columns(WIDTH: tl.constexpr) -> Tile:
-    """A tile's columns, four to a thread whatever the type. Were float16 rows spread eight to a
-    thread and their float32 gradients four, every step would shuffle one into the other."""
-    return tl.max_contiguous(tl.arange(0, WIDTH), 4)[None, :]
+def tile_columns(WIDTH: tl.constexpr, PER_THREAD: tl.constexpr = 4) -> Tile:
+    """A tile's columns, as many to a thread whatever the type. Were float16 rows spread eight to
+    a thread and their float32 gradients four, every step would shuffle one into the other."""
+    return tl.max_contiguous(tl.arange(0, WIDTH), PER_THREAD)[None, :]
 
 
 @triton.jit

@@ -38,6 +38,7 @@ class ReducePass:
     """Width classes that one backward launch covers."""
 
     widths: tuple[int, ...]
+    widths_on_device: Tensor
     first_keys: Tensor  # Of each class, then the key past the last.
     elements: int  # Of one program's tile.
     warps: int
@@ -49,7 +50,8 @@ class GatherPlan:
 
     records: Tensor
     features: int
-    widths: tuple[int, ...]  # Forward tiles. A wider row takes several of the widest.
+    strips: Tensor  # Records again: a wide feature has one for each strip of its columns.
+    widths: tuple[int, ...]  # Of the forward's tiles.
     passes: tuple[ReducePass, ...]
 
 
@@ -83,6 +85,7 @@ class Plan:
     page_table: Tensor | None  # None with one width.
     page_shift: int  # A key's page is `key >> page_shift`.
     widest: int
+    share_shift: int  # Two bags' sources differ in more than these low bits.
     routes: tuple[Route, ...]  # By the number of histogram tiers that a batch reaches.
     all_features: GatherPlan  # In their own order: that of a batch which reaches no tier.
     pdl: bool
@@ -95,9 +98,12 @@ def make_plan(geometry: Geometry, options: Options, device: torch.device) -> Pla
     planner = _Planner(geometry, device, keys.first_keys, keys.no_key, key_dtype, length_bins)
     all_features = planner.gather(range(len(geometry.feature_tables)))
     counting_routes = [planner.route(tier.rows) for tier in tiles.HISTOGRAM_TIERS]
+    all_16_bit = options.weights_dtype.itemsize == options.output_dtype.itemsize == 2
     traits = tiles.shared_traits(
         dim=geometry.shared_dim or 0,
-        align=math.gcd(4, *geometry.dims),
+        align=math.gcd(8 if all_16_bit else 4, *geometry.dims),
+        evict=tiles.EVICT if options.pooling != "none" else 0,
+        pooled=options.pooling != "none",
         mean=options.pooling == "mean",
         momentum1=options.optimizer.momentum1 or "",
         momentum2=options.optimizer.momentum2 or "",
@@ -111,6 +117,7 @@ def make_plan(geometry: Geometry, options: Options, device: torch.device) -> Pla
         page_table=planner.upload(keys.pages) if keys.pages else None,
         page_shift=keys.page_shift,
         widest=max(geometry.dims),
+        share_shift=min(geometry.dims).bit_length() - 1,
         routes=(Route(all_features, None), *counting_routes),
         all_features=all_features,
         pdl=supports_pdl(device),
@@ -170,7 +177,9 @@ class _Planner:
             self._histogram(counted) if counted else None,
         )
 
-    def _record(self, feature: int, first_bin: int = 0, first_sum: int = 0) -> Record:
+    def _record(
+        self, feature: int, first_bin: int = 0, first_sum: int = 0, strip: int = 0
+    ) -> Record:
         geometry, table = self.geometry, self.geometry.feature_tables[feature]
         return Record(
             feature=feature,
@@ -181,6 +190,7 @@ class _Planner:
             column=geometry.first_columns[feature],
             first_bin=first_bin,
             first_sum=first_sum,
+            strip=strip,
         )
 
     def gather(self, features: Sequence[int]) -> GatherPlan:
@@ -191,9 +201,21 @@ class _Planner:
                 widths, lambda w: tiles.ceil_div(w, tiles.WIDEST_ROW_PER_WARP)
             )
         )
+        dims = self.geometry.feature_dims
+        strips = [
+            self._record(feature, strip=column)
+            for feature in features
+            for column in range(0, dims[feature], tiles.WARP_ELEMENTS)
+        ]
+        # A narrow tile takes many bags and runs long, so wide ones should end the grid.
+        if tiles.ORDER == 1:
+            strips.sort(key=lambda record: record.strip > 0)
+        if tiles.ORDER == 2:
+            strips.sort(key=lambda record: min(tiles.width_class(record.dim), 128))
         return GatherPlan(
             records=self.upload([self._record(feature) for feature in features]),
             features=len(features),
+            strips=self.upload(strips),
             widths=tuple(sorted({min(width, tiles.WARP_ELEMENTS) for width in widths})),
             passes=passes,
         )
@@ -205,7 +227,8 @@ class _Planner:
             return min(keys, default=self.no_key)
 
         bounds = self.upload([*map(first_key, widths), first_key(widths[-1] + 1)], self.key_dtype)
-        return ReducePass(widths, bounds, max(widths[-1], tiles.WARP_ELEMENTS), warps)
+        elements = max(widths[-1], tiles.WARP_ELEMENTS)
+        return ReducePass(widths, self.upload(widths, torch.int32), bounds, elements, warps)
 
     def _histogram(self, features: list[int]) -> HistogramPlan:
         geometry = self.geometry

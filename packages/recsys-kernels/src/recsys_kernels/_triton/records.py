@@ -1,4 +1,4 @@
-"""A feature's record: what a kernel knows of the feature and its table, as eight int64s."""
+"""A feature's record: what a kernel knows of the feature and its table, as int64s."""
 
 from typing import NamedTuple
 
@@ -18,11 +18,12 @@ class Record(NamedTuple):
     column: int  # Its first, in the pooled output.
     first_bin: int  # For a counted feature: the bins of those before it,
     first_sum: int  # and the elements of their tables.
+    strip: int  # In a strip's record: its first column of the table.
 
 
 # A kernel reads a field as `tl.load(records + i * RECORD + ROWS)`.
 RECORD = tl.constexpr(len(Record._fields))
-FEATURE, ROWS, DIM, FIRST_ELEMENT, FIRST_KEY, COLUMN, FIRST_BIN, FIRST_SUM = map(
+FEATURE, ROWS, DIM, FIRST_ELEMENT, FIRST_KEY, COLUMN, FIRST_BIN, FIRST_SUM, STRIP = map(
     tl.constexpr, range(len(Record._fields))
 )
 

@@ -8,12 +8,18 @@ from typing import NamedTuple
 WARP_ELEMENTS = 128
 NARROWEST_TILE = 8
 
-# Forward. A group is the bags that fill one load of a warp, and a depth is the loads in flight.
+# Forward; `forward/pool.py` has the words.
 MAX_GROUPS = 4
 LONG_BAG_DEPTH = 8
 SHORT_BAG_DEPTH = 2
+# A program takes no further group past this many ids in a row, or the last would end late.
+IDS_IN_A_ROW = 128
 # Several waves of one-warp programs on a large GPU. More would be bound by their launch rate.
 ENOUGH_PROGRAMS = 16_384
+# About as many warps as a large GPU runs at once.
+WAVE = 4096
+# Up to this mean bag length the output is most of a forward's traffic.
+OUTPUT_BOUND_BAG = 2
 
 # Backward; `backward/chunks.py` has the words.
 # Loads in flight per chunk: state that is as wide as the row takes the registers.
@@ -21,9 +27,23 @@ REDUCE_DEPTH = 4
 REDUCE_DEPTH_WITH_WIDE_STATE = 2
 WIDEST_ROW_PER_WARP = 256
 LONGEST_WINDOW = 256
+SHORTEST_PART = 8
+MERGED_CHUNKS = 16
+# With fewer windows, no run is long enough to repay the launch that merges heads.
+WINDOWS_TO_MERGE = 2048
 FIX_UP_WARPS = 4
 # A run that spans more chunks than this is summed by a whole program.
 LOCKSTEP_CHUNKS = 4
+
+EVICT = 3
+ORDER = 1
+W_REGS = 80
+M = (64, 4, 168)
+TAIL = 4096
+TAIL_PARTS = 4
+BODY_WARPS = 16384
+WINDOW_PROGRAMS = 16384
+REVERSE = 1
 
 
 class Tier(NamedTuple):
@@ -35,9 +55,9 @@ class Tier(NamedTuple):
 
 # Counting pays where a bag has at least a quarter as many ids as bins.
 HISTOGRAM_TIERS = (Tier(16, 64), Tier(32, 128), Tier(64, 256))
-COUNTED_BAGS_PER_PROGRAM = 4
 BAGS_PER_SPLIT = 256
 MAX_SPLITS = 32
+MAX_COUNTED_BAGS = 4
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -50,16 +70,78 @@ def width_class(dim: int) -> int:
     return max(1 << (dim - 1).bit_length(), NARROWEST_TILE)
 
 
-def forward_groups(bags: int, bags_per_group: int) -> int:
-    """Groups that one program takes: as many as leave the GPU enough programs."""
-    return max(1, min(MAX_GROUPS, bags // (bags_per_group * ENOUGH_PROGRAMS)))
+def per_thread(align: int) -> int:
+    """The elements of a row that a thread of the forward loads at once."""
+    return max(4, align)
+
+
+def group(width: int, align: int) -> int:
+    """The rows in one load of a warp, in the forward."""
+    return 32 * max(4, align) // width
+
+
+def forward_groups(bags: int, bags_per_group: int, bag_length: int) -> int:
+    """Groups that one program takes: as many as leave the GPU enough programs, and short ones."""
+    most = min(MAX_GROUPS, IDS_IN_A_ROW // max(bag_length, 1))
+    return max(1, min(most, bags // (bags_per_group * ENOUGH_PROGRAMS)))
+
+
+def most_pieces(bags: int, bag_length: int) -> int:
+    """A group of up to this many holds pieces of one bag, in place of as many bags. A piece should
+    fill the depth, unless the bags are too few to keep the GPU busy."""
+    if bags <= 2 * WAVE and bag_length > LONG_BAG_DEPTH:
+        return 4 * bag_length // LONG_BAG_DEPTH
+    return bag_length // LONG_BAG_DEPTH
+
+
+def forward_registers(narrowest: int, align: int) -> int | None:
+    """With 64, an SM holds all the programs that it can. Very narrow tiles would spill."""
+    return 64 if group(narrowest, align) <= 4 else None
+
+
+def counted_bags(bags: int) -> int:
+    """Bags whose ids one program counts."""
+    return max(1, min(MAX_COUNTED_BAGS, bags // ENOUGH_PROGRAMS))
 
 
 def window(ids: int, elements: int) -> int:
     """Sorted positions per program. Each leaves two tiles of partial sums, so at least half a
     tile's elements keep those under 16 bytes an id."""
-    shortest = min(elements // 2, LONGEST_WINDOW)
-    return min(2 * shortest, LONGEST_WINDOW) if ids >= shortest * ENOUGH_PROGRAMS else shortest
+    return max(elements // 2, 1 << _log2(min(LONGEST_WINDOW, ids // WINDOW_PROGRAMS)))
+
+
+class Parts(NamedTuple):
+    """A window is shared by 2 ** `shift` programs, and each of the last by 2 ** `last_shift`."""
+
+    shift: int
+    last_shift: int
+    last_windows: int
+
+
+def parts(windows: int, chunk: int, warps: int) -> Parts:
+    """Few windows would not fill the GPU. Of many, the last would run on while it empties."""
+    most = chunk // SHORTEST_PART
+    everywhere = min(most, BODY_WARPS // (windows * warps))
+    at_the_end = max(everywhere, min(most, TAIL_PARTS))
+    return Parts(_log2(everywhere), _log2(at_the_end), min(windows, TAIL // warps))
+
+
+def sum_depth(width: int, classes: int) -> int:
+    """Loads in flight per chunk where no run ends, or 0 for no such path: the time to compile grows
+    with the square of a kernel's length."""
+    if width > WARP_ELEMENTS:
+        return 4
+    return min(8, width // 4) if classes <= 2 else 0
+
+
+def walk_registers(narrowest: int, has_wide_state: bool) -> int | None:
+    """More programs on an SM hide more waiting. Other forms than this would spill."""
+    return W_REGS if narrowest >= WARP_ELEMENTS and not has_wide_state else None
+
+
+def _log2(number: int) -> int:
+    """Rounded down, and at least 0."""
+    return max(number, 1).bit_length() - 1
 
 
 def histogram_tier(ids: int, bags: int) -> int:
@@ -78,6 +160,8 @@ class Traits:
 
     dim: int  # Every table's width, or 0 if they differ.
     align: int  # A power of two that divides every width. Without it loads are one element wide.
+    evict: int
+    pooled: bool
     mean: bool
     momentum1: str  # A state is kept per "row" or per "element", or is "".
     momentum2: str

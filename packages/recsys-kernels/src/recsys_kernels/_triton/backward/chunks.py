@@ -47,3 +47,16 @@ def first_key(batch: SortedKeys, chunk: Tile, length: Scalar) -> Tile:
 def key_before(batch: SortedKeys, at: Tile) -> Tile:
     """The key before position `at`, or -1 at either end, where no run crosses."""
     return tl.load(batch.keys + at - 1, (at > 0) & (at < batch.ids), -1)
+
+
+@triton.jit
+def narrow_to_part(batch: SortedKeys, chunk_start: Tile, start: Scalar, stop: Scalar) -> SortedKeys:
+    """`batch` with only the keys that each chunk first shows between its ids `start` and `stop`.
+    Where there are none, `high` is 0."""
+    before = tl.load(
+        batch.keys + chunk_start + start - 1, (start > 0) & (chunk_start + start <= batch.ids), -1
+    )
+    last = tl.load(batch.keys + tl.minimum(chunk_start + stop, batch.ids) - 1)
+    low = tl.maximum(tl.minimum(before, batch.high - 1) + 1, batch.low)
+    high = tl.minimum(last, batch.high - 1) + 1
+    return SortedKeys(batch.keys, batch.ids, low, tl.where(low < high, high, 0))

@@ -11,15 +11,16 @@ from recsys_kernels._triton.backward.chunks import (
     first_key,
     key_before,
 )
-from recsys_kernels._triton.backward.update import Tables, update_rows
+from recsys_kernels._triton.backward.update import Tables, load_rows, update_rows
 from recsys_kernels._triton.kinds import Pointer, Scalar, Tile
+from recsys_kernels._triton.launch import follow_previous_kernel
 from recsys_kernels._triton.layout import round_down, tile_columns
 
 _LOCKSTEP = tl.constexpr(tiles.LOCKSTEP_CHUNKS)
 _NO_CHUNK = tl.constexpr(2**31 - 1)
 
 
-@triton.jit(do_not_specialize=["to_tails", "ids", "window"])
+@triton.jit(do_not_specialize=["to_tails", "ids", "window", "merged"])
 def fix_up(
     keys: Pointer,
     tables: Tables,
@@ -28,24 +29,29 @@ def fix_up(
     to_tails: Scalar,
     ids: Scalar,
     window: Scalar,
+    merged: Scalar,
     RULE: tl.constexpr,
     TRAITS: tl.constexpr,
     WIDTHS: tl.constexpr,
     ELEMENTS: tl.constexpr,
+    PDL: tl.constexpr,
     WINDOWS: tl.constexpr,
 ) -> None:
-    """A program takes the runs that start in `WINDOWS` windows, once for each class in them."""
+    """A program takes the runs that start in `WINDOWS` windows, once for each class in them.
+    `merged` is `MERGED_CHUNKS` after `merge_heads`, and otherwise 1."""
+    follow_previous_kernel(PDL)
     first = tl.program_id(0) * WINDOWS * window
     lowest = tl.load(keys + first)
     highest = tl.load(keys + tl.minimum(first + WINDOWS * window, ids) - 1)
     for c in tl.static_range(len(WIDTHS)):
         batch = SortedKeys(keys, ids, tl.load(first_keys + c), tl.load(first_keys + c + 1))
-        if (lowest < batch.high) & (highest >= batch.low):
+        if TRAITS.dim or (lowest < batch.high) & (highest >= batch.low):
             _finish_runs(
                 tables,
                 batch,
                 partials=Partials(heads + c * ELEMENTS, round_down(to_tails, 8)),
                 length=window // chunks_per_window(WIDTHS[c]),
+                merged=merged,
                 RULE=RULE,
                 TRAITS=TRAITS,
                 WIDTH=WIDTHS[c],
@@ -60,6 +66,7 @@ def _finish_runs(
     batch: SortedKeys,
     partials: Partials,
     length: Scalar,
+    merged: Scalar,
     RULE: tl.constexpr,
     TRAITS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -76,23 +83,27 @@ def _finish_runs(
     last = key_before(batch, (chunk + 1) * length)
     incoming = key_before(batch, chunk * length)
     owns = (key == last) & (key != incoming) & (key >= batch.low) & (key < batch.high)
+    loaded = load_rows(tables, key, columns, owns, TRAITS)
 
     # All runs add their first few heads side by side.
-    total = tl.load(head + partials.to_tails, owns, 0.0)
-    for i in tl.static_range(1, _LOCKSTEP + 1):
-        reaches = owns & (first_key(batch, chunk + i, length) == key)
-        total += tl.load(head + i * STRIDE, reaches, 0.0)
+    total = tl.load(head + partials.to_tails, owns, 0.0) + tl.load(head + STRIDE, owns, 0.0)
+    further = ((chunk + 1) & -merged) + merged
+    for _ in tl.static_range(_LOCKSTEP - 1):
+        reaches = owns & (first_key(batch, further, length) == key)
+        total += tl.load(partials.heads + further.to(tl.int64) * STRIDE + columns, reaches, 0.0)
+        further += merged
 
     # The longer ones then get the whole program, one after another.
-    reaches = owns & (first_key(batch, chunk + _LOCKSTEP + 1, length) == key)
+    reaches = owns & (first_key(batch, further, length) == key)
     waiting = tl.where(reaches, chunk, _NO_CHUNK)
     owner = tl.min(waiting)
     while owner != _NO_CHUNK:
-        rest = _sum_heads(batch, partials, owner + _LOCKSTEP + 1, length, WIDTH, STRIDE, 8 * CHUNKS)
+        first = ((owner + 1) & -merged) + _LOCKSTEP * merged
+        rest = _sum_heads(batch, partials, first, length, merged, WIDTH, STRIDE, 4 * CHUNKS)
         total += tl.where(chunk == owner, rest[None, :], 0.0)
         owner = tl.min(tl.where(waiting > owner, waiting, _NO_CHUNK))
 
-    update_rows(tables, key, columns, owns, total, RULE, TRAITS)
+    update_rows(tables, loaded, columns, total, RULE, TRAITS)
 
 
 @triton.jit
@@ -101,21 +112,22 @@ def _sum_heads(
     partials: Partials,
     first: Scalar,
     length: Scalar,
+    merged: Scalar,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> Tile:
     """The heads of a very long run from chunk `first` on, `CHUNKS` at a time."""
     key = tl.load(batch.keys + first * length)
-    chunk = first + tl.arange(0, CHUNKS)[:, None]
+    chunk = first + tl.arange(0, CHUNKS)[:, None] * merged
     total = tl.zeros([CHUNKS, WIDTH], tl.float32)
     reaches = first_key(batch, chunk, length) == key
     goes_on = key == key
     while goes_on:
         pointers = partials.heads + chunk.to(tl.int64) * STRIDE + tile_columns(WIDTH)
         values = tl.load(pointers, reaches, 0.0)
-        first += CHUNKS
-        chunk += CHUNKS
+        first += CHUNKS * merged
+        chunk += CHUNKS * merged
         reaches = first_key(batch, chunk, length) == key
         goes_on = first_key(batch, first, length) == key
         total += values

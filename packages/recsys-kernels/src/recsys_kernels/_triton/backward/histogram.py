@@ -11,7 +11,7 @@ from torch import Tensor
 from recsys_kernels._batch import Shape
 from recsys_kernels._optimizers import Rule
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.backward.update import Tables, update_rows
+from recsys_kernels._triton.backward.update import Tables, load_rows, update_rows
 from recsys_kernels._triton.count_matrix import (
     TILE,
     as_operand,
@@ -169,4 +169,5 @@ def _apply_sums(
 
     key = tl.zeros([1, 1], tl.int64) + tl.load(record + FIRST_KEY) + row
     live = tl.max(reads, 0, keep_dims=True) > 0
-    update_rows(tables, key, columns, live, tl.sum(total, 0, keep_dims=True), RULE, TRAITS)
+    loaded = load_rows(tables, key, columns, live, TRAITS)
+    update_rows(tables, loaded, columns, tl.sum(total, 0, keep_dims=True), RULE, TRAITS)

@@ -1,109 +1,56 @@
-"""Finds each id's part of the output's gradient.
+"""The way from an id to its part of the output's gradient.
 
-An id's source is the element of `grad` at which its bag's gradient starts. Its factor multiplies
-that gradient: its per-sample weight, divided by its bag's length under a mean.
+An id's source is the element of the output at which its bag starts, and the forward writes it. Its
+factor multiplies the gradient there: its per-sample weight, and under a mean its bag's share.
 """
 
-import torch
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from recsys_kernels._batch import Shape, VariableLayout
-from recsys_kernels._triton.forward.bounds import BAGS_PER_CARRY, carries_after, repair_block
-from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar
-from recsys_kernels._triton.launch import launch
-from recsys_kernels._triton.plan import GatherPlan, Plan
-from recsys_kernels._triton.records import COLUMN, FEATURE, RECORD, feature_bags
-from recsys_kernels._triton.tiles import ceil_div
-
-_IDS_PER_STORE = tl.constexpr(8)
+from recsys_kernels._triton.kinds import Mask, OptionalPointer, Pointer, Scalar, Tile
 
 
-def find_sources(
-    plan: Plan,
-    gather: GatherPlan,
-    shape: Shape,
-    layout: VariableLayout | None,
-    offsets: Tensor,
-    scalars: Tensor,
-    grad: Tensor,
-    per_sample_weights: Tensor | None,
-    wanted: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """Return the sources and the factors, both `[ids]`; None stands for factors of all ones.
-    Entries of ids outside the bags of `gather` are not written.
+class Gradients(NamedTuple):
+    """The host fills it with tensors."""
 
-    offsets             [bags + 1], as the caller gave them
-    scalars             `Saved.scalars`, for its carries
-    grad                [samples, sum of widths], or flat for a variable batch
-    per_sample_weights  [ids]
-    wanted              [features]; a feature with a 0 gets the factor 0
-    """
-    stride = grad.stride(0)
-    reach = stride * (grad.shape[0] - 1) + grad.shape[-1]
-    sources = scalars.new_empty(shape.ids, dtype=torch.int32 if reach < 2**31 else torch.int64)
-    factors = None
-    if plan.traits.mean or wanted is not None:
-        factors = scalars.new_empty(shape.ids, dtype=torch.float32)
-    scales = None if factors is None else per_sample_weights
-    batch = (offsets, scalars, *(layout or (None, None)), shape.samples, shape.bags, shape.ids)
-    # Blocks start at a carry, so a feature's bags may reach into one more.
-    blocks = ceil_div(shape.samples - 1, BAGS_PER_CARRY.value) + 1
-    arguments = (gather.records, *batch, sources, factors, scales, wanted, stride)
-    launch(_find_sources, (blocks, gather.features), arguments, (plan.traits.mean,), warps=2)
-    return sources, per_sample_weights if factors is None else factors
+    grad: Pointer  # [samples, sum of widths], flat for a variable batch, or [ids, width]
+    width: Scalar  # Of the output.
+    gap: Scalar  # The elements between two rows of `grad`, if it is a slice of a wider one.
+    sources: OptionalPointer  # [ids]. None without pooling, or where the sort has carried them.
+    weights: OptionalPointer  # [ids]
+    shares: OptionalPointer  # A bag's is at `source >> share_shift`.
+    share_shift: Scalar
 
 
-@triton.jit(
-    do_not_specialize=["offsets", "samples", "all_bags", "ids", "scales", "wanted", "grad_stride"]
-)
-def _find_sources(
-    records: Pointer,
-    offsets: Pointer,
-    scalars: Pointer,
-    first_bags: OptionalPointer,
-    bag_outputs: OptionalPointer,
-    samples: Scalar,
-    all_bags: Scalar,
-    ids: Scalar,
-    sources: Pointer,
-    factors: OptionalPointer,
-    scales: OptionalPointer,
-    wanted: OptionalPointer,
-    grad_stride: Scalar,
-    MEAN: tl.constexpr,
-) -> None:
-    """A program takes one feature's bags among the 64 that follow a carry."""
-    record = records + tl.program_id(1) * RECORD
-    feature = tl.load(record + FEATURE)
-    first_bag, bags = feature_bags(feature, samples, first_bags)
-    block = first_bag // BAGS_PER_CARRY + tl.program_id(0)
-    if block * BAGS_PER_CARRY >= first_bag + bags:
-        return
-    bag = block * BAGS_PER_CARRY + tl.arange(0, BAGS_PER_CARRY)
-    carry = tl.load(carries_after(scalars) + block)
-    start = repair_block(tl.load(offsets + bag, bag < all_bags, ids), carry, ids)
-    end = tl.minimum(tl.load(offsets + bag + 1, bag + 1 < all_bags, ids), ids)
-    sample = bag - first_bag
-    live = (sample >= 0) & (sample < bags)
-    length = tl.where(live, tl.maximum(end, start).to(tl.int32) - start, 0)[:, None]
-    if bag_outputs is None:
-        source = sample.to(tl.int64) * grad_stride + tl.load(record + COLUMN)
+@triton.jit
+def find_gradient(
+    gradients: Gradients, carried: Tile, live: Mask, POOLED: tl.constexpr
+) -> tuple[Tile, Tile]:
+    """The element of `grad` at which each id's gradient starts, or -1, and its factor. `carried`
+    is an id's source if that is all it needs, and otherwise its position in the batch."""
+    if not POOLED:
+        source = tl.where(live, carried.to(tl.int64) * (gradients.width + gradients.gap), -1)
+    elif gradients.sources is None:
+        source = tl.where(live, carried, -1)
     else:
-        source = tl.load(bag_outputs + bag, live, 0)
-    start, source = start[:, None], source.to(sources.dtype.element_ty)[:, None]
-    factor = tl.full(length.shape, 1.0, tl.float32)
-    if MEAN:
-        factor /= tl.maximum(length, 1).to(tl.float32)
-    if wanted is not None:
-        factor = tl.where(tl.load(wanted + feature) != 0, factor, 0.0)
+        source = tl.load(gradients.sources + carried, live, -1)
 
-    for first in range(0, tl.max(length), _IDS_PER_STORE):
-        place = first + tl.arange(0, _IDS_PER_STORE)[None, :]
-        at, inside = start + place, place < length
-        tl.store(sources + at, source, inside)
-        if scales is not None:
-            tl.store(factors + at, factor * tl.load(scales + at, inside, 0.0), inside)
-        elif factors is not None:
-            tl.store(factors + at, factor, inside)
+    factor = tl.full(carried.shape, 1.0, tl.float32)
+    if gradients.weights is not None:
+        factor = tl.load(gradients.weights + carried, live, 0.0)
+    if gradients.shares is not None:
+        factor *= tl.load(gradients.shares + (source >> gradients.share_shift), live, 0.0)
+    if POOLED and gradients.gap != 0:
+        source += tl.where(live, source // gradients.width * gradients.gap, 0)
+    return source, factor
+
+
+@triton.jit
+def scaled(gradients: Gradients, values: Tile, factor: Tile) -> Tile:
+    if gradients.weights is None and gradients.shares is None:
+        product = values.to(tl.float32)
+    else:
+        product = values.to(tl.float32) * factor
+    return product

@@ -66,6 +66,16 @@ class Elements(NamedTuple):
     momentum2: Tile
 
 
+class LoadedRows(NamedTuple):
+    """All that an update needs but the gradient."""
+
+    rows: Rows
+    number: Tile  # Among all rows.
+    elements: Elements
+    states: RowStates
+    settings: Settings
+
+
 @triton.jit
 def row_dim(tables: Tables, key: Tile, live: Mask, TRAITS: tl.constexpr) -> Tile:
     if TRAITS.dim:
@@ -140,7 +150,12 @@ def store_row_states(
 def load_elements(tables: Tables, rows: Rows, columns: Tile, TRAITS: tl.constexpr) -> Elements:
     at, mask = rows.first_element + columns, row_mask(rows.live, rows.dim, columns, TRAITS)
     return Elements(
-        tl.load(tables.weights + at, mask, 0.0),
+        tl.load(
+            tables.weights + at,
+            mask,
+            0.0,
+            eviction_policy="evict_first" if TRAITS.evict & 1 else "",
+        ),
         _load_state(tables.momentum1, at, mask, TRAITS.momentum1 == "element"),
         _load_state(tables.momentum2, at, mask, TRAITS.momentum2 == "element"),
     )
@@ -175,7 +190,12 @@ def update_elements(
         weights = round_stochastically(weights, noise, old.weights.dtype)
 
     at, mask = rows.first_element + columns, row_mask(rows.live, rows.dim, columns, TRAITS)
-    tl.store(tables.weights + at, weights, mask)
+    tl.store(
+        tables.weights + at,
+        weights,
+        mask,
+        eviction_policy="evict_first" if TRAITS.evict & 2 else "",
+    )
     if TRAITS.momentum1 == "element":
         tl.store(tables.momentum1 + at, momentum1, mask)
     if TRAITS.momentum2 == "element":
@@ -187,22 +207,28 @@ def update_elements(
 
 
 @triton.jit
-def update_rows(
-    tables: Tables,
-    key: Tile,
-    columns: Tile,
-    live: Mask,
-    gradient: Tile,
-    RULE: tl.constexpr,
-    TRAITS: tl.constexpr,
-) -> None:
-    """The whole update, for a kernel that has nothing to overlap with its loads."""
+def load_rows(
+    tables: Tables, key: Tile, columns: Tile, live: Mask, TRAITS: tl.constexpr
+) -> LoadedRows:
+    """The first half of a whole update. Call it early, so that its loads overlap the gradient's."""
     dim = row_dim(tables, key, live, TRAITS)
     first_element, row = locate(tables, key, dim, live, TRAITS)
     rows = Rows(key, first_element, dim, live)
     old = load_elements(tables, rows, columns, TRAITS)
     states = load_row_states(tables, row, live, TRAITS)
-    settings = load_settings(tables, TRAITS)
+    return LoadedRows(rows, row, old, states, load_settings(tables, TRAITS))
+
+
+@triton.jit
+def update_rows(
+    tables: Tables,
+    loaded: LoadedRows,
+    columns: Tile,
+    gradient: Tile,
+    RULE: tl.constexpr,
+    TRAITS: tl.constexpr,
+) -> None:
+    rows, row, old, states, settings = loaded
     tl.debug_barrier()  # Every warp has a row's state before one of them stores it.
     states = update_elements(tables, settings, rows, columns, old, states, gradient, RULE, TRAITS)
-    store_row_states(tables, row, live, states, TRAITS)
+    store_row_states(tables, row, rows.live, states, TRAITS)

@@ -1,23 +1,20 @@
 """The start of every forward: offsets are checked and repaired, and the step advances.
 
 Pooled lookups check ids as they load them. `check_sequence_ids` is the check that stands alone.
-
-A repaired offset is the running maximum of those given. Backward holds on to only every 64th, the
-carry into a block of the scan, and works out the rest from the caller's offsets again.
+A repaired offset is the running maximum of those given.
 """
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from recsys_kernels._backend import SCALARS, Saved
+from recsys_kernels._backend import Saved
 from recsys_kernels._batch import Shape
 from recsys_kernels._options import Rates
 from recsys_kernels._triton.faults import check_ids, report_faults
-from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar, Tile
-from recsys_kernels._triton.launch import launch
+from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar
+from recsys_kernels._triton.launch import follow_previous_kernel, launch
 from recsys_kernels._triton.plan import Plan
 from recsys_kernels._triton.records import FIRST_KEY, RECORD, ROWS
 from recsys_kernels._triton.tiles import ceil_div
@@ -27,17 +24,17 @@ _REPAIR_BLOCK = tl.constexpr(512)
 # Up to here one program checks all offsets sooner than a second launch could start.
 _ONE_BLOCK = tl.constexpr(16_384)
 ONE_PROGRAM_BAGS = _ONE_BLOCK.value - 1
-BAGS_PER_CARRY = tl.constexpr(64)
-_SCALARS = tl.constexpr(SCALARS)
 _RATES = tl.constexpr(len(Rates._fields))
 _BETA1 = tl.constexpr(Rates._fields.index("beta1"))
 _ID_BLOCK = tl.constexpr(1024)
 _MAX_ID_PROGRAMS = 2048
 
 
-def scalars_and_carries(bags: int) -> int:
-    """The size of `Saved.scalars`, which holds the carries too."""
-    return SCALARS + bags // BAGS_PER_CARRY.value + 1
+def room_for_offsets(shape: Shape, device: torch.device) -> Tensor:
+    """After the offsets comes a flag for each block: whether it needs repair."""
+    return torch.empty(
+        shape.bags + 2 + shape.bags // _BLOCK.value, dtype=torch.int32, device=device
+    )
 
 
 def begin_forward(
@@ -56,13 +53,13 @@ def begin_forward(
     rates          the fields of `Rates`
     step           [1], advanced
     faults         [1], set to the number of bad offsets
-    saved.scalars  written: the rates, Adam's bias corrections, and the carries
+    saved.scalars  written: the rates and Adam's bias corrections
     saved.keys     [ids] or None; ids before the first bag get `no_key`
+    saved.offsets  None, or the room to use for the result
     """
     blocks = shape.bags // _BLOCK.value + 1 if shape.bags > ONE_PROGRAM_BAGS else 0
-    # After the offsets comes a flag for each block: whether it needs repair.
-    repaired = offsets.new_empty(shape.bags + 1 + blocks, dtype=torch.int32)
-    batch, pdl = (offsets, repaired, saved.scalars, shape.bags, shape.ids), plan.pdl
+    repaired = room_for_offsets(shape, offsets.device) if saved.offsets is None else saved.offsets
+    batch, pdl = (offsets, repaired, shape.bags, shape.ids), plan.pdl
     if blocks:
         launch(_check_blocks, (blocks, 1), batch, (pdl,), warps=8, pdl=pdl)
     # A program has at most 1,024 threads, and AMD's warps have up to 64.
@@ -70,7 +67,7 @@ def begin_forward(
     launch(
         _finish_check,
         (1, 1),
-        (*batch, saved.keys, plan.no_key, rates, step, faults, alarm),
+        (*batch, saved.scalars, saved.keys, plan.no_key, rates, step, faults, alarm),
         (blocks > 0, bool(plan.traits.momentum2), pdl),
         warps=8 if blocks else most_warps,
         pdl=pdl,
@@ -79,38 +76,21 @@ def begin_forward(
 
 
 @triton.jit
-def carries_after(scalars: Pointer) -> Pointer:
-    return (scalars + _SCALARS).to(tl.pointer_type(tl.int32))
-
-
-@triton.jit
-def _follow_previous_kernel(PDL: tl.constexpr) -> None:
-    """Wait for the kernel before, then let the next one start."""
-    if PDL:
-        gdc_wait()
-        gdc_launch_dependents()
-
-
-@triton.jit
 def _copy_block(
     offsets: Pointer,
     repaired: Pointer,
-    carries: Pointer,
     first: Scalar,
     bags: Scalar,
     ids: Scalar,
     BLOCK: tl.constexpr,
 ) -> Scalar:
     """Copy offsets as they are, and return 1 if any needs repair."""
-    carry = first // BAGS_PER_CARRY + tl.arange(0, BLOCK // BAGS_PER_CARRY)
-    carry_offsets = tl.load(offsets + carry * BAGS_PER_CARRY, carry * BAGS_PER_CARRY <= bags)
     at = first + tl.arange(0, BLOCK)
     given = tl.load(offsets + at, at <= bags, ids)
     # If its upper half matters, the next offset is found out of range where it is `given`.
     end = tl.load(offsets + at + 1, at < bags, ids).to(tl.int32)
     start = given.to(tl.int32)
     tl.store(repaired + at, start, at <= bags)
-    tl.store(carries + carry, carry_offsets, carry * BAGS_PER_CARRY <= bags)
     bad = (given < 0) | (given > ids) | (start > end) | ((at == bags) & (start != ids))
     return tl.max(bad.to(tl.int32))
 
@@ -119,14 +99,13 @@ def _copy_block(
 def _check_blocks(
     offsets: Pointer,
     repaired: Pointer,
-    scalars: Pointer,
     bags: Scalar,
     ids: Scalar,
     PDL: tl.constexpr,
 ) -> None:
-    _follow_previous_kernel(PDL)
+    follow_previous_kernel(PDL)
     first = tl.program_id(0) * _BLOCK
-    bad = _copy_block(offsets, repaired, carries_after(scalars), first, bags, ids, _BLOCK)
+    bad = _copy_block(offsets, repaired, first, bags, ids, _BLOCK)
     tl.store(repaired + bags + 1 + tl.program_id(0), bad)
 
 
@@ -136,16 +115,9 @@ def _larger(a: Scalar, b: Scalar) -> Scalar:
 
 
 @triton.jit
-def repair_block(given: Tile, carry: Scalar, ids: Scalar) -> Tile:
-    """The running maximum of the clamped offsets, which is what FBGEMM's CPU check arrives at."""
-    return tl.associative_scan(tl.maximum(tl.minimum(given, ids), carry).to(tl.int32), 0, _larger)
-
-
-@triton.jit
-def _repair(
-    offsets: Pointer, repaired: Pointer, carries: Pointer, bags: Scalar, ids: Scalar
-) -> Scalar:
-    """Returns FBGEMM's count: one for each bag that changes, and one for a wrong last offset."""
+def _repair(offsets: Pointer, repaired: Pointer, bags: Scalar, ids: Scalar) -> Scalar:
+    """Arrives where FBGEMM's CPU check does, and returns its count: one for each bag that changes,
+    and one for a wrong last offset."""
     first = tl.load(offsets)
     first_is_bad = (first < 0) | (first > ids)
     count = (tl.load(offsets + bags) != ids).to(tl.int32)
@@ -153,9 +125,9 @@ def _repair(
     for start in range(0, bags + 1, _REPAIR_BLOCK):
         at = start + tl.arange(0, _REPAIR_BLOCK)
         given = tl.load(offsets + at, at < bags, ids)
-        running = repair_block(given, highest, ids)
+        clamped = tl.maximum(tl.minimum(given, ids), highest).to(tl.int32)
+        running = tl.associative_scan(clamped, 0, _larger)
         tl.store(repaired + at, running, at <= bags)
-        tl.store(carries + at // BAGS_PER_CARRY, running, (at <= bags) & (at % BAGS_PER_CARRY == 0))
         changed = (given != running) | ((at == 1) & first_is_bad)
         count += tl.sum((changed & (at > 0) & (at <= bags)).to(tl.int32))
         highest = tl.max(running)
@@ -166,9 +138,9 @@ def _repair(
 def _finish_check(
     offsets: Pointer,
     repaired: Pointer,
-    scalars: Pointer,
     bags: Scalar,
     ids: Scalar,
+    scalars: Pointer,
     keys: OptionalPointer,
     no_key: Scalar,
     rates: Pointer,
@@ -180,8 +152,8 @@ def _finish_check(
     PDL: tl.constexpr,
 ) -> None:
     """One program: it repairs the offsets if any is bad, and saves what backward needs."""
-    _follow_previous_kernel(PDL)
-    carries, bad_blocks = carries_after(scalars), repaired + bags + 1
+    follow_previous_kernel(PDL)
+    bad_blocks = repaired + bags + 1
     slots = tl.arange(0, _RATES)
     given_rates = tl.load(rates + slots)
     betas = tl.load(rates + _BETA1 + tl.arange(0, 2))
@@ -189,7 +161,7 @@ def _finish_check(
     before_bags = tl.minimum(tl.maximum(tl.load(offsets), 0), ids).to(tl.int32)
 
     if not BLOCKS_ARE_CHECKED:
-        any_bad = _copy_block(offsets, repaired, carries, 0, bags, ids, _ONE_BLOCK)
+        any_bad = _copy_block(offsets, repaired, 0, bags, ids, _ONE_BLOCK)
     else:
         any_bad = 0
         for first in range(0, bags // _BLOCK + 1, _REPAIR_BLOCK):
@@ -198,7 +170,7 @@ def _finish_check(
     count = 0
     tl.debug_barrier()  # Every warp has read the step, and written its offsets.
     if any_bad > 0:
-        count = _repair(offsets, repaired, carries, bags, ids)
+        count = _repair(offsets, repaired, bags, ids)
         tl.store(alarm, 1)
     tl.store(faults, count)
 
@@ -237,7 +209,7 @@ def check_sequence_ids(
     records, features = plan.all_features.records, plan.all_features.features
     programs = min(ceil_div(shape.ids, _ID_BLOCK.value), ceil_div(_MAX_ID_PROGRAMS, features))
     arguments = (records, indices, offsets, keys, faults, alarm, shape.samples, plan.no_key)
-    launch(_check_ids, (programs, features), arguments)
+    launch(_check_ids, (programs, features), arguments, (plan.pdl,), pdl=plan.pdl)
 
 
 @triton.jit(do_not_specialize=["indices", "faults", "alarm", "samples", "no_key"])
@@ -250,7 +222,9 @@ def _check_ids(
     alarm: Pointer,
     samples: Scalar,
     no_key: Scalar,
+    PDL: tl.constexpr,
 ) -> None:
+    follow_previous_kernel(PDL)
     feature = tl.program_id(1)
     rows = tl.load(records + feature * RECORD + ROWS)
     first_key = tl.load(records + feature * RECORD + FIRST_KEY)

@@ -18,12 +18,12 @@ from recsys_kernels._triton.count_matrix import (
 )
 from recsys_kernels._triton.faults import check_ids, report_faults
 from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar
-from recsys_kernels._triton.launch import launch
+from recsys_kernels._triton.launch import follow_previous_kernel, launch
 from recsys_kernels._triton.layout import aligned
 from recsys_kernels._triton.plan import HistogramPlan, Plan
 from recsys_kernels._triton.records import COLUMN, FEATURE, FIRST_ELEMENT, RECORD, feature_dim
 
-_ID_BLOCK = tl.constexpr(128)
+_ID_BLOCK = tl.constexpr(64)
 
 
 def count_and_pool(
@@ -47,25 +47,34 @@ def count_and_pool(
     saved.counts  [samples × histogram.bins], written
     saved.keys    [ids] or None; these features' ids get `no_key`, so that the sort sets them aside
     """
-    samples, bags = shape.samples, tiles.COUNTED_BAGS_PER_PROGRAM
+    samples, bags = shape.samples, tiles.counted_bags(shape.samples * histogram.features)
     records, counts = histogram.records, saved.counts
     launch(
         _count,
         (tiles.ceil_div(samples, bags), histogram.features),
-        (records, indices, offsets, counts, saved.keys, faults, alarm, samples, plan.no_key),
-        (bags, max(32, tiles.width_class(histogram.most_rows)), plan.traits.mean),
+        (records, indices, offsets, counts, saved.keys, faults, alarm, samples, bags, plan.no_key),
+        (
+            max(32, tiles.width_class(histogram.most_rows)),
+            plan.traits.mean,
+            plan.pdl,
+        ),
         warps=1,
+        pdl=plan.pdl,
     )
+    column_tiles = tiles.ceil_div(histogram.widest, TILE.value)
     launch(
         _multiply,
-        (tiles.ceil_div(samples, TILE.value), histogram.features),
-        (records, weights, counts, output, samples, shape.output[-1]),
-        (plan.traits,),
+        (tiles.ceil_div(samples, tiles.M[0]) * column_tiles, histogram.features),
+        (records, weights, counts, output, samples, shape.output[-1], column_tiles),
+        (plan.traits, plan.pdl, tiles.M[0]),
+        warps=tiles.M[1],
         stages=1,
+        registers=tiles.M[2],
+        pdl=plan.pdl,
     )
 
 
-@triton.jit(do_not_specialize=["indices", "faults", "alarm", "samples", "no_key"])
+@triton.jit(do_not_specialize=["indices", "faults", "alarm", "samples", "bags", "no_key"])
 def _count(
     records: Pointer,
     indices: Pointer,
@@ -75,35 +84,46 @@ def _count(
     faults: Pointer,
     alarm: Pointer,
     samples: Scalar,
+    bags: Scalar,
     no_key: Scalar,
-    BAGS: tl.constexpr,
     BINS: tl.constexpr,
     MEAN: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A program counts the ids of `BAGS` bags of one feature."""
+    """A program counts the ids of `bags` bags of one feature."""
+    follow_previous_kernel(PDL)
     record = records + tl.program_id(1) * RECORD
     rows, bins, counts, lengths = count_matrix(record, all_counts, samples)
     offsets += tl.load(record + FEATURE) * samples
     bad_ids = tl.zeros([_ID_BLOCK], tl.int32)
-    first_sample = tl.program_id(0) * BAGS
-    for sample in range(first_sample, tl.minimum(first_sample + BAGS, samples)):
-        start, end = tl.load(offsets + sample), tl.load(offsets + sample + 1)
-        if MEAN:
-            tl.store(lengths + sample, end - start)
-        counted = tl.zeros([BINS], tl.int32)
-        for first in range(start, end, _ID_BLOCK):
-            at = first + tl.arange(0, _ID_BLOCK)
-            row, reads, bad = check_ids(tl.load(indices + at, at < end, -1), rows)
-            counted += tl.histogram(tl.where(reads, row, 0).to(tl.int32), BINS, mask=reads)
-            bad_ids += bad.to(tl.int32)
-            if keys is not None:
-                tl.store(keys + at, no_key, at < end)
-        slots = tl.arange(0, BINS)
-        tl.store(counts + tl.cast(sample, tl.int64) * bins + slots, counted, slots < bins)
+    sample = tl.program_id(0) * bags
+    stop = tl.minimum(sample + bags, samples)
+    first, end = tl.load(offsets + sample), tl.load(offsets + sample + 1)
+    start, last = first, tl.load(offsets + stop)
+    places, slots = tl.arange(0, _ID_BLOCK), tl.arange(0, BINS)
+    counted = tl.zeros([BINS], tl.int32)
+    # A round counts up to a block of one bag, while the next round's ids are loaded.
+    next_ids = tl.load(indices + first + places, first + places < last, -1)
+    while sample < stop:
+        at, ids = first + places, next_ids
+        first = tl.minimum(first + _ID_BLOCK, end)
+        next_ids = tl.load(indices + first + places, first + places < last, -1)
+        next_end = tl.load(offsets + tl.minimum(sample + 2, stop))
+        row, reads, bad = check_ids(ids, rows)
+        counted += tl.histogram(tl.where(reads, row, 0).to(tl.int32), BINS, reads & (at < end))
+        bad_ids += (bad & (at < end)).to(tl.int32)
+        if keys is not None:
+            tl.store(keys + at, no_key, at < end)
+        if first == end:
+            tl.store(counts + sample.to(tl.int64) * bins + slots, counted, slots < bins)
+            if MEAN:
+                tl.store(lengths + sample, end - start)
+            counted = tl.zeros([BINS], tl.int32)
+            sample, start, end = sample + 1, end, next_end
     report_faults(faults, alarm, tl.sum(bad_ids))
 
 
-@triton.jit(do_not_specialize=["samples", "output_width"])
+@triton.jit(do_not_specialize=["samples", "output_width", "column_tiles"])
 def _multiply(
     records: Pointer,
     weights: Pointer,
@@ -111,22 +131,27 @@ def _multiply(
     output: Pointer,
     samples: Scalar,
     output_width: Scalar,
+    column_tiles: Scalar,
     TRAITS: tl.constexpr,
+    PDL: tl.constexpr,
+    BAGS: tl.constexpr,
 ) -> None:
-    """A program works out C × table for `TILE` bags of one feature."""
+    """A program works out a tile of one feature's C × table."""
+    follow_previous_kernel(PDL)
     record = records + tl.program_id(1) * RECORD
     rows, bins, counts, lengths = count_matrix(record, all_counts, samples)
     dim = feature_dim(record, TRAITS)
     weights += aligned(tl.load(record + FIRST_ELEMENT), TRAITS)
-    sample = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    first_column = tl.program_id(0) % column_tiles * TILE
+    sample = tl.program_id(0) // column_tiles * BAGS + tl.arange(0, BAGS)
     live = sample < samples
     bag_counts = counts + sample.to(tl.int64) * bins
     first_outputs = sample.to(tl.int64) * output_width + tl.load(record + COLUMN)
     outputs = output + aligned(first_outputs, TRAITS)
 
-    for first_column in range(0, dim, TILE):
+    if first_column < dim:
         columns = first_column + tl.arange(0, TILE)
-        total = tl.zeros([TILE, TILE], tl.float32)
+        total = tl.zeros([BAGS, TILE], tl.float32)
         for first_row in range(0, rows, TILE):
             row = first_row + tl.arange(0, TILE)
             counted = tl.load(bag_counts[:, None] + row, live[:, None] & (row < bins), 0)
@@ -134,7 +159,7 @@ def _multiply(
             table = tl.load(weights + row[:, None] * dim + columns, inside, 0.0)
             total += product(as_operand(counted), table.to(tl.float32), table.dtype)
         if is_spoilt(total):
-            total = tl.zeros([TILE, TILE], tl.float32)
+            total = tl.zeros([BAGS, TILE], tl.float32)
             for one_row in range(rows):
                 values = tl.load(weights + one_row * dim + columns, columns < dim, 0.0)
                 row_counts = tl.load(bag_counts + one_row, live, 0)

@@ -1,7 +1,8 @@
 """Pooled forward: one warp sums several bags of one feature, checking ids as it loads them.
 
-One load of a warp holds a row for each of several bags, when rows are narrow: those bags are a
-group. The depth is how many ids of each bag have their loads in flight together.
+One load of a warp holds several rows, when they are narrow. Each is for another bag, and those bags
+are a group; or, if bags are long, for another piece of one bag. Wide rows are cut into strips of
+columns, which different programs sum. The depth is how many loads of each bag are in flight.
 """
 
 from typing import NamedTuple
@@ -11,12 +12,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
 
+from recsys_kernels._backend import Saved
 from recsys_kernels._batch import Shape, VariableLayout
 from recsys_kernels._triton import tiles
 from recsys_kernels._triton.faults import check_ids, report_faults
 from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar, Tile, Unrolled
 from recsys_kernels._triton.launch import launch
-from recsys_kernels._triton.layout import aligned, column_of, tile_columns
+from recsys_kernels._triton.layout import aligned, column_of, round_down, tile_columns
 from recsys_kernels._triton.plan import GatherPlan, Plan
 from recsys_kernels._triton.records import (
     COLUMN,
@@ -25,14 +27,16 @@ from recsys_kernels._triton.records import (
     FIRST_KEY,
     RECORD,
     ROWS,
+    STRIP,
     feature_bags,
     feature_dim,
 )
 
-_WARP_ELEMENTS = tl.constexpr(tiles.WARP_ELEMENTS)
 _MAX_GROUPS = tl.constexpr(tiles.MAX_GROUPS)
 _SHORT_DEPTH = tl.constexpr(tiles.SHORT_BAG_DEPTH)
 _LONG_DEPTH = tl.constexpr(tiles.LONG_BAG_DEPTH)
+_group = triton.constexpr_function(tiles.group)
+_per_thread = triton.constexpr_function(tiles.per_thread)
 
 
 def pool(
@@ -47,7 +51,7 @@ def pool(
     faults: Tensor,
     alarm: Tensor,
     output: Tensor,
-    keys: Tensor | None,
+    saved: Saved,
 ) -> None:
     """Pool the features of `gather`.
 
@@ -56,18 +60,32 @@ def pool(
     offsets             [bags + 1], repaired
     per_sample_weights  [ids]
     output              [samples, sum of widths], or flat; these features' part is written
-    keys                [ids], written for these features' ids; None if no backward follows
+    saved               its keys, sources and shares are written for these features, if not None
     """
+    strips, bag_length = len(gather.strips), shape.ids // shape.bags
+    most_pieces = tiles.most_pieces(shape.samples * strips, bag_length)
     # The grid suits the widest class. Narrower ones take more bags a program, and leave some idle.
-    bags_per_group = tiles.WARP_ELEMENTS // gather.widths[-1]
-    groups = tiles.forward_groups(shape.samples * gather.features, bags_per_group)
-    grid = (tiles.ceil_div(shape.samples, groups * bags_per_group), gather.features)
-    inputs = (gather.records, weights, indices, offsets, per_sample_weights)
-    outputs = (output, keys, *(layout or (None, None)), faults, alarm)
-    sizes = (shape.samples, shape.output[-1], groups, plan.no_key)
-    int64_keys, wider_than_a_tile = plan.no_key >= 2**31, plan.widest > tiles.WARP_ELEMENTS
-    constants = (plan.traits, int64_keys, gather.widths, wider_than_a_tile, plan.pdl)
-    launch(_pool, grid, (*inputs, *outputs, *sizes), constants, warps=1, pdl=plan.pdl)
+    group = tiles.group(gather.widths[-1], plan.traits.align)
+    bags_per_group = 1 if group <= most_pieces else group
+    groups = tiles.forward_groups(shape.samples * strips, bags_per_group, bag_length)
+    blocks = tiles.ceil_div(shape.samples, groups * bags_per_group)
+    # Neighbouring programs either write neighbouring columns, or read one table.
+    across = bag_length <= tiles.OUTPUT_BOUND_BAG
+    grid = (int(across), strips if across else blocks, groups, most_pieces)
+
+    inputs = (gather.strips, weights, indices, offsets, per_sample_weights, shape.samples)
+    outputs = (output, shape.output[-1], *(layout or (None, None)), faults, alarm)
+    for_backward = (saved.keys, plan.no_key, saved.sources, saved.shares, plan.share_shift)
+    int64_keys, has_strips = plan.no_key >= 2**31, strips > gather.features
+    launch(
+        _pool,
+        (blocks * strips, 1),
+        (*inputs, *outputs, *for_backward, *grid),
+        (plan.traits, int64_keys, gather.widths, has_strips, plan.pdl),
+        warps=1,
+        pdl=plan.pdl,
+        registers=tiles.forward_registers(gather.widths[0], plan.traits.align),
+    )
 
 
 class _Table(NamedTuple):
@@ -82,7 +100,6 @@ class _Batch(NamedTuple):
     indices: Pointer
     offsets: Pointer  # From the feature's first bag on.
     per_sample_weights: OptionalPointer
-    keys: OptionalPointer
     faults: Pointer
     alarm: Pointer
 
@@ -95,6 +112,10 @@ class _Output(NamedTuple):
     first_bag: Scalar
     width: Scalar
     column: Scalar
+    keys: OptionalPointer
+    sources: OptionalPointer
+    shares: OptionalPointer
+    share_shift: Scalar
 
 
 class _Bags(NamedTuple):
@@ -108,8 +129,8 @@ class _Bags(NamedTuple):
 
 @triton.jit(
     do_not_specialize=[
-        *("indices", "per_sample_weights", "faults", "alarm"),
-        *("samples", "output_width", "groups", "no_key"),
+        *("indices", "per_sample_weights", "samples", "output_width", "faults", "alarm"),
+        *("no_key", "share_shift", "across", "line", "groups", "most_pieces"),
     ]
 )
 def _pool(
@@ -118,25 +139,35 @@ def _pool(
     indices: Pointer,
     offsets: Pointer,
     per_sample_weights: OptionalPointer,
+    samples: Scalar,
     pooled: Pointer,
-    keys: OptionalPointer,
+    output_width: Scalar,
     first_bags: OptionalPointer,
     bag_outputs: OptionalPointer,
     faults: Pointer,
     alarm: Pointer,
-    samples: Scalar,
-    output_width: Scalar,
-    groups: Scalar,
+    keys: OptionalPointer,
     no_key: Scalar,
+    sources: OptionalPointer,
+    shares: OptionalPointer,
+    share_shift: Scalar,
+    across: Scalar,
+    line: Scalar,
+    groups: Scalar,
+    most_pieces: Scalar,
     TRAITS: tl.constexpr,
     INT64_KEYS: tl.constexpr,
     WIDTHS: tl.constexpr,
-    WIDER_THAN_A_TILE: tl.constexpr,
+    HAS_STRIPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program pools `groups` groups of one feature, in the tile of that feature's width class."""
+    """A program pools `groups` groups of one strip, in the narrowest tile that holds it. `line`
+    programs in a row share a strip, or with `across` their block of bags."""
     key_type: tl.constexpr = tl.int64 if INT64_KEYS else tl.int32
-    record = records + tl.program_id(1) * RECORD
+    slow, fast = tl.program_id(0) // line, tl.program_id(0) % line
+    record = records + tl.where(across != 0, fast, slow) * RECORD
+    block = tl.where(across != 0, slow, fast)
+    column = round_down(tl.load(record + STRIP).to(tl.int32), 8) if HAS_STRIPS else 0
     feature, output_column = tl.load(record + FEATURE), tl.load(record + COLUMN)
     dim = feature_dim(record, TRAITS)
     table = _Table(
@@ -149,20 +180,24 @@ def _pool(
     if PDL:
         gdc_wait()  # Up to here only the plan was read.
     first_bag, bags = feature_bags(feature, samples, first_bags)
-    batch = _Batch(indices, offsets + first_bag, per_sample_weights, keys, faults, alarm)
-    output = _Output(pooled, bag_outputs, first_bag, output_width, output_column)
+    batch = _Batch(indices, offsets + first_bag, per_sample_weights, faults, alarm)
+    for_backward = keys, sources, shares, share_shift
+    output = _Output(pooled, bag_outputs, first_bag, output_width, output_column, *for_backward)
 
     for c in tl.static_range(len(WIDTHS)):
-        first = tl.program_id(0) * groups * (_WARP_ELEMENTS // WIDTHS[c])
+        in_pieces = _group(WIDTHS[c], TRAITS.align) <= most_pieces
+        taken = groups * tl.where(in_pieces, 1, _group(WIDTHS[c], TRAITS.align))
+        first = block * taken
         in_class = first < bags
         if c > 0:
-            in_class &= dim > WIDTHS[c - 1]
+            in_class &= dim - column > WIDTHS[c - 1]
         if c < len(WIDTHS) - 1:
-            in_class &= dim <= WIDTHS[c]
+            in_class &= dim - column <= WIDTHS[c]
         if in_class:
-            stop = tl.minimum(first + groups * (_WARP_ELEMENTS // WIDTHS[c]), bags)
-            for column in range(0, dim if WIDER_THAN_A_TILE else 1, WIDTHS[c]):
-                _pool_groups(table, batch, output, column, first, stop, groups, TRAITS, WIDTHS[c])
+            stop = tl.minimum(first + taken, bags)
+            _pool_groups(
+                table, batch, output, column, first, stop, groups, in_pieces, TRAITS, WIDTHS[c]
+            )
 
 
 @triton.jit
@@ -174,18 +209,23 @@ def _pool_groups(
     first_sample: Scalar,
     stop: Scalar,
     groups: Scalar,
+    in_pieces: Scalar,
     TRAITS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """Keep eight loads in flight: across all groups if bags are short, else along each bag."""
-    GROUP: tl.constexpr = _WARP_ELEMENTS // WIDTH
+    GROUP: tl.constexpr = _group(WIDTH, TRAITS.align)
     bags = _load_bags(batch, first_sample + tl.arange(0, _MAX_GROUPS * GROUP)[:, None], stop)
     if tl.max(bags.lengths) <= groups * _SHORT_DEPTH:
-        _pool_bags(table, batch, output, first_column, bags, TRAITS, WIDTH, _SHORT_DEPTH)
+        _pool_bags(table, batch, output, first_column, bags, None, TRAITS, WIDTH, _SHORT_DEPTH)
     else:
-        for first in range(first_sample, stop, GROUP):
-            group = _load_bags(batch, first + tl.arange(0, GROUP)[:, None], stop)
-            _pool_bags(table, batch, output, first_column, group, TRAITS, WIDTH, _LONG_DEPTH)
+        slots = tl.arange(0, GROUP)[:, None]
+        for first in range(first_sample, stop, tl.where(in_pieces, 1, GROUP)):
+            group = _load_bags(batch, first + tl.where(in_pieces, 0, slots), stop)
+            pieces = in_pieces if GROUP > 1 else None
+            _pool_bags(
+                table, batch, output, first_column, group, pieces, TRAITS, WIDTH, _LONG_DEPTH
+            )
 
 
 @triton.jit
@@ -196,12 +236,23 @@ def _load_bags(batch: _Batch, samples: Tile, stop: Scalar) -> _Bags:
 
 
 @triton.jit
+def _first_outputs(output: _Output, bags: _Bags, DTYPE: tl.constexpr) -> Tile:
+    if output.bag_outputs is None:
+        first = bags.samples.to(DTYPE) * output.width + output.column.to(DTYPE)
+    else:
+        bag_outputs = output.bag_outputs + output.first_bag + bags.samples
+        first = tl.load(bag_outputs, bags.samples < bags.stop, 0).to(DTYPE)
+    return first
+
+
+@triton.jit
 def _pool_bags(
     table: _Table,
     batch: _Batch,
     output: _Output,
     first_column: Scalar,
     bags: _Bags,
+    in_pieces: Scalar,
     TRAITS: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -210,10 +261,17 @@ def _pool_bags(
     BAGS: tl.constexpr = bags.samples.shape[0]
     # A span is the ids of each bag that are loaded and checked at once, at least one to a thread.
     SPAN: tl.constexpr = max(DEPTH, 32 // BAGS)
-    columns = first_column + tile_columns(WIDTH)
-    at = bags.starts + tl.arange(0, SPAN)[None, :]
-    left = bags.lengths - tl.arange(0, SPAN)[None, :]
-    longest = tl.max(bags.lengths)
+    columns = first_column + tile_columns(WIDTH, _per_thread(TRAITS.align))
+    starts, lengths, slots = bags.starts, bags.lengths, tl.arange(0, BAGS)[:, None]
+    if in_pieces is not None:
+        piece = tl.where(in_pieces, tl.cdiv(lengths, BAGS), lengths)
+        before = tl.where(in_pieces, slots * piece, 0)
+        starts, lengths = starts + before, tl.minimum(piece, lengths - before)
+    if output.sources is not None:
+        sources = _first_outputs(output, bags, output.sources.dtype.element_ty)
+    at = starts + tl.arange(0, SPAN)[None, :]
+    left = lengths - tl.arange(0, SPAN)[None, :]
+    longest = tl.max(lengths)
     total = tl.zeros([BAGS, WIDTH], tl.float32)
     bad_ids = tl.zeros(at.shape, tl.int32)
 
@@ -227,9 +285,10 @@ def _pool_bags(
         if batch.per_sample_weights is not None:
             scales = tl.where(reads, next_scales, 0.0)
             next_scales = tl.load(batch.per_sample_weights + at + SPAN, left > SPAN, 0.0)
-        if batch.keys is not None:
-            keys = batch.keys + at
-            tl.store(keys, tl.where(reads, table.first_key + row, table.no_key), left > 0)
+        if output.keys is not None:
+            saves = (left > 0) & (first_column == 0)
+            tl.store(output.keys + at, tl.where(reads, table.first_key + row, table.no_key), saves)
+            tl.store(output.sources + at, sources, saves)
         for first in range(0, SPAN if SPAN == DEPTH else tl.minimum(longest - done, SPAN), DEPTH):
             rows: Unrolled = ()
             factors: Unrolled = ()
@@ -250,14 +309,18 @@ def _pool_bags(
         at += SPAN
         left -= SPAN
 
+    first_outputs, stores = _first_outputs(output, bags, tl.int64), bags.samples < bags.stop
+    if in_pieces is not None:
+        stores &= (slots == 0) | (in_pieces == 0)
+        if in_pieces:
+            total = tl.broadcast_to(tl.sum(total, 0, keep_dims=True), total.shape)
     if TRAITS.mean:
-        total /= tl.maximum(bags.lengths, 1).to(tl.float32)
-    if output.bag_outputs is None:
-        first_outputs = bags.samples.to(tl.int64) * output.width + output.column
-    else:
-        bag_outputs = output.bag_outputs + output.first_bag + bags.samples
-        first_outputs = tl.load(bag_outputs, bags.samples < bags.stop, 0)
+        divisor = tl.maximum(bags.lengths, 1).to(tl.float32)
+        total /= divisor
+        if output.shares is not None:
+            shares = output.shares + (first_outputs >> output.share_shift)
+            tl.store(shares, 1 / divisor, stores & (first_column == 0))
     outputs = output.pooled + aligned(first_outputs, TRAITS) + columns
-    tl.store(outputs, total, (bags.samples < bags.stop) & (columns < table.dim))
-    # A wide row takes several tiles, and only the first tells of a bad id.
+    tl.store(outputs, total, stores & (columns < table.dim))
+    # Only a row's first strip tells of a bad id.
     report_faults(batch.faults, batch.alarm, tl.where(first_column == 0, tl.sum(bad_ids), 0))

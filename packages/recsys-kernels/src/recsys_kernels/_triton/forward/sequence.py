@@ -6,7 +6,7 @@ from torch import Tensor
 
 from recsys_kernels._triton import tiles
 from recsys_kernels._triton.kinds import Pointer, Scalar
-from recsys_kernels._triton.launch import launch
+from recsys_kernels._triton.launch import follow_previous_kernel, launch
 from recsys_kernels._triton.plan import Plan
 
 _ELEMENTS = 4096
@@ -24,7 +24,8 @@ def copy_rows(plan: Plan, weights: Tensor, keys: Tensor, output: Tensor) -> None
     width = min(tiles.width_class(dim), _WIDEST_TILE)
     rows = _ELEMENTS // width
     grid = (tiles.ceil_div(ids, rows), tiles.ceil_div(dim, width))
-    launch(_copy_rows, grid, (weights, keys, output, ids, plan.no_key), (dim, rows, width))
+    arguments = (weights, keys, output, ids, plan.no_key)
+    launch(_copy_rows, grid, arguments, (dim, rows, width, plan.pdl), pdl=plan.pdl)
 
 
 @triton.jit(do_not_specialize=["ids", "no_key"])
@@ -37,7 +38,9 @@ def _copy_rows(
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    follow_previous_kernel(PDL)
     at = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
     key = tl.load(keys + at, at < ids, no_key)

@@ -1,0 +1,134 @@
+"""Sorts a batch's keys, each with a number that leads to its gradient.
+
+NVIDIA's `cuda-cccl` sorts only the bits that keys use and carries an int32, where `torch.sort`
+takes all bits and carries an int64. Both are stable, so the results are the same.
+"""
+
+import functools
+import hashlib
+import importlib.util
+import logging
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.runtime import driver
+from triton.runtime.cache import get_cache_manager
+
+_logger = logging.getLogger("recsys_kernels")
+_CACHED_FILE = "radix_sort.bin"
+
+
+class KeySorter:
+    def __init__(self, no_key: int, key_dtype: torch.dtype, device: torch.device) -> None:
+        self._bits = max(1, no_key.bit_length())
+        self._library: _LibrarySort | None = None
+        if device.type == "cuda" and torch.version.hip is None and library_is_installed():
+            self._library = _library_sort(key_dtype, device)
+        self._has_sorted = False
+
+    def sort(self, keys: Tensor, payload: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The sorted keys, and in their order the int32 payload, or with None their positions."""
+        # The library compiles beside the first step's kernels, and does not hold that step up.
+        may_wait, self._has_sorted = self._has_sorted, True
+        if self._library and self._library.is_ready(may_wait):
+            if payload is None:
+                payload = torch.arange(keys.numel(), dtype=torch.int32, device=keys.device)
+            return self._library.sort(keys, payload, self._bits)
+        keys, order = keys.sort(stable=True)
+        return keys, order.int() if payload is None else payload[order]
+
+
+def library_is_installed() -> bool:
+    return all(map(importlib.util.find_spec, ("cuda", "cuda.compute")))
+
+
+class _Address(NamedTuple):
+    """Stands for a tensor, which the library would keep alive until its next call."""
+
+    address: int
+    nbytes: int = 0
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+class _Example:
+    """Stands for an array while the sort is compiled. The library's own `ProxyArray` has a null
+    address, for which version 1.2.1 silently compiles a sort that leaves the payload behind."""
+
+    def __init__(self, itemsize: int) -> None:
+        array = {"shape": (1,), "strides": None, "typestr": f"<i{itemsize}", "version": 3}
+        self.__cuda_array_interface__ = {**array, "data": (256, False)}
+
+
+class _Stream(NamedTuple):
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+class _LibrarySort:
+    """The radix sort for one type of key on one device."""
+
+    def __init__(self, key_dtype: torch.dtype, device: torch.device) -> None:
+        capability = torch.cuda.get_device_capability(device)
+        compiler = ThreadPoolExecutor(1, "recsys-kernels-sort")
+        self._compiled: Future[Any] = compiler.submit(_compile, key_dtype.itemsize, capability)
+        compiler.shutdown(wait=False)
+        self._in_use = threading.Lock()  # A call writes its arguments into the library's object.
+
+    def is_ready(self, may_wait: bool) -> bool:
+        return (may_wait or self._compiled.done()) and self._compiled.result() is not None
+
+    def sort(self, keys: Tensor, values: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+        sorted_keys, sorted_values = torch.empty_like(keys), torch.empty_like(values)
+        run = functools.partial(
+            self._compiled.result(),
+            d_in_keys=_Address(keys.data_ptr()),
+            d_out_keys=_Address(sorted_keys.data_ptr()),
+            d_in_values=_Address(values.data_ptr()),
+            d_out_values=_Address(sorted_values.data_ptr()),
+            num_items=keys.numel(),
+            end_bit=bits,
+            stream=_Stream(driver.active.get_current_stream(keys.get_device())),
+        )
+        with self._in_use:
+            scratch = keys.new_empty(run(temp_storage=None), dtype=torch.uint8)
+            run(temp_storage=_Address(scratch.data_ptr(), scratch.nbytes))
+        return sorted_keys, sorted_values
+
+
+_library_sort = functools.cache(_LibrarySort)
+
+
+def _compile(key_bytes: int, capability: tuple[int, int]) -> Any:
+    """The library's sort, or None if it cannot be had. It touches no device, and the result is kept
+    with Triton's kernels on disk."""
+    try:
+        from cuda import cccl, compute
+
+        identity = f"{cccl.__version__} {torch.version.cuda} {key_bytes} {capability}"
+        cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
+        if path := cache.get_file(_CACHED_FILE):
+            return compute.deserialize(Path(path).read_bytes())
+        keys, values = _Example(key_bytes), _Example(4)
+        sort = compute.make_radix_sort(
+            d_in_keys=keys,
+            d_out_keys=keys,
+            d_in_values=values,
+            d_out_values=values,
+            order=compute.SortOrder.ASCENDING,
+            compute_capability=capability,
+        )
+        cache.put(compute.serialize(sort), _CACHED_FILE)
+    except Exception as error:
+        _logger.warning(
+            "cuda-cccl's sort is unusable, so the slower torch.sort stands in: %r", error
+        )
+        return None
+    return sort

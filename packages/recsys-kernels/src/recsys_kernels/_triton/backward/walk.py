@@ -1,0 +1,289 @@
+"""The first kernel over the sorted keys: it sums each run's gradients within a chunk, and updates
+the rows whose runs lie inside one."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from recsys_kernels._triton import tiles
+from recsys_kernels._triton.backward.chunks import (
+    Partials,
+    SortedKeys,
+    chunks_per_window,
+    first_key,
+    key_before,
+    narrow_to_part,
+)
+from recsys_kernels._triton.backward.sources import Gradients, scaled
+from recsys_kernels._triton.backward.spans import (
+    GO_ON,
+    STORE_HEAD,
+    Fetched,
+    Span,
+    fetch,
+    ids_to_walk,
+    prepare,
+    put,
+    take,
+    take_rows,
+)
+from recsys_kernels._triton.backward.update import (
+    Elements,
+    Rows,
+    RowStates,
+    Settings,
+    Tables,
+    load_elements,
+    load_settings,
+    row_mask,
+    store_row_states,
+    update_elements,
+)
+from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar, Tile, Unrolled
+from recsys_kernels._triton.launch import follow_previous_kernel
+from recsys_kernels._triton.layout import aligned, round_down, tile_columns
+
+_WARP_ELEMENTS = tl.constexpr(tiles.WARP_ELEMENTS)
+_sum_depth = triton.constexpr_function(tiles.sum_depth)
+
+
+class _Part(NamedTuple):
+    """What a program walks: of each chunk of a window, the runs that begin in a part of it."""
+
+    window: Scalar  # Its number.
+    length: Scalar  # Of a chunk.
+    start: Scalar  # Of the part, within a chunk.
+    stop: Scalar
+
+
+@triton.jit(
+    do_not_specialize=[
+        *(
+            "to_tails",
+            "ids",
+            "window",
+            "longest_chunk",
+            "shift",
+            "last_shift",
+            "last_windows",
+            "reverse",
+        ),
+        *("width", "gap", "weights", "share_shift"),
+    ]
+)
+def walk_windows(
+    keys: Pointer,
+    tables: Tables,
+    first_keys: Pointer,
+    heads: Pointer,
+    to_tails: Scalar,
+    ids: Scalar,
+    window: Scalar,
+    longest_chunk: Scalar,
+    shift: Scalar,
+    last_shift: Scalar,
+    last_windows: Scalar,
+    reverse: Scalar,
+    carried: Pointer,
+    grad: Pointer,
+    width: Scalar,
+    gap: Scalar,
+    sources: OptionalPointer,
+    weights: OptionalPointer,
+    shares: OptionalPointer,
+    share_shift: Scalar,
+    RULE: tl.constexpr,
+    TRAITS: tl.constexpr,
+    WIDTHS: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+    PDL: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """A program walks its part of a window, once for each width class that has keys in it."""
+    follow_previous_kernel(PDL)
+    # From the highest keys down: the widest rows take longest, and so must not come last.
+    program, number = tl.num_programs(0) - 1 - tl.program_id(0), 0
+    if program < last_windows << last_shift:
+        shift = last_shift
+    else:
+        program, number = program - (last_windows << last_shift), last_windows
+    number += program >> shift
+    if reverse == 0:
+        number = tl.cdiv(ids, window) - 1 - number
+    part_length = longest_chunk >> shift
+    skipped = (program & ((1 << shift) - 1)) * part_length
+    first = number * window
+    lowest = tl.load(keys + first)
+    highest = tl.load(keys + tl.minimum(first + window, ids) - 1)
+    for c in tl.static_range(len(WIDTHS)):
+        batch = SortedKeys(keys, ids, tl.load(first_keys + c), tl.load(first_keys + c + 1))
+        length = window // chunks_per_window(WIDTHS[c])
+        has_ids = skipped < tl.minimum(length, ids - first)
+        if not TRAITS.dim:
+            has_ids &= (lowest < batch.high) & (highest >= batch.low)
+        if has_ids:
+            _walk_chunks(
+                tables,
+                batch,
+                Partials(heads + c * ELEMENTS, round_down(to_tails, 8)),
+                _Part(number, length, skipped, tl.minimum(skipped + part_length, length)),
+                carried,
+                Gradients(grad, width, gap, sources, weights, shares, share_shift),
+                RULE,
+                TRAITS,
+                WIDTH=WIDTHS[c],
+                CHUNKS=chunks_per_window(WIDTHS[c]),
+                ELEMENTS=ELEMENTS,
+                DEPTH=DEPTH if WIDTHS[c] <= _WARP_ELEMENTS else DEPTH // 2,
+                SUM_DEPTH=_sum_depth(WIDTHS[c], len(WIDTHS)),
+            )
+
+
+@triton.jit
+def _walk_chunks(
+    tables: Tables,
+    batch: SortedKeys,
+    partials: Partials,
+    part: _Part,
+    carried: Pointer,
+    gradients: Gradients,
+    RULE: tl.constexpr,
+    TRAITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    ELEMENTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SUM_DEPTH: tl.constexpr,
+) -> None:
+    """Walk a window's chunks side by side, with a running sum for each."""
+    SPAN: tl.constexpr = max(DEPTH, 32 // CHUNKS)
+    settings, length = load_settings(tables, TRAITS), part.length
+    chunk = part.window * CHUNKS + tl.arange(0, CHUNKS)[:, None]
+    columns, slots = tile_columns(WIDTH), tl.arange(0, CHUNKS * SPAN)
+    head = partials.heads + chunk.to(tl.int64) * (ELEMENTS // CHUNKS) + columns
+    start = (part.window * CHUNKS + slots // SPAN) * length
+    at, stop = start + part.start + slots % SPAN, tl.minimum(start + length, batch.ids)
+    incoming = key_before(batch, start)
+    owned = narrow_to_part(batch, start, part.start, part.stop)
+    total = tl.zeros([CHUNKS, WIDTH], tl.float32)
+
+    # A span is fetched two rounds before its use and prepared one before, which hides both loads.
+    # The first round walks nothing: a second copy of `prepare` would take seconds to compile.
+    next_fetched = fetch(batch, carried, at, stop)
+    absent = tl.full(at.shape, -1, incoming.dtype)
+    nothing = Fetched(absent, absent, tl.zeros(at.shape, tl.int32))
+    prepared = prepare(tables, SortedKeys(batch.keys, 0, 0, 0), gradients, nothing, absent, TRAITS)
+    next_count = -1
+    while next_count != 0:
+        span, count, fetched = prepared, next_count, next_fetched
+        at += SPAN
+        next_fetched = fetch(batch, carried, at, stop)
+        prepared = prepare(tables, owned, gradients, fetched, incoming, TRAITS)
+        next_count = ids_to_walk(owned, fetched, SPAN)
+        ends = tl.max(tl.reshape(span.action != GO_ON, [CHUNKS, SPAN]).to(tl.int32), 0)
+        any_ends = tl.sum(ends << tl.arange(0, SPAN))  # Bit i: a run of some chunk ends at id i.
+        if SUM_DEPTH > DEPTH and any_ends == 0:
+            for first in range(0, count, SUM_DEPTH):
+                total = _sum_ids(gradients, span, first, columns, total, TRAITS, SUM_DEPTH)
+        else:
+            states = span.states
+            for first in range(0, count, DEPTH):
+                total, states = _walk_ids(
+                    *(tables, settings, gradients, span, any_ends, first, head, columns, total),
+                    *(states, RULE, TRAITS, DEPTH),
+                )
+            tl.debug_barrier()  # Every warp has a row's state before one of them stores it.
+            store_row_states(tables, span.row, span.action >= 0, states, TRAITS)
+
+    # A run that goes on in the next chunk leaves a tail, or a head if it also came in.
+    last = key_before(batch, (chunk + 1) * length)
+    by_chunk = narrow_to_part(batch, chunk * length, part.start, part.stop)
+    is_owned = (last >= by_chunk.low) & (last < by_chunk.high)
+    goes_on = is_owned & (last == first_key(batch, chunk + 1, length))
+    is_head = last == key_before(batch, chunk * length)
+    tl.store(head + round_down(tl.where(is_head, 0, partials.to_tails), 8), total, goes_on)
+
+
+@triton.jit
+def _sum_ids(
+    gradients: Gradients,
+    span: Span,
+    first: Scalar,
+    columns: Tile,
+    total: Tile,
+    TRAITS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> Tile:
+    """Add `DEPTH` ids of each chunk, none of which ends a run. With no rows to hold, more of their
+    loads fit in the registers."""
+    CHUNKS: tl.constexpr = total.shape[0]
+    dims: Unrolled = ()
+    sources: Unrolled = ()
+    factors: Unrolled = ()
+    for i in tl.static_range(DEPTH):
+        dims += (take_rows(span, first + i, CHUNKS, TRAITS).dim,)
+        sources += (take(span.source, first + i, CHUNKS),)
+        factors += (take(span.factor, first + i, CHUNKS),)
+    grads: Unrolled = ()
+    for i in tl.static_range(DEPTH):
+        pointers = gradients.grad + aligned(sources[i], TRAITS) + columns
+        grads += (tl.load(pointers, row_mask(sources[i] >= 0, dims[i], columns, TRAITS), 0.0),)
+    for i in tl.static_range(DEPTH):
+        total += scaled(gradients, grads[i], factors[i])
+    return total
+
+
+@triton.jit
+def _walk_ids(
+    tables: Tables,
+    settings: Settings,
+    gradients: Gradients,
+    span: Span,
+    any_ends: Scalar,
+    first: Scalar,
+    head: Tile,
+    columns: Tile,
+    total: Tile,
+    states: RowStates,
+    RULE: tl.constexpr,
+    TRAITS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tuple[Tile, RowStates]:
+    """Take `DEPTH` ids of each chunk. All their loads start before the first is used."""
+    CHUNKS: tl.constexpr = total.shape[0]
+    rows: Unrolled = ()
+    sources: Unrolled = ()
+    factors: Unrolled = ()
+    old_states: Unrolled = ()
+    for i in tl.static_range(DEPTH):
+        rows += (take_rows(span, first + i, CHUNKS, TRAITS),)
+        sources += (take(span.source, first + i, CHUNKS),)
+        factors += (take(span.factor, first + i, CHUNKS),)
+        momentum1 = take(states.momentum1, first + i, CHUNKS)
+        old_states += (RowStates(momentum1, take(states.momentum2, first + i, CHUNKS)),)
+
+    grads: Unrolled = ()
+    old: Unrolled = ()
+    for i in tl.static_range(DEPTH):
+        target = Rows(*rows[i])  # In Triton, `+=` drops the field names of what it appends.
+        pointers = gradients.grad + aligned(sources[i], TRAITS) + columns
+        grads += (tl.load(pointers, row_mask(sources[i] >= 0, target.dim, columns, TRAITS), 0.0),)
+        old += (load_elements(tables, target, columns, TRAITS),)
+
+    for i in tl.static_range(DEPTH):
+        total += scaled(gradients, grads[i], factors[i])
+        target = Rows(*rows[i])
+        # Most ids of a skewed batch end no run, and skip the costly part.
+        if (any_ends >> (first + i)) & 1 != 0:
+            elements, row_states = Elements(*old[i]), RowStates(*old_states[i])
+            tl.store(head, total, target.key == STORE_HEAD)
+            new = update_elements(
+                tables, settings, target, columns, elements, row_states, total, RULE, TRAITS
+            )
+            states = RowStates(
+                put(states.momentum1, first + i, new.momentum1),
+                put(states.momentum2, first + i, new.momentum2),
+            )
+            total = tl.where(target.key == GO_ON, total, 0.0)
+    return total, states
