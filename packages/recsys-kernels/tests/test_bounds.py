@@ -101,7 +101,7 @@ def test_inputs_that_change_before_backward_do_not_change_the_update(backend):
 
 
 @on_each_device
-@pytest.mark.parametrize("bags", [7, 4096, bounds.ONE_PROGRAM_BAGS, bounds.ONE_PROGRAM_BAGS + 1])
+@pytest.mark.parametrize("bags", [7, bounds.ONE_PROGRAM_BAGS, bounds.ONE_PROGRAM_BAGS + 1, 16_384])
 def test_random_damage(backend, bags):
     pair = Pair(backend, [(300, 4)], pooling_mode="mean")
     for place in (0, min(4095, bags), bags - 1, None):

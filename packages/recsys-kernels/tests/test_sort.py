@@ -18,7 +18,8 @@ from .kit import Pair, device_of, on_each_device
 
 def ready_sorter(no_key, key_dtype, device):
     sorter = KeySorter(no_key, key_dtype, device)
-    sorter.sort(torch.zeros(1, dtype=key_dtype, device=device), None)  # The next one waits.
+    keys = torch.zeros(1, dtype=key_dtype, device=device)
+    sorter.sort(keys, keys.int())  # The next one waits.
     return sorter
 
 
@@ -36,9 +37,8 @@ def test_the_order_is_numpys_stable_one(backend, no_key):
         keys = rng.choice([no_key, *rng.integers(no_key, size=300)], count)
         payload, order = rng.integers(2**31, size=count), np.argsort(keys, kind="stable")
         on_device = torch.tensor(keys, dtype=key_dtype, device=device)
-        for carried, expected in ((None, order), (torch.tensor(payload).int(), payload[order])):
-            result = sorter.sort(on_device, None if carried is None else carried.to(device))
-            assert [part.tolist() for part in result] == [keys[order].tolist(), expected.tolist()]
+        result = sorter.sort(on_device, torch.tensor(payload, device=device).int())
+        assert [part.tolist() for part in result] == [keys[order].tolist(), payload[order].tolist()]
         assert on_device.tolist() == keys.tolist()
 
 
@@ -84,7 +84,7 @@ def test_a_later_process_takes_the_compiled_sort_from_disk(monkeypatch, tmp_path
     for _ in range(2):
         sorter = ready_sorter(9, torch.int32, keys.device)
         with without_torch_sort():
-            assert sorter.sort(keys, None)[1].tolist() == [1, 2, 0]
+            assert sorter.sort(keys, -keys)[1].tolist() == [0, -1, -2]
         monkeypatch.setattr("cuda.compute.make_radix_sort", None)
 
 
@@ -96,6 +96,6 @@ def test_a_library_that_fails_is_named_once_and_torch_sorts(monkeypatch, caplog)
     keys = torch.tensor([2, 0, 1], dtype=torch.int32)
     for sorter in [KeySorter(9, torch.int32, torch.device("cuda")) for _ in range(2)]:
         for _ in range(2):
-            assert sorter.sort(keys, None)[1].tolist() == [1, 2, 0]
+            assert sorter.sort(keys, -keys)[1].tolist() == [0, -1, -2]
     (message,) = caplog.messages
     assert "torch.sort stands in: ModuleNotFoundError" in message

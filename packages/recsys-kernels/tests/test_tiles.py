@@ -8,6 +8,8 @@ from recsys_kernels._triton import tiles
 from .kit import CUDA, Pair, batch_of, on_triton
 
 ADAGRAD = {"optimizer": "exact_row_wise_adagrad", "learning_rate": 0.1}
+# Its ids, in a small batch of width 8.
+CHUNK = tiles.window(1, tiles.WARP_ELEMENTS, 8, 1) * 8 // tiles.WARP_ELEMENTS
 
 
 def batch_of_runs(rng, runs):
@@ -56,9 +58,8 @@ def test_strips_in_either_order_of_programs_count_a_bad_id_once(backend, length)
 
 @on_triton
 def test_runs_on_both_sides_of_every_chunk_threshold(backend):
-    chunk = tiles.window(1, tiles.WARP_ELEMENTS) * 8 // tiles.WARP_ELEMENTS
     spans = [1, tiles.LOCKSTEP_CHUNKS + 1, tiles.LOCKSTEP_CHUNKS + 2]
-    runs = [chunk * span + extra for span in spans for extra in (0, -1, 1)]
+    runs = [CHUNK * span + extra for span in spans for extra in (0, -1, 1)]
     pair = Pair(backend, [(300, 8)], **ADAGRAD)
     pair.step(batch_of_runs(pair.rng, runs))
 
@@ -66,9 +67,8 @@ def test_runs_on_both_sides_of_every_chunk_threshold(backend):
 @on_triton
 def test_runs_on_both_sides_of_every_threshold_of_merged_chunks(backend, monkeypatch):
     monkeypatch.setattr(tiles, "WINDOWS_TO_MERGE", 1)
-    chunk = tiles.window(1, tiles.WARP_ELEMENTS) * 8 // tiles.WARP_ELEMENTS
-    merged = chunk * tiles.MERGED_CHUNKS
-    runs = [3 * chunk, merged - 3 * chunk - 1, 2, merged, merged * (tiles.LOCKSTEP_CHUNKS + 2), 1]
+    merged = CHUNK * tiles.MERGED_CHUNKS
+    runs = [3 * CHUNK, merged - 3 * CHUNK - 1, 2, merged, merged * (tiles.LOCKSTEP_CHUNKS + 2), 1]
     pair = Pair(backend, [(300, 8)], **ADAGRAD)
     pair.step(batch_of_runs(pair.rng, runs))
 
@@ -88,7 +88,6 @@ def test_sharing_a_window_among_programs_changes_no_bit(backend, monkeypatch):
 @pytest.mark.parametrize("dims", [(16, 16), (128, 128), (4, 24, 64, 100, 256, 520)])
 def test_large_batches_with_hot_rows(backend, dims, monkeypatch):
     monkeypatch.setattr(tiles, "ENOUGH_PROGRAMS", 64)
-    monkeypatch.setattr(tiles, "WINDOW_PROGRAMS", 64)
     monkeypatch.setattr(tiles, "WINDOWS_TO_MERGE", 64)
     specs = [((2, 3000)[table % 2], dim) for table, dim in enumerate(dims)]
     pair = Pair(backend, specs, **ADAGRAD)

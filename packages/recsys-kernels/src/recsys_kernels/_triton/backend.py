@@ -14,7 +14,7 @@ from recsys_kernels._triton import tiles
 from recsys_kernels._triton.backward.histogram import update_from_counts
 from recsys_kernels._triton.backward.reduce import reduce_and_update
 from recsys_kernels._triton.backward.sort import KeySorter
-from recsys_kernels._triton.backward.sources import Gradients
+from recsys_kernels._triton.backward.sources import Gradients, positions_of
 from recsys_kernels._triton.backward.update import Tables
 from recsys_kernels._triton.backward.weight_grad import row_products
 from recsys_kernels._triton.faults import shared_alarm
@@ -125,8 +125,7 @@ class TritonBackend:
             ends = saved.offsets[layout.first_bags[1:]]
         else:
             ends = saved.offsets[shape.samples : shape.bags + 1 : shape.samples].contiguous()
-        positions = torch.arange(shape.ids, dtype=torch.int32, device=self._device)
-        return torch.bucketize(positions, ends, right=True, out_int32=True)
+        return torch.bucketize(positions_of(saved.keys), ends, right=True, out_int32=True)
 
     def update(
         self,
@@ -152,7 +151,7 @@ class TritonBackend:
             if self._pooled and per_sample_weights is None and sources.dtype == torch.int32:
                 (keys, carried), sources = self._sorter.sort(keys, sources), None
             else:
-                keys, carried = self._sorter.sort(keys, None)
+                keys, carried = self._sorter.sort(keys, positions_of(keys))
             gradients = self._gradients(saved, grad, sources, per_sample_weights)
             for classes in route.gather.passes:
                 reduce_and_update(plan, classes, rule, tables, keys, carried, gradients)

@@ -102,7 +102,6 @@ def make_plan(geometry: Geometry, options: Options, device: torch.device) -> Pla
     traits = tiles.shared_traits(
         dim=geometry.shared_dim or 0,
         align=math.gcd(8 if all_16_bit else 4, *geometry.dims),
-        evict=tiles.EVICT if options.pooling != "none" else 0,
         pooled=options.pooling != "none",
         mean=options.pooling == "mean",
         momentum1=options.optimizer.momentum1 or "",
@@ -207,16 +206,15 @@ class _Planner:
             for feature in features
             for column in range(0, dims[feature], tiles.WARP_ELEMENTS)
         ]
-        # A narrow tile takes many bags and runs long, so wide ones should end the grid.
-        if tiles.ORDER == 1:
+        forward_widths = sorted({min(width, tiles.WARP_ELEMENTS) for width in widths})
+        if len(forward_widths) > 1:
+            # A narrow tile takes many bags and runs long, so wide ones should end the grid.
             strips.sort(key=lambda record: record.strip > 0)
-        if tiles.ORDER == 2:
-            strips.sort(key=lambda record: min(tiles.width_class(record.dim), 128))
         return GatherPlan(
             records=self.upload([self._record(feature) for feature in features]),
             features=len(features),
             strips=self.upload(strips),
-            widths=tuple(sorted({min(width, tiles.WARP_ELEMENTS) for width in widths})),
+            widths=tuple(forward_widths),
             passes=passes,
         )
 

@@ -28,22 +28,14 @@ REDUCE_DEPTH_WITH_WIDE_STATE = 2
 WIDEST_ROW_PER_WARP = 256
 LONGEST_WINDOW = 256
 SHORTEST_PART = 8
+# The parts of each window among a launch's last half wave.
+LAST_PARTS = 4
 MERGED_CHUNKS = 16
 # With fewer windows, no run is long enough to repay the launch that merges heads.
 WINDOWS_TO_MERGE = 2048
 FIX_UP_WARPS = 4
 # A run that spans more chunks than this is summed by a whole program.
 LOCKSTEP_CHUNKS = 4
-
-EVICT = 3
-ORDER = 1
-W_REGS = 80
-M = (64, 4, 168)
-TAIL = 4096
-TAIL_PARTS = 4
-BODY_WARPS = 16384
-WINDOW_PROGRAMS = 16384
-REVERSE = 1
 
 
 class Tier(NamedTuple):
@@ -58,6 +50,8 @@ HISTOGRAM_TIERS = (Tier(16, 64), Tier(32, 128), Tier(64, 256))
 BAGS_PER_SPLIT = 256
 MAX_SPLITS = 32
 MAX_COUNTED_BAGS = 4
+# With no more than this, an SM holds three programs of the forward's product.
+MULTIPLY_REGISTERS = 168
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -70,13 +64,8 @@ def width_class(dim: int) -> int:
     return max(1 << (dim - 1).bit_length(), NARROWEST_TILE)
 
 
-def per_thread(align: int) -> int:
-    """The elements of a row that a thread of the forward loads at once."""
-    return max(4, align)
-
-
 def group(width: int, align: int) -> int:
-    """The rows in one load of a warp, in the forward."""
+    """The rows in one load of a warp, in the forward. A thread loads four elements, or eight."""
     return 32 * max(4, align) // width
 
 
@@ -104,10 +93,13 @@ def counted_bags(bags: int) -> int:
     return max(1, min(MAX_COUNTED_BAGS, bags // ENOUGH_PROGRAMS))
 
 
-def window(ids: int, elements: int) -> int:
+def window(ids: int, elements: int, narrowest: int, features: int) -> int:
     """Sorted positions per program. Each leaves two tiles of partial sums, so at least half a
     tile's elements keep those under 16 bytes an id."""
-    return max(elements // 2, 1 << _log2(min(LONGEST_WINDOW, ids // WINDOW_PROGRAMS)))
+    longest = LONGEST_WINDOW
+    if narrowest >= WARP_ELEMENTS and features > 1:
+        longest //= 2  # The programs in flight then span few features, whose gradients fit in L2.
+    return max(elements // 2, 1 << _log2(min(longest, ids // ENOUGH_PROGRAMS)))
 
 
 class Parts(NamedTuple):
@@ -121,9 +113,9 @@ class Parts(NamedTuple):
 def parts(windows: int, chunk: int, warps: int) -> Parts:
     """Few windows would not fill the GPU. Of many, the last would run on while it empties."""
     most = chunk // SHORTEST_PART
-    everywhere = min(most, BODY_WARPS // (windows * warps))
-    at_the_end = max(everywhere, min(most, TAIL_PARTS))
-    return Parts(_log2(everywhere), _log2(at_the_end), min(windows, TAIL // warps))
+    everywhere = min(most, ENOUGH_PROGRAMS // windows)
+    at_the_end = max(everywhere, min(most, LAST_PARTS))
+    return Parts(_log2(everywhere), _log2(at_the_end), min(windows, WAVE // (2 * warps)))
 
 
 def sum_depth(width: int, classes: int) -> int:
@@ -134,9 +126,12 @@ def sum_depth(width: int, classes: int) -> int:
     return min(8, width // 4) if classes <= 2 else 0
 
 
-def walk_registers(narrowest: int, has_wide_state: bool) -> int | None:
-    """More programs on an SM hide more waiting. Other forms than this would spill."""
-    return W_REGS if narrowest >= WARP_ELEMENTS and not has_wide_state else None
+def walk_registers(narrowest: int, states: tuple[str, str]) -> int | None:
+    """More programs on an SM hide more waiting. Narrower rows or wider states would spill, and with
+    no state the compiler takes fewer by itself."""
+    return (
+        80 if narrowest >= WARP_ELEMENTS and "row" in states and "element" not in states else None
+    )
 
 
 def _log2(number: int) -> int:
@@ -160,7 +155,6 @@ class Traits:
 
     dim: int  # Every table's width, or 0 if they differ.
     align: int  # A power of two that divides every width. Without it loads are one element wide.
-    evict: int
     pooled: bool
     mean: bool
     momentum1: str  # A state is kept per "row" or per "element", or is "".

@@ -1,4 +1,4 @@
-"""How backward cuts up the sorted keys. `reduce.py` and `fix_up.py` must agree on it.
+"""How backward cuts up the sorted keys. `walk.py`, `merge.py` and `fix_up.py` must agree on it.
 
     keys     3 3 5 7 | 7 7 7 7 | 7 8 8 9        a run is the ids of one key, which read one row
     chunk       0         1         2           all of one length, whatever the runs' are
@@ -7,6 +7,9 @@
 A run that lies inside a chunk is applied at once. One that crosses chunks leaves a partial sum in
 each: a tail in the chunk where it starts, and a head in each later one. A window is the
 neighbouring chunks that one program walks side by side, as many as fill one load of a warp.
+
+Several programs may share a window. Each has a part of every chunk, and walks the runs that begin
+there to their end or the chunk's, so parts change no sum.
 """
 
 from typing import NamedTuple

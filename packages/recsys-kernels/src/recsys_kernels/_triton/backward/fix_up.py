@@ -1,4 +1,4 @@
-"""The second kernel over the sorted keys: it finishes the runs that cross chunks."""
+"""The last kernel over the sorted keys: it finishes the runs that cross chunks."""
 
 import triton
 import triton.language as tl

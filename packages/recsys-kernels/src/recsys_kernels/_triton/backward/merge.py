@@ -1,4 +1,4 @@
-"""Between the two kernels over the sorted keys: it shortens the long runs.
+"""The kernel between the walk and the fix-up: it shortens the long runs.
 
 A hot row leaves a head in thousands of chunks, and one program would add them all while the GPU
 waits. Here chunks are taken `MERGED_CHUNKS` at a time, and a run's heads among them are added into

@@ -30,7 +30,7 @@ def reduce_and_update(
     """Update the rows of these width classes. `keys` are `[ids]`, sorted, and `carried` is what
     the sort has carried with them."""
     ids, traits, pdl, warps = keys.numel(), plan.traits, plan.pdl, classes.warps
-    window = tiles.window(ids, classes.elements)
+    window = tiles.window(ids, classes.elements, classes.widths[0], plan.all_features.features)
     windows = tiles.ceil_div(ids, window)
     # A window on the border between two classes is walked once for each, into slots of its own.
     to_tails = (windows + len(classes.widths)) * classes.elements
@@ -38,18 +38,18 @@ def reduce_and_update(
     shared = (keys, tables, classes.first_keys, partials, to_tails, ids, window)
     constants = (rule, traits, classes.widths, classes.elements, pdl)
 
-    wide_state = "element" in (traits.momentum1, traits.momentum2)
-    depth = tiles.REDUCE_DEPTH_WITH_WIDE_STATE if wide_state else tiles.REDUCE_DEPTH
+    states = traits.momentum1, traits.momentum2
+    depth = tiles.REDUCE_DEPTH_WITH_WIDE_STATE if "element" in states else tiles.REDUCE_DEPTH
     chunk = window * min(classes.widths[-1], tiles.WARP_ELEMENTS) // tiles.WARP_ELEMENTS
     shift, last_shift, last = tiles.parts(windows, chunk, warps)
     launch(
         walk_windows,
         (((windows - last) << shift) + (last << last_shift), 1),
-        (*shared, chunk, shift, last_shift, last, tiles.REVERSE, carried, *gradients),
+        (*shared, chunk, shift, last_shift, last, carried, *gradients),
         (*constants, depth),
         warps,
         pdl=pdl,
-        registers=tiles.walk_registers(classes.widths[0], wide_state),
+        registers=tiles.walk_registers(classes.widths[0], states),
     )
 
     merged = tiles.MERGED_CHUNKS if windows >= tiles.WINDOWS_TO_MERGE else 1

@@ -30,16 +30,14 @@ class KeySorter:
             self._library = _library_sort(key_dtype, device)
         self._has_sorted = False
 
-    def sort(self, keys: Tensor, payload: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The sorted keys, and in their order the int32 payload, or with None their positions."""
+    def sort(self, keys: Tensor, payload: Tensor) -> tuple[Tensor, Tensor]:
+        """The sorted keys, and the int32 payload in their order."""
         # The library compiles beside the first step's kernels, and does not hold that step up.
         may_wait, self._has_sorted = self._has_sorted, True
         if self._library and self._library.is_ready(may_wait):
-            if payload is None:
-                payload = torch.arange(keys.numel(), dtype=torch.int32, device=keys.device)
             return self._library.sort(keys, payload, self._bits)
         keys, order = keys.sort(stable=True)
-        return keys, order.int() if payload is None else payload[order]
+        return keys, payload[order]
 
 
 def library_is_installed() -> bool:

@@ -6,10 +6,16 @@ factor multiplies the gradient there: its per-sample weight, and under a mean it
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from recsys_kernels._triton.kinds import Mask, OptionalPointer, Pointer, Scalar, Tile
+from recsys_kernels._triton.launch import launch
+from recsys_kernels._triton.tiles import ceil_div
+
+_BLOCK = tl.constexpr(2048)
 
 
 class Gradients(NamedTuple):
@@ -22,6 +28,19 @@ class Gradients(NamedTuple):
     weights: OptionalPointer  # [ids]
     shares: OptionalPointer  # A bag's is at `source >> share_shift`.
     share_shift: Scalar
+
+
+def positions_of(keys: Tensor) -> Tensor:
+    """0, 1, 2 and so on. `torch.arange` writes them at a tenth of the memory's speed."""
+    positions, ids = torch.empty_like(keys, dtype=torch.int32), keys.numel()
+    launch(_write_positions, (ceil_div(ids, _BLOCK.value), 1), (positions, ids))
+    return positions
+
+
+@triton.jit(do_not_specialize=["ids"])
+def _write_positions(positions: Pointer, ids: Scalar) -> None:
+    at = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
+    tl.store(positions + at, at, at < ids)
 
 
 @triton.jit

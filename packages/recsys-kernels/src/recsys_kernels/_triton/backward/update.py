@@ -150,12 +150,7 @@ def store_row_states(
 def load_elements(tables: Tables, rows: Rows, columns: Tile, TRAITS: tl.constexpr) -> Elements:
     at, mask = rows.first_element + columns, row_mask(rows.live, rows.dim, columns, TRAITS)
     return Elements(
-        tl.load(
-            tables.weights + at,
-            mask,
-            0.0,
-            eviction_policy="evict_first" if TRAITS.evict & 1 else "",
-        ),
+        tl.load(tables.weights + at, mask, 0.0),
         _load_state(tables.momentum1, at, mask, TRAITS.momentum1 == "element"),
         _load_state(tables.momentum2, at, mask, TRAITS.momentum2 == "element"),
     )
@@ -190,12 +185,7 @@ def update_elements(
         weights = round_stochastically(weights, noise, old.weights.dtype)
 
     at, mask = rows.first_element + columns, row_mask(rows.live, rows.dim, columns, TRAITS)
-    tl.store(
-        tables.weights + at,
-        weights,
-        mask,
-        eviction_policy="evict_first" if TRAITS.evict & 2 else "",
-    )
+    tl.store(tables.weights + at, weights, mask)
     if TRAITS.momentum1 == "element":
         tl.store(tables.momentum1 + at, momentum1, mask)
     if TRAITS.momentum2 == "element":

@@ -59,16 +59,7 @@ class _Part(NamedTuple):
 
 @triton.jit(
     do_not_specialize=[
-        *(
-            "to_tails",
-            "ids",
-            "window",
-            "longest_chunk",
-            "shift",
-            "last_shift",
-            "last_windows",
-            "reverse",
-        ),
+        *("to_tails", "ids", "window", "longest_chunk", "shift", "last_shift", "last_windows"),
         *("width", "gap", "weights", "share_shift"),
     ]
 )
@@ -84,7 +75,6 @@ def walk_windows(
     shift: Scalar,
     last_shift: Scalar,
     last_windows: Scalar,
-    reverse: Scalar,
     carried: Pointer,
     grad: Pointer,
     width: Scalar,
@@ -109,8 +99,6 @@ def walk_windows(
     else:
         program, number = program - (last_windows << last_shift), last_windows
     number += program >> shift
-    if reverse == 0:
-        number = tl.cdiv(ids, window) - 1 - number
     part_length = longest_chunk >> shift
     skipped = (program & ((1 << shift) - 1)) * part_length
     first = number * window

@@ -21,9 +21,8 @@ from recsys_kernels._triton.tiles import ceil_div
 
 _BLOCK = tl.constexpr(2048)
 _REPAIR_BLOCK = tl.constexpr(512)
-# Up to here one program checks all offsets sooner than a second launch could start.
-_ONE_BLOCK = tl.constexpr(16_384)
-ONE_PROGRAM_BAGS = _ONE_BLOCK.value - 1
+# Up to here the offsets are one block, and need no launch of their own.
+ONE_PROGRAM_BAGS = _BLOCK.value - 1
 _RATES = tl.constexpr(len(Rates._fields))
 _BETA1 = tl.constexpr(Rates._fields.index("beta1"))
 _ID_BLOCK = tl.constexpr(1024)
@@ -62,14 +61,12 @@ def begin_forward(
     batch, pdl = (offsets, repaired, shape.bags, shape.ids), plan.pdl
     if blocks:
         launch(_check_blocks, (blocks, 1), batch, (pdl,), warps=8, pdl=pdl)
-    # A program has at most 1,024 threads, and AMD's warps have up to 64.
-    most_warps = 16 if torch.version.hip else 32
     launch(
         _finish_check,
         (1, 1),
         (*batch, saved.scalars, saved.keys, plan.no_key, rates, step, faults, alarm),
         (blocks > 0, bool(plan.traits.momentum2), pdl),
-        warps=8 if blocks else most_warps,
+        warps=8,
         pdl=pdl,
     )
     return repaired
@@ -77,15 +74,10 @@ def begin_forward(
 
 @triton.jit
 def _copy_block(
-    offsets: Pointer,
-    repaired: Pointer,
-    first: Scalar,
-    bags: Scalar,
-    ids: Scalar,
-    BLOCK: tl.constexpr,
+    offsets: Pointer, repaired: Pointer, first: Scalar, bags: Scalar, ids: Scalar
 ) -> Scalar:
     """Copy offsets as they are, and return 1 if any needs repair."""
-    at = first + tl.arange(0, BLOCK)
+    at = first + tl.arange(0, _BLOCK)
     given = tl.load(offsets + at, at <= bags, ids)
     # If its upper half matters, the next offset is found out of range where it is `given`.
     end = tl.load(offsets + at + 1, at < bags, ids).to(tl.int32)
@@ -105,7 +97,7 @@ def _check_blocks(
 ) -> None:
     follow_previous_kernel(PDL)
     first = tl.program_id(0) * _BLOCK
-    bad = _copy_block(offsets, repaired, first, bags, ids, _BLOCK)
+    bad = _copy_block(offsets, repaired, first, bags, ids)
     tl.store(repaired + bags + 1 + tl.program_id(0), bad)
 
 
@@ -161,7 +153,7 @@ def _finish_check(
     before_bags = tl.minimum(tl.maximum(tl.load(offsets), 0), ids).to(tl.int32)
 
     if not BLOCKS_ARE_CHECKED:
-        any_bad = _copy_block(offsets, repaired, 0, bags, ids, _ONE_BLOCK)
+        any_bad = _copy_block(offsets, repaired, 0, bags, ids)
     else:
         any_bad = 0
         for first in range(0, bags // _BLOCK + 1, _REPAIR_BLOCK):

@@ -53,23 +53,18 @@ def count_and_pool(
         _count,
         (tiles.ceil_div(samples, bags), histogram.features),
         (records, indices, offsets, counts, saved.keys, faults, alarm, samples, bags, plan.no_key),
-        (
-            max(32, tiles.width_class(histogram.most_rows)),
-            plan.traits.mean,
-            plan.pdl,
-        ),
+        (max(32, tiles.width_class(histogram.most_rows)), plan.traits.mean, plan.pdl),
         warps=1,
         pdl=plan.pdl,
     )
     column_tiles = tiles.ceil_div(histogram.widest, TILE.value)
     launch(
         _multiply,
-        (tiles.ceil_div(samples, tiles.M[0]) * column_tiles, histogram.features),
+        (tiles.ceil_div(samples, TILE.value) * column_tiles, histogram.features),
         (records, weights, counts, output, samples, shape.output[-1], column_tiles),
-        (plan.traits, plan.pdl, tiles.M[0]),
-        warps=tiles.M[1],
+        (plan.traits, plan.pdl),
         stages=1,
-        registers=tiles.M[2],
+        registers=tiles.MULTIPLY_REGISTERS,
         pdl=plan.pdl,
     )
 
@@ -134,7 +129,6 @@ def _multiply(
     column_tiles: Scalar,
     TRAITS: tl.constexpr,
     PDL: tl.constexpr,
-    BAGS: tl.constexpr,
 ) -> None:
     """A program works out a tile of one feature's C × table."""
     follow_previous_kernel(PDL)
@@ -143,7 +137,7 @@ def _multiply(
     dim = feature_dim(record, TRAITS)
     weights += aligned(tl.load(record + FIRST_ELEMENT), TRAITS)
     first_column = tl.program_id(0) % column_tiles * TILE
-    sample = tl.program_id(0) // column_tiles * BAGS + tl.arange(0, BAGS)
+    sample = tl.program_id(0) // column_tiles * TILE + tl.arange(0, TILE)
     live = sample < samples
     bag_counts = counts + sample.to(tl.int64) * bins
     first_outputs = sample.to(tl.int64) * output_width + tl.load(record + COLUMN)
@@ -151,7 +145,7 @@ def _multiply(
 
     if first_column < dim:
         columns = first_column + tl.arange(0, TILE)
-        total = tl.zeros([BAGS, TILE], tl.float32)
+        total = tl.zeros([TILE, TILE], tl.float32)
         for first_row in range(0, rows, TILE):
             row = first_row + tl.arange(0, TILE)
             counted = tl.load(bag_counts[:, None] + row, live[:, None] & (row < bins), 0)
@@ -159,7 +153,7 @@ def _multiply(
             table = tl.load(weights + row[:, None] * dim + columns, inside, 0.0)
             total += product(as_operand(counted), table.to(tl.float32), table.dtype)
         if is_spoilt(total):
-            total = tl.zeros([BAGS, TILE], tl.float32)
+            total = tl.zeros([TILE, TILE], tl.float32)
             for one_row in range(rows):
                 values = tl.load(weights + one_row * dim + columns, columns < dim, 0.0)
                 row_counts = tl.load(bag_counts + one_row, live, 0)

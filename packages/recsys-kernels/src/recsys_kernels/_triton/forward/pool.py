@@ -36,7 +36,6 @@ _MAX_GROUPS = tl.constexpr(tiles.MAX_GROUPS)
 _SHORT_DEPTH = tl.constexpr(tiles.SHORT_BAG_DEPTH)
 _LONG_DEPTH = tl.constexpr(tiles.LONG_BAG_DEPTH)
 _group = triton.constexpr_function(tiles.group)
-_per_thread = triton.constexpr_function(tiles.per_thread)
 
 
 def pool(
@@ -261,7 +260,7 @@ def _pool_bags(
     BAGS: tl.constexpr = bags.samples.shape[0]
     # A span is the ids of each bag that are loaded and checked at once, at least one to a thread.
     SPAN: tl.constexpr = max(DEPTH, 32 // BAGS)
-    columns = first_column + tile_columns(WIDTH, _per_thread(TRAITS.align))
+    columns = first_column + tile_columns(WIDTH, _group(WIDTH, TRAITS.align) * WIDTH // 32)
     starts, lengths, slots = bags.starts, bags.lengths, tl.arange(0, BAGS)[:, None]
     if in_pieces is not None:
         piece = tl.where(in_pieces, tl.cdiv(lengths, BAGS), lengths)
