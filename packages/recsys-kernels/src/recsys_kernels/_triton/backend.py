@@ -148,7 +148,7 @@ class TritonBackend:
         if route.gather:
             keys = frozen.keys(saved.keys) if frozen else saved.keys
             sources = saved.sources if self._pooled else None
-            if self._pooled and per_sample_weights is None and sources.dtype == torch.int32:
+            if sources is not None and per_sample_weights is None and sources.dtype == torch.int32:
                 (keys, carried), sources = self._sorter.sort(keys, sources), None
             else:
                 keys, carried = self._sorter.sort(keys, positions_of(keys))
