@@ -68,6 +68,7 @@ def test_a_wrong_sync_gets_no_time(syncer, name):
         ("--rows 2 --tables 3", "too few"),
         ("--percent nan", "--percent must be"),
         ("--rows 1000000000000", "lower --rows"),
+        ("--steps 100000 --batch-size 100000", "--steps or the batch"),
     ],
 )
 def test_bad_options_are_refused_in_one_line(arguments, message):

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 # Up to three models, what checks ours, the rows' gradients, and the buffers of gloo's collectives.
 _COPIES = 7
+# Two models hold the gradient of every step between syncs, each in up to twice its room.
+_HELD_COPIES = 4
 
 
 def command(
@@ -56,7 +58,8 @@ def command(
         world = launch.world_size(ranks, sharding_group_size)
         a_batch = tables * sharding_group_size * batch_size * (8 * ids_per_bag + 4 * dim)
         needed = (rows * (4 * dim + 8 * sharding_group_size) + a_batch) * _COPIES
-        launch.require_memory(needed, world, device, "lower --rows, --dim or the batch")
+        needed += _HELD_COPIES * max(steps or [0]) * a_batch
+        launch.require_memory(needed, world, device, "lower --rows, --dim, --steps or the batch")
         require_working_stack(device.value)
         from recsys_tools.bench.sync.measure import measure
         from recsys_tools.bench.sync.workload import Settings
