@@ -61,7 +61,7 @@ def test_busy_time_counts_overlapping_streams_once():
 @pytest.mark.parametrize("loss", [0.71, float("nan")])
 def test_a_variant_with_other_losses_gets_no_time(loss):
     plain, other = measure._Run([0.7, 0.7], [1.0], {}), measure._Run([0.7, loss], [1.0], {})
-    with pytest.raises(UserError, match="differ from a plain loop's"):
+    with pytest.raises(UserError, match="differ from the first row's"):
         measure._summarize(
             measure._Case(results.Model.dlrm, 8, []), results.VARIANTS[2], [other], plain
         )

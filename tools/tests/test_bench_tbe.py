@@ -223,3 +223,24 @@ def test_a_bad_file_gets_one_line(tmp_path, text, message):
     (line,) = bench(path).stderr.splitlines()
     assert f"{path}: " in line
     assert message in line
+
+
+ON_HOST = {**SMALL, "rows": 5000, "ragged": True, "location": "managed_caching"}
+
+
+@pytest.mark.gpu
+def test_it_times_tables_in_host_memory_only_if_their_rows_come_back(tmp_path, monkeypatch):
+    uncached = {**ON_HOST, "location": "managed", "pooling": "none"}
+    path = write(tmp_path, cached={**ON_HOST, "precision": "fp16"}, uncached=uncached)
+    entries = json.loads(bench(path, "--json").stdout)["workloads"]
+    assert [list(entry["fbgemm_settings"]) for entry in entries] == [["LRU", "LFU"], ["uncached"]]
+    assert "device MB" in bench(path, "--only", "uncached").stdout
+    monkeypatch.setattr("recsys_kernels._triton.host.slots.Slots.write_back", lambda *_: None)
+    assert "our tables and FBGEMM's differ" in bench(path).stderr
+
+
+def test_tables_in_host_memory_are_timed_apart_and_on_a_gpu(tmp_path):
+    path = write(tmp_path, here=SMALL, there=ON_HOST)
+    assert "timed apart" in bench(path, "--device", "cpu").stderr
+    assert "on a GPU" in bench("--host", "--only", "wide-cached", "--device", "cpu").stderr
+    assert "a suite of its own" in bench(path, "--host").stderr

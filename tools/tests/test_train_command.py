@@ -8,9 +8,13 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from recsys_tools.train import placement
 
 from .click_files import HEADER, as_text, click_rows, write
 from .recsys_command import finish, predict, recsys, refusal, start, train
@@ -203,6 +207,29 @@ def test_a_fresh_process_and_its_ranks_print_only_our_own_lines(log, tmp_path):
     assert json.loads(done.stdout)["test_rows"] == 301
     ours = r"Columns|  (label|dense|categorical|multi-hot) |Read|1,202 rows|Training: "
     assert [line for line in done.stderr.splitlines() if not re.match(ours, line)] == []
+
+
+def with_room(on_host, on_gpu):
+    room = placement.Room("host", on_host, on_gpu)
+    return mock.patch.object(placement, "measure_rooms", return_value=[room])
+
+
+def test_too_little_host_memory_is_refused_before_any_table_is_made(log):
+    sharding = "recsys_tools.train.trainer.DistributedModelParallel"
+    with with_room(2**20, None), mock.patch(sharding) as shard:
+        assert "of host memory, and 1.00 MB is free" in refusal("train", log, "--device", "cpu")
+    shard.assert_not_called()
+
+
+@pytest.mark.gpu
+def test_tables_that_do_not_fit_the_gpu_train_in_host_memory(log, run, tmp_path):
+    with with_room(2**30, 2**21):
+        done = recsys("train", log, "--json", "--out", tmp_path, "--device", "cuda")
+        assert "go to host memory" in done.stderr
+        result = json.loads(done.stdout)
+        assert_same_scores(train("--resume", "--out", tmp_path, device="cuda"), result, 1e-6)
+    assert_same_scores(result, run[1], 2e-3)
+    assert "tbe.cache_hit_rate" in "".join(map(Path.read_text, tmp_path.rglob("*.jsonl")))
 
 
 @pytest.mark.gpu

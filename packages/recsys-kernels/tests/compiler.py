@@ -94,8 +94,7 @@ def step(specs, options, batches, deferred=False):
     """Forward, backward and statistics for each (samples, bag length, weighted)."""
     with triton_on_cpu():
         module = TableBatchedEmbeddingBags(specs, device="cpu", **options)
-    if deferred:
-        defer_updates(module)
+    updates = defer_updates(module) if deferred else None
     for samples, length, weighted in batches:
         offsets = torch.arange(len(specs) * samples + 1) * length
         indices = torch.zeros(len(specs) * samples * length, dtype=torch.int64)
@@ -105,6 +104,12 @@ def step(specs, options, batches, deferred=False):
         shape = module._engine.shape_of(len(indices), len(offsets), None)
         module._engine.prepare_to_count(shape, indices, offsets)
         module._engine.count_ids(shape, indices, offsets)
+    if rows := module.host_rows():
+        values = module.weights.new_empty(1, specs[0][1])
+        rows.read(0, indices[:1], values)
+        rows.write(0, indices[:1], values)
+        if updates:
+            updates.step()
 
 
 def pretend(card):
@@ -128,6 +133,7 @@ def load(card, cases):
         step(*case)
     specs, options, batches = cases[0]
     step(specs, options, batches[:1], deferred=True)
+    step([(300, 8, "managed", "cpu")], {}, [(1, 1, False)], deferred=True)
     return sorted({name for name, _ in gpu.kernels.values()})
 
 

@@ -11,6 +11,7 @@ import triton
 
 from recsys_kernels import TableBatchedEmbeddingBags, defer_updates
 from recsys_kernels._engine import Engine
+from recsys_kernels._options import parse
 from recsys_kernels._triton.backend import TritonBackend
 
 from .reference import DEFAULTS, Reference
@@ -34,7 +35,9 @@ def triton_on_cpu():
     def make_backend(engine, device):
         return TritonBackend(engine.geometry, engine.options, device)
 
-    with mock.patch.object(Engine, "_make_backend", make_backend):
+    # The CPU then stands in for a GPU, with tables "in host memory" too.
+    locations = mock.patch.dict(parse._LOCATIONS["cpu"], parse._LOCATIONS["cuda"])
+    with mock.patch.object(Engine, "_make_backend", make_backend), locations:
         yield
 
 

@@ -236,12 +236,59 @@ def test_what_we_lack_is_refused_by_name(options, name):
         build(TableBatchedEmbeddingBags, "cpu", **options)
 
 
+def on_host(kind, **options):
+    locations = [EmbeddingLocation[name] for name in ("MANAGED_CACHING", "DEVICE", "MANAGED")]
+    specs = [
+        (*shape, location, fbgemm.ComputeDevice.CUDA)
+        for shape, location in zip([(90, 8), (9, 12), (300, 4)], locations, strict=True)
+    ]
+    options |= {"optimizer": EmbOptimType.ADAM, "eps": 0.1, "cache_sets": 1}
+    module, generator = kind(specs, uvm_host_mapped=True, **options), torch.manual_seed(0)
+    for table in module.split_embedding_weights():
+        table.copy_(torch.rand(table.shape, generator=generator))
+    return module
+
+
+def train_on_host(module, seed):
+    """With no flush, so that the cache ends up newer than the tables."""
+    rng = np.random.default_rng(seed)
+    for _ in range(3):
+        indices, offsets, _ = random_batch(rng, [90, 9, 300], 8).tensors("cuda")
+        module(indices, offsets).square().sum().backward()
+    return module
+
+
+def assert_same_host_tables(module, stock):
+    for each in (module, stock):
+        each.flush()
+    found, expected = (
+        (m.split_embedding_weights(), m.split_optimizer_states()) for m in (module, stock)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("location", ["MANAGED", "MANAGED_CACHING"])
-def test_accelerate_leaves_tables_in_unified_memory(location):
-    module = Stock([(9, 8, EmbeddingLocation[location], fbgemm.ComputeDevice.CUDA)])
-    assert f"location={location}" in accelerate(module).skipped["table_0"]
-    assert type(module) is Stock
+@pytest.mark.parametrize("prefetch_pipeline", [False, True])
+def test_accelerate_takes_over_host_tables_and_their_cache_in_place(prefetch_pipeline):
+    ours = train_on_host(on_host(Stock, prefetch_pipeline=prefetch_pipeline), 0)
+    addresses = [each.data_ptr() for each in ours.buffers()]
+    assert not accelerate(ours).skipped
+    assert addresses == [each.data_ptr() for each in ours.buffers()]
+    stock = train_on_host(train_on_host(on_host(Stock), 0), 1)
+    assert_same_host_tables(train_on_host(ours, 1), stock)
+
+
+@pytest.mark.gpu
+def test_host_tables_load_each_others_state_dicts():
+    stock, ours, switched = on_host(Stock), on_host(TableBatchedEmbeddingBags), on_host(Stock)
+    accelerate(switched)
+    saved = copy.deepcopy(train_on_host(stock, 0).state_dict())
+    train_on_host(stock, 1)
+    for module in (ours, switched):
+        train_on_host(module, 9).load_state_dict(saved)
+        saved_again, back = train_on_host(module, 1).state_dict(), on_host(Stock)
+        assert not back.load_state_dict(saved_again, strict=module is switched).unexpected_keys
+        assert_same_host_tables(back, stock)
 
 
 def test_accelerate_says_why_it_leaves_a_module():

@@ -29,7 +29,7 @@ def build(specs=SPECS, **options):
         ({"specs": [(5, 0)]}, "widths go from 1 to 4096"),
         ({"specs": [(5, 4097)]}, "widths go from 1 to 4096"),
         ({"specs": [(5.5, 4)]}, "rows of table 0 must be an integer"),
-        ({"specs": [(5, 4, "managed_caching", "cuda")]}, "location='managed_caching'"),
+        ({"specs": [(5, 4, "managed_caching", "cpu")]}, "location=managed_caching .* on cpu"),
         ({"specs": [(5, 4, "host", "cuda")]}, "location=host"),
         ({"specs": [(5, 4, "device", "cuda")]}, "one device"),
         ({"feature_table_map": [0, 2]}, "names table 2"),

@@ -66,7 +66,8 @@ def torchrec_owners():
         yield module, "_lookups _env _device"
         yield module._env, "process_group"
         yield group._config.embedding_tables[0], "local_metadata"
-        yield group, "_config emb_module"
+        yield group, "_config emb_module fused_optimizer _param_per_table"
+        yield group._param_per_table["t"], "_in_backward_optimizers"
         yield group._config, "embedding_tables compute_kernel feature_names"
 
 
@@ -80,6 +81,9 @@ def fbgemm_owners():
     yield module, "weights_precision output_dtype pooling_mode bounds_check_mode_int"
     yield module, "optimizer optimizer_args weight_decay_mode learning_rate_tensor iter"
     yield module, "weights_physical_offsets placeholder_autograd_tensor bounds_check_warning"
+    yield module, "lxu_cache_weights lxu_cache_state _update_cache_counter_and_locations"
+    yield module, "_backward_pre_hooks"
+    yield module.weights_uvm, "_version"
     yield module, "_set_learning_rate update_hyper_parameters set_optimizer_step"
     yield module.optimizer_args, "eps weight_decay beta1 beta2 momentum eta max_norm"
     yield module.optimizer_args, "gradient_clipping max_gradient stochastic_rounding"

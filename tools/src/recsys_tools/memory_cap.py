@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_MEMINFO = Path("/proc/meminfo")
 _CGROUPS = Path("/sys/fs/cgroup")
 _NO_LIMIT = 2**60  # Version 1 of cgroups writes "none" as a number above this.
 _ULIMITS = {"-v": (resource.RLIMIT_AS, "address space"), "-d": (resource.RLIMIT_DATA, "data")}
@@ -33,6 +34,12 @@ class Cap(NamedTuple):
 
 def caps() -> list[Cap]:
     return [*_ulimits(), *_cgroup_limit()]
+
+
+def available_bytes() -> int:
+    """What this host could give without swapping, and at most its cgroup's limit."""
+    (kibibytes,) = re.findall(r"MemAvailable:\s*(\d+)", _MEMINFO.read_text())
+    return min([1024 * int(kibibytes), *(cap.size for cap in _cgroup_limit())])
 
 
 def cap_behind(failure: str) -> Cap | None:

@@ -12,6 +12,22 @@ SCALARS, SCALE = 16, 10
 # The numbers that `Backend.count_ids` gives for each feature, and their order.
 COUNTS = 3
 IDS, DISTINCT_ROWS, BAD_IDS = range(COUNTS)
+# The rows that are counted for each table in host memory.
+TRAFFIC = 3
+HITS, MISSES, WRITTEN_BACK = range(TRAFFIC)
+
+
+class HostStorage(NamedTuple):
+    """The flat tensors of the tables in host memory. The device reads them as its own."""
+
+    weights: Tensor
+    momentum1: Tensor | None  # Only if it is kept per element.
+    momentum2: Tensor | None
+    cache: Tensor  # Room on the device, of any type.
+
+    @property
+    def arrays(self) -> tuple[Tensor | None, ...]:
+        return self[:3]
 
 
 class Storage(NamedTuple):
@@ -21,6 +37,7 @@ class Storage(NamedTuple):
     momentum1: Tensor | None
     momentum2: Tensor | None
     step: Tensor
+    host: HostStorage | None = None
 
 
 class Saved(NamedTuple):

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from recsys_kernels._backend import Backend, Reducer, Saved, Storage
-from recsys_kernels._batch import Shape, shape_of
+from recsys_kernels._batch import Shape, shape_of, variable_layout
 from recsys_kernels._cpu.backend import CpuBackend
 from recsys_kernels._deferred.held import HeldGradient
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._options import Options, Rates
 from recsys_kernels._triton.backend import TritonBackend
 from recsys_kernels._triton.faults import alarm_is_set
+from recsys_kernels._triton.host.demand import Ids
+from recsys_kernels._triton.host.tables import HostTables
 
 _logger = logging.getLogger("recsys_kernels")
 _BAD_INPUT = "an id is outside its table, or the offsets do not describe the ids"
@@ -39,6 +41,7 @@ class Engine:
         self._backend: Backend
         self._frozen: frozenset[int] = frozenset()
         self.held: HeldGradient | None = None
+        self.host: HostTables | None = None
         self.order_token = torch.zeros(1, device=self.device)  # Orders a compiled graph's lookups.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,6 +60,7 @@ class Engine:
         with torch.inference_mode(False):
             self._backend = self._make_backend(device)
             self._backend.freeze(self._frozen)
+            self.host = self._backend.host if isinstance(self._backend, TritonBackend) else None
             self._rates = torch.zeros(len(Rates._fields), dtype=torch.float32, device=device)
             self._unreported_faults = torch.zeros(1, dtype=torch.int64, device=device)
             self._uncounted_steps = torch.zeros(1, dtype=torch.int64, device=device)
@@ -66,7 +70,7 @@ class Engine:
         self._gpu = device.index if device.type == "cuda" else None
 
     def _make_backend(self, device: torch.device) -> Backend:
-        if device.type == "cpu":
+        if device.type == "cpu" and not self.geometry.host_locations:
             return CpuBackend(self.geometry, self.options)
         return TritonBackend(self.geometry, self.options, device)
 
@@ -123,6 +127,15 @@ class Engine:
                 torch._assert_async(faults == 0, f"bounds_check_mode is FATAL, and {_BAD_INPUT}")
         self.warn_of_faults(warning_counter)
         return output, saved
+
+    def prefetch(self, storage: Storage, shape: Shape, indices: Tensor, offsets: Tensor) -> None:
+        assert self.host is not None
+        with self.on_device():
+            first_bags = None
+            if shape.sizes is not None:
+                first_bags = variable_layout(self.geometry, shape, self.device).first_bags
+            ids = Ids(shape, indices.contiguous(), offsets.contiguous(), first_bags)
+            self.host.prefetch(storage, ids)
 
     def begin_step(self, storage: Storage, rates: Rates) -> Tensor:
         """Advance the step for a held gradient, and return the optimizer's numbers. The forward of

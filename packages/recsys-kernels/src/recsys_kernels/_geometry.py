@@ -1,5 +1,6 @@
 """Which tables a module has, and where they lie in its flat tensors."""
 
+import enum
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,17 +12,30 @@ MAX_DIM = 4096
 MAX_FEATURES = 65_535
 
 
+class Location(enum.IntEnum):
+    """Where a table lies. The numbers are FBGEMM's, for a GPU's tables."""
+
+    DEVICE = 0  # In the memory of the device that reads it, which may be the CPU.
+    HOST = 1
+    CACHED = 2  # On the host too.
+
+
 @dataclass(frozen=True)
 class Geometry:
-    """Tables lie end to end, in order and with no padding, as they do in FBGEMM."""
+    """Tables lie end to end, in order and with no padding, as they do in FBGEMM: those on the
+    device in one tensor, and those on the host in another. State per row is all on the device."""
 
     rows: tuple[int, ...]
     dims: tuple[int, ...]
     feature_tables: tuple[int, ...]
+    host_locations: tuple[Location, ...] = ()  # Of every table, if any is on the host.
 
     @classmethod
     def of(
-        cls, shapes: Sequence[tuple[int, int]], feature_table_map: Iterable[int] | None
+        cls,
+        shapes: Sequence[tuple[int, int]],
+        feature_table_map: Iterable[int] | None,
+        locations: Sequence[Location] = (),
     ) -> "Geometry":
         if not shapes:
             raise ValueError("embedding_specs is empty: a module needs at least one table")
@@ -45,7 +59,17 @@ class Geometry:
             raise ValueError(f"feature_table_map gives table {unused[0]} no feature")
         if len(features) > MAX_FEATURES:
             raise ValueError(f"{len(features)} features are more than the limit of {MAX_FEATURES}")
-        return cls(rows, dims, features)
+        return cls(rows, dims, features, tuple(locations) if any(locations) else ())
+
+    @cached_property
+    def locations(self) -> tuple[Location, ...]:
+        return self.host_locations or (Location.DEVICE,) * len(self.rows)
+
+    def tables_in(self, location: Location) -> list[int]:
+        return [table for table, its in enumerate(self.locations) if its == location]
+
+    def rows_in(self, location: Location) -> int:
+        return sum(self.rows[table] for table in self.tables_in(location))
 
     @cached_property
     def first_rows(self) -> tuple[int, ...]:
@@ -54,8 +78,16 @@ class Geometry:
 
     @cached_property
     def first_elements(self) -> tuple[int, ...]:
-        """Each table's first element among all elements, then their number."""
-        return tuple(accumulate(map(operator.mul, self.rows, self.dims), initial=0))
+        """Each table's first element in its own tensor, then the size of the device's."""
+        firsts, ends = [], {False: 0, True: 0}
+        for rows, dim, location in zip(self.rows, self.dims, self.locations, strict=True):
+            firsts.append(ends[bool(location)])
+            ends[bool(location)] += rows * dim
+        return (*firsts, ends[False])
+
+    @cached_property
+    def host_elements(self) -> int:
+        return sum(map(operator.mul, self.rows, self.dims)) - self.first_elements[-1]
 
     @cached_property
     def feature_dims(self) -> tuple[int, ...]:

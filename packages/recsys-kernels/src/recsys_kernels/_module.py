@@ -2,20 +2,27 @@
 
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from recsys_kernels._backend import Storage
+from recsys_kernels import _host_memory
+from recsys_kernels._backend import HostStorage, Storage
 from recsys_kernels._engine import Engine
-from recsys_kernels._geometry import Geometry
+from recsys_kernels._geometry import Geometry, Location
 from recsys_kernels._lookup.module import LookupModule
 from recsys_kernels._options import Rates, UnsupportedOption
-from recsys_kernels._options.parse import parse_number, parse_options, parse_rates, parse_specs
+from recsys_kernels._options.parse import (
+    parse_cache_size,
+    parse_number,
+    parse_options,
+    parse_rates,
+    parse_specs,
+)
 from recsys_kernels._options.table import refuse_arguments
-from recsys_kernels._state_dict import cache_counters, from_fbgemm, to_fbgemm
+from recsys_kernels._options.values import CacheSize
+from recsys_kernels._state_dict import Flat, cache_counters, from_fbgemm, to_fbgemm
 
 
 class TableBatchedEmbeddingBags(LookupModule):
@@ -24,7 +31,10 @@ class TableBatchedEmbeddingBags(LookupModule):
     Takes the arguments of FBGEMM's `SplitTableBatchedEmbeddingBagsCodegen`. A spec may also be a
     plain `(rows, dim)`, an enum its name as a string, and a precision a torch dtype. `None` means
     FBGEMM's default. An FBGEMM option that these kernels lack is refused by name, unless it would
-    change nothing: these tables have no cache, for example.
+    change nothing.
+
+    A table whose location is `MANAGED` lies in pinned host memory. With `MANAGED_CACHING` its hot
+    rows and their optimizer state are kept on the GPU, in as many bytes as FBGEMM's cache takes.
 
     The tables start at zero. Plain specs with no `device` go on the GPU if there is one.
     """
@@ -33,7 +43,9 @@ class TableBatchedEmbeddingBags(LookupModule):
     momentum1: Tensor | None
     momentum2: Tensor | None
     iter: Tensor
-    _cache_counters: tuple[str, ...] = ()  # Older pickles lack it.
+    _cache_counters: tuple[str, ...] = ()  # Older pickles lack it, and the next.
+    _host: HostStorage | None = None  # No buffers, since `.to()` and DDP would copy those.
+    _cache_size: CacheSize
 
     def __init__(
         self,
@@ -96,13 +108,19 @@ class TableBatchedEmbeddingBags(LookupModule):
         refuse_arguments(options.optimizer, **other_fbgemm_options)
         self._cache_counters = cache_counters(record_cache_metrics, gather_uvm_cache_stats)
         self.embedding_specs = list(embedding_specs)
-        shapes, device = parse_specs(self.embedding_specs, device)
-        geometry = Geometry.of(shapes, feature_table_map)
+        shapes, locations, device = parse_specs(self.embedding_specs, device)
+        geometry = Geometry.of(shapes, feature_table_map, () if enforce_hbm else locations)
         engine = Engine(geometry, options)
         if table_names is not None and len(table_names) != len(shapes):
             raise ValueError(f"table_names has {len(table_names)} names for {len(shapes)} tables")
         self.feature_table_map = list(geometry.feature_tables)
         self.table_names = None if table_names is None else list(table_names)
+
+        if geometry.host_locations:
+            sizing = cache_load_factor, cache_sets, cache_reserved_memory, cache_precision
+            is_cached = Location.CACHED in locations
+            self._cache_size = parse_cache_size(options, *(sizing if is_cached else [None] * 4))
+            self._host = _host_memory.allocate(geometry, options, self._cache_size, device)
 
         def zeros(size: int, dtype: torch.dtype) -> Tensor:
             return torch.zeros(size, dtype=dtype, device=device)
@@ -124,33 +142,35 @@ class TableBatchedEmbeddingBags(LookupModule):
 
     def _storage(self) -> Storage:
         flats: Any = self._buffers  # Quicker than reading them as attributes.
-        return Storage(flats["weights"], flats["momentum1"], flats["momentum2"], flats["iter"])
+        states = flats["momentum1"], flats["momentum2"]
+        return Storage(flats["weights"], *states, flats["iter"], self._host)
 
     def _rates(self) -> Rates:
         return self._current_rates
 
-    def _flats(self) -> dict[str, tuple[Tensor, str]]:
+    def _flats(self) -> dict[str, Flat]:
         optimizer = self._engine.options.optimizer
-        states = [(name, getattr(optimizer, name)) for name in ("momentum1", "momentum2")]
-        kinds = [("weights", "element"), *states]
-        return {name: (getattr(self, name).detach(), kind) for name, kind in kinds if kind}
-
-    def _split(self, flat: Tensor, kind: str) -> list[Tensor]:
-        geometry = self._engine.geometry
-        if kind == "row":
-            return [flat[start:stop] for start, stop in pairwise(geometry.first_rows)]
-        shapes = zip(geometry.first_elements, geometry.rows, geometry.dims, strict=False)
-        return [flat[start : start + rows * dim].view(rows, dim) for start, rows, dim in shapes]
+        kinds = {"weights": "element", "momentum1": optimizer.momentum1}
+        kinds["momentum2"] = optimizer.momentum2
+        return {
+            name: Flat(kind, getattr(self, name), self._host and getattr(self._host, name))
+            for name, kind in kinds.items()
+            if kind
+        }
 
     def split_embedding_weights(self) -> list[Tensor]:
-        """Each table, as a `[rows, dim]` view that may be written to."""
-        return self._split(self.weights.detach(), "element")
+        """Each table, as a `[rows, dim]` view that may be written to.
+
+        The view of a cached table is current until the next update, and again after `flush()`.
+        """
+        self.flush()
+        return self._flats()["weights"].split(self._engine.geometry)
 
     def split_optimizer_states(self) -> list[list[Tensor]]:
-        """Views of each table's optimizer state. Empty for SGD."""
-        _, *states = self._flats().values()
-        per_state = [self._split(flat, kind) for flat, kind in states]
-        return [list(views) for views in zip(*per_state, strict=True)]
+        """Such views of each table's optimizer state. Empty for SGD."""
+        self.flush()
+        _, *states = (flat.split(self._engine.geometry) for flat in self._flats().values())
+        return [list(views) for views in zip(*states, strict=True)]
 
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
         """The same views, under FBGEMM's names."""
@@ -189,12 +209,6 @@ class TableBatchedEmbeddingBags(LookupModule):
     def set_optimizer_step(self, step: int) -> None:
         self.iter.fill_(step)
 
-    def flush(self) -> None:
-        """FBGEMM writes its cache back here. These tables have none, and are always current."""
-
-    def reset_cache_states(self) -> None:
-        """There is no cache to reset."""
-
     def extra_repr(self) -> str:
         geometry, options = self._engine.geometry, self._engine.options
         return (
@@ -211,9 +225,39 @@ class TableBatchedEmbeddingBags(LookupModule):
                 return fn(tensor)
             return tensor.to(probe.device)
 
+        if self._host is not None:
+            self._move_host_tables(fn(self.weights.new_empty(0)).device)
         super()._apply(move, recurse)
         self._follow_storage()
         return self
+
+    def _move_host_tables(self, device: torch.device) -> None:
+        if self.weights.is_meta:
+            self._host = self._allocate_host_tables(device)
+        elif device != self.weights.device:
+            raise UnsupportedOption(
+                f"a module with tables in host memory cannot move from {self.weights.device} to "
+                f"{device}; make one there, and load this one's state dict into it"
+            )
+
+    def _allocate_host_tables(self, device: torch.device) -> HostStorage:
+        geometry, options = self._engine.geometry, self._engine.options
+        return _host_memory.allocate(geometry, options, self._cache_size, device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if self._host is not None and not self.weights.is_meta:
+            # As tensors of the GPU, they would be loaded into its memory.
+            state["_host"] = [None if each is None else each.cpu() for each in self._host.arrays]
+        return state
+
+    def _register(self) -> None:
+        if isinstance(saved := self._host, list):
+            self._host = self._allocate_host_tables(self.weights.device)
+            for home, values in zip(self._host.arrays, saved, strict=True):
+                if home is not None:
+                    home.copy_(values)
+        super()._register()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -228,8 +272,9 @@ class TableBatchedEmbeddingBags(LookupModule):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        self.reset_cache_states()
         try:
-            plain = from_fbgemm(given, self._fbgemm_entries(), list(self._flats()))
+            plain = from_fbgemm(given, self._fbgemm_entries(), self._engine.geometry, self._flats())
         except ValueError as error:
             *_, error_messages = rest
             error_messages.append(f"{prefix}{error}")

@@ -1,17 +1,24 @@
 """State dicts with FBGEMM's keys, so that either module loads the other's."""
 
+import math
 from functools import cache
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from recsys_kernels._geometry import Geometry
+from recsys_kernels._geometry import Geometry, Location
 
 _MEMORIES = ("dev", "host", "uvm")
-# FBGEMM's numbers for the two places that a table can be in.
-_PLACEMENTS = {"dev": 0, "host": 3}
+# FBGEMM's number for a table on the CPU, and the memory of each number. The others are `Location`s.
+_ON_CPU = 3
+_MEMORY_OF = ("dev", "uvm", "uvm", "host")
+# What FBGEMM saves of its cache. The lines may be newer than their tables.
+_CACHE_KEYS = (
+    *("lxu_cache_weights", "lxu_cache_state", "lxu_state", "lxu_cache_locking_counter"),
+    *("cache_hash_size_cumsum", "cache_index_table_map", "cache_miss_counter"),
+)
 _CACHE_STATS = 6
 # FBGEMM 1.6 alone saves its streaming buffers, and a strict load there asks for them.
 _STREAMING_BUFFERS = {
@@ -26,6 +33,27 @@ _STREAMING_BUFFERS = {
 _SHAPE_KEYS = ("rows_per_table", "feature_dims", "hash_size_cumsum")
 
 
+class Flat(NamedTuple):
+    """The weights of all tables, or one of their states."""
+
+    kind: str  # "row" or "element"
+    on_device: Tensor
+    on_host: Tensor | None
+
+    def starts(self, geometry: Geometry) -> tuple[int, ...]:
+        return geometry.first_rows if self.kind == "row" else geometry.first_elements
+
+    def split(self, geometry: Geometry) -> list[Tensor]:
+        """A view of each table."""
+        views = []
+        tables = self.starts(geometry), geometry.rows, geometry.dims, geometry.locations
+        for start, rows, dim, location in zip(*tables, strict=False):
+            flat = self.on_host if location and self.on_host is not None else self.on_device
+            shape = (rows,) if self.kind == "row" else (rows, dim)
+            views.append(flat.detach()[start : start + math.prod(shape)].view(shape))
+        return views
+
+
 def cache_counters(record_cache_metrics: Any, gather_uvm_cache_stats: Any) -> tuple[str, ...]:
     """The counters that FBGEMM saves under these options, even with no cache to count."""
     misses = getattr(record_cache_metrics, "record_tablewise_cache_miss", False)
@@ -35,11 +63,11 @@ def cache_counters(record_cache_metrics: Any, gather_uvm_cache_stats: Any) -> tu
 
 def to_fbgemm(
     geometry: Geometry,
-    flats: dict[str, tuple[Tensor, str]],
+    flats: dict[str, Flat],
     counters: tuple[str, ...],
     device: torch.device,
 ) -> dict[str, Tensor]:
-    """FBGEMM's entries for flat tensors, each given with its kind: "row" or "element"."""
+    """FBGEMM's entries, but for those of a cache."""
 
     def per_feature(values: tuple[int, ...]) -> list[int]:
         return [values[table] for table in geometry.feature_tables]
@@ -53,44 +81,89 @@ def to_fbgemm(
         "rows_per_table": vector(per_feature(geometry.rows)),
         "feature_dims": torch.tensor(geometry.feature_dims, device="cpu"),
         "table_wise_cache_miss": vector([]),
-        "lxu_cache_weights": vector([], torch.float32).view(0, 0),
     }
+    if not geometry.tables_in(Location.CACHED):
+        entries["lxu_cache_weights"] = vector([], torch.float32).view(0, 0)
     for name in counters:
         size = len(geometry.feature_tables) if name == "table_wise_cache_miss" else _CACHE_STATS
         entries[name] = vector([0] * size)
-    home = "host" if device.type == "cpu" else "dev"
-    for name, (flat, kind) in flats.items():
-        starts = geometry.first_rows if kind == "row" else geometry.first_elements
-        entries[f"{name}_offsets"] = vector(per_feature(starts))
-        placements = [_PLACEMENTS[home]] * len(geometry.feature_tables)
-        entries[f"{name}_placements"] = vector(placements, torch.int32)
+    own = _ON_CPU if device.type == "cpu" else Location.DEVICE
+    for name, flat in flats.items():
+        in_use = {_MEMORY_OF[own]: flat.on_device, "uvm": flat.on_host}
+        on_host = dict.fromkeys(Location, Location.HOST if flat.on_host is not None else own)
+        if name == "weights":
+            on_host[Location.CACHED] = Location.CACHED
+        placements = tuple(on_host[where] if where else own for where in geometry.locations)
+        entries[f"{name}_offsets"] = vector(per_feature(flat.starts(geometry)))
+        entries[f"{name}_placements"] = vector(per_feature(placements), torch.int32)
         for memory in _MEMORIES:
-            entries[f"{name}_{memory}"] = flat if memory == home else flat.new_empty(0)
+            values = in_use.get(memory)
+            values = flat.on_device.new_empty(0) if values is None else values
+            entries[f"{name}_{memory}"] = values.detach()
     if _installed_fbgemm().startswith("1.6."):
         for name, (shape, dtype) in _STREAMING_BUFFERS.items():
             entries[name] = torch.zeros(shape, dtype=dtype, device=device)
     return entries
 
 
-def from_fbgemm(given: dict[str, Any], own: dict[str, Tensor], names: list[str]) -> dict[str, Any]:
-    """`given`, with the flat tensors under their plain `names` and no other entry of `own`.
+def from_fbgemm(
+    given: dict[str, Any], own: dict[str, Tensor], geometry: Geometry, flats: dict[str, Flat]
+) -> dict[str, Any]:
+    """`given`, with what is left to load of `flats` under their names, and no other entry of `own`.
 
-    Raises ValueError if it is for other tables. It may come from either kind of device.
+    Raises ValueError if it is for other tables. It may come from either kind of device. Where it
+    or this module has tables in host memory, they are copied here, one by one.
     """
     for key in _SHAPE_KEYS:
         if key in given and not (given[key].is_meta or own[key].is_meta):
             theirs, ours = given[key].tolist(), own[key].tolist()
             if theirs != ours:
                 raise ValueError(f"{key} is {theirs} in the checkpoint, and {ours} in this module")
-    result = {k: v for k, v in given.items() if k not in own and k not in _STREAMING_BUFFERS}
-    for name in names:
-        parts = [given[key] for memory in _MEMORIES if (key := f"{name}_{memory}") in given]
-        filled = [part for part in parts if part.numel()]
-        if len(filled) > 1:
-            raise ValueError(f"the checkpoint spreads {name} over several kinds of memory")
-        if parts:
-            result[name] = (filled or parts)[0]
+    known = {*own, *_STREAMING_BUFFERS, *_CACHE_KEYS}
+    result = {k: v for k, v in given.items() if k not in known}
+    copies: list[tuple[Tensor, Tensor]] = []
+    for name, flat in flats.items():
+        parts = {m: given[key] for m in _MEMORIES if (key := f"{name}_{m}") in given}
+        filled = {memory: part for memory, part in parts.items() if part.numel()}
+        if filled and ("uvm" in filled or flat.on_host is not None):
+            copies += zip(flat.split(geometry), _tables(given, name, flat, geometry), strict=True)
+            result[name] = flat.on_device
+        elif parts:
+            result[name] = next(iter((filled or parts).values()))
+    for table, values in copies:
+        table.copy_(values)
+    if copies and "lxu_cache_state" in given:
+        _copy_cached_lines(given, flats["weights"].split(geometry), geometry)
     return result
+
+
+def _tables(given: dict[str, Any], name: str, flat: Flat, geometry: Geometry) -> list[Tensor]:
+    """Views of a checkpoint's tables, wherever it has placed them."""
+    if not {f"{name}_offsets", f"{name}_placements"} <= given.keys():
+        raise ValueError(f"{name}_offsets or {name}_placements is missing")
+    places = zip(
+        given[f"{name}_placements"].tolist(), given[f"{name}_offsets"].tolist(), strict=True
+    )
+    by_table = dict(zip(geometry.feature_tables, places, strict=True))
+    sizes, spans = dict.fromkeys(_MEMORIES, 0), []
+    for table, own in enumerate(flat.split(geometry)):
+        placement, start = by_table[table]
+        sizes[_MEMORY_OF[placement]] += own.numel()
+        spans.append((f"{name}_{_MEMORY_OF[placement]}", start, own))
+    for memory, size in sizes.items():
+        if (found := len(given.get(f"{name}_{memory}", ()))) != size:
+            raise ValueError(f"{name}_{memory} has {found} elements, where its tables have {size}")
+    return [given[key].detach()[at : at + own.numel()].view(own.shape) for key, at, own in spans]
+
+
+def _copy_cached_lines(given: dict[str, Any], tables: list[Tensor], geometry: Geometry) -> None:
+    """FBGEMM's own `state_dict()` does not write its cache back."""
+    held, lines = given["lxu_cache_state"].flatten(), given["lxu_cache_weights"]
+    firsts = zip(geometry.feature_tables, given["cache_hash_size_cumsum"].tolist(), strict=False)
+    for number, first in dict(firsts).items():
+        table = tables[number]
+        chosen = (held >= first) & (held < first + len(table)) & (first >= 0)
+        table[(held[chosen] - first).to(table.device)] = lines[chosen, : table.shape[1]].to(table)
 
 
 @cache

@@ -24,7 +24,7 @@ __all__ = ["TBEStatsReporter", "TBEStatsReporterConfig"]
 
 _SEVERAL_TABLES = re.compile(r"<(\d+) tables>: (\[.*\])")
 _NAME_WITH_FEATURE = re.compile(r"([\w.]+)\[(.*)\]", re.DOTALL)
-_COUNT_SUFFIXES = ("_count", "ids", "_rows")
+_UNITS = {"_count": "count", "ids": "count", "_rows": "count", "_hit_rate": "ratio"}
 
 
 def rename(module: Any, name_module: Callable[[str, Sequence[str]], str]) -> None:
@@ -56,8 +56,8 @@ def _parse_subject(event_name: str, embedding_id: str, tbe_id: str, unit: str | 
     name, feature = _encodable(event_name), None
     if match := _NAME_WITH_FEATURE.fullmatch(name):
         name, feature = match.groups()
-    # `report_data_amount` carries counts as well as bytes, and only the name tells which.
-    unit = unit or ("count" if name.endswith(_COUNT_SUFFIXES) else "bytes")
+    # `report_data_amount` carries counts and ratios too, and only the name tells which.
+    unit = unit or next((own for suffix, own in _UNITS.items() if name.endswith(suffix)), "bytes")
     tables = tuple(map(_encodable, _parse_tables(str(embedding_id))))
     return Subject(name, unit, _encodable(tbe_id), tables, feature)
 

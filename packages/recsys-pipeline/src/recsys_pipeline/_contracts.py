@@ -59,6 +59,16 @@ class HeldGradient(Protocol):
     def zero_grad(self) -> None: ...
 
 
+class HostTables(Protocol):
+    """A kernel with tables in host memory. Its cache is filled from Python, outside any graph."""
+
+    def host_rows(self) -> object:
+        """None if it has no such table."""
+
+    def prefetch(self, indices: Tensor, offsets: Tensor, stream: None, sizes: Any) -> None:
+        """A hint, on the stream that wrote the ids. It waits for the last forward, and no more."""
+
+
 class TransparentWrapper(Protocol):
     """A module whose `forward` returns what its one child does, and computes nothing else.
 
@@ -111,6 +121,11 @@ def as_early_sync(candidate: Any) -> EarlySync | None:
 
 def held_gradient(module: Any) -> HeldGradient | None:
     return module.held_gradient() if hasattr(type(module), "held_gradient") else None
+
+
+def has_host_tables(module: Any) -> bool:
+    """Whether `module` is a `HostTables`."""
+    return hasattr(type(module), "host_rows") and module.host_rows() is not None
 
 
 def is_transparent_wrapper(module: nn.Module) -> bool:

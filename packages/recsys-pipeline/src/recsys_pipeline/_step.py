@@ -20,6 +20,7 @@ from recsys_pipeline._graphs.parts import ModelParts
 from recsys_pipeline._groups import Groups
 from recsys_pipeline._input.feed import Feed, Position
 from recsys_pipeline._overlap.contents import LateChecks, tracking_versions
+from recsys_pipeline._overlap.host_rows import RowFetcher
 from recsys_pipeline._overlap.lookahead import Lookahead
 from recsys_pipeline._overlap.prefetch import Prefetch
 from recsys_pipeline._report import Report
@@ -56,6 +57,7 @@ class StepRunner:
         self._early = {name: each for name, each in modules if isinstance(each, ShardedModule)}
         self._early.update(id_transforms)
         self._id_stream = side_stream(device)
+        self._row_fetcher = RowFetcher(self._id_stream)
         self._late_checks = LateChecks()
         self._lookahead = self._new_lookahead()
         self._call_model = model if custom_model_fwd is None else custom_model_fwd
@@ -83,7 +85,9 @@ class StepRunner:
             self._start_prefetch(upcoming)
         if not training:
             with torch.no_grad(), self._groups.evaluating():
-                return self._forward_and_send(feed, position, upcoming, training)[2]
+                output = self._forward_and_send(feed, position, upcoming, training)[2]
+                self._fetch_rows(upcoming)
+                return output
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(self._groups.begin_batch(ends_pass=not feed.goes_on(training)))
@@ -93,6 +97,7 @@ class StepRunner:
                     withdraw(module)
                 with self._outside_autocast():
                     self._backward(loss, graph)
+                self._fetch_rows(upcoming)
         except BaseException:
             self._groups.abandon_batch()
             raise
@@ -107,6 +112,7 @@ class StepRunner:
 
     def end_feed(self) -> None:
         self._late_checks.collect(wait=True)
+        self._row_fetcher.forget_modules()
         # Order the compute stream after the early work of batches that will not run now.
         if self._id_stream is not None:
             torch.cuda.current_stream(self._device).wait_stream(self._id_stream)
@@ -132,6 +138,12 @@ class StepRunner:
         if position is not None and position.prefetch is None:
             with self._autocasting():
                 position.prefetch = self._lookahead.start(position.staged)
+
+    def _fetch_rows(self, position: Position | None) -> None:
+        """It comes after the backward's launches, since the host may have to wait for the ids."""
+        if position is not None:
+            with tracking_versions():
+                self._row_fetcher.fetch(position.prefetch)
 
     def _announce(
         self,

@@ -40,3 +40,16 @@ class HeldGradient(Protocol):
     def step(self) -> None: ...
 
     def zero_grad(self) -> None: ...
+
+
+class HostRows(Protocol):
+    """Rows of tables in host memory, wherever they lie now, from a module's `host_rows()`.
+
+    `array` is 0 for the weights, and then each state. `rows` are numbered among all the module's.
+    """
+
+    def holds(self, table: int) -> bool: ...
+
+    def read(self, array: int, rows: Tensor, values: Tensor) -> None: ...
+
+    def write(self, array: int, rows: Tensor, values: Tensor) -> None: ...

@@ -16,8 +16,8 @@ from recsys_kernels import accelerate
 from recsys_monitoring import JsonLinesSink, StatsReporterConfig, set_statistics_step
 from recsys_pipeline import TrainPipeline
 from recsys_sharding import ModelParallel2D, fused_params
-from recsys_tools.errors import UserError
-from recsys_tools.train import checkpoints, quality
+from recsys_tools.errors import UserError, say
+from recsys_tools.train import checkpoints, placement, quality
 from recsys_tools.train.batches import Batcher
 from recsys_tools.train.job import Job
 from recsys_tools.train.model import ClickModel, table_sizes
@@ -103,7 +103,11 @@ def shard_model(
     ranks = dist.get_world_size()
     group_size = execution.sharding_group_size or ranks
     model = ClickModel(job.recipe, table_device=torch.device("meta"))
-    settings = job.recipe.settings
+    settings, rooms = job.recipe.settings, placement.measure_rooms(device)
+    shape = table_sizes(job.recipe), settings.embedding_dim
+    places = placement.place_tables(*shape, group_size, rooms, not execution.fully_sharded)
+    if places.notice and dist.get_rank() == 0:
+        say(places.notice)
     sharder = EmbeddingBagCollectionSharder(
         fused_params=fused_params(
             optimizer="exact_rowwise_adagrad",
@@ -113,13 +117,15 @@ def shard_model(
             if job.recipe.format_version > 1
             else 1e-8,
             stats_reporter_config=stats,
+            cache_load_factor=places.cache_share,
+            uvm_host_mapped=True,  # Pinned memory, where FBGEMM's default is CUDA's managed.
         )
     )
-    # Whole tables, dealt out largest first, train alike on any number of ranks.
-    sizes = table_sizes(job.recipe)
     owners = {
-        name: table_wise(rank=place % group_size, compute_kernel="fused")
-        for place, name in enumerate(sorted(sizes, key=sizes.__getitem__, reverse=True))
+        name: table_wise(
+            rank, compute_kernel="fused_uvm_caching" if name in places.on_host else "fused"
+        )
+        for name, rank in places.owners.items()
     }
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     tables = construct_module_sharding_plan(

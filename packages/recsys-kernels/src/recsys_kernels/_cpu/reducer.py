@@ -33,7 +33,7 @@ class CpuReducer:
     ) -> None:
         noise = None if seed is None else torch.Generator().manual_seed(seed)
         # As a GPU's kernels do, it writes without torch's knowledge.
-        flats: Any = [None if flat is None else flat.data for flat in storage]
+        flats: Any = [None if flat is None else flat.data for flat in storage[:4]]
         storage = Storage(*flats)
         for block, keys, sums in self._sums(gradient, scalars):
             rows = keys - block.rows.start

@@ -90,6 +90,8 @@ class HeldGradient:
         if self._was_applied and self.average is None:
             # A replica sync knows only the rows of the passes since it last ran.
             torch.autograd.graph.increment_version(storage.weights)
+            if self._engine.host is not None:
+                self._engine.host.note_update()
         self.is_applied = self._was_applied = True
 
     def squared_norm(self, replicas: dist.ProcessGroup | None = None) -> Tensor:

@@ -6,10 +6,19 @@ import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     SplitTableBatchedEmbeddingBagsCodegen,
 )
+from torch import Tensor
 
-from recsys_kernels._backend import Storage
+from recsys_kernels._backend import HostStorage, Storage
 from recsys_kernels._lookup.module import LookupModule
 from recsys_kernels._options import Rates
+
+
+def empty_fbgemm_cache(module: Any) -> None:
+    """Write back the lines that FBGEMM has filled, here or before a state dict was saved."""
+    if module.lxu_cache_weights.numel() and not module.lxu_cache_state.is_meta:
+        if module.lxu_cache_state.max() >= 0:
+            SplitTableBatchedEmbeddingBagsCodegen.flush(module)
+        SplitTableBatchedEmbeddingBagsCodegen.reset_cache_states(module)
 
 
 class AcceleratedEmbeddingBags(LookupModule, SplitTableBatchedEmbeddingBagsCodegen):
@@ -48,9 +57,45 @@ class AcceleratedEmbeddingBags(LookupModule, SplitTableBatchedEmbeddingBagsCodeg
         else:
             flats = self.weights_dev, self.momentum1_dev, self.momentum2_dev
         weights, momentum1, momentum2 = flats
-        return Storage(
-            weights, optimizer.momentum1 and momentum1, optimizer.momentum2 and momentum2, self.iter
+        states = optimizer.momentum1 and momentum1, optimizer.momentum2 and momentum2
+        if not self._engine.geometry.host_locations:
+            return Storage(weights, *states, self.iter)
+        on_host = HostStorage(
+            self.weights_uvm,
+            self.momentum1_uvm if optimizer.momentum1 == "element" else None,
+            self.momentum2_uvm if optimizer.momentum2 == "element" else None,
+            self.lxu_cache_weights,  # FBGEMM's own record of it says that it is empty.
         )
+        return Storage(weights, *states, self.iter, on_host)
+
+    @torch.jit.ignore
+    def split_embedding_weights(self) -> list[Tensor]:
+        self.flush()
+        return super().split_embedding_weights()
+
+    @torch.jit.ignore
+    def split_optimizer_states(self) -> list[list[Tensor]]:
+        self.flush()
+        return super().split_optimizer_states()
+
+    @torch.jit.ignore
+    def get_optimizer_buffer(self, state: str) -> Tensor:
+        self.flush()
+        return super().get_optimizer_buffer(state)
+
+    def reset_embedding_weight_momentum(self, *arguments: Any, **named: Any) -> None:
+        self.reset_cache_states()
+        super().reset_embedding_weight_momentum(*arguments, **named)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self.reset_cache_states()
+        super()._load_from_state_dict(*arguments)
+        if self._engine.host is not None:
+            empty_fbgemm_cache(self)
+
+    def _apply(self, *arguments: Any, **named: Any) -> Any:
+        self.flush()
+        return super()._apply(*arguments, **named)
 
     def _rates(self: Any) -> Rates:
         args = self.optimizer_args

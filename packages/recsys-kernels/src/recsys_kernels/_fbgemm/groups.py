@@ -27,6 +27,7 @@ class TableGroup(NamedTuple):
     place: str = ""  # The path of their collection or module in the model.
     replicas: dist.ProcessGroup | None = None  # Under 2D parallelism, the ranks with these shards.
     is_parameter: bool = False  # Whether they are whole on this rank, and autograd trains them.
+    optimizers: tuple[Any, ...] = ()  # TorchRec's, which hold views of the module's state.
 
 
 def find_groups(model: nn.Module) -> Iterator[TableGroup]:
@@ -47,7 +48,8 @@ def find_groups(model: nn.Module) -> Iterator[TableGroup]:
             kind = f"TorchRec's {config.compute_kernel.value} kernel"
             is_whole = config.embedding_tables[0].local_metadata is None
             replicas = getattr(env, "replica_pg", None)
-            yield TableGroup(inner, names, config.feature_names(), kind, place, replicas, is_whole)
+            where = kind, place, replicas, is_whole
+            yield TableGroup(inner, names, config.feature_names(), *where, _optimizers(module))
             return
         if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen):
             tables = range(len(module.embedding_specs))
@@ -67,6 +69,14 @@ def find_groups(model: nn.Module) -> Iterator[TableGroup]:
                     yield TableGroup(None, names, None, kind, is_parameter=True)
 
     return visit(model, "", None)
+
+
+def _optimizers(wrapper: Any) -> tuple[Any, ...]:
+    if not hasattr(wrapper, "fused_optimizer"):
+        return ()
+    weights = getattr(wrapper, "_param_per_table", {}).values()
+    of_tables = [each for one in weights for each in getattr(one, "_in_backward_optimizers", ())]
+    return wrapper.fused_optimizer, *of_tables
 
 
 def find_ranks(module: Any) -> tuple[dist.ProcessGroup | None, torch.device] | None:

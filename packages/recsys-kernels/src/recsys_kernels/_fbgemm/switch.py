@@ -9,9 +9,10 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 )
 
 from recsys_kernels._engine import Engine
-from recsys_kernels._fbgemm.accelerated import AcceleratedEmbeddingBags
+from recsys_kernels._fbgemm.accelerated import AcceleratedEmbeddingBags, empty_fbgemm_cache
+from recsys_kernels._fbgemm.cached_state import flush_before_reading
 from recsys_kernels._fbgemm.groups import TableGroup
-from recsys_kernels._geometry import Geometry
+from recsys_kernels._geometry import Geometry, Location
 from recsys_kernels._options import UnsupportedOption
 from recsys_kernels._options.parse import parse_options, parse_specs
 from recsys_kernels._options.table import refuse_module
@@ -29,6 +30,8 @@ def switch(group: TableGroup) -> None:
     refuse_module(module, inspect.signature(type(module)).parameters)
     engine = _engine_for(module)
     _check_storage(module, engine)
+    if engine.geometry.tables_in(Location.CACHED):
+        _take_over_cache(group, engine)
     module.__class__ = AcceleratedEmbeddingBags
     module._start(engine, module.stats_reporter, module.uuid, group.tables, group.features)
     if group.place and (counter := module.step_counter()):
@@ -41,7 +44,7 @@ def switch(group: TableGroup) -> None:
 
 
 def _engine_for(module: Any) -> Engine:
-    shapes, _ = parse_specs(module.embedding_specs, "meta")
+    shapes, locations, _ = parse_specs(module.embedding_specs, "meta")
     args = module.optimizer_args
     options = parse_options(
         weights_precision=module.weights_precision,
@@ -56,9 +59,19 @@ def _engine_for(module: Any) -> Engine:
         bounds_check_mode=module.bounds_check_mode_int,
     )
     try:
-        return Engine(Geometry.of(shapes, module.feature_table_map), options)
+        return Engine(Geometry.of(shapes, module.feature_table_map, locations), options)
     except ValueError as error:
         raise UnsupportedOption(str(error)) from None
+
+
+def _take_over_cache(group: TableGroup, engine: Engine) -> None:
+    module, optimizer = group.module, engine.options.optimizer
+    empty_fbgemm_cache(module)
+    hooks = module._backward_pre_hooks  # With `prefetch_pipeline`, one unlocks the cache's lines.
+    for key in [key for key in hooks if hooks[key] == module._update_cache_counter_and_locations]:
+        del hooks[key]
+    if "element" in (optimizer.momentum1, optimizer.momentum2):
+        flush_before_reading(group.optimizers, module)
 
 
 def _check_storage(module: Any, engine: Engine) -> None:
@@ -67,9 +80,10 @@ def _check_storage(module: Any, engine: Engine) -> None:
         raise UnsupportedOption("its tables do not lie end to end in one tensor")
     memory = "host" if module.use_cpu else "dev"
     for state in ("momentum1", "momentum2"):
-        if not getattr(engine.options.optimizer, state):
+        if not (kind := getattr(engine.options.optimizer, state)):
             continue
-        if getattr(module, f"{state}_uvm").numel():
+        on_host = engine.geometry.host_elements if kind == "element" else 0
+        if getattr(module, f"{state}_uvm").numel() != on_host:
             raise UnsupportedOption("uvm_non_rowwise_momentum is not supported")
         if (dtype := getattr(module, f"{state}_{memory}").dtype).itemsize != 4:
             raise UnsupportedOption(f"optimizer_state_dtypes of {dtype} are not supported")

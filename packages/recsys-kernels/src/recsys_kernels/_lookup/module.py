@@ -17,6 +17,7 @@ from recsys_kernels._contracts import Reporter
 from recsys_kernels._deferred.held import HeldGradient
 from recsys_kernels._engine import Engine
 from recsys_kernels._lookup import operators
+from recsys_kernels._lookup.host_rows import HostRows
 from recsys_kernels._lookup.shared_output import FillSharedOutput, check_shared_output
 from recsys_kernels._options import Rates
 from recsys_kernels._stats import StepReporter
@@ -72,6 +73,11 @@ class LookupModule(nn.Module):
     def _follow_storage(self) -> None:
         self._engine.move_to(self._storage().weights.device)
         self._engine.set_rates(self._rates())
+        self.flush()  # It sets up the slots, so that no step has to.
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.flush()
+        return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -90,6 +96,7 @@ class LookupModule(nn.Module):
             self._step_reporter.go_on_from(step)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self.flush()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # Beside torch's version number, since the keys must stay FBGEMM's.
         if self._step_reporter is not None and hasattr(destination, "_metadata"):
@@ -110,7 +117,34 @@ class LookupModule(nn.Module):
         forward_stream: torch.cuda.Stream | None = None,
         batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
     ) -> None:
-        """FBGEMM fills its cache here. These tables have none."""
+        """Start to fetch the rows that this batch will miss in the cache, on another stream.
+
+        Call it between the batch before's forward and its own. It is only a hint, which no later
+        call can make wrong, and so it needs no `forward_stream`.
+        """
+        if self._engine.host is not None:
+            check_tensors(self._engine.device, self._feature_count, indices, offsets, None, None)
+            sizes = batch_size_per_feature_per_rank
+            flat_sizes = None if sizes is None else flatten_sizes(sizes, self._feature_count)
+            shape = self._engine.shape_of(indices.numel(), offsets.numel(), flat_sizes)
+            self._engine.prefetch(self._storage(), shape, indices, offsets)
+
+    @torch.jit.ignore
+    def flush(self) -> None:
+        """Write the cache's changed rows back to host memory. They stay in the cache."""
+        if self._engine.host is not None:
+            with self._engine.on_device():
+                self._engine.host.flush(self._storage())
+
+    def reset_cache_states(self) -> None:
+        """Empty the cache. Its changes are written back, unless torch has since written there."""
+        if self._engine.host is not None:
+            with self._engine.on_device():
+                self._engine.host.reset(self._storage())
+
+    def host_rows(self) -> HostRows | None:
+        """For recsys-pipeline and recsys-sharding. None if no table is in host memory."""
+        return None if self._engine.host is None else HostRows(self)
 
     def step_counter(self) -> StepReporter | None:
         """What counts this module's steps, or None without statistics.

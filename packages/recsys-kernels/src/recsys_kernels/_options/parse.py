@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from recsys_kernels._geometry import Location
 from recsys_kernels._optimizers import OPTIMIZERS
-from recsys_kernels._options.spelling import DTYPES, choose, spell
-from recsys_kernels._options.values import Options, Rates, UnsupportedOption
+from recsys_kernels._options.spelling import DTYPES, choose
+from recsys_kernels._options.values import CacheSize, Options, Rates, UnsupportedOption
 
 # Each mapping has FBGEMM's names in lower case, and where FBGEMM's enum is numeric, its numbers.
 _POOLINGS = {"sum": "sum", "mean": "mean", "none": "none", 0: "sum", 1: "mean", 2: "none"}
@@ -27,6 +28,14 @@ _OPTIMIZER_NAMES = {
     for full in (name, name.replace("row_wise", "rowwise"))
     for spelling in (full, full.removeprefix("exact_"))
 } | {"lars": "lars_sgd"}
+_PROCESSORS = {"cpu": "cpu", "cuda": "cuda", 0: "cpu", 1: "cuda"}
+_MEMORIES = ("device", "managed", "managed_caching", "host")
+_MEMORY_NAMES = {key: name for number, name in enumerate(_MEMORIES) for key in (name, number)}
+# For each kind of device, the memories that it reads. The first is its own.
+_LOCATIONS = {
+    "cuda": dict(zip(_MEMORIES, Location, strict=False)),
+    "cpu": {"host": Location.DEVICE},
+}
 _BOUNDS_VARIABLE = "FBGEMM_TBE_BOUNDS_CHECK_MODE"
 
 
@@ -86,9 +95,9 @@ def parse_rates(**given: Any) -> Rates:
 
 def parse_specs(
     embedding_specs: Sequence[Sequence[Any]], device: Any
-) -> tuple[list[tuple[int, int]], torch.device]:
-    """Each table's (rows, width), and the device that all of them go on."""
-    shapes, kinds = [], set()
+) -> tuple[list[tuple[int, int]], list[Location], torch.device]:
+    """Each table's (rows, width) and location, and the device that reads all of them."""
+    shapes, locations, kinds = [], [], set()
     for table, spec in enumerate(embedding_specs):
         if not isinstance(spec, Sequence) or len(spec) not in (2, 4):
             raise ValueError(
@@ -97,8 +106,10 @@ def parse_specs(
             )
         rows, dim, *placement = spec
         shapes.append((rows, dim))
+        locations.append(Location.DEVICE)
         if placement:
-            kinds.add(_parse_placement(table, *placement))
+            kind, locations[-1] = _parse_placement(table, *placement)
+            kinds.add(kind)
     if device is None:
         plain = torch.get_default_device().type
         if plain == "cpu" and torch.cuda.is_available():
@@ -114,18 +125,30 @@ def parse_specs(
         )
     if device.type == "cuda" and not torch.cuda.is_available():
         raise RuntimeError("the tables are placed on CUDA, but torch sees no CUDA device")
-    return shapes, device
+    return shapes, locations, device
 
 
-def _parse_placement(table: int, location: Any, compute_device: Any) -> str:
-    """The kind of device, "cpu" or "cuda", that a table's spec asks for."""
-    memories = {"device": "cuda", "host": "cpu", 0: "cuda", 3: "cpu"}
-    processors = {"cpu": "cpu", "cuda": "cuda", 0: "cpu", 1: "cuda"}
-    kind = choose(f"table {table}'s compute device", compute_device, "cuda", processors)
-    default = "host" if kind == "cpu" else "device"
-    if choose(f"table {table}'s location", location, default, memories) != kind:
+def _parse_placement(table: int, location: Any, compute_device: Any) -> tuple[str, Location]:
+    """The kind of device, "cpu" or "cuda", that a table's spec asks for, and where it lies."""
+    kind = choose(f"table {table}'s compute device", compute_device, "cuda", _PROCESSORS)
+    offered = _LOCATIONS[kind]
+    memory = choose(f"table {table}'s location", location, next(iter(offered)), _MEMORY_NAMES)
+    if memory not in offered:
         raise UnsupportedOption(
-            f"table {table}'s location={spell(location)} is not supported on {kind}: "
-            "a table lies in the memory of the device that reads it"
+            f"table {table}'s location={memory} is not supported on {kind}; "
+            f"choose from {', '.join(offered)}"
         )
-    return kind
+    return kind, offered[memory]
+
+
+def parse_cache_size(
+    options: Options, load_factor: Any, sets: Any, reserved_memory: Any, precision: Any
+) -> CacheSize:
+    share = 0.2 if load_factor is None else parse_number("cache_load_factor", load_factor)
+    if not share:
+        raise ValueError("cache_load_factor must be above 0; a MANAGED table has no cache")
+    dtype = _parse_dtype("cache_precision", precision or options.weights_dtype)
+    reserved = parse_number("cache_reserved_memory", reserved_memory or 0)
+    return CacheSize(
+        share, int(parse_number("cache_sets", sets or 0)), int(reserved), dtype.itemsize
+    )

@@ -28,16 +28,16 @@ SUPPORTED = (
     *("weights_precision", "output_dtype", "pooling_mode", "bounds_check_mode"),
     *("optimizer", "learning_rate", "eps", "momentum", "eta", "beta1", "beta2"),
     *("weight_decay", "weight_decay_mode", "max_norm", "gradient_clipping", "max_gradient"),
-    "stochastic_rounding",
+    *("stochastic_rounding", "enforce_hbm"),
+    *("cache_load_factor", "cache_sets", "cache_reserved_memory", "cache_precision"),
 )
-# None of these changes a table that lies in its device's memory, so every value is taken.
+# None of these changes a result here, so every value is taken.
 _WITHOUT_EFFECT = (
     # They choose among FBGEMM's own kernels and log lines.
-    *("enforce_hbm", "use_experimental_tbe", "embedding_shard_info"),
+    *("use_experimental_tbe", "embedding_shard_info"),
     *("embedding_table_index_type", "embedding_table_offset_type"),
-    # Only tables in unified memory have a cache, and that location is refused.
-    *("cache_algorithm", "cache_load_factor", "cache_sets", "cache_reserved_memory"),
-    *("cache_precision", "record_cache_metrics", "gather_uvm_cache_stats", "uvm_host_mapped"),
+    # They are about FBGEMM's cache and host memory, and ours work in one way.
+    *("cache_algorithm", "record_cache_metrics", "gather_uvm_cache_stats", "uvm_host_mapped"),
     *("prefetch_pipeline", "multipass_prefetch_config"),
     # Only an optimizer, a weight decay mode or an option that is refused reads them.
     *("ar_alpha", "ema_beta", "min_shrinkage", "ensemble_mode", "emainplace_mode"),

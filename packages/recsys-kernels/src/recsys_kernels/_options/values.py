@@ -25,6 +25,15 @@ class Rates(NamedTuple):
     max_norm: float = 0.0
 
 
+class CacheSize(NamedTuple):
+    """FBGEMM's options for it."""
+
+    load_factor: float
+    sets: int
+    reserved_bytes: int
+    itemsize: int
+
+
 @dataclass(frozen=True)
 class Options:
     """What is fixed for a module's life."""

@@ -22,6 +22,8 @@ class Owner(Protocol):
 
     def report_counts(self, step: int, per_feature: list[int]) -> None: ...
 
+    def take_traffic(self, step: int) -> Callable[[], None] | None: ...
+
     def report_time(self, step: int, event: str, milliseconds: float) -> None: ...
 
 
@@ -48,6 +50,8 @@ class StepProbe:
         def report() -> None:
             if read_counts is not None:
                 self._owner.report_counts(self._step, read_counts())
+            if report_traffic is not None:
+                report_traffic()
             elapsed = start.elapsed_time(end) if self._on_gpu else (end - start) * 1e3
             self._owner.report_time(self._step, event, elapsed)
 
@@ -59,7 +63,10 @@ class StepProbe:
             finally:
                 # Also after a failure: the counts may name the bad ids that caused it.
                 end = self._now()
-                self._owner.submit(report, end if self._on_gpu else None)
+                is_forward = event == FORWARD_TIME
+                report_traffic = self._owner.take_traffic(self._step) if is_forward else None
+                ready = end if report_traffic is None else self._now()
+                self._owner.submit(report, ready if self._on_gpu else None)
 
     def _now(self) -> Any:
         if not self._on_gpu:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from recsys_kernels._contracts import BatchedReporter, NamingReporter, Reporter
 from recsys_kernels._engine import Engine
 from recsys_kernels._stats.in_flight import Pending, deliver_all, deliver_ready, pending
 from recsys_kernels._stats.probe import BACKWARD_TIME, FORWARD_TIME, StepProbe
+from recsys_kernels._stats.traffic import FETCHED, HIT_RATE, WRITTEN, Traffic
 
 _logger = logging.getLogger("recsys_kernels")
 
@@ -36,6 +38,7 @@ class StepReporter:
     """
 
     _is_prepared = False  # to count ids
+    _traffic: Traffic | None = None
 
     def __init__(
         self,
@@ -74,6 +77,10 @@ class StepReporter:
         feature_events = dict.fromkeys(event for event, _ in self._feature_subjects)
         for event in (FORWARD_TIME, BACKWARD_TIME, *_COUNTS, *_SIZES, *feature_events):
             reporter.register_stats(event)
+        if engine.geometry.host_locations:
+            self._traffic = Traffic(engine, table_names)
+            for event in (HIT_RATE, FETCHED, WRITTEN):
+                reporter.register_stats(event)
 
     def take_name(self, place: str) -> str:
         """Report under a name that the next run will use too, if the reporter gives one."""
@@ -167,7 +174,19 @@ class StepReporter:
             self._report_amounts(step, self._size_subjects, self._sizes)
         self._reports += 1
 
-    def _report_amounts(self, step: int, subjects: tuple[Subject, ...], amounts: list[int]) -> None:
+    def take_traffic(self, step: int) -> Callable[[], None] | None:
+        """Call the result when the stream has got this far."""
+        if self._traffic is None:
+            return None
+        read = self._traffic.take()
+
+        def report() -> None:
+            amounts = read()
+            self._report_amounts(step, tuple(amounts), list(amounts.values()))
+
+        return report
+
+    def _report_amounts(self, step: int, subjects: tuple[Subject, ...], amounts: list[Any]) -> None:
         if self._batched is not None:
             self._batched.report_data_amounts(step, subjects, amounts, self._module_id)
             return

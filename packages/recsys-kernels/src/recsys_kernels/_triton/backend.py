@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -28,9 +29,13 @@ from recsys_kernels._triton.forward.histogram import count_and_pool
 from recsys_kernels._triton.forward.pool import pool
 from recsys_kernels._triton.forward.sequence import copy_rows
 from recsys_kernels._triton.frozen import FrozenTables
+from recsys_kernels._triton.host.demand import Ids
+from recsys_kernels._triton.host.tables import HostTables, tables_of
 from recsys_kernels._triton.plan import Route, make_plan
 from recsys_kernels._triton.reducer import TritonReducer
 from recsys_kernels._triton.statistics import IdCounter
+
+_NO_CONTEXT: AbstractContextManager[None] = nullcontext()
 
 
 class TritonBackend:
@@ -42,7 +47,8 @@ class TritonBackend:
         self._plan = make_plan(geometry, options, device)
         self._may_count = self._pooled and any(route.histogram for route in self._plan.routes)
         self._sorter = KeySorter(self._plan.no_key, self._plan.key_dtype, device)
-        self.reducer = TritonReducer(geometry, self._plan, options.rule, self._sorter)
+        self.host = HostTables(geometry, self._plan, device) if geometry.host_locations else None
+        self.reducer = TritonReducer(geometry, self._plan, options.rule, self._sorter, self.host)
         self._counter = IdCounter(self._plan, device)
         self._frozen: FrozenTables | None = None
         # Each is kept, since a CUDA graph that was captured with it may be replayed again.
@@ -98,20 +104,24 @@ class TritonBackend:
         saved: Saved,
     ) -> None:
         plan, route = self._plan, self._route(shape, per_sample_weights is not None)
-        weights, checks = storage.weights, (faults, self._alarm)
+        checks, tables = (faults, self._alarm), self._tables(storage, saved, seed=None)
         offsets = begin_forward(plan, shape, offsets, rates, storage.step, *checks, saved)
         if not output.numel():
             return
-        if not self._pooled:
-            check_sequence_ids(plan, shape, indices, offsets, *checks, saved.keys)
-            copy_rows(plan, weights, saved.keys, output)
-            return
-        if route.gather:
-            inputs = self._layout(shape), weights, indices, offsets, per_sample_weights
-            for classes in route.gather.pools:
-                pool(plan, classes, shape, *inputs, *checks, output, saved)
+        layout, rows_at_hand = self._layout(shape), _NO_CONTEXT
+        if self.host:
+            ids = Ids(shape, indices, offsets, layout.first_bags if layout else None)
+            rows_at_hand = self.host.forward(storage, saved.scalars, ids)
+        with rows_at_hand:
+            if not self._pooled:
+                check_sequence_ids(plan, shape, indices, offsets, *checks, saved.keys)
+                copy_rows(plan, tables, saved.keys, output)
+            elif route.gather:
+                inputs = layout, tables, indices, offsets, per_sample_weights
+                for classes in route.gather.pools:
+                    pool(plan, classes, shape, *inputs, *checks, output, saved)
         if route.histogram:
-            counted = weights, indices, offsets
+            counted = storage.weights, indices, offsets
             count_and_pool(plan, route.histogram, shape, *counted, *checks, output, saved)
 
     def weight_gradient(
@@ -121,7 +131,9 @@ class TritonBackend:
         if wanted is not None:
             keys = keys.masked_fill((wanted == 0)[self._features(shape, saved)], self._plan.no_key)
         gradients = self._gradients(saved, self._readable(grad), saved.sources, None)
-        return row_products(self._plan, self._tables(storage, saved, seed=None), keys, gradients)
+        tables = self._tables(storage, saved, seed=None)
+        with self._in_backward(storage, saved, writes=False):
+            return row_products(self._plan, tables, keys, gradients)
 
     def _features(self, shape: Shape, saved: Saved) -> Tensor:
         """The feature of each id."""
@@ -154,7 +166,8 @@ class TritonBackend:
             else:
                 keys, carried = self._sorter.sort(keys, positions_of(keys))
             gradients = self._gradients(saved, grad, sources, per_sample_weights)
-            reduce_and_update(plan, route.gather.passes, rule, tables, keys, carried, gradients)
+            with self._in_backward(storage, saved, writes=True):
+                reduce_and_update(plan, route.gather.passes, rule, tables, keys, carried, gradients)
 
     def gradient(
         self, shape: Shape, saved: Saved, grad: Tensor, per_sample_weights: Tensor | None
@@ -183,8 +196,12 @@ class TritonBackend:
         self._counter.prepare(shape, indices, offsets)
 
     def _tables(self, storage: Storage, saved: Saved, seed: Tensor | None) -> Tables:
-        state = storage.weights, storage.momentum1, storage.momentum2
-        return Tables(*state, self._plan.page_table, self._plan.page_shift, saved.scalars, seed)
+        return tables_of(self._plan, storage, self.host, saved.scalars, seed)
+
+    def _in_backward(
+        self, storage: Storage, saved: Saved, writes: bool
+    ) -> AbstractContextManager[None]:
+        return self.host.backward(storage, saved.scalars, writes) if self.host else _NO_CONTEXT
 
     def _gradients(
         self, saved: Saved, grad: Tensor, sources: Tensor | None, weights: Tensor | None

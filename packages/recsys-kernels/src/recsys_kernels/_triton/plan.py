@@ -3,7 +3,8 @@
 Every row has a key, and sorting the ids' keys brings a row's lookups together. With one width the
 key is the row's number among all rows. With several, tables are ordered by width class, so that
 each class is one stretch of the sorted keys. Keys are then like virtual addresses: they are cut
-into equal pages, each table starts on a new one, and a page table says where a key's row lies.
+into equal pages, each table starts on a new one, and a page table says where a key's row lies. So
+it is with one width too, if some tables are in host memory.
 """
 
 import math
@@ -19,6 +20,7 @@ from recsys_kernels._geometry import Geometry
 from recsys_kernels._options import Options
 from recsys_kernels._triton import tiles
 from recsys_kernels._triton.count_matrix import BIN_ALIGN
+from recsys_kernels._triton.host.addresses import MEMORY_SHIFT
 from recsys_kernels._triton.records import Record
 
 _PAGES = 4096
@@ -30,7 +32,7 @@ class Page(NamedTuple):
     element_base: int  # The row of a key starts at element `element_base + key * dim`,
     row_base: int  # and is number `row_base + key` among all rows.
     dim: int
-    padding: int = 0
+    table: int
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class Plan:
     key_dtype: torch.dtype
     first_keys: list[int]  # Of each table.
     no_key: int  # For an id that reads no row. It sorts last.
-    page_table: Tensor | None  # None with one width.
+    page_table: Tensor | None  # None where a key is a row's number.
     page_shift: int  # A key's page is `key >> page_shift`.
     widest: int
     share_shift: int
@@ -123,6 +125,7 @@ def make_plan(geometry: Geometry, options: Options, device: torch.device) -> Pla
         momentum2=options.optimizer.momentum2 or "",
         limits_norm=options.limits_norm,
         stochastic_rounding=options.stochastic_rounding,
+        on_host=bool(geometry.host_locations),
     )
     return Plan(
         traits=traits,
@@ -156,7 +159,7 @@ class _Keys(NamedTuple):
 
 def _assign_keys(geometry: Geometry) -> _Keys:
     *first_rows, total_rows = geometry.first_rows
-    if geometry.shared_dim is not None:
+    if geometry.shared_dim is not None and not geometry.host_locations:
         return _Keys(first_rows, total_rows, [], 0)
     shift = (total_rows // _PAGES).bit_length()
     first_keys = [0] * len(first_rows)
@@ -164,9 +167,13 @@ def _assign_keys(geometry: Geometry) -> _Keys:
     for table in sorted(range(len(first_rows)), key=geometry.dims.__getitem__):
         key, dim = len(pages) << shift, geometry.dims[table]
         first_keys[table] = key
-        page = Page(geometry.first_elements[table] - key * dim, first_rows[table] - key, dim)
+        page = Page(_home(geometry, table) - key * dim, first_rows[table] - key, dim, table)
         pages += [page] * max(1, tiles.ceil_div(geometry.rows[table], 1 << shift))
     return _Keys(first_keys, len(pages) << shift, pages, shift)
+
+
+def _home(geometry: Geometry, table: int) -> int:
+    return geometry.first_elements[table] + (geometry.locations[table] << MEMORY_SHIFT.value)
 
 
 @dataclass(frozen=True)
@@ -187,7 +194,7 @@ class _Planner:
         counted: list[int] = []
         for feature, table in enumerate(self.geometry.feature_tables):
             small = 0 < self.geometry.rows[table] <= most_counted_rows
-            (counted if small else gathered).append(feature)
+            (counted if small and not self.geometry.locations[table] else gathered).append(feature)
         return Route(
             self.gather(gathered) if gathered else None,
             self._histogram(counted) if counted else None,
@@ -199,7 +206,7 @@ class _Planner:
             feature=feature,
             rows=geometry.rows[table],
             dim=geometry.dims[table],
-            first_element=geometry.first_elements[table],
+            first_element=_home(geometry, table),
             first_key=self.first_keys[table],
             column=geometry.first_columns[feature],
             first_bin=first_bin,
@@ -229,7 +236,8 @@ class _Planner:
             # A narrow tile takes many bags and runs long, so wide ones should end the grid.
             strips.sort(key=lambda record: record.strip > 0)
         pools: list[PoolPass] = []
-        for registers, group in groupby(widths, lambda w: tiles.forward_registers(w, self.align)):
+        traits = self.align, bool(self.geometry.host_locations)
+        for registers, group in groupby(widths, lambda w: tiles.forward_registers(w, *traits)):
             members, narrower = tuple(group), pools[-1].widths[-1] if pools else 0
             own = [
                 each

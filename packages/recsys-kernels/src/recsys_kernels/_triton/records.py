@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar
+from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar, Tile
 from recsys_kernels._triton.layout import aligned
 
 
@@ -13,7 +13,7 @@ class Record(NamedTuple):
     feature: int
     rows: int
     dim: int
-    first_element: int  # Of its table, in the flat weights.
+    first_element: int  # The address of its table: on the device, its place in the flat weights.
     first_key: int  # The key of its table's row 0.
     column: int  # Its first, in the pooled output.
     first_bin: int  # For a counted feature: the bins of those before it,
@@ -26,6 +26,7 @@ RECORD = tl.constexpr(len(Record._fields))
 FEATURE, ROWS, DIM, FIRST_ELEMENT, FIRST_KEY, COLUMN, FIRST_BIN, FIRST_SUM, STRIP = map(
     tl.constexpr, range(len(Record._fields))
 )
+_FEATURE_BLOCK = tl.constexpr(128)
 
 
 @triton.jit
@@ -49,3 +50,38 @@ def feature_bags(
         first = tl.load(first_bags + feature)
         count = tl.load(first_bags + feature + 1) - first
     return first, count
+
+
+@triton.jit
+def _first_id(
+    feature: Tile,
+    offsets: Pointer,
+    first_bags: OptionalPointer,
+    samples: Scalar,
+    bags: Scalar,
+    ids: Scalar,
+) -> Tile:
+    if first_bags is None:
+        bag = feature * samples
+    else:
+        bag = tl.load(first_bags + feature)
+    return tl.minimum(tl.maximum(tl.load(offsets + bag, bag < bags, ids), 0), ids).to(tl.int32)
+
+
+@triton.jit
+def feature_ids(
+    feature: Scalar,
+    offsets: Pointer,
+    first_bags: OptionalPointer,
+    samples: Scalar,
+    bags: Scalar,
+    ids: Scalar,
+) -> tuple[Scalar, Scalar]:
+    """Where a feature's ids start and end. The start is a running maximum, so that malformed
+    offsets give no id to two features."""
+    start = 0
+    for first in range(0, feature + 1, _FEATURE_BLOCK):
+        earlier = tl.minimum(first + tl.arange(0, _FEATURE_BLOCK), feature)
+        starts = _first_id(earlier, offsets, first_bags, samples, bags, ids)
+        start = tl.maximum(start, tl.max(starts))
+    return start, _first_id(feature + 1, offsets, first_bags, samples, bags, ids)

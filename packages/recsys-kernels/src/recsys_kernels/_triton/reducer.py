@@ -1,5 +1,6 @@
 """Sums a held gradient by row, with the backward's kernels. A rule says what becomes of a sum."""
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ from recsys_kernels._triton.backward.rounding import rounding_seed
 from recsys_kernels._triton.backward.sort import KeySorter
 from recsys_kernels._triton.backward.sources import Gradients, positions_of
 from recsys_kernels._triton.backward.update import Tables
+from recsys_kernels._triton.host.tables import HostTables, tables_of
 from recsys_kernels._triton.plan import Page, Plan, ReducePass
 
 _NO_OPTIMIZER = {
@@ -23,17 +25,20 @@ _NO_OPTIMIZER = {
     "momentum2": "",
     "limits_norm": False,
     "stochastic_rounding": False,
+    "on_host": False,
 }
 
 
 class TritonReducer:
-    def __init__(self, geometry: Geometry, plan: Plan, rule: Rule, sorter: KeySorter) -> None:
+    def __init__(
+        self, geometry: Geometry, plan: Plan, rule: Rule, sorter: KeySorter, host: HostTables | None
+    ) -> None:
         def plan_with(**changes: object) -> Plan:
             # A held id has a source with or without pooling.
             traits = vars(plan.traits) | {"pooled": True, "scaled": True} | changes
             return replace(plan, traits=tiles.shared_traits(**traits))
 
-        self._geometry, self._rule, self._sorter = geometry, rule, sorter
+        self._geometry, self._rule, self._sorter, self._host = geometry, rule, sorter, host
         self._plan, self._sum_plan = plan_with(), plan_with(**_NO_OPTIMIZER)
         self._norm_plan = plan_with(**_NO_OPTIMIZER | {"momentum1": "row", "measures": True})
         device = plan.all_features.records.device
@@ -55,6 +60,12 @@ class TritonReducer:
         rows = rows + self._page_field(rows.clamp(max=plan.no_key - 1), "row_base")
         return rows.masked_fill_(keys == plan.no_key, self._geometry.first_rows[-1])
 
+    def keys(self, rows: Tensor) -> Tensor:
+        """The key of each row among all rows."""
+        if self._plan.page_table is not None:
+            rows = rows + self._to_keys[torch.bucketize(rows, self._row_ends, right=True)]
+        return rows.to(self._plan.key_dtype)
+
     def squared_norm(self, gradient: Gradient, scalars: Tensor) -> Tensor:
         plan, squares = self._norm_plan, scalars.new_zeros(len(gradient.keys))
         tables = Tables(squares, squares, None, plan.page_table, plan.page_shift, scalars, None)
@@ -64,10 +75,10 @@ class TritonReducer:
     def update(
         self, storage: Storage, gradient: Gradient, scalars: Tensor, seed: int | None
     ) -> None:
-        plan, state = self._plan, (storage.weights, storage.momentum1, storage.momentum2)
+        plan, host = self._plan, self._host
         noise = rounding_seed(scalars, seed) if plan.traits.stochastic_rounding else None
-        tables = Tables(*state, plan.page_table, plan.page_shift, scalars, noise)
-        self._reduce(plan, self._rule, tables, gradient)
+        with host.step(storage, gradient.keys) if host else contextlib.nullcontext():
+            self._reduce(plan, self._rule, tables_of(plan, storage, host, scalars, noise), gradient)
 
     def sum_by_row(
         self, gradient: Gradient | None, scalars: Tensor, rows: Tensor, counts: Sequence[int]
@@ -77,10 +88,9 @@ class TritonReducer:
         values = scalars.new_zeros(sum(map(operator.mul, counts, self._geometry.dims)))
         places = torch.arange(len(rows), device=rows.device)
         if plan.page_table is None:
-            keys, sources = rows.to(plan.key_dtype), places * plan.traits.dim
+            keys, sources = self.keys(rows), places * plan.traits.dim
         else:
-            keys = rows + self._to_keys[torch.bucketize(rows, self._row_ends, right=True)]
-            keys = keys.to(plan.key_dtype).sort().values
+            keys = self.keys(rows).sort().values
             dims = self._page_field(keys, "dim")
             sources = dims.cumsum(0) - dims
             # A page for each key. Nothing reads its row number, since there is no state.

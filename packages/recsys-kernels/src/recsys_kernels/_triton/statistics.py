@@ -18,14 +18,13 @@ from recsys_kernels._triton.faults import check_ids
 from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar, Tile
 from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.plan import Plan
-from recsys_kernels._triton.records import FIRST_KEY, RECORD, ROWS
+from recsys_kernels._triton.records import FIRST_KEY, RECORD, ROWS, feature_ids
 from recsys_kernels._triton.tiles import ceil_div
 
 _COUNTS = tl.constexpr(COUNTS)
 _IDS, _DISTINCT_ROWS, _BAD_IDS = map(tl.constexpr, (IDS, DISTINCT_ROWS, BAD_IDS))
 _BLOCK = tl.constexpr(1024)
 _FIRST_IDS = tl.constexpr(32)
-_FEATURE_BLOCK = tl.constexpr(128)
 _MAX_PROGRAMS = 2048
 
 # Torch does not know that kernels write to these, so they are never freed, only used again.
@@ -114,22 +113,6 @@ def _copy_out(counts: Pointer, host: Pointer, count: Scalar) -> None:
 
 
 @triton.jit
-def _first_id(
-    feature: Tile,
-    offsets: Pointer,
-    first_bags: OptionalPointer,
-    samples: Scalar,
-    bags: Scalar,
-    ids: Scalar,
-) -> Tile:
-    if first_bags is None:
-        bag = feature * samples
-    else:
-        bag = tl.load(first_bags + feature)
-    return tl.minimum(tl.maximum(tl.load(offsets + bag, bag < bags, ids), 0), ids).to(tl.int32)
-
-
-@triton.jit
 def _mark_rows(ids: Tile, rows: Scalar, first_key: Scalar, bitmap: Pointer) -> tuple[Tile, Tile]:
     """Whether each id is the first to read its row, and whether it is bad."""
     row, reads, bad = check_ids(ids, rows)
@@ -157,14 +140,8 @@ def _count_ids(
     rows = tl.load(records + feature * RECORD + ROWS)
     first_key = tl.load(records + feature * RECORD + FIRST_KEY)
     bitmap = counts + _COUNTS * tl.num_programs(1)
-    # A running maximum, so that malformed offsets give no id to two features.
-    start = 0
-    for first in range(0, feature + 1, _FEATURE_BLOCK):
-        earlier = tl.minimum(first + tl.arange(0, _FEATURE_BLOCK), feature)
-        starts = _first_id(earlier, offsets, first_bags, samples, bags, ids)
-        start = tl.maximum(start, tl.max(starts))
+    start, end = feature_ids(feature, offsets, first_bags, samples, bags, ids)
     start += tl.program_id(0) * _BLOCK
-    end = _first_id(feature + 1, offsets, first_bags, samples, bags, ids)
 
     if start < end:
         # A few ids go first and mark the hot rows, which all ids would otherwise find unmarked.

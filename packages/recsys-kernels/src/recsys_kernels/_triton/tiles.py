@@ -53,6 +53,11 @@ MAX_COUNTED_BAGS = 4
 # With no more than this, an SM holds three programs of the forward's product.
 MULTIPLY_REGISTERS = 168
 
+# Tables in host memory. Four programs cannot fill the link, and many spread too far.
+LINK_PROGRAMS = 8
+LINK_WARPS = 16
+STAGING_BYTES = 1 << 30
+
 
 def ceil_div(a: int, b: int) -> int:
     # Triton's own `cdiv` takes microseconds on the host.
@@ -83,9 +88,10 @@ def most_pieces(bags: int, bag_length: int) -> int:
     return bag_length // LONG_BAG_DEPTH
 
 
-def forward_registers(width: int, align: int) -> int | None:
-    """With 64, an SM holds all the programs that it can. Very narrow tiles would spill."""
-    return 64 if group(width, align) <= 4 else None
+def forward_registers(width: int, align: int, on_host: bool) -> int | None:
+    """With 64, an SM holds all the programs that it can. Very narrow tiles would spill, and so
+    would the choice between a row's slot and its home."""
+    return (80 if on_host else 64) if group(width, align) <= 4 else None
 
 
 def counted_bags(bags: int) -> int:
@@ -139,6 +145,12 @@ def _log2(number: int) -> int:
     return max(number, 1).bit_length() - 1
 
 
+def link_tile(dim: int, align: int) -> tuple[int, int]:
+    """The rows and columns that a program moves at once: eight loads for each thread."""
+    width = min(width_class(dim), WIDEST_ROW_PER_WARP)
+    return 8 * 32 * LINK_WARPS * min(align, 4) // max(width, 32), width
+
+
 def histogram_tier(ids: int, bags: int) -> int:
     """How many of `HISTOGRAM_TIERS` a batch reaches."""
     return sum(1 for length, _ in HISTOGRAM_TIERS if bags > 0 and ids >= length * bags)
@@ -161,6 +173,7 @@ class Traits:
     momentum2: str
     limits_norm: bool
     stochastic_rounding: bool
+    on_host: bool = False  # Some tables are, so a row's address is as in `host/addresses.py`.
     scaled: bool = False  # A sum is multiplied by `scalars[SCALE]`.
     measures: bool = False  # No element is touched, and a run's state is at one of its positions.
 

@@ -1,7 +1,7 @@
 """The tables and kernels inside TorchRec's sharded modules."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -15,6 +15,7 @@ from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.memory_stashing import MemoryStashingManager
 from torchrec.distributed.types import LazyGetItemMixin, LazyNoWait, ShardedModule
 
+from recsys_pipeline._compat import kjts
 from recsys_pipeline._compat.nn_modules import children
 from recsys_pipeline._compat.process_groups import sharding_group
 
@@ -65,6 +66,25 @@ def why_not_replayable(module: Any) -> str | None:
 
 def kernels(module: Any) -> list[Any]:
     return [_kernel(group) for lookup in module._lookups for group in _groups(lookup)]
+
+
+def any_kernels(module: Any) -> list[Any]:
+    """As `kernels`, for any sharded module."""
+    lookups = filter(_has_groups, vars(module).get("_lookups", ()))
+    return [getattr(group, "emb_module", None) for lookup in lookups for group in _groups(lookup)]
+
+
+def ids_by_kernel(module: Any, received: Any) -> Iterator[tuple[Any, Any]]:
+    """Each of `any_kernels` with its part of what `input_dist` gave, which is left as it was."""
+    for lookup, ids in zip(module._lookups, received, strict=True):
+        if _has_groups(lookup) and lookup._feature_splits:
+            parts = kjts.shallow_copy(ids).split(lookup._feature_splits)
+            for group, part in zip(_groups(lookup), parts, strict=True):
+                yield getattr(group, "emb_module", None), part
+
+
+def _has_groups(lookup: nn.Module) -> bool:
+    return "_emb_modules" in lookup._modules
 
 
 def lookup_modules(module: Any) -> list[nn.Module]:

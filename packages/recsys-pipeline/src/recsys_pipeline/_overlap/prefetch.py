@@ -61,13 +61,17 @@ class Prefetch:
             with on_stream(self._stream), torch.no_grad():
                 self._in_flight, self._requests = [each.wait() for each in self._requests], []
 
-    def receive(self, compute: torch.cuda.Stream | None) -> None:
-        """Make the results usable on `compute`."""
+    def received_ids(self) -> list[Any]:
+        """What each lookup's `input_dist` gave, for use on this stream."""
         self.send_ids()
         if self._in_flight:
             with on_stream(self._stream), torch.no_grad():
                 self._received, self._in_flight = [each.wait() for each in self._in_flight], []
-        contexts, received = self._contexts, self._received
+        return self._received
+
+    def receive(self, compute: torch.cuda.Stream | None) -> None:
+        """Make the results usable on `compute`."""
+        contexts, received = self._contexts, self.received_ids()
         self._contexts, self._received = [], []
         self.results.update(zip(self.lookups, zip(contexts, received, strict=True), strict=True))
         if compute is not None and self._stream is not None:

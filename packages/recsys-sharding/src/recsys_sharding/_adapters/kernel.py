@@ -14,7 +14,7 @@ from torch import Tensor
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
-from recsys_sharding._contracts import CountsSteps, HeldGradient
+from recsys_sharding._contracts import CountsSteps, HeldGradient, HostRows
 
 _AVERAGEABLE = (torch.float32, torch.float16, torch.bfloat16)
 _PLAIN = (ShardedEmbeddingBagCollection, ShardedEmbeddingCollection)
@@ -56,6 +56,11 @@ class Kernel:
     def held_gradient(self) -> HeldGradient | None:
         """None unless it runs on recsys-kernels."""
         return self.module.held_gradient() if hasattr(type(self.module), "held_gradient") else None
+
+    @property
+    def host_rows(self) -> HostRows | None:
+        """None unless it runs on recsys-kernels, and has tables in host memory."""
+        return self.module.host_rows() if hasattr(type(self.module), "host_rows") else None
 
     @property
     def feature_tables(self) -> list[int]:
@@ -106,10 +111,10 @@ class Kernel:
             )
         if (dtype := self.module.split_embedding_weights()[0].dtype) not in _AVERAGEABLE:
             raise ValueError(f"{tables} are stored as {dtype}, which cannot be averaged")
-        if self._has_cache() and self.module.prefetch_pipeline:
+        if self._has_cache() and self.module.prefetch_pipeline and self.host_rows is None:
             raise ValueError(
                 f"{tables} use prefetch_pipeline=True: a sync empties the cache, which would "
-                "lose the rows prefetched for the next step"
+                "lose the rows prefetched for the next step. recsys-kernels prefetch without it"
             )
 
     def _has_cache(self) -> bool:

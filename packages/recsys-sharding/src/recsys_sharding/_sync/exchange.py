@@ -13,6 +13,7 @@ from recsys_sharding._adapters import storage
 from recsys_sharding._adapters.collectives import AllReduceHook
 from recsys_sharding._adapters.kernel import Kernel
 from recsys_sharding._all_reduce import SCRATCH_BYTES, Piece, reduce_pieces
+from recsys_sharding._sync.runs import Run, find_runs
 from recsys_sharding._sync.spot_check import SpotCheck
 from recsys_sharding._sync.touched_rows import PACKING_COST, TouchedRows
 from recsys_sharding._sync.union import RowUnion
@@ -35,15 +36,6 @@ class SyncStats:
             self.dense_tables + other.dense_tables,
             self.nbytes + other.nbytes,
         )
-
-
-@dataclass
-class _Run:
-    """Neighbouring tables' weights, or one of their states, seen as a single tensor."""
-
-    tensor: Tensor
-    tables: range
-    is_state: bool
 
 
 class RowExchange:
@@ -72,7 +64,8 @@ class RowExchange:
 
     def sync(self, with_state: bool, hook: AllReduceHook | None) -> SyncStats:
         for kernel in self._kernels:
-            kernel.expose_tables()
+            if kernel.host_rows is None:  # Or its rows are reached where they lie.
+                kernel.expose_tables()
         if self._storages != self._current_storages():
             self._find_runs()
             self.touched.follow_new_buffers()
@@ -109,7 +102,7 @@ class RowExchange:
         is_first = dist.get_rank(self._group) == 0
         for run in self._runs:
             for table in run.tables:
-                for part in Piece(self._slice(run, table, table + 1)).split(SCRATCH_BYTES):
+                for part in self._whole(run, table, table + 1).split(SCRATCH_BYTES):
                     first = part.tensor if is_first else torch.empty_like(part.tensor)
                     if first.numel():
                         dist.broadcast(first, group=self._group, group_src=0)
@@ -156,48 +149,25 @@ class RowExchange:
             nbytes=union.nbytes + sum(piece.nbytes for piece in pieces),
         )
 
-    def _pieces(self, run: _Run, dense: set[int], rows: Tensor, cuts: list[int]) -> Iterator[Piece]:
+    def _pieces(self, run: Run, dense: set[int], rows: Tensor, cuts: list[int]) -> Iterator[Piece]:
         for is_dense, neighbours in itertools.groupby(run.tables, dense.__contains__):
             tables = list(neighbours)
             first, stop = tables[0], tables[-1] + 1
             if is_dense:
-                yield Piece(self._slice(run, first, stop))
+                yield self._whole(run, first, stop)
             elif cuts[stop] > cuts[first]:
                 start = self._bounds[run.tables.start]
                 chosen = rows[cuts[first] : cuts[stop]]
-                yield Piece(run.tensor, chosen - start if start else chosen)
+                yield run.chosen(chosen - start if start else chosen)
 
-    def _slice(self, run: _Run, first: int, stop: int) -> Tensor:
+    def _whole(self, run: Run, first: int, stop: int) -> Piece:
         start = self._bounds[run.tables.start]
-        return run.tensor[self._bounds[first] - start : self._bounds[stop] - start]
+        return run.whole(self._bounds[first] - start, self._bounds[stop] - start)
 
     def _current_storages(self) -> list[int]:
         return [storage.storage_id(kernel.flat_weights()) for kernel in self._kernels]
 
     def _find_runs(self) -> None:
-        """Join tables that lie end to end in a buffer, so that one copy serves them all."""
-        self._storages = self._current_storages()
-        self._runs: list[_Run] = []
-        latest: dict[int, _Run] = {}
-        tables = itertools.chain.from_iterable(kernel.tensors() for kernel in self._kernels)
-        for table, views in enumerate(tables):
-            for slot, view in enumerate(views):
-                run = latest.get(slot)
-                if run and run.tables.stop == table and _follows(run.tensor, view):
-                    shape = (len(run.tensor) + len(view), *view.shape[1:])
-                    run.tensor = run.tensor.as_strided(shape, view.stride())
-                    run.tables = range(run.tables.start, table + 1)
-                else:
-                    # Writes through .data are hidden from autograd, as the kernels' own are.
-                    latest[slot] = _Run(view.data, range(table, table + 1), is_state=slot > 0)
-                    self._runs.append(latest[slot])
-        weights = [(run.tensor, run.tables) for run in self._runs if not run.is_state]
+        self._storages, self._runs = self._current_storages(), find_runs(self._kernels)
+        weights = [run for run in self._runs if not run.is_state]
         self._spots = SpotCheck(weights, self._bounds, self._device) if self._checks_spots else None
-
-
-def _follows(earlier: Tensor, later: Tensor) -> bool:
-    return bool(
-        storage.storage_id(earlier) == storage.storage_id(later)
-        and earlier.shape[1:] == later.shape[1:]
-        and earlier.storage_offset() + earlier.numel() == later.storage_offset()
-    )

@@ -3,30 +3,28 @@
 import torch
 from torch import Tensor
 
+from recsys_sharding._sync.runs import Run
+
 _SPOTS = 8
 
 
 class SpotCheck:
     """Remembers one value in a few rows of each table, and finds changes that no id explains."""
 
-    def __init__(
-        self, runs: list[tuple[Tensor, range]], bounds: list[int], device: torch.device
-    ) -> None:
-        """`runs` holds the weights of every table in order, as (tensor, its tables)."""
+    def __init__(self, runs: list[Run], bounds: list[int], device: torch.device) -> None:
+        """`runs` hold the weights of every table, in order."""
         self._columns = []
         numbered = []
-        for tensor, tables in runs:
-            start = bounds[tables.start]
+        for run in runs:
+            start = bounds[run.tables.start]
             rows = [
                 bounds[table] + (bounds[table + 1] - bounds[table]) * spot // _SPOTS
-                for table in tables
+                for table in run.tables
                 for spot in range(_SPOTS)
             ]
             numbered += rows
-            # Row-wise sharding can leave a shard with no rows.
-            column = tensor[:, 0] if len(tensor) else tensor.new_zeros(1)
-            within = (torch.tensor(rows, device=device) - start).clamp_(max=len(column) - 1)
-            self._columns.append((column, within))
+            within = (torch.tensor(rows, device=device) - start).clamp_(max=len(run.tensor) - 1)
+            self._columns.append((run, within))
         self._rows = torch.tensor(numbered, device=device)
         self.start_afresh()
 
@@ -56,4 +54,4 @@ class SpotCheck:
         return ((self._read() != self._values) & untouched).view(-1, _SPOTS).any(1)
 
     def _read(self) -> Tensor:
-        return torch.cat([column[rows] for column, rows in self._columns])
+        return torch.cat([run.first_column(rows) for run, rows in self._columns])

@@ -25,7 +25,7 @@ _CROSS_LAYERS, _CROSS_RANK = 3, 512
 _KEYS = [f"f{index}" for index in range(len(BAGS))]
 _ZIPF = 1.05
 _LEARNING_RATE, _EPS = 1e-3, 1e-5
-_BATCHES = 8
+BATCHES = 8
 
 
 def use_tf32_on_a_gpu(device: torch.device) -> None:
@@ -61,8 +61,16 @@ def shard(
     device: torch.device,
     fused_params: dict[str, object],
 ) -> tuple[DistributedModelParallel, CombinedOptimizer]:
-    """Table-wise shards of the collection at `path`, and Adagrad, row-wise for the tables."""
-    ranks = dist.get_world_size()
+    """Table-wise shards of the collection at `path`, and Adagrad, row-wise for the tables.
+
+    With a `cache_load_factor`, the tables that have a tenth of the most rows are in host memory.
+    """
+    ranks, most_rows = dist.get_world_size(), max(table.num_embeddings for table in tables)
+
+    def kernel(table: BaseEmbeddingConfig) -> str:
+        is_on_host = "cache_load_factor" in fused_params and 10 * table.num_embeddings >= most_rows
+        return "fused_uvm_caching" if is_on_host else "fused"
+
     sharder = make_sharder(
         fused_params={
             "optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
@@ -72,7 +80,7 @@ def shard(
         }
     )
     places = {
-        table.name: sharding_plan.table_wise(index % ranks, compute_kernel="fused")
+        table.name: sharding_plan.table_wise(index % ranks, compute_kernel=kernel(table))
         for index, table in enumerate(sorted(tables, key=lambda table: -table.num_embeddings))
     }
     # Ranks may outnumber the GPUs, and the plan puts rank r on GPU r % local_size.
@@ -94,14 +102,14 @@ def shard(
 
 
 def make_batches(
-    max_rows: int, size: int, device: torch.device, ragged: bool = False
+    max_rows: int, size: int, device: torch.device, ragged: bool = False, count: int = BATCHES
 ) -> list[Batch]:
     features = dict(zip(_KEYS, zip(BAGS, capped_rows(max_rows), strict=True), strict=True))
-    return draw_batches(features, size, device, ragged)
+    return draw_batches(features, size, device, ragged, count)
 
 
 def draw_batches(
-    features: dict[str, tuple[int, int]], size: int, device: torch.device, ragged: bool
+    features: dict[str, tuple[int, int]], size: int, device: torch.device, ragged: bool, count: int
 ) -> list[Batch]:
     """Host batches as TorchRec's Criteo loader gives them: pinned, with each key's ids counted.
 
@@ -110,15 +118,15 @@ def draw_batches(
     means, row_counts = zip(*features.values(), strict=True)
     generator = torch.Generator(device).manual_seed(dist.get_rank())
     batches = []
-    for _ in range(_BATCHES):
+    for _ in range(count):
         lengths = torch.tensor(means, device=device).unsqueeze(1).expand(-1, size)
         if ragged:
             draws = torch.rand(lengths.shape, generator=generator, device=device)
             lengths = (draws * (2 * lengths + 1)).long()
         counts = lengths.sum(1).tolist()
         ids = [
-            _power_law_ids(count, rows, generator)
-            for count, rows in zip(counts, row_counts, strict=True)
+            _power_law_ids(length, rows, generator)
+            for length, rows in zip(counts, row_counts, strict=True)
         ]
         dense = torch.randn(size, DENSE_FEATURES, generator=generator, device=device)
         sparse = KeyedJaggedTensor(

@@ -53,6 +53,15 @@ def command(
     ] = None,
     chart: ChartOption = None,
     as_json: options.AsJson = False,
+    host_cache: Annotated[
+        float | None,
+        typer.Option(
+            min=0.001,
+            max=1,
+            metavar="SHARE",
+            help="Time the large tables in host memory, with this share of their rows cached.",
+        ),
+    ] = None,
 ) -> None:
     """Step time and memory of three models in a plain loop, TorchRec's pipeline and ours."""
     kind = options.choose_device(device)
@@ -72,8 +81,11 @@ def command(
         steps=steps or default_steps,
         rounds=rounds,
         trace=trace and trace.absolute(),
+        host_cache=host_cache,
     )
     with one_line_errors():
+        if host_cache and kind != "cuda":
+            raise UserError("--host-cache needs a GPU")
         if trace is not None:
             _check_writable(trace)
         if chart is not None:
@@ -90,7 +102,7 @@ def command(
     if as_json:
         output.print_json({"machine": ran_on, "settings": settings, "results": results})
     else:
-        _print_tables(ran_on, by_title)
+        _print_tables(ran_on, by_title, host_cache)
     if chart is not None:
         bars = [(title, own[1].p50_ms, own[-1].p50_ms) for title, own in by_title.items()]
         sides = "TrainPipelineSparseDist", "recsys-pipeline and recsys-kernels"
@@ -98,13 +110,16 @@ def command(
             draw_chart(chart, bars, sides, f"A step with {'ragged' if ragged else 'fixed'} lengths")
 
 
-def _print_tables(ran_on: str, by_title: dict[str, list[Result]]) -> None:
+def _print_tables(ran_on: str, by_title: dict[str, list[Result]], host_cache: float | None) -> None:
     output.print_text(ran_on)
     for title, results in by_title.items():
         output.print_text(_table(title, results), width=112)
+    rows = "Each + row adds a feature to the row above; share is its part of the gain over stock."
+    if host_cache:
+        rows = "The first row is ours with every table on the device."
     output.print_text(
-        "Each + row adds a feature to the row above; share is its part of the gain over stock.\n"
-        "Times are rank 0's. Memory is the highest rank's peak. Losses matched the plain loop's."
+        f"{rows}\n"
+        "Times are rank 0's. Memory is the highest rank's peak. Losses matched the first row's."
     )
 
 

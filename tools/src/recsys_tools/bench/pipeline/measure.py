@@ -16,6 +16,7 @@ from recsys_tools.bench.common import dlrm, machine
 from recsys_tools.bench.common.timing import current_device
 from recsys_tools.bench.pipeline import meters, models
 from recsys_tools.bench.pipeline.results import (
+    HOST_VARIANTS,
     VARIANTS,
     Model,
     Result,
@@ -24,8 +25,10 @@ from recsys_tools.bench.pipeline.results import (
     compare_with_stock,
 )
 from recsys_tools.errors import UserError, say
+from recsys_tools.memory_cap import available_bytes
 
 _WARM_UP_STEPS = {"cuda": 10, "cpu": 3}
+_STEPS_TO_FILL_A_CACHE = 80
 _PROFILED_STEPS = 10
 # A graph is first replayed at the fourth step, so these losses cover replays too. Later ones prove
 # nothing: under TF32, a last-bit change to the tables can grow to 1% of the ninth loss.
@@ -53,17 +56,20 @@ def measure(settings: Settings) -> list[Result]:
     dlrm.use_tf32_on_a_gpu(device)
     _check_tables_fit(settings, device)
     variants = [each for each in VARIANTS if on_gpu or not each.cuda_graphs]
+    count = dlrm.BATCHES
+    if settings.host_cache:  # A batch that came twice would find all its rows in the cache.
+        variants, count = list(HOST_VARIANTS), _STEPS_TO_FILL_A_CACHE + settings.steps + 4
     cases = [
         _Case(
             model,
             size,
-            models.make_batches(model, settings.max_rows, size, device, settings.ragged),
+            models.make_batches(model, settings.max_rows, size, device, settings.ragged, count),
         )
         for model, size in settings.cases
     ]
     results = {}
     for case in cases:
-        _log_sizes(case.batches, case.size)
+        _log_sizes(case.batches[: dlrm.BATCHES], case.size)
         runs: dict[Variant, list[_Run]] = {variant: [] for variant in variants}
         # Rounds take turns, so that a slow spell of the host does not fall on one variant.
         for _, variant in itertools.product(range(settings.rounds), variants):
@@ -90,6 +96,8 @@ def _check_tables_fit(settings: Settings, device: torch.device) -> None:
         room = torch.cuda.mem_get_info(device)[0] * min(settings.ranks, torch.cuda.device_count())
     else:
         room = machine.host_memory_bytes()
+    if settings.host_cache:
+        room = min(room, available_bytes())
     if needed > room:
         raise UserError(
             f"the tables need {format_size(needed)}, and there is room for {format_size(room)}:"
@@ -114,7 +122,9 @@ def _warmed_up(
 ) -> tuple[Callable[[], Any], list[float]]:
     """A function that trains one step, and the first steps' losses. Peaks include those steps."""
     meters.release_memory(device)
-    model, optimizer = models.build(case.model, settings.max_rows, device)
+    on_host = {"cache_load_factor": settings.host_cache, "uvm_host_mapped": True}
+    fused_params = on_host if variant.on_host else {}
+    model, optimizer = models.build(case.model, settings.max_rows, device, **fused_params)
     if variant.kernels and (skipped := recsys_kernels.accelerate(model).skipped):
         raise UserError(f"recsys-kernels skipped tables: {skipped}")
     meters.reset_peaks(device)
@@ -135,7 +145,8 @@ def _warmed_up(
         optimizer.step()
         return output
 
-    losses = [float(step()[0]) for _ in range(_WARM_UP_STEPS[device.type])]
+    steps = _STEPS_TO_FILL_A_CACHE if settings.host_cache else _WARM_UP_STEPS[device.type]
+    losses = [float(step()[0]) for _ in range(steps)]
     if variant.cuda_graphs and (why := pipeline.report().why_no_graph):
         raise UserError(f"CUDA graphs are not in use: {why}")
     return step, losses[:_COMPARED_STEPS]
@@ -147,7 +158,7 @@ def _summarize(case: _Case, variant: Variant, runs: list[_Run], plain: _Run) -> 
     if not error <= _LOSS_TOLERANCE:
         raise UserError(
             f"for {case.model.value} at batch size {case.size}, the losses of {variant.name!r}"
-            f" differ from a plain loop's by {error:.2%}, so its time is not reported"
+            f" differ from the first row's by {error:.2%}, so its time is not reported"
         )
     times = torch.tensor([time for run in runs for time in run.times], dtype=torch.float64)
     peaks: dict[str, Any] = {

@@ -19,26 +19,28 @@ _SEQUENCE_WIDTH, _MEAN_LENGTH = 64, 25
 _LONGEST = 2 * _MEAN_LENGTH
 
 
-def build(model: Model, max_rows: int, device: torch.device) -> tuple[Any, Any]:
+def build(
+    model: Model, max_rows: int, device: torch.device, **fused_params: Any
+) -> tuple[Any, Any]:
     """The sharded model, with the same weights at every call, and its optimizer."""
     if model is not Model.sequence:
-        return dlrm.build(max_rows, device, cross_layers=model is Model.cross)
+        return dlrm.build(max_rows, device, cross_layers=model is Model.cross, **fused_params)
     torch.manual_seed(dist.get_rank())
     tables = [
         EmbeddingConfig(min(rows, max_rows), _SEQUENCE_WIDTH, key, feature_names=[key])
         for key, rows in _SEQUENCE_ROWS.items()
     ]
     module = _Attention(tables, device)
-    return dlrm.shard(module, "sequences", tables, EmbeddingCollectionSharder, device, {})
+    return dlrm.shard(module, "sequences", tables, EmbeddingCollectionSharder, device, fused_params)
 
 
 def make_batches(
-    model: Model, max_rows: int, size: int, device: torch.device, ragged: bool
+    model: Model, max_rows: int, size: int, device: torch.device, ragged: bool, count: int
 ) -> list[Batch]:
     if model is not Model.sequence:
-        return dlrm.make_batches(max_rows, size, device, ragged)
+        return dlrm.make_batches(max_rows, size, device, ragged, count)
     features = {key: (_MEAN_LENGTH, min(rows, max_rows)) for key, rows in _SEQUENCE_ROWS.items()}
-    return dlrm.draw_batches(features, size, device, ragged)
+    return dlrm.draw_batches(features, size, device, ragged, count)
 
 
 def table_bytes(model: Model, max_rows: int) -> int:

@@ -1,7 +1,7 @@
 """What the benchmark is asked, and what it finds. Nothing here imports torch."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 
@@ -22,6 +22,7 @@ class Settings:
     steps: int
     rounds: int
     trace: Path | None
+    host_cache: float | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Variant:
     inplace_copy: bool = False
     kernels: bool = False
     cuda_graphs: bool = False
+    on_host: bool = False
 
 
 # Each of ours adds one feature to the one before it, which is how the gain is shared out.
@@ -41,6 +43,11 @@ VARIANTS = (
     Variant("+in-place", True, inplace_copy=True),
     Variant("+kernels", True, inplace_copy=True, kernels=True),
     Variant("+graphs", True, inplace_copy=True, kernels=True, cuda_graphs=True),
+)
+HOST_VARIANTS = (
+    replace(VARIANTS[-1], name="device"),
+    replace(VARIANTS[1], on_host=True),
+    replace(VARIANTS[-1], name="ours", on_host=True),
 )
 
 

@@ -19,9 +19,9 @@ class Batch(NamedTuple):
     grad: Tensor
 
 
-def make_batches(workload: Workload, device: torch.device) -> list[Batch]:
+def make_batches(workload: Workload, device: torch.device, count: int = BATCHES) -> list[Batch]:
     generator = torch.Generator(device).manual_seed(0)
-    shape = (BATCHES, workload.batch)
+    shape = (count, workload.batch)
     lengths, ids = [], []
     for rows, bag in zip(workload.rows, workload.bags, strict=True):
         low, high = (0, 2 * bag) if workload.ragged else (bag, bag)
@@ -29,15 +29,19 @@ def make_batches(workload: Workload, device: torch.device) -> list[Batch]:
         counts = lengths[-1].sum(1).tolist()
         ids.append(_draw_rows(rows, workload.zipf, sum(counts), generator).split(counts))
 
-    batches = []
-    for number in range(BATCHES):
+    batches: list[Batch] = []
+    for number in range(count):
         indices = torch.cat([table[number] for table in ids])
         ends = torch.cat([table[number] for table in lengths]).cumsum(0)
         weights = torch.rand(len(indices), generator=generator, device=device)
         size = (workload.batch, sum(workload.dims))
         if workload.pooling == "none":
             size = (len(indices), workload.dims[0])
-        grad = torch.randn(size, generator=generator, device=device).to(DTYPES[workload.output])
+        if number >= BATCHES and len(batches[number - BATCHES].grad) >= size[0]:
+            grad = batches[number - BATCHES].grad[: size[0]]  # Only the ids must be fresh.
+        else:
+            grad = torch.randn(size, generator=generator, device=device)
+            grad = grad.to(DTYPES[workload.output])
         offsets = torch.cat([ends.new_zeros(1), ends])
         batches.append(Batch(indices, offsets, weights if workload.weighted else None, grad))
     return batches

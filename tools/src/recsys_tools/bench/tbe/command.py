@@ -19,6 +19,7 @@ from recsys_tools.bench.tbe.report import (
     summarise,
 )
 from recsys_tools.bench.tbe.workloads import (
+    HOST_SUITE,
     SUITE,
     Optimizer,
     Output,
@@ -56,14 +57,20 @@ def command(
     device: Annotated[Device, typer.Option(help="cpu gives wall times only.")] = Device.cuda,
     chart: ChartOption = None,
     as_json: AsJson = False,
+    host: Annotated[
+        bool, typer.Option("--host", help="The built-in suite of tables in host memory.")
+    ] = False,
 ) -> None:
     """Time the embedding kernels beside FBGEMM's, after checking that their results agree."""
     with one_line_errors():
+        if host and (file or random):
+            raise UserError("--host is a suite of its own; a file's workloads take a location")
         source = _source(file, random, seed, device.value)
         workloads = [
             _adapted(workload, optimizer, output, device.value)
-            for workload in load_workloads(source, only or [], batch_scale)
+            for workload in load_workloads(HOST_SUITE if host else source, only or [], batch_scale)
         ]
+        _check_locations(workloads, device.value, accumulate)
         if chart is not None:
             if accumulate:
                 raise UserError("--chart draws our times beside FBGEMM's, so not with --accumulate")
@@ -115,6 +122,14 @@ def _adapted(
     return workload
 
 
+def _check_locations(workloads: list[Workload], device_type: str, accumulate: int | None) -> None:
+    on_host = {workload.location != "device" for workload in workloads}
+    if len(on_host) > 1:
+        raise UserError("tables on the device and on the host are timed apart; choose with --only")
+    if any(on_host) and (device_type == "cpu" or accumulate):
+        raise UserError("tables in host memory are timed on a GPU, and without --accumulate")
+
+
 def _run(workloads: list[Workload], device_type: str, accumulate: int | None) -> dict[str, Any]:
     import fbgemm_gpu
     import torch
@@ -122,6 +137,7 @@ def _run(workloads: list[Workload], device_type: str, accumulate: int | None) ->
 
     from recsys_tools.bench.common.timing import current_device
     from recsys_tools.bench.tbe.accumulation import measure_accumulation
+    from recsys_tools.bench.tbe.host_memory import measure_on_host
     from recsys_tools.bench.tbe.measure import measure
     from recsys_tools.bench.tbe.timing import copy_bytes_per_ms
 
@@ -135,6 +151,8 @@ def _run(workloads: list[Workload], device_type: str, accumulate: int | None) ->
         try:
             if accumulate:
                 results.append(measure_accumulation(workload, device, accumulate))
+            elif workload.location != "device":
+                results.append(measure_on_host(workload, device))
             else:
                 results.append(measure(workload, device, copy_rate))
         except RuntimeError as error:
@@ -142,7 +160,7 @@ def _run(workloads: list[Workload], device_type: str, accumulate: int | None) ->
                 raise
             raise UserError(
                 f"workload {quoted(workload.name)} does not fit in memory: "
-                "it needs room for two copies of its tables, and four batches"
+                "it needs room for two copies of its tables, and its batches"
             ) from None
         if on_gpu:
             torch.cuda.empty_cache()

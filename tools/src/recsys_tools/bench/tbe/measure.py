@@ -4,7 +4,8 @@ import functools
 import gc
 import statistics
 import time
-from dataclasses import dataclass, fields
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
@@ -84,26 +85,27 @@ def measure(workload: Workload, device: torch.device, copy_rate: float | None) -
         by_setting[setting] = _figures(theirs, batches, their_wall)
         del theirs
         gc.collect()  # Two copies of the tables may be all that fits.
-    best = {
-        field.name: min((getattr(f, field.name) for f in by_setting.values()), key=lambda x: x or 0)
-        for field in fields(Figures)
-    }
     floor_ms = copy_rate and compulsory_bytes(workload, batches[0]) / copy_rate
     ids, figures = len(batches[0].indices), _figures(ours, batches, statistics.median(our_walls))
-    return Result(
-        workload.name, workload, ids, floor_ms, first_call_s, figures, Figures(**best), by_setting
-    )
+    best = best_of(by_setting.values())
+    return Result(workload.name, workload, ids, floor_ms, first_call_s, figures, best, by_setting)
+
+
+def best_of(figures: Iterable[Figures]) -> Figures:
+    columns = zip(*map(astuple, figures), strict=True)
+    return Figures(*(min(column, key=lambda figure: figure or 0) for column in columns))
 
 
 def build(kind: Any, workload: Workload, device: torch.device, **options: Any) -> Any:
     """Either module, from the same arguments and with the same tables."""
-    place = (EmbeddingLocation.DEVICE, ComputeDevice.CUDA)
+    place = (EmbeddingLocation[workload.location.upper()], ComputeDevice.CUDA)
     if device.type == "cpu":
         place = (EmbeddingLocation.HOST, ComputeDevice.CPU)
     if workload.optimizer in _ELEMENT_WISE:
         options["eps"] = _ELEMENT_WISE_EPS
-    is_half_adam = (workload.optimizer, workload.precision) == ("adam", "fp16")
-    if is_half_adam and kind is SplitTableBatchedEmbeddingBagsCodegen:
+    if workload.location != "device":
+        options |= {"cache_load_factor": workload.cache_load_factor, "uvm_host_mapped": True}
+    if _is_half_adam(workload) and kind is SplitTableBatchedEmbeddingBagsCodegen:
         # FBGEMM 1.6 raises an error without it. The first step is the same.
         per_row = UserEnabledConfigDefinition(use_rowwise_bias_correction=True)
         options["extra_optimizer_config"] = per_row
@@ -122,6 +124,10 @@ def build(kind: Any, workload: Workload, device: torch.device, **options: Any) -
     return module
 
 
+def _is_half_adam(workload: Workload) -> bool:
+    return (workload.optimizer, workload.precision) == ("adam", "fp16")
+
+
 def check_agreement(workload: Workload, ours: Any, theirs: Any, batch: Batch) -> float:
     """Compare one step's output, tables and state. Returns the seconds that our step took."""
     start = time.perf_counter()
@@ -135,17 +141,22 @@ def check_agreement(workload: Workload, ours: Any, theirs: Any, batch: Batch) ->
     return seconds
 
 
-def require_same_tables(workload: Workload, ours: Any, theirs: Any) -> None:
+def require_same_tables(workload: Workload, ours: Any, theirs: Any, roundings: float = 1) -> None:
+    """Over several steps the tables may drift apart by some `roundings`."""
+    theirs.flush()
     for a, b in zip(ours.split_embedding_weights(), theirs.split_embedding_weights(), strict=True):
-        _require_same(workload, "tables", a, b)
+        if roundings == 1 or not _is_half_adam(workload):  # See `build`.
+            _require_same(workload, "tables", a, b, (roundings - 1) * torch.finfo(a.dtype).eps)
     for a, b in zip(ours.split_optimizer_states(), theirs.split_optimizer_states(), strict=True):
         for states in zip(a, b[:2], strict=True):
             _require_same(workload, "optimizer states", *states)
 
 
-def _require_same(workload: Workload, what: str, ours: Tensor, theirs: Tensor) -> None:
+def _require_same(
+    workload: Workload, what: str, ours: Tensor, theirs: Tensor, drift: float = 0
+) -> None:
     # FBGEMM rounds a mean's gradient to the output's type, and on a CPU SGD's step to the table's.
-    slack = 1e-4
+    slack = 1e-4 + drift
     if workload.pooling == "mean":
         slack += torch.finfo(DTYPES[workload.output]).eps
     if workload.optimizer == "exact_sgd" and not ours.is_cuda:
@@ -172,10 +183,11 @@ def _agree(ours: Tensor, theirs: Tensor, slack: float) -> bool:
     """Sums differ in their order, and stochastic rounding by a last place. `slack` is a share
     of the largest value, far below what a missed or doubled update makes of a row or its state."""
     last_place = torch.finfo(ours.dtype).eps
+    # Each piece is cloned, so that one in host memory crosses the link once.
     pieces = (tensor.detach().flatten().split(_COMPARED_AT_ONCE) for tensor in (ours, theirs))
     return ours.shape == theirs.shape and all(
         torch.allclose(a.float(), b.float(), 1e-4 + last_place, slack * float(b.abs().max()))
-        for a, b in zip(*pieces, strict=True)
+        for a, b in zip(*(map(torch.clone, each) for each in pieces), strict=True)
         if b.numel()
     )
 

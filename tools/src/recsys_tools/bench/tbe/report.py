@@ -48,14 +48,19 @@ def describe_shape(workload: Workload) -> str:
         f"rows, width {widths}, batch {workload.batch:,}, {sum(workload.bags):,} ids a sample, "
         f"zipf {workload.zipf}, {'weighted ' * workload.weighted}pooling {workload.pooling}, "
         f"{workload.output} output, {workload.optimizer}"
+        + {"device": "", "managed": ", on the host"}.get(
+            workload.location, f", on the host with a {workload.cache_load_factor:.0%} cache"
+        )
     )
 
 
 def print_table(summary: dict[str, Any]) -> None:
     means, on_gpu = summary["geometric_mean_speedup"], summary["copy_bytes_per_ms"]
     headings = [each for kind in means for each in (f"{kind} ms\nFBGEMM / ours", "\nspeed-up")]
-    if on_gpu:
+    if on_gpu and "step" in means:
         headings += ["floor\nms", "scratch MB\nFBGEMM / ours"]
+    elif on_gpu:
+        headings += ["device MB\nFBGEMM / ours"]
     table = make_table("workload", headings)
     for entry in summary["workloads"]:
         ours, fbgemm, cells = entry["ours"], entry["fbgemm"], []
@@ -63,7 +68,8 @@ def print_table(summary: dict[str, Any]) -> None:
             cells += [f"{fbgemm[_TIMES[kind]]:.3f} / {ours[_TIMES[kind]]:.3f}", f"{speedup:.2f}×"]
         if on_gpu:
             sizes = (f"{side['scratch_bytes'] / 1e6:.1f}" for side in (fbgemm, ours))
-            cells += [f"{entry['floor_ms']:.3f}", " / ".join(sizes)]
+            cells += [f"{entry['floor_ms']:.3f}"] if "step" in means else []
+            cells += [" / ".join(sizes)]
         table.add_row(Text(printable(entry["name"])), *cells)
     for title, speedups in (("geometric mean", means), ("worst", summary["worst_speedup"])):
         table.add_row(title, *(cell for each in speedups.values() for cell in ("", f"{each:.2f}×")))

@@ -58,6 +58,8 @@ class Workload:
     pooling: str
     optimizer: str
     output: str  # The type of the output and of its gradient.
+    location: str = "device"
+    cache_load_factor: float = 0.2
 
 
 _MILLION = 1_000_000
@@ -105,6 +107,26 @@ SUITE: dict[str, dict[str, Any]] = {
         "ragged": True, "zipf": 1.05,
     },
 }
+_WIDE = {"tables": 4, "rows": 8 * _MILLION, "dim": 128, "batch": 16384, "bag": 40, "zipf": 1.05}
+_NARROW = {
+    "tables": 8, "rows": 10 * _MILLION, "dim": 64, "batch": 8192, "bag": 20, "zipf": 1.15,
+    "precision": "fp16",
+}
+_CACHED = {"location": "managed_caching"}
+# Adam's state takes room in our cache. Both sides get the bytes for 20% and 5% of the rows.
+HOST_SUITE: dict[str, dict[str, Any]] = {
+    "wide-cached": {**_WIDE, **_CACHED, "cache_load_factor": 0.2},
+    "narrow-cached": {**_NARROW, **_CACHED, "cache_load_factor": 0.05},
+    "wide-adam": {
+        **_WIDE, **_CACHED, "cache_load_factor": 0.6, "optimizer": "adam",
+        "rows": 4 * _MILLION,
+    },
+    "narrow-adam": {
+        **_NARROW, **_CACHED, "cache_load_factor": 0.25, "optimizer": "adam", "rows": 5 * _MILLION,
+    },
+    "wide-uncached": {**_WIDE, "location": "managed"},
+    "narrow-uncached": {**_NARROW, "location": "managed"},
+}
 # fmt: on
 
 _REQUIRED = ("tables", "rows", "dim", "batch", "bag")
@@ -116,6 +138,8 @@ _OPTIONAL = {
     "pooling": "sum",
     "optimizer": "exact_row_wise_adagrad",
     "output": "fp32",
+    "location": "device",
+    "cache_load_factor": 0.2,
     "note": "",
 }
 _CHOICES = {
@@ -125,6 +149,7 @@ _CHOICES = {
     "pooling": ("sum", "mean", "none"),
     "optimizer": tuple(each.value for each in Optimizer),
     "output": tuple(each.value for each in Output),
+    "location": ("device", "managed", "managed_caching"),
 }
 
 
@@ -172,6 +197,9 @@ def _parse(name: str, fields: Any, batch_scale: int) -> Workload:
             raise ValueError(f"{key} must be one of {json.dumps(choices)}")
     if type(fields["zipf"]) not in (int, float) or not 0 <= fields["zipf"] < math.inf:
         raise ValueError("zipf must be a number, 0 or more")
+    share = fields["cache_load_factor"]
+    if type(share) not in (int, float) or not 0 < share <= 1:
+        raise ValueError("cache_load_factor must be above 0 and at most 1")
 
     def count(key: str, value: Any, most: int) -> int:
         if type(value) is not int or not 1 <= value <= most:
@@ -200,4 +228,7 @@ def _parse(name: str, fields: Any, batch_scale: int) -> Workload:
         raise ValueError("pooling none needs one dim, and no weights")
     if batch * sum(bags) > _MAX_IDS:
         raise ValueError(f"a batch would have more than {_MAX_IDS:,} ids")
-    return Workload(name, rows, dims, bags, batch, fields["zipf"], *(fields[k] for k in _CHOICES))
+    chosen = {key: fields[key] for key in _CHOICES}
+    return Workload(
+        name, rows, dims, bags, batch, fields["zipf"], **chosen, cache_load_factor=share
+    )

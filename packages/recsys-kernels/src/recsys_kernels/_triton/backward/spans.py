@@ -75,7 +75,7 @@ def prepare(
     action = tl.where(ends_run, tl.where(key == incoming, STORE_HEAD, key), GO_ON)
     source, factor = find_gradient(gradients, carried, in_class, TRAITS.pooled)
     dim = row_dim(tables, key, in_class, TRAITS)
-    first_element, row = locate(tables, key, dim, action >= 0, TRAITS)
+    first_element, row = locate(tables, key, dim, action >= 0, TRAITS, WRITES=True)
     if TRAITS.measures:
         row = at
     states = load_row_states(tables, row, action >= 0, TRAITS)
@@ -102,10 +102,13 @@ def put(values: Tile, index: Scalar, new: Tile) -> Tile:
 def take_rows(span: Span, index: Scalar, CHUNKS: tl.constexpr, TRAITS: tl.constexpr) -> Rows:
     """The row that each chunk updates at one id. A row that is not live has an action for a key."""
     action = take(span.action, index, CHUNKS)
-    if TRAITS.dim:
-        rows = Rows(action, action.to(tl.int64) * TRAITS.dim, TRAITS.dim, action >= 0)
+    if TRAITS.dim and not TRAITS.on_host:
+        first_element = action.to(tl.int64) * TRAITS.dim
     else:
         first_element = aligned(take(span.first_element, index, CHUNKS), TRAITS)
+    if TRAITS.dim:
+        rows = Rows(action, first_element, TRAITS.dim, action >= 0)
+    else:
         dim = aligned(take(span.dim, index, CHUNKS), TRAITS)
         rows = Rows(action, first_element, dim, action >= 0)
     return rows

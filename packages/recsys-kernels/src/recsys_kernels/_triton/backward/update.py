@@ -12,6 +12,13 @@ import triton.language as tl
 from recsys_kernels._backend import SCALE
 from recsys_kernels._optimizers import Hyper, limit_norm
 from recsys_kernels._triton.backward.rounding import round_stochastically, rounding_noise
+from recsys_kernels._triton.host.addresses import (
+    MOMENTUM1,
+    MOMENTUM2,
+    WEIGHTS,
+    current_address,
+    offset_of,
+)
 from recsys_kernels._triton.kinds import Mask, OptionalPointer, Pointer, Scalar, Tile, Unrolled
 from recsys_kernels._triton.layout import aligned
 from recsys_kernels._triton.plan import Page
@@ -19,10 +26,11 @@ from recsys_kernels._triton.plan import Page
 # All of `Hyper` but the last, which belongs to the row.
 _NUMBERS = tl.constexpr(len(Hyper._fields) - 1)
 _SCALE = tl.constexpr(SCALE)
-_PAGE = tl.constexpr(len(Page._fields))
-_ELEMENT_BASE = tl.constexpr(Page._fields.index("element_base"))
+PAGE = tl.constexpr(len(Page._fields))
+ELEMENT_BASE = tl.constexpr(Page._fields.index("element_base"))
 _ROW_BASE = tl.constexpr(Page._fields.index("row_base"))
-_PAGE_DIM = tl.constexpr(Page._fields.index("dim"))
+PAGE_DIM = tl.constexpr(Page._fields.index("dim"))
+PAGE_TABLE = tl.constexpr(Page._fields.index("table"))
 
 
 class Tables(NamedTuple):
@@ -35,6 +43,8 @@ class Tables(NamedTuple):
     page_shift: Scalar
     scalars: Pointer  # `Saved.scalars`
     seed: OptionalPointer  # For stochastic rounding.
+    places: OptionalPointer = None  # With tables in host memory; see `host/addresses.py`.
+    memories: OptionalPointer = None
 
 
 class Settings(NamedTuple):
@@ -84,23 +94,50 @@ def row_dim(tables: Tables, key: Tile, live: Mask, TRAITS: tl.constexpr) -> Tile
     if TRAITS.dim:
         dim = TRAITS.dim
     else:
-        page = tables.page_table + (key >> tables.page_shift) * _PAGE
-        dim = aligned(tl.load(page + _PAGE_DIM, live, 0).to(tl.int32), TRAITS)
+        page = tables.page_table + (key >> tables.page_shift) * PAGE
+        dim = aligned(tl.load(page + PAGE_DIM, live, 0).to(tl.int32), TRAITS)
     return dim
 
 
 @triton.jit
-def locate(
+def home_of(
     tables: Tables, key: Tile, dim: Tile, live: Mask, TRAITS: tl.constexpr
 ) -> tuple[Tile, Tile]:
-    """A row's first element, and its number among all rows."""
+    """A row's first element in its table, and its number among all rows."""
     row = key.to(tl.int64)
     element = row * dim
-    if not TRAITS.dim:
-        page = tables.page_table + (key >> tables.page_shift) * _PAGE
-        element += aligned(tl.load(page + _ELEMENT_BASE, live, 0), TRAITS)
+    if TRAITS.on_host or not TRAITS.dim:
+        page = tables.page_table + (key >> tables.page_shift) * PAGE
+        element += aligned(tl.load(page + ELEMENT_BASE, live, 0), TRAITS)
         row += tl.load(page + _ROW_BASE, live, 0)
     return element, row
+
+
+@triton.jit
+def locate(
+    tables: Tables, key: Tile, dim: Tile, live: Mask, TRAITS: tl.constexpr, WRITES: tl.constexpr
+) -> tuple[Tile, Tile]:
+    """The same, but in its slot if it has one."""
+    element, row = home_of(tables, key, dim, live, TRAITS)
+    if TRAITS.on_host:
+        places, memories = tables.places, tables.memories
+        element = current_address(places, memories, key, element, live, TRAITS, WRITES)
+    return element, row
+
+
+@triton.jit
+def _elements_at(
+    tables: Tables, rows: Rows, columns: Tile, TRAITS: tl.constexpr
+) -> tuple[Tile, Tile, Tile]:
+    """The offsets of the rows' elements, in the weights and in each state."""
+    first, memories = rows.first_element, tables.memories
+    weights = offset_of(tables.weights, memories, first, WEIGHTS, TRAITS) + columns
+    momentum1, momentum2 = weights, weights
+    if TRAITS.on_host and TRAITS.momentum1 == "element":
+        momentum1 = offset_of(tables.momentum1, memories, first, MOMENTUM1, TRAITS) + columns
+    if TRAITS.on_host and TRAITS.momentum2 == "element":
+        momentum2 = offset_of(tables.momentum2, memories, first, MOMENTUM2, TRAITS) + columns
+    return weights, momentum1, momentum2
 
 
 @triton.jit
@@ -151,11 +188,12 @@ def store_row_states(
 
 @triton.jit
 def load_elements(tables: Tables, rows: Rows, columns: Tile, TRAITS: tl.constexpr) -> Elements:
-    at, mask = rows.first_element + columns, row_mask(rows.live, rows.dim, columns, TRAITS)
+    at, at1, at2 = _elements_at(tables, rows, columns, TRAITS)
+    mask = row_mask(rows.live, rows.dim, columns, TRAITS)
     return Elements(
         _load_state(tables.weights, at, mask, not TRAITS.measures),
-        _load_state(tables.momentum1, at, mask, TRAITS.momentum1 == "element"),
-        _load_state(tables.momentum2, at, mask, TRAITS.momentum2 == "element"),
+        _load_state(tables.momentum1, at1, mask, TRAITS.momentum1 == "element"),
+        _load_state(tables.momentum2, at2, mask, TRAITS.momentum2 == "element"),
     )
 
 
@@ -186,16 +224,20 @@ def update_elements(
     if TRAITS.limits_norm:
         weights = limit_norm(weights, hyper)
     if TRAITS.stochastic_rounding:
-        noise = rounding_noise(settings.seed, rows.key, columns)
+        key = rows.key
+        if TRAITS.on_host and TRAITS.dim:  # The key that the row would have on the device.
+            _, key = home_of(tables, key, rows.dim, rows.live, TRAITS)
+        noise = rounding_noise(settings.seed, key, columns)
         weights = round_stochastically(weights, noise, old.weights.dtype)
 
-    at, mask = rows.first_element + columns, row_mask(rows.live, rows.dim, columns, TRAITS)
+    at, at1, at2 = _elements_at(tables, rows, columns, TRAITS)
+    mask = row_mask(rows.live, rows.dim, columns, TRAITS)
     if not TRAITS.measures:
         tl.store(tables.weights + at, weights, mask)
     if TRAITS.momentum1 == "element":
-        tl.store(tables.momentum1 + at, momentum1, mask)
+        tl.store(tables.momentum1 + at1, momentum1, mask)
     if TRAITS.momentum2 == "element":
-        tl.store(tables.momentum2 + at, momentum2, mask)
+        tl.store(tables.momentum2 + at2, momentum2, mask)
     return RowStates(
         momentum1 if TRAITS.momentum1 == "row" else states.momentum1,
         momentum2 if TRAITS.momentum2 == "row" else states.momentum2,
@@ -208,7 +250,7 @@ def load_rows(
 ) -> LoadedRows:
     """The first half of a whole update. Call it early, so that its loads overlap the gradient's."""
     dim = row_dim(tables, key, live, TRAITS)
-    first_element, row = locate(tables, key, dim, live, TRAITS)
+    first_element, row = locate(tables, key, dim, live, TRAITS, WRITES=True)
     if TRAITS.measures:
         row = at  # One of its run's sorted positions.
     rows = Rows(key, first_element, dim, live)

@@ -8,6 +8,7 @@ from torch import Tensor
 from recsys_kernels._triton import tiles
 from recsys_kernels._triton.backward.sources import Gradients, find_gradient
 from recsys_kernels._triton.backward.update import Tables, locate, row_dim
+from recsys_kernels._triton.host.addresses import WEIGHTS, offset_of
 from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar
 from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.layout import aligned
@@ -52,7 +53,8 @@ def _row_products(
     gradients = Gradients(grad, width, gap, sources, weights, shares, share_shift)
     source, factor = find_gradient(gradients, at, live, TRAITS.pooled)
     dim = row_dim(tables, key, live, TRAITS)
-    element, _ = locate(tables, key, dim, live, TRAITS)
+    element, _ = locate(tables, key, dim, live, TRAITS, WRITES=False)
+    element = offset_of(tables.weights, tables.memories, element, WEIGHTS, TRAITS)
     total = tl.zeros([ROWS, WIDTH], tl.float32)
     for first in range(0, TRAITS.dim if TRAITS.dim else tl.max(dim), WIDTH):
         columns = first + tl.arange(0, WIDTH)[None, :]

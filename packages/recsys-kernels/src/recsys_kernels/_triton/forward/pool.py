@@ -15,7 +15,9 @@ from triton.language.extra.cuda import gdc_wait
 from recsys_kernels._backend import Saved
 from recsys_kernels._batch import Shape, VariableLayout
 from recsys_kernels._triton import tiles
+from recsys_kernels._triton.backward.update import Tables
 from recsys_kernels._triton.faults import check_ids, report_faults
+from recsys_kernels._triton.host.addresses import WEIGHTS, is_on_host, offset_of, slots_of
 from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar, Tile, Unrolled
 from recsys_kernels._triton.launch import follow_previous_kernel, launch, outlast_previous_kernel
 from recsys_kernels._triton.layout import aligned, column_of, round_down, tile_columns
@@ -43,7 +45,7 @@ def pool(
     classes: PoolPass,
     shape: Shape,
     layout: VariableLayout | None,
-    weights: Tensor,
+    tables: Tables,
     indices: Tensor,
     offsets: Tensor,
     per_sample_weights: Tensor | None,
@@ -54,7 +56,6 @@ def pool(
 ) -> None:
     """Pool the strips of `classes`.
 
-    weights             [elements of all tables]
     indices             [ids]
     offsets             [bags + 1], repaired
     per_sample_weights  [ids]
@@ -72,7 +73,8 @@ def pool(
     across = bag_length <= tiles.OUTPUT_BOUND_BAG
     grid = (int(across), strips if across else blocks, groups, most_pieces)
 
-    inputs = (classes.strips, weights, indices, offsets, per_sample_weights, shape.samples)
+    rows = tables.weights, tables.places, tables.memories
+    inputs = (classes.strips, *rows, indices, offsets, per_sample_weights, shape.samples)
     outputs = (output, shape.output[-1], *(layout or (None, None)), faults, alarm)
     for_backward = (saved.keys, plan.no_key, saved.sources, saved.shares, plan.share_shift)
     overlap = plan.pdl, classes.joins, classes.leads
@@ -87,12 +89,22 @@ def pool(
     )
 
 
+class _Slots(NamedTuple):
+    """Of a table that may be in host memory. Without such tables they are zeros."""
+
+    places: Pointer  # From its row 0 on.
+    are_used: Scalar
+    first: Scalar  # In elements from the table's own first.
+    line: Scalar
+
+
 class _Table(NamedTuple):
     weights: Pointer
     rows: Scalar
     dim: Scalar
     first_key: Scalar
     no_key: Scalar
+    slots: _Slots
 
 
 class _Batch(NamedTuple):
@@ -135,6 +147,8 @@ class _Bags(NamedTuple):
 def _pool(
     records: Pointer,
     weights: Pointer,
+    places: OptionalPointer,
+    memories: OptionalPointer,
     indices: Pointer,
     offsets: Pointer,
     per_sample_weights: OptionalPointer,
@@ -171,12 +185,19 @@ def _pool(
     column = round_down(tl.load(record + STRIP).to(tl.int32), 8) if HAS_STRIPS else 0
     feature, output_column = tl.load(record + FEATURE), tl.load(record + COLUMN)
     dim = feature_dim(record, TRAITS)
+    home = aligned(tl.load(record + FIRST_ELEMENT), TRAITS)
+    to_table, slots = offset_of(weights, memories, home, WEIGHTS, TRAITS), _Slots(0, 0, 0, 0)
+    if TRAITS.on_host:
+        first_slot, slot_width = slots_of(memories, home, TRAITS)
+        to_slots = offset_of(weights, memories, first_slot, WEIGHTS, TRAITS) - to_table
+        slots = _Slots(places + tl.load(record + FIRST_KEY), is_on_host(home), to_slots, slot_width)
     table = _Table(
-        weights=weights + aligned(tl.load(record + FIRST_ELEMENT), TRAITS),
+        weights=weights + to_table,
         rows=tl.load(record + ROWS).to(key_type),
         dim=dim,
         first_key=tl.load(record + FIRST_KEY).to(key_type),
         no_key=no_key,
+        slots=slots,
     )
     # Up to here only the plan was read.
     if LEADS:
@@ -251,6 +272,15 @@ def _first_outputs(output: _Output, bags: _Bags, DTYPE: tl.constexpr) -> Tile:
 
 
 @triton.jit
+def _load_rows(table: _Table, row: Tile, columns: Tile, TRAITS: tl.constexpr) -> Tile:
+    first, reads = row.to(tl.int64) * table.dim, row >= 0
+    if TRAITS.on_host:
+        in_slot = table.slots.first + (-2 - row).to(tl.int64) * table.slots.line
+        first, reads = tl.where(row >= 0, first, in_slot), row != -1
+    return tl.load(table.weights + first + columns, reads & (columns < table.dim), 0.0)
+
+
+@triton.jit
 def _pool_bags(
     table: _Table,
     batch: _Batch,
@@ -294,6 +324,9 @@ def _pool_bags(
             saves = (left > 0) & (first_column == 0)
             tl.store(output.keys + at, tl.where(reads, table.first_key + row, table.no_key), saves)
             tl.store(output.sources + at, sources, saves)
+        if TRAITS.on_host:  # From here on slot s is row -2 - s.
+            place = tl.load(table.slots.places + row, (row >= 0) & table.slots.are_used, -1)
+            row = tl.where(place >= 0, -2 - (place >> 1), row)
         for first in range(0, SPAN if SPAN == DEPTH else tl.minimum(longest - done, SPAN), DEPTH):
             rows: Unrolled = ()
             factors: Unrolled = ()
@@ -303,8 +336,7 @@ def _pool_bags(
                 if batch.per_sample_weights is not None:
                     factors += (column_of(scales, first + i),)
             for i in tl.static_range(DEPTH):
-                pointers = table.weights + rows[i].to(tl.int64) * table.dim + columns
-                loaded += (tl.load(pointers, (rows[i] >= 0) & (columns < table.dim), 0.0),)
+                loaded += (_load_rows(table, rows[i], columns, TRAITS),)
             for i in tl.static_range(DEPTH):
                 if batch.per_sample_weights is None:
                     total += loaded[i].to(tl.float32)

@@ -1,0 +1,168 @@
+"""A TorchRec model with tables in host memory, through the pipeline, the syncs and checkpoints."""
+
+import copy
+import re
+import sys
+import tempfile
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torchrec.distributed import sharding_plan
+from torchrec.optim import CombinedOptimizer
+
+from recsys_kernels import accelerate
+from recsys_kernels._triton.host.slots import Slots
+from recsys_monitoring import StatsReporterConfig
+from recsys_pipeline._compat.tables import kernels_in
+from recsys_sharding import fused_params, load_checkpoint, save_checkpoint
+from testkit import training as kit
+from testkit.host_tables import Stock, placing_tables
+from testkit.ranks import KINDS, Ranks, each_scenario, scenarios_in
+
+from . import exact_kit as exact
+
+WORLDS = [("cpu", 2), *(pytest.param(("cuda", size), marks=pytest.mark.gpu) for size in (1, 2))]
+LOCATIONS = {"a": "MANAGED_CACHING", "b": "MANAGED_CACHING", "s": "MANAGED"}
+KERNELS = {"MANAGED": "fused_uvm", "MANAGED_CACHING": "fused_uvm_caching", None: "fused"}
+
+
+def build(setup, size=None, locations=LOCATIONS, cache_sets=1, fused=None, **options):
+    """Table "a" shares its module with "c" on the device, where a group has one rank."""
+    fused = fused_params(optimizer="exact_adagrad", **(fused or {}))
+    on_gpu, last = setup.device.type == "cuda", (size or dist.get_world_size()) - 1
+    kernels = {name: KERNELS[locations.get(name) if on_gpu else None] for name in "abs"}
+    places = {name: sharding_plan.row_wise(compute_kernel=kernels[name]) for name in "bs"}
+    places["a"] = sharding_plan.table_wise(last, compute_kernel=kernels["a"])
+    fused |= {"cache_sets": cache_sets, "uvm_host_mapped": True}
+    with placing_tables({} if on_gpu else locations):
+        return exact.build(setup, size, places=places, fused=fused, **options)
+
+
+def batches_for(setup, count, first=0):
+    """The interpreter is slow."""
+    return kit.make_batches(count * (1 if setup.device.type == "cpu" else 5), first, size=3)
+
+
+def traffic(model):
+    """Hits, misses and rows written back, of all tables."""
+    hosts = [kernel.module._engine.host for kernel in kernels_in(model)]
+    return sum(host.traffic.sum(0) for host in hosts if host).tolist()
+
+
+def check_the_pipeline_trains_and_evaluates_as_with_device_tables(setup):
+    ours = build(setup, kind=exact.WithSequence)
+    plain = build(setup, locations={}, kind=exact.WithSequence)
+    pipeline, batches = exact.pipeline_of(ours, setup), batches_for(setup, 4)
+    kit.assert_same(pipeline.train(batches), plain.train(batches))
+    kit.assert_same(pipeline.evaluate(batches[:2]), plain.evaluate(batches[:2]))
+    exact.assert_same_state(ours, plain)
+
+
+def check_the_pipeline_fetches_a_step_early_while_it_accumulates(setup):
+    ours, plain = build(setup, cache_sets=8), build(setup, locations={})
+    batches, admit, late = batches_for(setup, 4), Slots.admit, []
+    pipeline = exact.pipeline_of(ours, setup, accumulate=2)
+
+    def count_late_rows(slots, want, ids, is_ahead):
+        before = traffic(ours.model)[1]
+        admit(slots, want, ids, is_ahead)
+        late.append(0 if is_ahead else traffic(ours.model)[1] - before)
+
+    with mock.patch.object(Slots, "admit", count_late_rows):
+        outputs = pipeline.train(batches)
+        next(outputs)
+        first_misses = sum(late)
+        list(outputs)
+    assert sum(late) == first_misses < traffic(ours.model)[1]
+    assert "host memory" in pipeline.report().outside_graph["bags"]
+    plain.train(exact.in_groups(batches, 2))
+    exact.assert_same_state(ours, plain)
+
+
+def check_the_optimizer_alone_saves_and_loads_its_cached_state(setup):
+    ours, plain = build(setup, cache_sets=8), build(setup, locations={})
+    first, second = kit.make_batches(2, size=3)
+    for loop in (ours, plain):
+        optimizer = CombinedOptimizer([loop.model.fused_optimizer])
+        loop.train([first])
+        saved = copy.deepcopy(optimizer.state_dict())
+        loop.train([second])
+        optimizer.load_state_dict(saved)
+        loop.model.module.bags.embedding_bags["b"].weight.requires_grad_(False)
+        loop.train([first])
+    exact.assert_same_state(ours, plain)
+
+
+def check_a_checkpoint_holds_the_cached_rows_and_replaces_them(setup):
+    ours, plain = build(setup, cache_sets=8), build(setup, locations={})
+    first, second = kit.make_batches(2, size=3)
+    with tempfile.TemporaryDirectory() as own_folder:
+        folder = [own_folder]
+        dist.broadcast_object_list(folder)
+        ours.train([first])
+        save_checkpoint(ours.model, folder[0], optimizer=ours.optimizer)
+        ours.train([second])
+        load_checkpoint(ours.model, folder[0], optimizer=ours.optimizer)
+        dist.barrier()
+    ours.train([second])
+    plain.train([first, second])
+    exact.assert_same_state(ours, plain)
+
+
+def check_both_replica_syncs_leave_the_cache_warm(setup):
+    locations = {"a": "MANAGED", "b": "MANAGED_CACHING"}
+    for average in ("weights", "gradients"):
+        ours = build(setup, 1, locations, cache_sets=4, average=average)
+        plain = build(setup, 1, {}, average=average)
+        batches = batches_for(setup, 2)
+        list(exact.pipeline_of(ours, setup).train(batches))
+        plain.train(batches, after_step=plain.model.maybe_sync)
+        for loop in (ours, plain):
+            loop.train(batches[:1])
+            assert loop.model.sync().dense_tables == 0
+            loop.model.sync(dense=True)
+        (cached,) = (each.module for each in kernels_in(ours.model) if each.tables == ["b"])
+        cached._engine.host.traffic.zero_()
+        ours.evaluate(batches[:1])
+        rows = len(batches[0].ids["b"].values().unique())
+        assert cached._engine.host.traffic.tolist() == [[rows, 0, 0]]
+        exact.assert_same_state(ours, plain)
+
+
+@pytest.fixture(scope="module", params=WORLDS, ids=lambda world: "{}{}".format(*world))
+def ranks(request):
+    with Ranks(*request.param) as ranks:
+        yield ranks
+
+
+@each_scenario(scenarios_in(sys.modules[__name__]))
+def test_scenario(ranks, scenario):
+    ranks.run(kit.run_scenario, scenario, {"cuda_graphs": True})
+
+
+@pytest.mark.parametrize("device", KINDS)
+def test_monitoring_reports_each_tables_hit_rate_and_bytes(device):
+    events, names = [], ["columns", "columns", "small"]
+    config = StatsReporterConfig(2, [events.append])
+    options = {"optimizer": EmbOptimType.EXACT_ADAGRAD, "stats_reporter_config": config}
+    with placing_tables({"columns": "MANAGED_CACHING"}, cache_sets=1):  # 16 slots.
+        module = Stock([(99, 8), (99, 4), (9, 4)], table_names=names, device=device, **options)
+    accelerate(module)
+    for rows in ([0, 1, 2, 2], [0, 1, 3, 4], [5, 6, 7, 8], [9, 9, 9, 9]):
+        indices, offsets = torch.tensor(rows * 2, device=device), torch.tensor([0, 4, 8, 8])
+        module(indices, offsets.to(device)).sum().backward()
+    assert config.flush()
+    of_traffic = [each for each in events if re.search("hit_rate|fetched|written", each.name)]
+    found = {(each.step, each.name, each.unit, *each.tables): each.value for each in of_traffic}
+    # Four rows have left, each 4 or 8 wide.
+    assert 4 * 4 * 8 <= found.pop((4, "tbe.written_back_bytes", "bytes", "columns")) <= 4 * 8 * 8
+    assert found == {
+        (2, "tbe.cache_hit_rate", "ratio", "columns"): 2 / 7,
+        (2, "tbe.fetched_bytes", "bytes", "columns"): 5 * 12 * 8,
+        (2, "tbe.written_back_bytes", "bytes", "columns"): 0,
+        (4, "tbe.cache_hit_rate", "ratio", "columns"): 0,
+        (4, "tbe.fetched_bytes", "bytes", "columns"): 5 * 12 * 8,
+    }

@@ -1,0 +1,45 @@
+"""Which tables `recsys train` puts in host memory."""
+
+import pytest
+
+from recsys_tools.errors import UserError
+from recsys_tools.train.placement import Room, place_tables
+
+GB, MILLION = 10**9, 10**6
+SIZES = {"small": 1000, "items": 10 * MILLION, "users": 100 * MILLION}  # 5.1 and 51 GB.
+
+
+def place(on_gpu, on_host=200 * GB, hosts="a", group_size=1, may_spill=True):
+    rooms = [Room(host, on_host, on_gpu) for host in hosts]
+    return place_tables(SIZES, 128, group_size, rooms, may_spill)
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "spilled"),
+    [(80 * GB, []), (None, []), (40 * GB, ["users"]), (10 * GB, ["users", "items", "small"])],
+)
+def test_the_largest_go_first_and_the_cache_takes_the_room_that_is_left(on_gpu, spilled):
+    placement = place(on_gpu)
+    assert (placement.on_host, bool(placement.notice)) == (spilled, bool(spilled))
+    if spilled:
+        shares = {name: placement.cache_share if name in spilled else 1 for name in SIZES}
+        taken = sum(512 * SIZES[name] * shares[name] for name in SIZES)
+        assert 0.55 * on_gpu < taken < 0.8 * on_gpu
+
+
+def test_only_a_rank_whose_own_tables_do_not_fit_spills():
+    placement = place(10 * GB, hosts="aa", group_size=2)
+    assert placement.owners == {"users": 0, "items": 1, "small": 0}
+    assert placement.on_host == ["users", "small"]
+    assert place(10 * GB, may_spill=False).on_host == []
+
+
+def test_replicas_on_one_host_need_its_memory_twice():
+    assert place(40 * GB, 60 * GB, hosts="ab").on_host == ["users"]
+    with pytest.raises(UserError, match=r"need 95\.37 GB of host memory, and 55\.88 GB is free"):
+        place(40 * GB, 60 * GB, hosts="aa")
+
+
+def test_rows_beyond_even_the_caches_records_are_refused():
+    with pytest.raises(UserError, match="too many rows"):
+        place(2 * GB)
