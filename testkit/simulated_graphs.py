@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from recsys_kernels._cpu.backend import CpuBackend
+from recsys_kernels._triton.backend import TritonBackend
 from recsys_pipeline._compat import torch_core
 from recsys_pipeline._graphs import recording
 
@@ -33,7 +34,17 @@ def simulating():
         for name in ("forward", "weight_gradient", "update", "gradient"):
             kernel = functools.partialmethod(_as_one_kernel, getattr(CpuBackend, name))
             patches.enter_context(mock.patch.object(CpuBackend, name, kernel))
+        for name in ("forward", "update"):
+            kernel = functools.partialmethod(_only_in_replays, getattr(TritonBackend, name))
+            patches.enter_context(mock.patch.object(TritonBackend, name, kernel))
         yield
+
+
+def _only_in_replays(backend, method, *args):
+    """What these change of a cache could not be undone."""
+    if _capturing:
+        return _capturing[0].put_off(functools.partial(method, backend), args)
+    return method(backend, *args)
 
 
 def _as_one_kernel(backend, method, *args):
@@ -86,6 +97,11 @@ class _Graph(TorchDispatchMode):
         given = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, _tensors(result)))
         self._calls.append((function, *given))
         return result
+
+    def put_off(self, function, args):
+        self._calls.append(
+            (function, tree_map_only(torch.Tensor, torch.Tensor.detach, args), {}, [])
+        )
 
     def undo(self):
         for storage, original in self._originals.values():

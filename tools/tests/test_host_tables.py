@@ -1,6 +1,7 @@
 """A TorchRec model with tables in host memory, through the pipeline, the syncs and checkpoints."""
 
 import copy
+import itertools
 import re
 import sys
 import tempfile
@@ -13,9 +14,10 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torchrec.distributed import sharding_plan
 from torchrec.optim import CombinedOptimizer
 
-from recsys_kernels import accelerate
+from recsys_kernels import TableBatchedEmbeddingBags, accelerate
 from recsys_kernels._triton.host.slots import Slots
 from recsys_monitoring import StatsReporterConfig
+from recsys_pipeline import TrainPipeline
 from recsys_pipeline._compat.tables import kernels_in
 from recsys_sharding import fused_params, load_checkpoint, save_checkpoint
 from testkit import training as kit
@@ -55,16 +57,30 @@ def traffic(model):
 def check_the_pipeline_trains_and_evaluates_as_with_device_tables(setup):
     ours = build(setup, kind=exact.WithSequence)
     plain = build(setup, locations={}, kind=exact.WithSequence)
-    pipeline, batches = exact.pipeline_of(ours, setup), batches_for(setup, 4)
+    pipeline, batches = exact.pipeline_of(ours, setup), batches_for(setup, 3)
     kit.assert_same(pipeline.train(batches), plain.train(batches))
     kit.assert_same(pipeline.evaluate(batches[:2]), plain.evaluate(batches[:2]))
+    exact.assert_same_state(ours, plain)
+
+
+def check_a_graph_holds_the_lookups_and_hears_of_writes_between_its_replays(setup):
+    ours, plain = build(setup), build(setup, locations={})
+    pipeline, batches = exact.pipeline_of(ours, setup), batches_for(setup, 6)
+    outputs = pipeline.train(batches)
+    kit.assert_same(itertools.islice(outputs, len(batches) - 1), plain.train(batches[:-1]))
+    assert pipeline.report().lookups_in_graph
+    for loop in (ours, plain):
+        for shard in loop.model.state_dict()["bags.embedding_bags.b.weight"].local_shards():
+            shard.tensor.mul_(0.5)
+    kit.assert_same(outputs, plain.train(batches[-1:]))
+    assert pipeline.report().lookups_in_graph
     exact.assert_same_state(ours, plain)
 
 
 def check_the_pipeline_fetches_a_step_early_while_it_accumulates(setup):
     ours, plain = build(setup, cache_sets=8), build(setup, locations={})
     batches, admit, late = batches_for(setup, 4), Slots.admit, []
-    pipeline = exact.pipeline_of(ours, setup, accumulate=2)
+    pipeline = exact.pipeline_of(ours, kit.Setup(setup.device), accumulate=2)
 
     def count_late_rows(slots, want, ids, is_ahead):
         before = traffic(ours.model)[1]
@@ -77,7 +93,6 @@ def check_the_pipeline_fetches_a_step_early_while_it_accumulates(setup):
         first_misses = sum(late)
         list(outputs)
     assert sum(late) == first_misses < traffic(ours.model)[1]
-    assert "host memory" in pipeline.report().outside_graph["bags"]
     plain.train(exact.in_groups(batches, 2))
     exact.assert_same_state(ours, plain)
 
@@ -166,3 +181,25 @@ def test_monitoring_reports_each_tables_hit_rate_and_bytes(device):
         (4, "tbe.cache_hit_rate", "ratio", "columns"): 0,
         (4, "tbe.fetched_bytes", "bytes", "columns"): 5 * 12 * 8,
     }
+
+
+class Bare(torch.nn.Module):
+    def __init__(self, location):
+        super().__init__()
+        self.tables = TableBatchedEmbeddingBags([(500, 4, location, "cuda")], cache_sets=1)
+        self.scale = torch.nn.Parameter(torch.ones(4, device="cuda"))
+
+    def forward(self, ids):
+        offsets = torch.arange(len(ids) + 1, device=ids.device)
+        loss = (self.tables(ids, offsets) * self.scale - 1).square().sum()
+        return loss, loss.detach()
+
+
+@pytest.mark.gpu
+def test_the_pipeline_trains_a_bare_module_with_cuda_graphs():
+    batches, results = list(torch.randint(60, (20, 16), generator=torch.manual_seed(0))), []
+    for model in (Bare("managed_caching"), Bare("device")):
+        optimizer = torch.optim.SGD([model.scale], 0.01)
+        losses = list(TrainPipeline(model, optimizer, "cuda", cuda_graphs=True).train(batches))
+        results.append((losses, model.tables.split_embedding_weights()))
+    torch.testing.assert_close(*results)

@@ -162,8 +162,10 @@ def _copy_cached_lines(given: dict[str, Any], tables: list[Tensor], geometry: Ge
     firsts = zip(geometry.feature_tables, given["cache_hash_size_cumsum"].tolist(), strict=False)
     for number, first in dict(firsts).items():
         table = tables[number]
-        chosen = (held >= first) & (held < first + len(table)) & (first >= 0)
-        table[(held[chosen] - first).to(table.device)] = lines[chosen, : table.shape[1]].to(table)
+        if first >= 0:
+            chosen = (held >= first) & (held < first + len(table))
+            rows = (held[chosen] - first).to(table.device)
+            table[rows] = lines[chosen, : table.shape[1]].to(table)
 
 
 @cache

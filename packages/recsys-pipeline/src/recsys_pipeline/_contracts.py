@@ -59,10 +59,15 @@ class HeldGradient(Protocol):
     def zero_grad(self) -> None: ...
 
 
-class HostTables(Protocol):
-    """A kernel with tables in host memory. Its cache is filled from Python, outside any graph."""
+class HostRows(Protocol):
+    def before_replay(self) -> None:
+        """Called before each replay of a graph that holds the kernel's forward and backward."""
 
-    def host_rows(self) -> object:
+
+class HostTables(Protocol):
+    """A kernel that may have tables in host memory."""
+
+    def host_rows(self) -> HostRows | None:
         """None if it has no such table."""
 
     def prefetch(self, indices: Tensor, offsets: Tensor, stream: None, sizes: Any) -> None:
@@ -123,9 +128,8 @@ def held_gradient(module: Any) -> HeldGradient | None:
     return module.held_gradient() if hasattr(type(module), "held_gradient") else None
 
 
-def has_host_tables(module: Any) -> bool:
-    """Whether `module` is a `HostTables`."""
-    return hasattr(type(module), "host_rows") and module.host_rows() is not None
+def host_rows(module: Any) -> HostRows | None:
+    return module.host_rows() if hasattr(type(module), "host_rows") else None
 
 
 def is_transparent_wrapper(module: nn.Module) -> bool:

@@ -23,6 +23,11 @@ class HostRows(NamedTuple):
     def write(self, array: int, rows: Tensor, values: Tensor) -> None:
         self._copy(array, rows, values, writes=True)
 
+    def before_replay(self) -> None:
+        """Whoever calls this before every replay of the module's lookups may go on prefetching."""
+        with self.module._engine.on_device():
+            self.module._engine.host.before_replay(self.module._storage())
+
     def _copy(self, array: int, rows: Tensor, values: Tensor, writes: bool) -> None:
         engine = self.module._engine
         with engine.on_device():

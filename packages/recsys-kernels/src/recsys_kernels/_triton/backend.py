@@ -35,7 +35,7 @@ from recsys_kernels._triton.plan import Route, make_plan
 from recsys_kernels._triton.reducer import TritonReducer
 from recsys_kernels._triton.statistics import IdCounter
 
-_NO_CONTEXT: AbstractContextManager[None] = nullcontext()
+_NO_CONTEXT = nullcontext()
 
 
 class TritonBackend:
@@ -108,18 +108,18 @@ class TritonBackend:
         offsets = begin_forward(plan, shape, offsets, rates, storage.step, *checks, saved)
         if not output.numel():
             return
-        layout, rows_at_hand = self._layout(shape), _NO_CONTEXT
+        layout = self._layout(shape)
         if self.host:
             ids = Ids(shape, indices, offsets, layout.first_bags if layout else None)
-            rows_at_hand = self.host.forward(storage, saved.scalars, ids)
-        with rows_at_hand:
-            if not self._pooled:
-                check_sequence_ids(plan, shape, indices, offsets, *checks, saved.keys)
-                copy_rows(plan, tables, saved.keys, output)
-            elif route.gather:
-                inputs = layout, tables, indices, offsets, per_sample_weights
-                for classes in route.gather.pools:
-                    pool(plan, classes, shape, *inputs, *checks, output, saved)
+            self.host.begin_forward(storage, saved.scalars, ids)
+        if not self._pooled:
+            check_sequence_ids(plan, shape, indices, offsets, *checks, saved.keys)
+            copy_rows(plan, tables, saved.keys, output)
+            return
+        if route.gather:
+            inputs = layout, tables, indices, offsets, per_sample_weights
+            for classes in route.gather.pools:
+                pool(plan, classes, shape, *inputs, *checks, output, saved)
         if route.histogram:
             counted = storage.weights, indices, offsets
             count_and_pool(plan, route.histogram, shape, *counted, *checks, output, saved)

@@ -15,7 +15,7 @@ from torch import Tensor
 from recsys_pipeline import _batch
 from recsys_pipeline._batch import Kind
 from recsys_pipeline._compat import sharded
-from recsys_pipeline._contracts import ReplayableLookup, StepCounter, held_gradient
+from recsys_pipeline._contracts import ReplayableLookup, StepCounter, held_gradient, host_rows
 from recsys_pipeline._graphs.copying import Copy, copy_all
 from recsys_pipeline._graphs.embeddings import StaticEmbeddings
 from recsys_pipeline._graphs.gradients import Gradients
@@ -97,6 +97,7 @@ class StepGraph:
                 self.update = Update(scope.optimization, parts.parameters)
             except Outside as reason:
                 self.left_out[OPTIMIZER] = str(reason)
+        self._host_rows = [*filter(None, map(host_rows, modules))]
         anchor = torch.zeros((), device=parts.device, requires_grad=True)
         self.has_collectives = bool(parts.collectives and (scope.lookups or scope.gradients))
 
@@ -167,6 +168,8 @@ class StepGraph:
         trained = [pair for n, e in self._embeddings.items() for pair in e.fill(pending.pop(n))]
         if self.update is not None:
             self.update.before_replay()
+        for rows in self._host_rows:
+            rows.before_replay()
         self._graph.replay()
         for counter in self._counters:
             counter.count_replayed_step()

@@ -9,7 +9,6 @@ from recsys_pipeline._compat import nn_modules, sharded
 from recsys_pipeline._contracts import (
     ReplayableLookup,
     StepCounter,
-    has_host_tables,
     held_gradient,
     is_replayable,
     is_replayable_hook,
@@ -32,8 +31,6 @@ class Kernels:
             return self._obstacle
         if not all(map(is_replayable, self.all)):
             return "its tables are not on recsys_kernels.accelerate"
-        if any(map(has_host_tables, self.all)):
-            return "it has tables in host memory, whose next rows are fetched during the graph"
         is_plain = all(map(is_replayable_hook, self._hooks))
         return None if is_plain else "it has hooks, or is fully sharded"
 

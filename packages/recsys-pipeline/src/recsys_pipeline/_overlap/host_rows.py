@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from recsys_pipeline._compat import sharded
-from recsys_pipeline._contracts import HostTables, has_host_tables
+from recsys_pipeline._contracts import HostTables, host_rows
 from recsys_pipeline._overlap.prefetch import Prefetch
 from recsys_pipeline._streams import on_stream
 
@@ -30,12 +30,12 @@ class RowFetcher:
             for call, ids in zip(prefetch.lookups, received, strict=True):
                 if self._needs_rows(call.module):
                     for kernel, own in sharded.ids_by_kernel(call.module, ids):
-                        if has_host_tables(kernel):
+                        if host_rows(kernel):
                             _fetch(kernel, own)
 
     def _needs_rows(self, module: nn.Module) -> bool:
         if module not in self._has_any:
-            self._has_any[module] = any(map(has_host_tables, sharded.any_kernels(module)))
+            self._has_any[module] = any(map(host_rows, sharded.any_kernels(module)))
         return self._has_any[module]
 
 

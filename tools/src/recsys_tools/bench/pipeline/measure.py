@@ -78,7 +78,7 @@ def measure(settings: Settings) -> list[Result]:
             results[case, variant] = _summarize(case, variant, runs[variant], runs[variants[0]][0])
         compare_with_stock([results[case, variant] for variant in variants])
     # Last, because launches stay slower in a process that has run the profiler.
-    if on_gpu or settings.trace:
+    if (on_gpu and not settings.host_cache) or settings.trace:
         for (case, variant), result in results.items():
             model = "" if case.model is Model.dlrm else f"{case.model.value}-"
             name = f"{model}{variant.name.lstrip('+')}-batch{case.size}-rank{dist.get_rank()}.json"

@@ -7,7 +7,7 @@ from torch import Tensor
 from recsys_kernels._backend import MISSES, WRITTEN_BACK
 from recsys_kernels._triton.host.eviction import ARRIVING, BATCH, FIRST_FREE, LEAVING, MISSING
 from recsys_kernels._triton.host.key_sets import KeySet, add_keys, size_of
-from recsys_kernels._triton.host.ledger import FILLED, Ledger, history_of, tally
+from recsys_kernels._triton.host.ledger import FILLED, Ledger, new_history, tally
 from recsys_kernels._triton.host.transfer import Moves
 from recsys_kernels._triton.kinds import Pointer, Scalar
 from recsys_kernels._triton.launch import launch
@@ -58,7 +58,8 @@ def _assign(decision: Pointer, ledger: Ledger, moves: Moves, is_ahead: Scalar) -
         tl.store(ledger.places + old, -1, leaves)
         tl.store(ledger.places + new, 2 * slot, arrives)
         tl.store(ledger.keys + slot, new, arrives)
-        tl.store(ledger.histories + slot, history_of(tl.load(decision + BATCH), 1), arrives)
+        history = new_history(ledger, new, tl.load(decision + BATCH), None)
+        tl.store(ledger.histories + slot, history, arrives)
         tl.store(moves.slots + at, slot, arrives)
         tl.store(moves.leaving + at, tl.where(has_changed, old, -1), arrives)
         tally(ledger, new, at < misses, _MISSES)

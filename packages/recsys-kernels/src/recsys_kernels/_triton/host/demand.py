@@ -12,7 +12,7 @@ from recsys_kernels._triton.backward.update import ELEMENT_BASE, PAGE, PAGE_DIM
 from recsys_kernels._triton.faults import check_ids
 from recsys_kernels._triton.host.addresses import MEMORY_SHIFT
 from recsys_kernels._triton.host.key_sets import KeySet, add_keys
-from recsys_kernels._triton.host.ledger import Ledger, age_and_uses, history_of, next_batch, tally
+from recsys_kernels._triton.host.ledger import Ledger, age_of, new_history, next_batch, tally
 from recsys_kernels._triton.kinds import Mask, OptionalPointer, Pointer, Scalar, Tile
 from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.records import FEATURE, FIRST_KEY, RECORD, ROWS, feature_ids
@@ -49,9 +49,10 @@ def _want(ledger: Ledger, missing: KeySet, key: Tile, live: Mask) -> None:
     place = tl.load(ledger.places + key, live, -1)
     add_keys(missing, key, live & (place < 0))
     batch, histories = next_batch(ledger), ledger.histories + (place >> 1)
-    age, uses = age_and_uses(tl.load(histories, place >= 0, 0, cache_modifier=".cg"), batch)
+    history = tl.load(histories, place >= 0, 0, cache_modifier=".cg")
+    is_first = (place >= 0) & (age_of(history, batch) > 0)
     # All ids of a row write the same, and the exchange tells which was first.
-    marked, is_first = history_of(batch, uses + 1), (place >= 0) & (age > 0)
+    marked = new_history(ledger, key, batch, history)
     is_first &= tl.atomic_xchg(histories, marked, is_first, sem="relaxed") != marked
     tally(ledger, key, is_first, _HITS)
 

@@ -1,7 +1,6 @@
-"""Which rows give up their slots: those unused for longest, for the square of their uses.
+"""Which rows give up their slots: those that the hand reaches first.
 
-On ids with a power law that misses about as seldom as counting uses alone, and a row that has gone
-cold still leaves in time. A histogram of the slots' ranks gives the threshold, with no sort.
+How far it must go is not known beforehand. A histogram of the slots' waits tells, with no sort.
 """
 
 import triton
@@ -9,16 +8,27 @@ import triton.language as tl
 from torch import Tensor
 
 from recsys_kernels._triton.host.key_sets import KeySet, add_keys, size_of
-from recsys_kernels._triton.host.ledger import CLOCK, FILLED, Ledger, age_and_uses, next_batch
+from recsys_kernels._triton.host.ledger import (
+    CLOCK,
+    FILLED,
+    HAND,
+    Ledger,
+    age_of,
+    next_batch,
+    wait_of,
+)
 from recsys_kernels._triton.kinds import Pointer, Scalar, Tile
 from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.tiles import ceil_div
 
 _RANKS = tl.constexpr(64)
 # A decision is the histogram, and then these.
-MISSING, ARRIVING, LEAVING, FIRST_FREE, BATCH, _THRESHOLD, _TIES, DECISION = (
-    tl.constexpr(_RANKS.value + at) for at in range(8)
+MISSING, ARRIVING, LEAVING, FIRST_FREE, BATCH, _OLD_HAND, _THRESHOLD, _TIES, DECISION = (
+    tl.constexpr(_RANKS.value + at) for at in range(9)
 )
+# The bits of a float32 give four ranks to each doubling of the wait, from the shortest on.
+_SHORTEST_WAIT, _RANK_SHIFT = tl.constexpr(16), tl.constexpr(21)
+_HIGHEST = tl.constexpr((127 + 4) * 4 + _RANKS.value - 1)
 _BLOCK = tl.constexpr(2048)
 _MAX_PROGRAMS = 1024
 
@@ -40,12 +50,15 @@ def decide(
 
 
 @triton.jit
-def _rank(ledger: Ledger, slot: Tile, filled: Scalar, batch: Scalar, is_ahead: Scalar) -> Tile:
-    """The highest leaves first, and 0 never. There are two ranks to each doubling."""
-    age, uses = age_and_uses(tl.load(ledger.histories + slot, slot < filled, 1), batch)
-    scaled = age.to(tl.float32) * 512 / (uses * uses).to(tl.float32)
-    rank = (scaled.to(tl.int32, bitcast=True) >> 22) - 2 * 127
-    return tl.where((slot < filled) & (age > is_ahead), tl.minimum(rank, _RANKS - 1), 0)
+def _rank(
+    ledger: Ledger, slot: Tile, filled: Scalar, batch: Scalar, hand: Scalar, is_ahead: Scalar
+) -> Tile:
+    """The highest leaves first, and 0 never."""
+    history = tl.load(ledger.histories + slot, slot < filled, 0)
+    wait = wait_of(ledger, tl.load(ledger.keys + slot, slot < filled, 0), history, hand)
+    bits = tl.maximum(wait, _SHORTEST_WAIT).to(tl.float32).to(tl.int32, bitcast=True)
+    rank = tl.maximum(-(bits >> _RANK_SHIFT) + _HIGHEST, 1)
+    return tl.where((slot < filled) & (age_of(history, batch) > is_ahead), rank, 0)
 
 
 @triton.jit(do_not_specialize=["slots", "is_ahead"])
@@ -55,10 +68,11 @@ def _count_ranks(
     filled = tl.load(ledger.numbers + FILLED)
     if size_of(missing) <= slots - filled:
         return
-    counts, batch = tl.zeros([_RANKS], tl.int32), next_batch(ledger)
+    counts = tl.zeros([_RANKS], tl.int32)
+    batch, hand = next_batch(ledger), tl.load(ledger.numbers + HAND)
     for first in range(tl.program_id(0) * _BLOCK, filled, tl.num_programs(0) * _BLOCK):
         slot = first + tl.arange(0, _BLOCK)
-        counts += tl.histogram(_rank(ledger, slot, filled, batch, is_ahead), _RANKS)
+        counts += tl.histogram(_rank(ledger, slot, filled, batch, hand, is_ahead), _RANKS)
     tl.atomic_add(decision + tl.arange(0, _RANKS), counts, counts > 0, sem="relaxed")
 
 
@@ -72,16 +86,20 @@ def _decide(
     fresh = tl.minimum(wanted, slots - filled)
     leaving = tl.minimum(wanted - fresh, tl.sum(counts))
     higher = tl.sum(counts) - tl.cumsum(counts, 0)
-    threshold = tl.min(tl.where(higher <= leaving, ranks, _RANKS))
+    threshold = tl.max(tl.where(higher + counts >= leaving, ranks, 0))
+    shortest = ((-threshold + _HIGHEST) << _RANK_SHIFT).to(tl.float32, bitcast=True).to(tl.int32)
+    hand = tl.load(ledger.numbers + HAND)
     tl.debug_barrier()  # Every warp has read the numbers.
     tl.store(decision + MISSING, wanted)
     tl.store(decision + ARRIVING, fresh + leaving)
     tl.store(decision + LEAVING, leaving)
     tl.store(decision + FIRST_FREE, filled)
     tl.store(decision + BATCH, batch)
+    tl.store(decision + _OLD_HAND, hand)
     tl.store(decision + _THRESHOLD, threshold)
     tl.store(decision + _TIES, leaving - tl.sum(tl.where(ranks == threshold, higher, 0)))
     tl.store(ledger.numbers + FILLED, filled + fresh)
+    tl.store(ledger.numbers + HAND, hand + shortest, threshold < _RANKS - 1)
     if is_ahead == 0:
         tl.store(ledger.numbers + CLOCK, batch)
 
@@ -92,10 +110,10 @@ def _choose(decision: Pointer, ledger: Ledger, leaving: KeySet, is_ahead: Scalar
     if tl.load(decision + LEAVING) == 0:
         return
     filled, batch = tl.load(decision + FIRST_FREE), tl.load(decision + BATCH)
-    threshold = tl.load(decision + _THRESHOLD)
+    hand, threshold = tl.load(decision + _OLD_HAND), tl.load(decision + _THRESHOLD)
     for first in range(tl.program_id(0) * _BLOCK, filled, tl.num_programs(0) * _BLOCK):
         slot = first + tl.arange(0, _BLOCK)
-        rank = _rank(ledger, slot, filled, batch, is_ahead)
+        rank = _rank(ledger, slot, filled, batch, hand, is_ahead)
         ties = (rank == threshold).to(tl.int32)
         left = tl.atomic_add(decision + _TIES, -tl.sum(ties), sem="relaxed")
         leaves = (rank > threshold) | ((ties != 0) & (tl.cumsum(ties, 0) <= left))

@@ -12,14 +12,17 @@ class SideStream:
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-        self._fence: torch.cuda.Event | None = None
+        self._fences: list[torch.cuda.Event] = []  # The last one outside graphs, then theirs.
+        if self._stream is not None:
+            self._fences.append(torch.cuda.Event())
         self._is_busy = False
-        self.was_captured = False  # From then on a CUDA graph may use the slots at any time.
+        self.was_captured = False
+        self.hears_of_replays = True  # Or a CUDA graph may be using the slots at any time.
 
     @property
     def is_usable(self) -> bool:
         is_capturing = self._stream is not None and torch.cuda.is_current_stream_capturing()
-        return not (self.was_captured or is_capturing)
+        return self.hears_of_replays and not is_capturing
 
     @contextlib.contextmanager
     def excluded(self) -> Iterator[None]:
@@ -27,24 +30,26 @@ class SideStream:
         if self._stream is None:
             yield
             return
-        if torch.cuda.is_current_stream_capturing():  # Torch has waited for the device.
-            self.was_captured, self._is_busy = True, False
-        if self._is_busy:
+        fence = self._fences[0]
+        if torch.cuda.is_current_stream_capturing():
+            self.was_captured, self.hears_of_replays = True, False
+            # Each replay records it, so a prefetch can start in the middle of a graph.
+            self._fences.append(fence := torch.cuda.Event(external=torch.version.hip is None))
+        elif self._is_busy:
             torch.cuda.current_stream().wait_stream(self._stream)
             self._is_busy = False
         try:
             yield
         finally:
-            if not self.was_captured:
-                self._fence = torch.cuda.current_stream().record_event()
+            fence.record()
 
     @contextlib.contextmanager
     def running(self, inputs: Iterable[Tensor]) -> Iterator[None]:
         """Work inside it reads `inputs`, which the current stream writes."""
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream())
-            if self._fence is not None:
-                self._stream.wait_event(self._fence)
+            for fence in self._fences:
+                self._stream.wait_event(fence)
             for tensor in inputs:
                 tensor.record_stream(self._stream)
             self._is_busy = True

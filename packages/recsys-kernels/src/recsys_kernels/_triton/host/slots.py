@@ -7,7 +7,7 @@ from torch import Tensor
 
 from recsys_kernels._triton.host import assignment, eviction, key_sets
 from recsys_kernels._triton.host.key_sets import STRETCHES, KeySet
-from recsys_kernels._triton.host.ledger import Ledger
+from recsys_kernels._triton.host.ledger import NUMBERS, Ledger
 from recsys_kernels._triton.host.transfer import Moves, move_rows
 from recsys_kernels._triton.plan import Plan
 
@@ -50,7 +50,8 @@ class Slots:
             room = room[size:]
         keys, histories = places.new_empty(count, dtype=plan.key_dtype), places.new_empty(count)
         pages = plan.page_table, plan.page_shift
-        self._ledger = Ledger(places, keys, histories, places.new_zeros(2), *pages, traffic)
+        numbers = places.new_zeros(NUMBERS.value)
+        self._ledger = Ledger(places, keys, histories, numbers, plan.no_key, *pages, traffic)
         self._bits = [places.new_zeros(key_sets.words(plan.no_key)) for _ in range(2)]
 
     def admit(self, want: Want, ids: int, is_ahead: bool) -> None:

@@ -3,7 +3,7 @@
 Cached rows stay until others need their slots. Uncached ones are staged afresh for each forward,
 and written back after each update, so their home is always current.
 
-A prefetch runs on a stream of its own, beside the last forward's backward and nothing else. It
+A prefetch runs on a stream of its own, beside the last forward and its backward alone. It
 leaves that forward's rows in their slots. If any of them got none, the forward has taken every
 slot, and so the prefetch moves nothing. Either way the two share no row.
 """
@@ -51,11 +51,9 @@ class HostTables:
         self._last_forward: Tensor | None = None  # Its scalars, until anything but its backward.
         self._has_changed_rows = False  # In the cache.
 
-    @contextlib.contextmanager
-    def forward(self, storage: Storage, scalars: Tensor, ids: Ids) -> Iterator[None]:
+    def begin_forward(self, storage: Storage, scalars: Tensor, ids: Ids) -> None:
         with self._alone(storage):
             self._admit(functools.partial(self._wanting, ids), ids.shape.ids)
-            yield
         self._last_forward = scalars
 
     @contextlib.contextmanager
@@ -85,6 +83,14 @@ class HostTables:
             with self._side.running(each for each in ids if isinstance(each, Tensor)):
                 want = self._wanting(ids, _CACHED)
                 self._slots[_CACHED].admit(want, ids.shape.ids, is_ahead=True)
+
+    def before_replay(self, storage: Storage) -> None:
+        """Do what the forward and backward in a CUDA graph would have done on the host."""
+        with self._alone(storage):
+            self._has_changed_rows = True
+            self._side.hears_of_replays = (
+                torch.version.hip is None
+            )  # ROCm's graphs record no event.
 
     def flush(self, storage: Storage) -> None:
         with self._alone(storage):
@@ -126,7 +132,7 @@ class HostTables:
             self._slots[_STAGED].write_back(self._homes)
 
     def _write_back(self, homes: Arrays) -> None:
-        if _CACHED in self._slots and (self._has_changed_rows or self._side.was_captured):
+        if _CACHED in self._slots and (self._has_changed_rows or not self._side.hears_of_replays):
             self._slots[_CACHED].write_back(homes)
         self._has_changed_rows = False
 
