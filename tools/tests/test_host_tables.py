@@ -49,7 +49,7 @@ def batches_for(setup, count, first=0):
 
 
 def traffic(model):
-    """Hits, misses and rows written back, of all tables."""
+    """Ids, misses and rows written back, of all tables."""
     hosts = [kernel.module._engine.host for kernel in kernels_in(model)]
     return sum(host.traffic.sum(0) for host in hosts if host).tolist()
 
@@ -142,8 +142,8 @@ def check_both_replica_syncs_leave_the_cache_warm(setup):
         (cached,) = (each.module for each in kernels_in(ours.model) if each.tables == ["b"])
         cached._engine.host.traffic.zero_()
         ours.evaluate(batches[:1])
-        rows = len(batches[0].ids["b"].values().unique())
-        assert cached._engine.host.traffic.tolist() == [[rows, 0, 0]]
+        ids = len(batches[0].ids["b"].values())
+        assert cached._engine.host.traffic.tolist() == [[ids, 0, 0]]
         exact.assert_same_state(ours, plain)
 
 
@@ -175,10 +175,10 @@ def test_monitoring_reports_each_tables_hit_rate_and_bytes(device):
     # Four rows have left, each 4 or 8 wide.
     assert 4 * 4 * 8 <= found.pop((4, "tbe.written_back_bytes", "bytes", "columns")) <= 4 * 8 * 8
     assert found == {
-        (2, "tbe.cache_hit_rate", "ratio", "columns"): 2 / 7,
+        (2, "tbe.cache_hit_rate", "ratio", "columns"): 3 / 8,
         (2, "tbe.fetched_bytes", "bytes", "columns"): 5 * 12 * 8,
         (2, "tbe.written_back_bytes", "bytes", "columns"): 0,
-        (4, "tbe.cache_hit_rate", "ratio", "columns"): 0,
+        (4, "tbe.cache_hit_rate", "ratio", "columns"): 3 / 8,
         (4, "tbe.fetched_bytes", "bytes", "columns"): 5 * 12 * 8,
     }
 

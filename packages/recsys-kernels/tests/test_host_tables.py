@@ -75,7 +75,7 @@ class Twins:
         self.module.prefetch(*batch.tensors(self.device)[:2], None, batch.sizes)
 
     def traffic(self):
-        """Each table's hits, misses and rows written back, since the last call."""
+        """Each table's ids, misses and rows written back, since the last call."""
         counts = self.module._engine.host.traffic
         if counts.is_cuda:
             torch.cuda.synchronize()
@@ -201,12 +201,12 @@ def test_only_misses_and_changed_rows_move_and_the_most_used_rows_stay(backend):
 
     twins.step(batch(8))
     twins.step(batch(16))
-    assert twins.traffic() == [[8, 32, 0]]
+    assert twins.traffic() == [[56, 32, 0]]
     with torch.no_grad():
         twins.forward(batch_of([[next(cold) for _ in range(24)]]))
-        assert twins.traffic() == [[0, 24, 24]]
+        assert twins.traffic() == [[24, 24, 24]]
         twins.forward(batch(24))
-        assert twins.traffic() == [[8, 24, 0]]
+        assert twins.traffic() == [[40, 24, 0]]
     twins.module.flush()
     twins.module.flush()
     assert twins.traffic() == [[0, 0, 8]]
@@ -236,14 +236,14 @@ def test_a_prefetch_leaves_its_forward_nothing_to_fetch_and_spares_the_batch_bef
     twins.step(first)
     twins.traffic()
     twins.prefetch(second)
-    assert twins.traffic() == [[8, 12, 0]]
+    assert twins.traffic() == [[0, 12, 0]]
     backward = twins.forward(second)
-    assert twins.traffic() == [[0, 0, 0]]
+    assert twins.traffic() == [[20, 0, 0]]
     twins.prefetch(third)
     assert twins.traffic() == [[0, 12, 12]]
     backward()
     twins.step(third)
-    assert twins.traffic() == [[0, 8, 8]]
+    assert twins.traffic() == [[20, 8, 8]]
     twins.assert_same_tables()
 
 

@@ -39,7 +39,7 @@ def test_every_attribute_that_is_read_exists():
             (event.summary.value.add(), "tag simple_value"),
         ],
         # Endings of metrics' names, and TorchRec's list, which the tests across packages read.
-        elsewhere=["_bytes", "_count", "_rows", "_seconds", "_lookups"],
+        elsewhere=["_bytes", "_count", "_hit_rate", "_rows", "_seconds", "_lookups"],
     )
 
 

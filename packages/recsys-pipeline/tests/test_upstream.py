@@ -28,7 +28,7 @@ from testkit.upstream import assert_upstream_has
 CPU = torch.device("cpu")
 # Asked of users' objects, any of which may lack them.
 USERS_OWN = ["buffer", "copy", "is_replayable", "maybe_sync", "reset", "step", "to", "_fields"]
-USERS_OWN += ["expecting_ids", "held_gradient", "param_groups"]
+USERS_OWN += ["expecting_ids", "held_gradient", "host_rows", "param_groups"]
 ONLY_IN_NEWER = ["_last_total_grad_norm", "_track_grad_norm"]
 NOT_ATTRIBUTES = ["_abc_", "_functools", "_global", "_operator", "_optimizer_step", "_thread"]
 

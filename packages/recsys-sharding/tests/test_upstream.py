@@ -25,7 +25,7 @@ from testkit.upstream import assert_upstream_has
 
 from . import kit
 
-OURS = ["frozen_tables", "held_gradient", "hides_padding", "restore_padding"]
+OURS = ["frozen_tables", "held_gradient", "host_rows", "hides_padding", "restore_padding"]
 NEW_TORCH = Version(torch.__version__) >= Version("2.14")
 NEW_TORCHREC = Version(version("torchrec")) >= Version("1.9")
 

@@ -12,9 +12,9 @@ SCALARS, SCALE = 16, 10
 # The numbers that `Backend.count_ids` gives for each feature, and their order.
 COUNTS = 3
 IDS, DISTINCT_ROWS, BAD_IDS = range(COUNTS)
-# The rows that are counted for each table in host memory.
+# What is counted for each table in host memory: ids, and then distinct rows.
 TRAFFIC = 3
-HITS, MISSES, WRITTEN_BACK = range(TRAFFIC)
+LOOKUPS, MISSES, WRITTEN_BACK = range(TRAFFIC)
 
 
 class HostStorage(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from recsys_kernels._backend import HITS, MISSES, WRITTEN_BACK
+from recsys_kernels._backend import LOOKUPS, MISSES, WRITTEN_BACK
 from recsys_kernels._engine import Engine
 
 HIT_RATE = "tbe.cache_hit_rate"
@@ -44,9 +44,9 @@ class Traffic:
                 shards.setdefault(name, []).append(table)
         amounts: Amounts = {}
         for name, tables in shards.items():
-            hits, misses = (sum(counts[t][kind] for t in tables) for kind in (HITS, MISSES))
-            if hits + misses:
-                amounts[HIT_RATE, name] = hits / (hits + misses)
+            ids, misses = (sum(counts[t][kind] for t in tables) for kind in (LOOKUPS, MISSES))
+            if ids:
+                amounts[HIT_RATE, name] = max(ids - misses, 0) / ids
             for event, kind in ((FETCHED, MISSES), (WRITTEN, WRITTEN_BACK)):
                 elements = sum(counts[t][kind] * geometry.dims[t] for t in tables)
                 amounts[event, name] = elements * element_bytes

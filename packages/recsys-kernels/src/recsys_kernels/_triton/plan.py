@@ -19,8 +19,8 @@ from torch import Tensor
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._options import Options
 from recsys_kernels._triton import tiles
+from recsys_kernels._triton.addresses import MEMORY_SHIFT
 from recsys_kernels._triton.count_matrix import BIN_ALIGN
-from recsys_kernels._triton.host.addresses import MEMORY_SHIFT
 from recsys_kernels._triton.records import Record
 
 _PAGES = 4096

@@ -173,7 +173,7 @@ class Traits:
     momentum2: str
     limits_norm: bool
     stochastic_rounding: bool
-    on_host: bool = False  # Some tables are, so a row's address is as in `host/addresses.py`.
+    on_host: bool = False  # Some tables are, so a row's address is as in `addresses.py`.
     scaled: bool = False  # A sum is multiplied by `scalars[SCALE]`.
     measures: bool = False  # No element is touched, and a run's state is at one of its positions.
 

@@ -11,14 +11,14 @@ import triton.language as tl
 
 from recsys_kernels._backend import SCALE
 from recsys_kernels._optimizers import Hyper, limit_norm
-from recsys_kernels._triton.backward.rounding import round_stochastically, rounding_noise
-from recsys_kernels._triton.host.addresses import (
+from recsys_kernels._triton.addresses import (
     MOMENTUM1,
     MOMENTUM2,
     WEIGHTS,
     current_address,
     offset_of,
 )
+from recsys_kernels._triton.backward.rounding import round_stochastically, rounding_noise
 from recsys_kernels._triton.kinds import Mask, OptionalPointer, Pointer, Scalar, Tile, Unrolled
 from recsys_kernels._triton.layout import aligned
 from recsys_kernels._triton.plan import Page
@@ -43,7 +43,7 @@ class Tables(NamedTuple):
     page_shift: Scalar
     scalars: Pointer  # `Saved.scalars`
     seed: OptionalPointer  # For stochastic rounding.
-    places: OptionalPointer = None  # With tables in host memory; see `host/addresses.py`.
+    places: OptionalPointer = None  # With tables in host memory; see `addresses.py`.
     memories: OptionalPointer = None
 
 

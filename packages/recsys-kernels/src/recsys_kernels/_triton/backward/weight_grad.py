@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from recsys_kernels._triton import tiles
+from recsys_kernels._triton.addresses import WEIGHTS, offset_of
 from recsys_kernels._triton.backward.sources import Gradients, find_gradient
 from recsys_kernels._triton.backward.update import Tables, locate, row_dim
-from recsys_kernels._triton.host.addresses import WEIGHTS, offset_of
 from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar
 from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.layout import aligned

@@ -15,9 +15,9 @@ from triton.language.extra.cuda import gdc_wait
 from recsys_kernels._backend import Saved
 from recsys_kernels._batch import Shape, VariableLayout
 from recsys_kernels._triton import tiles
+from recsys_kernels._triton.addresses import WEIGHTS, is_on_host, offset_of, slots_of
 from recsys_kernels._triton.backward.update import Tables
 from recsys_kernels._triton.faults import check_ids, report_faults
-from recsys_kernels._triton.host.addresses import WEIGHTS, is_on_host, offset_of, slots_of
 from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar, Tile, Unrolled
 from recsys_kernels._triton.launch import follow_previous_kernel, launch, outlast_previous_kernel
 from recsys_kernels._triton.layout import aligned, column_of, round_down, tile_columns

@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from recsys_kernels._triton import tiles
+from recsys_kernels._triton.addresses import WEIGHTS, offset_of
 from recsys_kernels._triton.backward.update import Tables, locate
-from recsys_kernels._triton.host.addresses import WEIGHTS, offset_of
 from recsys_kernels._triton.kinds import Pointer, Scalar
 from recsys_kernels._triton.launch import follow_previous_kernel, launch
 from recsys_kernels._triton.plan import Plan

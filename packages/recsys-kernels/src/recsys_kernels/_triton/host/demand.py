@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from recsys_kernels._backend import HITS
+from recsys_kernels._backend import LOOKUPS
 from recsys_kernels._batch import Shape
+from recsys_kernels._triton.addresses import MEMORY_SHIFT
 from recsys_kernels._triton.backward.update import ELEMENT_BASE, PAGE, PAGE_DIM
 from recsys_kernels._triton.faults import check_ids
-from recsys_kernels._triton.host.addresses import MEMORY_SHIFT
 from recsys_kernels._triton.host.key_sets import KeySet, add_keys
 from recsys_kernels._triton.host.ledger import Ledger, age_of, new_history, next_batch, tally
 from recsys_kernels._triton.kinds import Mask, OptionalPointer, Pointer, Scalar, Tile
@@ -18,7 +18,7 @@ from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.records import FEATURE, FIRST_KEY, RECORD, ROWS, feature_ids
 from recsys_kernels._triton.tiles import ceil_div
 
-_HITS = tl.constexpr(HITS)
+_LOOKUPS = tl.constexpr(LOOKUPS)
 _BLOCK = tl.constexpr(1024)
 _MAX_PROGRAMS = 8192
 
@@ -30,12 +30,12 @@ class Ids(NamedTuple):
     first_bags: Tensor | None  # Of a variable batch's features.
 
 
-def want_ids(records: Tensor, ids: Ids, ledger: Ledger, missing: KeySet) -> None:
+def want_ids(records: Tensor, ids: Ids, is_ahead: bool, ledger: Ledger, missing: KeySet) -> None:
     """`records` are of the features to read."""
     shape = ids.shape
     programs = min(ceil_div(shape.ids, _BLOCK.value), ceil_div(_MAX_PROGRAMS, len(records)))
     batch = ids.indices, ids.offsets, ids.first_bags, shape.samples, shape.bags, shape.ids
-    launch(_want_ids, (programs, len(records)), (records, ledger, missing, *batch))
+    launch(_want_ids, (programs, len(records)), (records, ledger, missing, *batch, int(is_ahead)))
 
 
 def want_keys(keys: Tensor, no_key: int, location: int, ledger: Ledger, missing: KeySet) -> None:
@@ -50,14 +50,12 @@ def _want(ledger: Ledger, missing: KeySet, key: Tile, live: Mask) -> None:
     add_keys(missing, key, live & (place < 0))
     batch, histories = next_batch(ledger), ledger.histories + (place >> 1)
     history = tl.load(histories, place >= 0, 0, cache_modifier=".cg")
-    is_first = (place >= 0) & (age_of(history, batch) > 0)
-    # All ids of a row write the same, and the exchange tells which was first.
-    marked = new_history(ledger, key, batch, history)
-    is_first &= tl.atomic_xchg(histories, marked, is_first, sem="relaxed") != marked
-    tally(ledger, key, is_first, _HITS)
+    # All ids of a row that find it unmarked write the same.
+    is_unmarked = (place >= 0) & (age_of(history, batch) > 0)
+    tl.store(histories, new_history(ledger, key, batch, history), is_unmarked)
 
 
-@triton.jit(do_not_specialize=["indices", "offsets", "samples", "bags", "ids"])
+@triton.jit(do_not_specialize=["indices", "offsets", "samples", "bags", "ids", "is_ahead"])
 def _want_ids(
     records: Pointer,
     ledger: Ledger,
@@ -68,6 +66,7 @@ def _want_ids(
     samples: Scalar,
     bags: Scalar,
     ids: Scalar,
+    is_ahead: Scalar,
 ) -> None:
     record = records + tl.program_id(1) * RECORD
     feature, rows = tl.load(record + FEATURE).to(tl.int32), tl.load(record + ROWS)
@@ -75,7 +74,10 @@ def _want_ids(
     for first in range(start + tl.program_id(0) * _BLOCK, end, tl.num_programs(0) * _BLOCK):
         at = first + tl.arange(0, _BLOCK)
         row, reads, _ = check_ids(tl.load(indices + at, at < end, -1), rows)
-        _want(ledger, missing, tl.load(record + FIRST_KEY) + row, reads != 0)
+        key, live = tl.load(record + FIRST_KEY) + row, reads != 0
+        _want(ledger, missing, key, live)
+        if is_ahead == 0:
+            tally(ledger, key, live, _LOOKUPS)
 
 
 @triton.jit(do_not_specialize=["count", "no_key", "location"])

@@ -33,7 +33,7 @@ class Ledger(NamedTuple):
     no_key: Scalar
     page_table: Pointer
     page_shift: Scalar
-    traffic: Pointer  # [tables, TRAFFIC], in rows.
+    traffic: Pointer  # [tables, TRAFFIC]
 
 
 @triton.jit
@@ -71,7 +71,7 @@ def _place(ledger: Ledger, key: Tile) -> Tile:
 
 @triton.jit
 def tally(ledger: Ledger, key: Tile, mask: Mask, KIND: tl.constexpr) -> None:
-    """Count these rows, each for its table. Neighbouring keys have few tables among them."""
+    """Count these keys, each for its table. Neighbouring keys have few tables among them."""
     page = ledger.page_table + (key >> ledger.page_shift) * PAGE
     tables = tl.load(page + PAGE_TABLE, mask, _NO_TABLE).to(tl.int32)
     table = tl.min(tables)

@@ -20,9 +20,9 @@ from torch import Tensor
 from recsys_kernels._backend import TRAFFIC, Storage
 from recsys_kernels._geometry import Geometry, Location
 from recsys_kernels._triton import tiles
+from recsys_kernels._triton.addresses import TO_SLOTS, UNIT_BYTES
 from recsys_kernels._triton.backward.update import Tables
 from recsys_kernels._triton.host import transfer
-from recsys_kernels._triton.host.addresses import TO_SLOTS, UNIT_BYTES
 from recsys_kernels._triton.host.demand import Ids, want_ids, want_keys
 from recsys_kernels._triton.host.side_stream import SideStream
 from recsys_kernels._triton.host.slots import GROUP, Arrays, Slots, Want, slot_bytes
@@ -81,7 +81,7 @@ class HostTables:
         """Only a hint: a forward fetches whatever it still lacks."""
         if _CACHED in self._slots and self._knows(storage) and self._side.is_usable:
             with self._side.running(each for each in ids if isinstance(each, Tensor)):
-                want = self._wanting(ids, _CACHED)
+                want = self._wanting(ids, _CACHED, is_ahead=True)
                 self._slots[_CACHED].admit(want, ids.shape.ids, is_ahead=True)
 
     def before_replay(self, storage: Storage) -> None:
@@ -116,8 +116,8 @@ class HostTables:
         torch.autograd.graph.increment_version(self._homes[0])  # type: ignore[arg-type]
         self._versions[0] += 1
 
-    def _wanting(self, ids: Ids, location: Location) -> Want:
-        return functools.partial(want_ids, self._records[location], ids)
+    def _wanting(self, ids: Ids, location: Location, is_ahead: bool = False) -> Want:
+        return functools.partial(want_ids, self._records[location], ids, is_ahead)
 
     def _admit(self, wanting: Callable[[Location], Want], ids: int) -> None:
         if _STAGED in self._slots:
