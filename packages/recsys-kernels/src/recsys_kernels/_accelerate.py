@@ -26,9 +26,9 @@ class Report:
 def accelerate(model: nn.Module) -> Report:
     """Switch the fused tables of an already sharded model to these kernels, in place.
 
-    No table is copied, and no rank waits for another. State dicts, the fused optimizer and
-    learning-rate schedules work as before. A table that needs an option these kernels lack stays
-    on FBGEMM: the report's `skipped` says why, and its `switched` names the rest.
+    No table is copied, in host memory either, and no rank waits for another. State dicts, the fused
+    optimizer and learning-rate schedules work as before. A table that needs an option these kernels
+    lack stays on FBGEMM: the report's `skipped` says why, and its `switched` names the rest.
 
     Afterwards id -1 is padding under any plan, and `requires_grad_(False)` on a table's weight
     freezes that table.

@@ -53,9 +53,12 @@ MAX_COUNTED_BAGS = 4
 # With no more than this, an SM holds three programs of the forward's product.
 MULTIPLY_REGISTERS = 168
 
-# Tables in host memory. Four programs cannot fill the link, and many spread too far.
+# Tables in host memory. Each program takes a whole SM, so that no other kernel's waits behind its
+# slow loads. Eight fill the link, and many more would spread too far.
 LINK_PROGRAMS = 8
 LINK_WARPS = 16
+# A prefetch of up to this much hides behind a step with half of them, and slows that step less.
+SMALL_PREFETCH_BYTES = 128 << 20
 STAGING_BYTES = 1 << 30
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from recsys_kernels._triton import tiles
 from recsys_kernels._triton.host import assignment, eviction, key_sets
 from recsys_kernels._triton.host.key_sets import STRETCHES, KeySet
 from recsys_kernels._triton.host.ledger import NUMBERS, Ledger
@@ -65,7 +66,8 @@ class Slots:
         key_sets.take_keys(missing, no_key, moves.arriving)
         key_sets.take_keys(leaving, no_key, moves.leaving)
         assignment.assign(ledger, decision, moves, is_ahead)
-        self._move(moves, self._homes)
+        few = tiles.SMALL_PREFETCH_BYTES // slot_bytes(self._homes, self.line) if is_ahead else 0
+        self._move(moves, self._homes, few)
 
     def write_back(self, homes: Arrays) -> None:
         """Bring these of the arrays up to date at home. The others' changes are forgotten."""
@@ -79,10 +81,10 @@ class Slots:
     def vacate(self) -> None:
         assignment.vacate(self._ledger)
 
-    def _move(self, moves: Moves, homes: Arrays) -> None:
+    def _move(self, moves: Moves, homes: Arrays, few: int = 0) -> None:
         for home, slots in zip(homes, self.arrays, strict=True):
             if home is not None and slots is not None:
-                move_rows(self._plan, moves, home, slots)
+                move_rows(self._plan, moves, home, slots, few)
 
     def _scratch(self, rows: int, arrivals: bool) -> tuple[KeySet, KeySet, Tensor, Moves]:
         """All at once, so that running out of memory cannot leave the ledger half changed."""

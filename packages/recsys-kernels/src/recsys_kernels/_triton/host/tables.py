@@ -3,9 +3,9 @@
 Cached rows stay until others need their slots. Uncached ones are staged afresh for each forward,
 and written back after each update, so their home is always current.
 
-A prefetch runs on a stream of its own, beside the last forward and its backward alone. It
-leaves that forward's rows in their slots. If any of them got none, the forward has taken every
-slot, and so the prefetch moves nothing. Either way the two share no row.
+A prefetch runs on a stream of its own, beside the last forward and its backward alone. It leaves
+that forward's rows in their slots. If any of them got none, the forward has taken every slot, and
+so the prefetch moves nothing. Either way the two share no row.
 """
 
 import contextlib
@@ -88,9 +88,8 @@ class HostTables:
         """Do what the forward and backward in a CUDA graph would have done on the host."""
         with self._alone(storage):
             self._has_changed_rows = True
-            self._side.hears_of_replays = (
-                torch.version.hip is None
-            )  # ROCm's graphs record no event.
+            # ROCm's graphs cannot record a fence.
+            self._side.hears_of_replays = torch.version.hip is None
 
     def flush(self, storage: Storage) -> None:
         with self._alone(storage):

@@ -29,12 +29,13 @@ class Moves(NamedTuple):
     arriving: OptionalPointer  # The key whose home it is then filled from.
 
 
-def move_rows(plan: Plan, moves: Moves, home: Tensor, slots: Tensor) -> None:
-    """For one array: `home` is flat, and `slots` is `[slots, line]`."""
+def move_rows(plan: Plan, moves: Moves, home: Tensor, slots: Tensor, few: int) -> None:
+    """For one array: `home` is flat, and `slots` is `[slots, line]`. Up to `few` rows get half of
+    the programs."""
     line = slots.shape[1]
     tables = Tables(home, None, None, plan.page_table, plan.page_shift, None, None)
     constants = plan.traits, *tiles.link_tile(line, plan.traits.align)
-    arguments = slots, line, tables, moves
+    arguments = slots, line, few, tables, moves
     launch(_move_rows, (tiles.LINK_PROGRAMS, 1), arguments, constants, tiles.LINK_WARPS)
 
 
@@ -62,10 +63,11 @@ def _at_home(
     return within_memory(home, TRAITS), aligned(tl.where(live, dim, 0), TRAITS)
 
 
-@triton.jit(do_not_specialize=["line"])
+@triton.jit(do_not_specialize=["line", "few"])
 def _move_rows(
     slots: Pointer,
     line: Scalar,
+    few: Scalar,
     tables: Tables,
     moves: Moves,
     TRAITS: tl.constexpr,
@@ -73,7 +75,10 @@ def _move_rows(
     WIDTH: tl.constexpr,
 ) -> None:
     count, line = tl.load(moves.count), aligned(line, TRAITS)
-    for first in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
+    programs = tl.where(count <= few, tl.num_programs(0) // 2, tl.num_programs(0))
+    if tl.program_id(0) >= programs:
+        return
+    for first in range(tl.program_id(0) * ROWS, count, programs * ROWS):
         at = first + tl.arange(0, ROWS)[:, None]
         slot = slots + tl.load(moves.slots + at, at < count, 0).to(tl.int64) * line
         old_home, old_dim = _at_home(tables, moves.leaving, at, count, TRAITS)
