@@ -19,10 +19,11 @@ from recsys_kernels._triton.host.slots import Slots
 from recsys_monitoring import StatsReporterConfig
 from recsys_pipeline import TrainPipeline
 from recsys_pipeline._compat.tables import kernels_in
-from recsys_sharding import fused_params, load_checkpoint, save_checkpoint
+from recsys_sharding import ReplicaSync, fused_params, load_checkpoint, save_checkpoint
 from testkit import training as kit
 from testkit.host_tables import Stock, placing_tables
 from testkit.ranks import KINDS, Ranks, each_scenario, scenarios_in
+from testkit.stock import stock_collection
 
 from . import exact_kit as exact
 
@@ -145,6 +146,24 @@ def check_both_replica_syncs_leave_the_cache_warm(setup):
         ids = len(batches[0].ids["b"].values())
         assert cached._engine.host.traffic.tolist() == [[ids, 0, 0]]
         exact.assert_same_state(ours, plain)
+
+
+def check_a_dmp_collection_averages_cached_rows_by_either_sync(setup):
+    def start(locations):
+        module, sharders = exact.Model(), kit.make_sharders()
+        options = {"plan": kit.make_plan(module, 1, setup.device), "sharders": sharders}
+        with placing_tables(locations, cache_sets=2):
+            model = stock_collection(module, device=setup.device, sharding_group_size=1, **options)
+        accelerate(model)
+        return kit.PlainLoop(model, kit.dense_optimizer(model), setup.device)
+
+    ours, plain = start({"b": "MANAGED_CACHING"}), start({})
+    ours.model.load_state_dict(plain.model.state_dict())
+    batches = kit.make_batches(1, size=3)
+    for sync in (ours.model.sync, ReplicaSync(ours.model).sync):
+        ours.train(batches, after_step=sync)
+        plain.train(batches, after_step=plain.model.sync)
+        kit.assert_same(ours.evaluate(batches), plain.evaluate(batches))
 
 
 @pytest.fixture(scope="module", params=WORLDS, ids=lambda world: "{}{}".format(*world))

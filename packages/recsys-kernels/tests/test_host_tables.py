@@ -176,6 +176,17 @@ def test_any_order_of_calls(backend, seed, monkeypatch):
 
 
 @on_triton
+def test_it_compiles_into_one_graph(backend):
+    twins = Twins(backend, ONE_WIDTH[:2])
+    twins.module.compile(fullgraph=True, backend="aot_eager")
+    backward = twins.forward(batch := twins.batch())
+    twins.prefetch(twins.batch())
+    backward()
+    twins.step(batch)
+    twins.assert_same_tables()
+
+
+@on_triton
 def test_a_deferred_step_finds_rows_that_have_left(backend):
     twins = Twins(backend, ONE_WIDTH, optimizer="exact_adagrad", cache_sets=2)
     both = [defer_updates(module) for module in (twins.module, twins.plain)]

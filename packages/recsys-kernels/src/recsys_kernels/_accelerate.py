@@ -36,12 +36,14 @@ def accelerate(model: nn.Module) -> Report:
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
     # The rest of the package works without FBGEMM.
+    from recsys_kernels._fbgemm.cached_state import empty_before_syncing
     from recsys_kernels._fbgemm.groups import find_groups
     from recsys_kernels._fbgemm.sharded.prepare import prepare
     from recsys_kernels._fbgemm.switch import switch
 
     switched: dict[str, None] = {}
     skipped: dict[str, str] = {}
+    on_host = []
     for group in find_groups(model):
         try:
             switch(group)
@@ -49,6 +51,8 @@ def accelerate(model: nn.Module) -> Report:
             skipped.update(dict.fromkeys(group.tables, str(reason)))
         else:
             switched.update(dict.fromkeys(group.tables))
+            on_host += [group.module] if group.module.host_rows() else []
+    empty_before_syncing(model, on_host)
     prepare(model, _logger, _say_not_frozen)
     return Report(tuple(switched), skipped)
 

@@ -90,10 +90,7 @@ def to_fbgemm(
     own = _ON_CPU if device.type == "cpu" else Location.DEVICE
     for name, flat in flats.items():
         in_use = {_MEMORY_OF[own]: flat.on_device, "uvm": flat.on_host}
-        on_host = dict.fromkeys(Location, Location.HOST if flat.on_host is not None else own)
-        if name == "weights":
-            on_host[Location.CACHED] = Location.CACHED
-        placements = tuple(on_host[where] if where else own for where in geometry.locations)
+        placements = tuple(_placement(name, flat, where, own) for where in geometry.locations)
         entries[f"{name}_offsets"] = vector(per_feature(flat.starts(geometry)))
         entries[f"{name}_placements"] = vector(per_feature(placements), torch.int32)
         for memory in _MEMORIES:
@@ -104,6 +101,12 @@ def to_fbgemm(
         for name, (shape, dtype) in _STREAMING_BUFFERS.items():
             entries[name] = torch.zeros(shape, dtype=dtype, device=device)
     return entries
+
+
+def _placement(name: str, flat: Flat, location: Location, on_device: int) -> int:
+    if not location or flat.on_host is None:
+        return on_device
+    return location if name == "weights" else Location.HOST  # FBGEMM caches no state.
 
 
 def from_fbgemm(

@@ -1,7 +1,26 @@
-"""Keeps the state of TorchRec's fused optimizer current, where part of it lives in a cache."""
+"""Keeps a cache in step with the parts of TorchRec that hold views of its tables."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
+
+from torchrec.distributed.model_parallel import DMPCollection
+
+
+def empty_before_syncing(model: Any, modules: list[Any]) -> None:
+    """`DMPCollection.sync` averages whole tables at home, and knows of no cache."""
+    if isinstance(model, DMPCollection) and modules:
+        model.sync = functools.partial(_sync, model, modules)
+
+
+def _sync(model: Any, modules: list[Any], *arguments: Any, **named: Any) -> Any:
+    for module in modules:
+        module.flush()
+        module.reset_cache_states()
+    result = type(model).sync(model, *arguments, **named)
+    for module in modules:
+        module.flush()  # No prefetch starts before this.
+    return result
 
 
 def flush_before_reading(optimizers: Iterable[Any], module: Any) -> None:

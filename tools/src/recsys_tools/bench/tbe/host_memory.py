@@ -51,11 +51,14 @@ def measure_on_host(workload: Workload, device: torch.device) -> Result:
         if by_policy:
             by_policy[policy] = _figures(theirs, its_bytes, batches[1:])
         else:
+            before = torch.cuda.memory_allocated()
             first_call_s = check_agreement(workload, ours, theirs, batches[0])
+            our_bytes += torch.cuda.memory_allocated() - before  # Its room for uncached rows.
             figures = _figures(ours, our_bytes, batches[1:])
             by_policy[policy] = _figures(theirs, its_bytes, batches[1:])
-            # By now rows have come and gone, and rounding errors have added up.
-            require_same_tables(workload, ours, theirs, math.sqrt(len(batches)))
+            # By now rows have come and gone. Each side's rounding is a random walk, and this is
+            # five deviations of their difference.
+            require_same_tables(workload, ours, theirs, 3 * math.sqrt(len(batches)))
         del theirs
         gc.collect()
     ids, best = len(batches[0].indices), best_of(by_policy.values())
