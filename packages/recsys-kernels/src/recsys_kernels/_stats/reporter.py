@@ -78,7 +78,7 @@ class StepReporter:
         for event in (FORWARD_TIME, BACKWARD_TIME, *_COUNTS, *_SIZES, *feature_events):
             reporter.register_stats(event)
         if engine.geometry.host_locations:
-            self._traffic = Traffic(engine, table_names)
+            self._traffic = Traffic(engine, shards)
             for event in (HIT_RATE, FETCHED, WRITTEN):
                 reporter.register_stats(event)
 

@@ -1,6 +1,6 @@
 """How well the cache serves each table in host memory, since the last report."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -14,14 +14,13 @@ Amounts = dict[tuple[str, str], float]  # By the event's name, and its table's.
 
 
 class Traffic:
-    """Tables of one name are column-wise shards, and are added up."""
-
-    def __init__(self, engine: Engine, table_names: Sequence[str]) -> None:
-        self._engine, self._names = engine, table_names
+    def __init__(self, engine: Engine, shards: dict[str, list[int]]) -> None:
+        """`shards` has the positions of each name's column-wise shards, which are added up."""
+        self._engine, self._shards = engine, shards
         self._reported: torch.Tensor | int = 0
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Traffic, (self._engine, self._names)  # A copy's counts start from zero.
+        return Traffic, (self._engine, self._shards)  # A copy's counts start from zero.
 
     def take(self) -> Callable[[], Amounts]:
         """Call the result once, when the stream has got this far."""
@@ -38,12 +37,10 @@ class Traffic:
         geometry, options = self._engine.geometry, self._engine.options
         states = options.optimizer.momentum1, options.optimizer.momentum2
         element_bytes = options.weights_dtype.itemsize + 4 * states.count("element")
-        shards: dict[str, list[int]] = {}
-        for table, name in enumerate(self._names):
-            if geometry.locations[table]:
-                shards.setdefault(name, []).append(table)
         amounts: Amounts = {}
-        for name, tables in shards.items():
+        for name, tables in self._shards.items():
+            if not any(geometry.locations[table] for table in tables):
+                continue
             ids, misses = (sum(counts[t][kind] for t in tables) for kind in (LOOKUPS, MISSES))
             if ids:
                 amounts[HIT_RATE, name] = max(ids - misses, 0) / ids

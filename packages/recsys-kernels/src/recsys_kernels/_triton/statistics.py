@@ -14,6 +14,7 @@ from torch import Tensor
 
 from recsys_kernels._backend import BAD_IDS, COUNTS, DISTINCT_ROWS, IDS
 from recsys_kernels._batch import Shape
+from recsys_kernels._triton.bitmap import set_bits
 from recsys_kernels._triton.faults import check_ids
 from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar, Tile
 from recsys_kernels._triton.launch import launch
@@ -117,12 +118,7 @@ def _mark_rows(ids: Tile, rows: Scalar, first_key: Scalar, bitmap: Pointer) -> t
     """Whether each id is the first to read its row, and whether it is bad."""
     row, reads, bad = check_ids(ids, rows)
     reads = reads != 0  # Triton 3.9's interpreter holds this mask in integers, and refuses them.
-    key = first_key + row
-    word, bit = bitmap + (key >> 5), (1 << (key & 31)).to(tl.int32)
-    # Atomics on one address run one by one, so a row that is already marked gets only a load.
-    unmarked = reads & (tl.load(word, reads, 0, cache_modifier=".cg") & bit == 0)
-    before = tl.atomic_or(word, bit, unmarked, sem="relaxed")
-    return (unmarked & (before & bit == 0)).to(tl.int32), bad.to(tl.int32)
+    return set_bits(bitmap, first_key + row, reads).to(tl.int32), bad.to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["indices", "offsets", "samples", "bags", "ids"])

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from recsys_kernels._triton.bitmap import set_bits
 from recsys_kernels._triton.kinds import Mask, Pointer, Scalar, Tile
 from recsys_kernels._triton.launch import launch
 
@@ -44,10 +45,7 @@ def take_keys(keys: KeySet, no_key: int, listed: Tensor) -> None:
 
 @triton.jit
 def add_keys(keys: KeySet, key: Tile, mask: Mask) -> None:
-    word, bit = keys.bits + (key >> 5), (1 << (key & 31)).to(tl.int32)
-    # Atomics on one address run one by one, so a key that is already there gets only a load.
-    is_new = mask & (tl.load(word, mask, 0, cache_modifier=".cg") & bit == 0)
-    is_new &= tl.atomic_or(word, bit, is_new, sem="relaxed") & bit == 0
+    is_new = set_bits(keys.bits, key, mask)
     tl.atomic_add(keys.counts + (key >> keys.shift), 1, is_new, sem="relaxed")
 
 

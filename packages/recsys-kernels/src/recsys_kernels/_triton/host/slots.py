@@ -39,7 +39,7 @@ class Slots:
         line: int,
     ) -> None:
         """`room` is bytes on the device. The tables have `rows` in all, up to `line` wide."""
-        self._plan, self._homes, self._rows, self.line = plan, homes, rows, line
+        self._plan, self._homes, self.rows, self.line = plan, homes, rows, line
         count = min(len(room) // slot_bytes(homes, line), rows + GROUP - 1, _MOST_SLOTS)
         self.count = count = count - count % GROUP
         self.arrays: list[Tensor | None] = []
@@ -57,10 +57,10 @@ class Slots:
 
     def admit(self, want: Want, ids: int, is_ahead: bool) -> None:
         """Give slots to the rows that `want` names, as long as others can leave theirs."""
-        if not (ids and self._rows):
+        if not (ids and self.rows):
             return
         ledger, no_key = self._ledger, self._plan.no_key
-        missing, leaving, decision, moves = self._scratch(min(ids, self._rows), arrivals=True)
+        missing, leaving, decision, moves = self._scratch(min(ids, self.rows), arrivals=True)
         want(ledger, missing)
         eviction.decide(ledger, missing, leaving, decision, is_ahead)
         key_sets.take_keys(missing, no_key, moves.arriving)

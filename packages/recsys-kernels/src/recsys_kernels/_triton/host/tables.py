@@ -174,7 +174,7 @@ class HostTables:
         """The host cannot know how many rows the ids read, so there is room for one each."""
         staging = self._slots[_STAGED]
         each = slot_bytes(self._homes, staging.line)
-        most = min(tiles.STAGING_BYTES // each - GROUP, self._geometry.rows_in(_STAGED))
+        most = min(tiles.STAGING_BYTES // each - GROUP, staging.rows)
         if staging.count < min(ids, most) and not self._side.was_captured:
             size = (min(ids + ids // 8, most) + GROUP) * each
             self._make_slots(_STAGED, self.places.new_empty(size, dtype=torch.uint8))
