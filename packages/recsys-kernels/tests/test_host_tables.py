@@ -4,6 +4,7 @@ import copy
 import io
 import logging
 import pickle
+import signal
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import torch
 from recsys_kernels import TableBatchedEmbeddingBags, defer_updates
 from recsys_kernels._optimizers import OPTIMIZERS
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.host import tables
+from recsys_kernels._triton.host import assignment, tables
 from recsys_kernels._triton.host.key_sets import stretches
 
 from .kit import Pair, batch_of, device_of, make_module, on_triton, random_batch, triton_on_cpu
@@ -283,6 +284,53 @@ def test_a_write_to_a_stale_view_warns_and_a_reset_lets_it_win(backend, caplog):
     with caplog.at_level(logging.WARNING):
         twins.assert_same_tables()
     assert "keep their trained values" in caplog.text
+
+
+def after_slots_are_assigned(monkeypatch, name, event):
+    """Once, between the ledger's change and the rows' move."""
+    original = getattr(assignment, name)
+
+    def then_the_event(*arguments):
+        monkeypatch.setattr(assignment, name, original)
+        original(*arguments)
+        event()
+
+    monkeypatch.setattr(assignment, name, then_the_event)
+
+
+@on_triton
+@pytest.mark.parametrize("call", ["forward", "prefetch", "flush"])
+def test_ctrl_c_and_a_handler_that_saves_find_every_row(backend, call, monkeypatch):
+    twins, saved = Twins(backend, [(500, 4, CACHED)], optimizer="exact_adagrad"), []
+    for first in (0, 16):
+        twins.step(batch_of([range(first, first + 16)]))
+    inputs = () if call == "flush" else batch_of([range(100, 110)]).tensors(twins.device)[:2]
+    after_slots_are_assigned(
+        monkeypatch,
+        "mark_unchanged" if call == "flush" else "assign",
+        lambda: [signal.raise_signal(each) for each in (signal.SIGUSR1, signal.SIGINT)],
+    )
+    before = signal.signal(signal.SIGUSR1, lambda *_: saved.extend(contents(twins.module)))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            getattr(twins.module, call)(*inputs)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert_equal(saved, contents(twins.plain))
+    twins.step(batch_of([range(90, 110)]))
+    twins.assert_same_tables()
+
+
+@on_triton
+def test_tables_whose_rows_an_error_stopped_halfway_refuse_all_use(backend, monkeypatch):
+    twins = Twins(backend, [(500, 4, CACHED)])
+    after_slots_are_assigned(monkeypatch, "assign", lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        twins.step()
+    for use in (twins.step, twins.module.state_dict, lambda: twins.prefetch(twins.batch())):
+        with pytest.raises(RuntimeError, match="load its last checkpoint"):
+            use()
 
 
 @on_triton

@@ -38,9 +38,9 @@ def want_ids(records: Tensor, ids: Ids, is_ahead: bool, ledger: Ledger, missing:
     launch(_want_ids, (programs, len(records)), (records, ledger, missing, *batch, int(is_ahead)))
 
 
-def want_keys(keys: Tensor, no_key: int, location: int, ledger: Ledger, missing: KeySet) -> None:
+def want_keys(keys: Tensor, location: int, ledger: Ledger, missing: KeySet) -> None:
     """Keys of tables in another `location` are passed over."""
-    arguments = keys, ledger, missing, len(keys), no_key, int(location)
+    arguments = keys, ledger, missing, len(keys), int(location)
     launch(_want_keys, (ceil_div(len(keys), _BLOCK.value), 1), arguments)
 
 
@@ -80,12 +80,12 @@ def _want_ids(
             tally(ledger, key, live, _LOOKUPS)
 
 
-@triton.jit(do_not_specialize=["count", "no_key", "location"])
+@triton.jit(do_not_specialize=["count", "location"])
 def _want_keys(
-    keys: Pointer, ledger: Ledger, missing: KeySet, count: Scalar, no_key: Scalar, location: Scalar
+    keys: Pointer, ledger: Ledger, missing: KeySet, count: Scalar, location: Scalar
 ) -> None:
     at = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
-    key = tl.load(keys + at, at < count, no_key).to(tl.int64)
-    page, live = ledger.page_table + (key >> ledger.page_shift) * PAGE, key < no_key
+    key = tl.load(keys + at, at < count, ledger.no_key).to(tl.int64)
+    page, live = ledger.page_table + (key >> ledger.page_shift) * PAGE, key < ledger.no_key
     home = tl.load(page + ELEMENT_BASE, live, 0) + key * tl.load(page + PAGE_DIM, live, 0)
     _want(ledger, missing, key, home >> MEMORY_SHIFT == location)

@@ -1,6 +1,7 @@
 """The slots of one location's tables: a cache, or the staging of uncached rows."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -54,6 +55,7 @@ class Slots:
         numbers = places.new_zeros(NUMBERS.value)
         self._ledger = Ledger(places, keys, histories, numbers, plan.no_key, *pages, traffic)
         self._bits = [places.new_zeros(key_sets.words(plan.no_key)) for _ in range(2)]
+        self._failure: BaseException | None = None
 
     def admit(self, want: Want, ids: int, is_ahead: bool) -> None:
         """Give slots to the rows that `want` names, as long as others can leave theirs."""
@@ -61,25 +63,45 @@ class Slots:
             return
         ledger, no_key = self._ledger, self._plan.no_key
         missing, leaving, decision, moves = self._scratch(min(ids, self.rows), arrivals=True)
-        want(ledger, missing)
-        eviction.decide(ledger, missing, leaving, decision, is_ahead)
-        key_sets.take_keys(missing, no_key, moves.arriving)
-        key_sets.take_keys(leaving, no_key, moves.leaving)
-        assignment.assign(ledger, decision, moves, is_ahead)
         few = tiles.SMALL_PREFETCH_BYTES // slot_bytes(self._homes, self.line) if is_ahead else 0
-        self._move(moves, self._homes, few)
+        with self._all_or_never_again():
+            want(ledger, missing)
+            eviction.decide(ledger, missing, leaving, decision, is_ahead)
+            key_sets.take_keys(missing, no_key, moves.arriving)
+            key_sets.take_keys(leaving, no_key, moves.leaving)
+            assignment.assign(ledger, decision, moves, is_ahead)
+            self._move(moves, self._homes, few)
 
     def write_back(self, homes: Arrays) -> None:
         """Bring these of the arrays up to date at home. The others' changes are forgotten."""
         if self.count:
             _, changed, _, moves = self._scratch(self.count, arrivals=False)
-            assignment.find_changed(self._ledger, changed)
-            key_sets.take_keys(changed, self._plan.no_key, moves.leaving)
-            assignment.mark_unchanged(self._ledger, changed, moves)
-            self._move(moves, homes)
+            with self._all_or_never_again():
+                assignment.find_changed(self._ledger, changed)
+                key_sets.take_keys(changed, self._plan.no_key, moves.leaving)
+                assignment.mark_unchanged(self._ledger, changed, moves)
+                self._move(moves, homes)
 
     def vacate(self) -> None:
-        assignment.vacate(self._ledger)
+        with self._all_or_never_again():
+            assignment.vacate(self._ledger)
+
+    def require_whole(self) -> None:
+        if self._failure is not None:
+            raise RuntimeError(
+                "An error stopped rows on their way between host memory and the GPU, so these "
+                "tables cannot be trusted. Build the model anew, and load its last checkpoint."
+            ) from self._failure
+
+    @contextlib.contextmanager
+    def _all_or_never_again(self) -> Iterator[None]:
+        """Between two of these launches, a slot may hold another row than the ledger says."""
+        only_records = self._ledger.keys.is_cuda and torch.cuda.is_current_stream_capturing()
+        try:
+            yield
+        except BaseException as error:
+            self._failure = None if only_records else error
+            raise
 
     def _move(self, moves: Moves, homes: Arrays, few: int = 0) -> None:
         for home, slots in zip(homes, self.arrays, strict=True):

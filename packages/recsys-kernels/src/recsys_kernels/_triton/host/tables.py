@@ -25,6 +25,7 @@ from recsys_kernels._triton.backward.update import Tables
 from recsys_kernels._triton.host import transfer
 from recsys_kernels._triton.host.demand import Ids, want_ids, want_keys
 from recsys_kernels._triton.host.side_stream import SideStream
+from recsys_kernels._triton.host.signals import signals_held
 from recsys_kernels._triton.host.slots import GROUP, Arrays, Slots, Want, slot_bytes
 from recsys_kernels._triton.plan import Plan
 
@@ -60,7 +61,7 @@ class HostTables:
     def backward(self, storage: Storage, scalars: Tensor, writes: bool) -> Iterator[None]:
         last = self._last_forward
         is_safe = last is not None and last.data_ptr() == scalars.data_ptr()
-        with contextlib.nullcontext() if is_safe and self._knows(storage) else self._alone(storage):
+        with signals_held() if is_safe and self._knows(storage) else self._alone(storage):
             yield
             if writes:
                 self._after_update()
@@ -70,7 +71,7 @@ class HostTables:
         """A deferred update of these keys, whose rows may have left or never have come."""
 
         def wanting(location: Location) -> Want:
-            return functools.partial(want_keys, keys, self._plan.no_key, location)
+            return functools.partial(want_keys, keys, location)
 
         with self._alone(storage):
             self._admit(wanting, len(keys))
@@ -80,7 +81,9 @@ class HostTables:
     def prefetch(self, storage: Storage, ids: Ids) -> None:
         """Only a hint: a forward fetches whatever it still lacks."""
         if _CACHED in self._slots and self._knows(storage) and self._side.is_usable:
-            with self._side.running(each for each in ids if isinstance(each, Tensor)):
+            self._slots[_CACHED].require_whole()
+            inputs = (each for each in ids if isinstance(each, Tensor))
+            with signals_held(), self._side.running(inputs):
                 want = self._wanting(ids, _CACHED, is_ahead=True)
                 self._slots[_CACHED].admit(want, ids.shape.ids, is_ahead=True)
 
@@ -144,7 +147,9 @@ class HostTables:
     def _alone(self, storage: Storage, keeps_writes: bool = False) -> Iterator[None]:
         """Work inside it has the slots to itself, and they hold nothing that home has replaced."""
         self._last_forward = None
-        with self._side.excluded():
+        for slots in self._slots.values():
+            slots.require_whole()
+        with signals_held(), self._side.excluded():
             if not self._knows(storage):
                 self._follow(storage, keeps_writes)
             yield
