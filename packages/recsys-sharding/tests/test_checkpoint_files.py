@@ -4,16 +4,18 @@ import collections
 import contextlib
 import hashlib
 import json
+import os
+import pickle
 import shutil
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
-from recsys_sharding import load_checkpoint, save_checkpoint
-from recsys_sharding._checkpoint.folder import Folder
+from recsys_sharding import CheckpointManager, load_checkpoint, save_checkpoint
+from recsys_sharding._checkpoint import reading, writing
 from testkit.ranks import run_once
 
 from . import kit
@@ -49,6 +51,8 @@ def damage(kind, path):
         data = (good / name).read_bytes()
         versions = [flip_a_bit(data), zero_a_block(data), data[:-1], (older / name).read_bytes()]
         for version in [*versions, (good / "__0_0.distcp").read_bytes(), None]:
+            if version == data:  # The index of one model is always the same.
+                continue
             with on_the_first_rank() as is_first:
                 if is_first:
                     shutil.copytree(good, bad, dirs_exist_ok=True)
@@ -57,10 +61,10 @@ def damage(kind, path):
                 load_checkpoint(target, bad)
     assert torch.equal(kit.flat(target), before)
 
-    with mock.patch.object(Folder, "_compare", autospec=True) as compare:
+    with mock.patch("recsys_sharding._checkpoint.folder._compare") as compare:
         load_checkpoint(target, good)
     assert torch.equal(kit.flat(target), kit.flat(model))
-    return [call.args[1] for call in compare.call_args_list]
+    return [call.args[0] for call in compare.call_args_list]
 
 
 def test_damage_is_found_on_every_rank_before_anything_changes(gloo, tmp_path):
@@ -74,9 +78,11 @@ def test_damage_is_found_on_every_rank_before_anything_changes(gloo, tmp_path):
 
 def failed_save(kind, path):
     model = kit.build_bags(kind, [8])
-    full = mock.patch.object(Path, "rename", side_effect=OSError("the disk is full"))
-    with full, pytest.raises((OSError, ValueError), match="the disk is full"):
+    (path / "checkpoint.json").write_text("the user's own")
+    full = mock.patch("pickle.dumps", side_effect=OSError("the disk is full"))
+    with full, pytest.raises(OSError, match="the disk is full"):
         save_checkpoint(model, path)
+    assert [file.name for file in path.iterdir()] == ["checkpoint.json"]
     with pytest.raises(FileNotFoundError, match="no complete checkpoint"):
         load_checkpoint(model, path)
     save_checkpoint(model, path)
@@ -106,3 +112,59 @@ def test_a_file_url(ranks, tmp_path):
 
 def test_a_file_system_without_folders_or_descriptors():
     run_once("cpu", 1, at_a_url, "memory://bucket/checkpoint")
+
+
+def in_blocks(kind, path):
+    model, other = kit.build(kind), kit.build(kind, 4, seed=9)
+    with mock.patch.object(writing, "BLOCK_BYTES", 1000):
+        save_checkpoint(model, path)
+    index = dcp.FileSystemReader(path).read_metadata()
+    assert len(index.state_dict_metadata["model." + kit.weight_key("whole")].chunks) == 10
+    by_torch = {"model": {key: torch.zeros(v.size()) for key, v in model.state_dict().items()}}
+    dcp.load(by_torch, checkpoint_id=path)
+    with mock.patch.object(reading, "BLOCK_BYTES", 1000):  # Then some count as whole shards.
+        load_checkpoint(other, path)
+    for loaded in (by_torch["model"], kit.whole_tensors(other.state_dict())):
+        torch.testing.assert_close(loaded, kit.whole_tensors(model.state_dict()), rtol=0, atol=0)
+
+
+def test_tables_are_cut_into_blocks_that_torch_reads_too(ranks, tmp_path):
+    ranks.run(in_blocks, tmp_path)
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def with_code(kind, path):
+    model = kit.build_bags(kind, [8])
+    model.module.scale = torch.nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.SGD([model.module.scale])
+    optimizer.state[model.module.scale]["projector"] = MakesFolder(path / "ran")
+    save_checkpoint(model, path / "step-1", optimizer=optimizer)
+    manager = CheckpointManager(model, path, optimizer=optimizer)
+    loads = [manager.restore, lambda: load_checkpoint(model, path, optimizer=optimizer)]
+    for call in (*loads, lambda: manager.save(2)):
+        with pytest.raises(ValueError, match=r"projector.* without running code"):
+            call()
+    with on_the_first_rank() as is_first:
+        if is_first:
+            (path / "evil").mkdir()
+            (path / "evil/.metadata").write_bytes(pickle.dumps(MakesFolder(path / "ran")))
+    with pytest.raises(ValueError, match=r"names posix\.mkdir"):
+        load_checkpoint(model, path / "evil")
+    assert not (path / "ran").exists()
+
+    optimizer.state[model.module.scale]["projector"] = range(3)
+    save_checkpoint(model, path / "trusted", optimizer=optimizer)
+    optimizer.state.clear()
+    load_checkpoint(model, path / "trusted", optimizer=optimizer)
+    assert optimizer.state[model.module.scale]["projector"] == range(3)
+
+
+def test_only_the_values_of_a_plain_checkpoint_are_unpickled(gloo, tmp_path):
+    gloo.run(with_code, tmp_path)

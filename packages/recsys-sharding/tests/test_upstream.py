@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from packaging.version import Version
 from torch.distributed.optim import ZeroRedundancyOptimizer, _apply_optimizer_in_backward
+from torch.optim.lr_scheduler import ChainedScheduler, StepLR
 from torchrec.distributed import comm, sharding_plan
 from torchrec.distributed.embeddingbag import (
     EmbeddingBagSharder,
@@ -47,8 +48,9 @@ def of_torch():
         (torch.nn.Module(), "_forward_pre_hooks _modules _register_load_state_dict_pre_hook"),
         (weight, "tolist _version _optimizer_classes _optimizer_kwargs _in_backward_optimizers"),
         (ZeroRedundancyOptimizer([weight], torch.optim.SGD), "_overlap_with_ddp optim"),
-        (dcp.FileSystemReader("folder"), "fs path"),
-        (dcp.FileSystemWriter("folder").fs, "concat_path create_stream exists rename"),
+        (dcp.filesystem, "_StorageInfo"),
+        (torch.serialization, "_get_layout"),
+        (ChainedScheduler([StepLR(torch.optim.SGD([weight]), 1)]), "_schedulers"),
         (ShardedTensor, "_init_from_local_shards_and_global_metadata"),
         (weight.untyped_storage(), "_cdata"),
         (dist.group.WORLD, "_get_backend allreduce_coalesced"),

@@ -2,6 +2,7 @@
 
 from recsys_sharding._all_reduce import all_reduce_coalesced
 from recsys_sharding._checkpoint.load import load_checkpoint
+from recsys_sharding._checkpoint.manager import CheckpointManager
 from recsys_sharding._checkpoint.save import save_checkpoint
 from recsys_sharding._fused_params import fused_params
 from recsys_sharding._model_parallel import ModelParallel2D
@@ -9,6 +10,7 @@ from recsys_sharding._replica_sync import ReplicaSync
 from recsys_sharding._sync.exchange import SyncStats
 
 __all__ = [
+    "CheckpointManager",
     "ModelParallel2D",
     "ReplicaSync",
     "SyncStats",

@@ -8,12 +8,29 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 Value = TypeVar("Value")
+# In place of a group: this process by itself, which needs no process group.
+ALONE: Any = object()
+
+
+def rank_and_size(group: dist.ProcessGroup | None = None) -> tuple[int, int]:
+    return (0, 1) if group is ALONE else (dist.get_rank(group), dist.get_world_size(group))
 
 
 def gather(value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
     """Every rank's `value`."""
+    if group is ALONE:
+        return [value]
     values: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
+    return values
+
+
+def gather_on_first_rank(value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
+    """Every rank's `value` there, and nothing on the others."""
+    if group is ALONE:
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size(group) if dist.get_rank(group) == 0 else []
+    dist.gather_object(value, values or None, group=group, group_dst=0)
     return values
 
 
@@ -23,16 +40,22 @@ def failing_together(group: dist.ProcessGroup | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        gather((isinstance(error, TypeError), f"{type(error).__name__}: {error}"), group)
+        errno = error.errno if isinstance(error, OSError) else None
+        gather((errno, isinstance(error, TypeError), f"{type(error).__name__}: {error}"), group)
         raise
     for rank, failure in enumerate(gather(None, group)):
         if failure is not None:
-            is_type_error, message = failure
-            raise (TypeError if is_type_error else ValueError)(f"rank {rank} failed: {message}")
+            errno, is_type_error, cause = failure
+            message = f"rank {rank} failed: {cause}"
+            if errno:
+                raise OSError(errno, message)
+            raise (TypeError if is_type_error else ValueError)(message)
 
 
 def from_first_rank(compute: Callable[[], Value], group: dist.ProcessGroup | None = None) -> Value:
     """The result of `compute` on the group's first rank."""
+    if group is ALONE:
+        return compute()
     with failing_together(group):
         box: list[Any] = [compute() if dist.get_rank(group) == 0 else None]
     dist.broadcast_object_list(box, group=group, group_src=0)

@@ -1,28 +1,25 @@
 """The parts of torch.distributed.checkpoint that it does not export."""
 
 import copy
-import os
-from typing import Any
 
-import torch.distributed.checkpoint as dcp
-from torch import Tensor
+from torch import Size, Tensor
 from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflatten_state_dict
+from torch.distributed.checkpoint._traverse import set_element
+from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
+from torch.distributed.checkpoint.filesystem import _StorageInfo as Extent
+from torch.distributed.checkpoint.utils import _create_file_view as file_view
+from torch.distributed.checkpoint.utils import find_tensor_shard
 
-__all__ = ["flatten_state_dict", "open_reader", "open_writer", "shard_like", "unflatten_state_dict"]
-
-
-def _is_url(path: str | os.PathLike) -> bool:
-    return isinstance(path, str) and "://" in path
-
-
-def open_reader(path: str | os.PathLike) -> Any:
-    return FsspecReader(path) if _is_url(path) else dcp.FileSystemReader(path)
+__all__ = ["Extent", "file_view", "flatten_state_dict", "set_element", "unflatten_state_dict"]
 
 
-def open_writer(path: str | os.PathLike) -> Any:
-    return FsspecWriter(path) if _is_url(path) else dcp.FileSystemWriter(path)
+def local_shards(tensor: Tensor) -> list[tuple[Size, Tensor]]:
+    """This rank's parts of a plain, sharded or distributed tensor, each with its offsets."""
+    items = create_default_local_save_plan({"": tensor}, is_coordinator=False).items
+    return [
+        (Size(i.index.offset or ()), find_tensor_shard(tensor, i.index).detach()) for i in items
+    ]
 
 
 def shard_like(weight: ShardedTensor, parameter: Tensor, local: Tensor) -> ShardedTensor:

@@ -66,6 +66,13 @@ class Kernel:
     def feature_tables(self) -> list[int]:
         return list(self._wrapper._feature_table_map)
 
+    def holds(self, parameter_name: str) -> bool:
+        """A lone `EmbeddingBag`'s parameter is not named after its table."""
+        rest = parameter_name.removeprefix(f"{self.path}.")
+        if self.path and rest == parameter_name:
+            return False
+        return rest == "weight" or rest.split(".")[-2] in self.table_names
+
     def tensors(self) -> list[list[Tensor]]:
         """For each table, views of its weights and then of each optimizer state, a row a row."""
         weights = self.module.split_embedding_weights()

@@ -14,6 +14,7 @@ from torchrec.distributed.itep_embeddingbag import (
     ShardedITEPEmbeddingCollection,
 )
 from torchrec.distributed.mc_modules import ShardedManagedCollisionCollection
+from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.types import ShardedModule
 
 from recsys_sharding._adapters.collectives import AllReduceHook
@@ -30,6 +31,10 @@ _UNSUPPORTED_MODULES = {
 }
 
 
+def unwrapped(model: Any) -> nn.Module:
+    return model.module if isinstance(model, DistributedModelParallel) else model
+
+
 def sharded_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
     """Each sharded module under `module`; their own `named_modules` hides the nested ones."""
     if isinstance(module, ShardedModule):
@@ -42,7 +47,7 @@ def sharded_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, An
 def find_kernels(model: Any) -> list[Kernel]:
     """The kernels of a DistributedModelParallel, without those of data-parallel tables."""
     kernels: dict[int, Kernel] = {}
-    for path, sharded in sharded_modules(model.module):
+    for path, sharded in sharded_modules(unwrapped(model)):
         lookups = [sharded._lookup] if hasattr(sharded, "_lookup") else []
         for lookup in lookups or getattr(sharded, "_lookups", []):
             if isinstance(lookup, DistributedDataParallel):
@@ -73,12 +78,20 @@ def stock_all_reduce_hook(model: Any) -> AllReduceHook | None:
 def sharded_parameter_names(model: Any) -> set[str]:
     """The parameters of tables that are split over ranks, not copied to each."""
     names = set()
-    for path, sharded in sharded_modules(model.module):
+    for path, sharded in sharded_modules(unwrapped(model)):
         for table, sharding in getattr(sharded, "module_sharding_plan", {}).items():
             if sharding.sharding_type != "data_parallel":
                 every = sharded.named_parameters(path)
                 names |= {name for name, _ in every if name.endswith(f".{table}.weight")}
     return names
+
+
+def table_names(model: Any) -> set[str]:
+    """The state dict's keys of embedding tables, however they are sharded, if at all."""
+    module, plain = unwrapped(model), nn.Embedding | nn.EmbeddingBag
+    owners = [(path, each) for path, each in module.named_modules() if isinstance(each, plain)]
+    owners += sharded_modules(module)
+    return {name for path, owner in owners for name, _ in owner.named_parameters(path)}
 
 
 def before_load_state_dict(module: nn.Module, callback: Callable[[], None]) -> None:

@@ -1,1 +1,1 @@
-"""Save and load a sharded model, with its optimizers, through torch.distributed.checkpoint."""
+"""Save and load a sharded model, with its optimizers, in torch.distributed.checkpoint's format."""

@@ -12,7 +12,7 @@ from torchrec.distributed.types import ShardedTensor
 
 from recsys_sharding._adapters import environment
 from recsys_sharding._adapters.dcp import shard_like
-from recsys_sharding._checkpoint.fit import WEIGHTS_ONLY_OFFER
+from recsys_sharding._checkpoint.fit import WEIGHTS_ONLY_OFFER, Fit
 from recsys_sharding._checkpoint.format import section_template
 from recsys_sharding._checkpoint.optimizer_tree import OptimizerTree, Slot
 
@@ -27,32 +27,48 @@ def collect(tree: OptimizerTree) -> dict[str, Any]:
     }
 
 
-def check_classes(tree: OptimizerTree, saved_groups: list[dict[str, Any]], kinds: str) -> None:
-    """A parameter that no saved group names is held against `kinds`, the outermost classes."""
-    class_of = {name: saved["class"] for saved in saved_groups for name in saved["params"]}
+def keep_what_fits(
+    tree: OptimizerTree, fit: Fit, saved_groups: list[dict[str, Any]], kinds: str
+) -> None:
+    """Take out of `tree` the slots and groups that stay as they are.
+
+    A parameter that no saved group names is held against `kinds`, the outermost classes.
+    """
+    saved, report = section_template(fit.index, "optimizer"), fit.report
+    were_fused = section_template(fit.index, "fused_optimizer").get("state", {})
+    without_weights = {*report.new, *report.mismatched}
+    left = {name for name, slot in tree.slots.items() if slot.parameter_name in without_weights}
+
+    def leave(name: str, reason: str, cure: str = "") -> None:
+        if name not in left and name not in without_weights:
+            fit.leave_state(name, reason, cure)
+        left.add(name)
+
+    for name, slot in tree.slots.items():
+        if (weight := slot.parameter_name) in were_fused:
+            reason = f"{weight!r} was saved with fused optimizer state, but this plan leaves it to "
+            leave(name, reason + "the dense optimizer", WEIGHTS_ONLY_OFFER)
+        elif weight in report.grown and name in saved:
+            leave(name, "the table has grown, and has no fused optimizer")
+        elif not fit.strict and not weight and name not in saved:
+            leave(name, "the checkpoint has none")
+    class_of = {name: group["class"] for group in saved_groups for name in group["params"]}
     for group in tree.groups:
         for name in group.names:
-            saved, now = kinds, tree.kinds
+            before, now = kinds, tree.kinds
             if name in class_of:
-                saved, now = class_of[name], type(group.optimizer).__name__
-            if now not in ("", saved):
-                raise ValueError(
-                    f"the checkpoint was saved with {saved or 'no optimizer'}, so it has no state "
-                    f"for {now}; leave out optimizer= to start that afresh"
-                )
+                before, now = class_of[name], type(group.optimizer).__name__
+            if now not in ("", before):
+                reason = f"the checkpoint was saved with {before or 'no optimizer'}, so it has no "
+                leave(name, reason + f"state for {now}", "Leave out optimizer= to start it afresh.")
+    tree.slots = {name: slot for name, slot in tree.slots.items() if name not in left}
+    tree.groups = [group for group in tree.groups if not left.issuperset(group.names)]
 
 
 def template(tree: OptimizerTree, weights: dict[str, Any], metadata: Metadata) -> dict[str, Any]:
     """Empty values for what the checkpoint has of this rank's slots."""
-    saved = section_template(metadata, "optimizer")
-    were_fused = section_template(metadata, "fused_optimizer").get("state", {})
-    state = {}
+    saved, state = section_template(metadata, "optimizer"), {}
     for name, slot in tree.slots.items():
-        if slot.parameter_name in were_fused:
-            raise ValueError(
-                f"{slot.parameter_name!r} was saved with fused optimizer state, but this plan "
-                f"leaves it to the dense optimizer. {WEIGHTS_ONLY_OFFER}"
-            )
         if name in saved:
             weight = weights[slot.parameter_name] if _is_shard(tree, slot) else None
             state[name] = _map_tensors(functools.partial(_allocate, slot, weight), saved[name])

@@ -1,19 +1,24 @@
-"""Check that a checkpoint fits a model, before anything is overwritten."""
+"""Work out what of a checkpoint fits a model, before anything is overwritten."""
 
 import functools
 import operator
+from collections.abc import Container
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torchrec.distributed.model_parallel import DistributedModelParallel
 
+from recsys_sharding._adapters import sharded_model
 from recsys_sharding._adapters.dcp import flatten_state_dict
-from recsys_sharding._agreement import gather
+from recsys_sharding._agreement import ALONE, gather
+from recsys_sharding._checkpoint.reading import Growth
+from recsys_sharding._checkpoint.report import LoadReport
 
 WEIGHTS_ONLY_OFFER = "Pass weights_only=True to load the weights without any optimizer state."
+_PARTIAL_OFFER = "Pass strict=False to load what fits."
 _CURES = {
-    "model": "Load it into the model that saved it.",
+    "model": _PARTIAL_OFFER,
     "fused_optimizer": WEIGHTS_ONLY_OFFER,
     "optimizer": "Pass an optimizer like the one that was saved, or leave out optimizer=.",
 }
@@ -25,64 +30,128 @@ def check_model(model: Any) -> None:
         raise TypeError(f"model must be a DistributedModelParallel, not {type(model).__name__}")
 
 
-def check_weights(weights: dict[str, Any], metadata: Metadata) -> None:
-    for name, tensor in weights.items():
-        if not isinstance(tensor, Tensor):
-            continue
-        saved = metadata.state_dict_metadata.get(f"model.{name}")
-        if not isinstance(saved, TensorStorageMetadata):
-            raise ValueError(f"the checkpoint has no {name!r}")
-        if saved.size != tensor.size():
+def group_of(model: Any) -> Any:
+    """The ranks that load a model together."""
+    if isinstance(model, nn.Module) and not any(sharded_model.sharded_modules(model)):
+        return None if isinstance(model, DistributedModelParallel) else ALONE
+    check_model(model)
+    return None
+
+
+class Fit:
+    """Fills in a report. If `strict`, whatever does not fit raises instead."""
+
+    def __init__(self, index: Metadata, report: LoadReport, strict: bool, group: Any) -> None:
+        self.index, self.report, self.strict, self._group = index, report, strict, group
+        self.growths: dict[str, Growth] = {}  # By the checkpoint's keys.
+
+    def weights(self, weights: dict[str, Any], tables: Container[str]) -> dict[str, Any]:
+        """Those of the model's values that the checkpoint fills, by its keys."""
+        report, wanted = self.report, {}
+        for key, value in flatten_state_dict({"model": weights})[0].items():
+            name, saved = key.removeprefix("model."), self.index.state_dict_metadata.get(key)
+            if type(value) is Tensor and value.is_meta:
+                raise ValueError(f"{name!r} is on the meta device; build the model on a real one")
+            now = list(value.size()) if isinstance(value, Tensor) else None
+            before = list(saved.size) if isinstance(saved, TensorStorageMetadata) else None
+            if saved is None:
+                self._refuse(f"the checkpoint has no {name!r}", _PARTIAL_OFFER)
+                report.new.append(name)
+                continue
+            if before == now:
+                report.loaded.append(name)
+            else:
+                reason = f"{name!r} is {before} in the checkpoint and {now} in the model"
+                self._refuse(reason, _PARTIAL_OFFER)
+                if not (
+                    name in tables and before and now and before[1:] == now[1:] and before < now
+                ):
+                    report.mismatched[name] = reason
+                    continue
+                report.grown[name] = self.growths[key] = before[0], now[0]
+            wanted[key] = value
+        if report.new + list(report.mismatched) and not wanted:
+            example = next(iter(self.index.state_dict_metadata)).removeprefix("model.")
             raise ValueError(
-                f"{name!r} is {list(saved.size)} in the checkpoint and {list(tensor.size())} in "
-                "the model"
+                f"nothing in the checkpoint fits the model: it has names such as {example!r}, and "
+                f"the model such as {next(iter(weights))!r}"
             )
+        return wanted
 
+    def fused_state(self, fused: Any) -> set[str]:
+        """The names of this rank's tables whose state the checkpoint fills."""
+        fitting = set()
+        for name, weight in fused.params.items():
+            if name not in self.report.new and name not in self.report.mismatched:
+                if reason := self._fused_misfit(name, weight, fused.state[weight]):
+                    self.leave_state(name, reason, WEIGHTS_ONLY_OFFER)
+                else:
+                    fitting.add(name)
+        return fitting
 
-def check_nothing_is_left(section: str, state: dict[str, Any], metadata: Metadata) -> None:
-    """Raise if the checkpoint's `section` has keys that no rank will load. Collective."""
-    wanted, _ = flatten_state_dict({section: state[section]})
-    saved = sorted(key for key in metadata.state_dict_metadata if key.startswith(f"{section}."))
-    # One bit for each key, as a thousand ranks' lists of names would be large.
-    mine = sum(1 << place for place, key in enumerate(saved) if key in wanted)
-    taken = functools.reduce(operator.or_, gather(mine))
-    left = [key[len(section) + 1 :] for place, key in enumerate(saved) if not taken >> place & 1]
-    if left:
-        more = len(left) - _KEYS_IN_A_MESSAGE
-        raise ValueError(
-            f"the checkpoint has {left[:_KEYS_IN_A_MESSAGE]}{f' and {more} more' * (more > 0)}, "
-            f"which the {section.replace('_', ' ')} lacks. {_CURES[section]}"
-        )
+    def leave_state(self, name: str, reason: str, cure: str) -> None:
+        self._refuse(reason, cure)
+        self.report.state_left[name] = reason
 
+    def note_dropped(self, wanted: Container[str]) -> None:
+        """Collective."""
+        known = {*self.report.mismatched}
+        names = (key.removeprefix("model.") for key in self._unwanted("model", wanted))
+        self.report.dropped = [name for name in names if name not in known]
 
-def check_fused_state(fused: Any, metadata: Metadata) -> None:
-    for name, weight in fused.params.items():
+    def note_unused_state(self, section: str, wanted: Container[str]) -> None:
+        """Collective."""
+        gone = {*self.report.dropped, *self.report.mismatched}
+        for key in self._unwanted(section, wanted):
+            path = self.index.planner_data[key]
+            name = path[2] if path[1] == "state" and section == "fused_optimizer" else path[1]
+            if name not in gone:
+                reason = f"the {section.replace('_', ' ')} has no place for what was saved"
+                self.report.state_left.setdefault(name, reason)
+
+    def _refuse(self, reason: str, cure: str) -> None:
+        if self.strict:
+            raise ValueError(f"{reason}. {cure}")
+
+    def _unwanted(self, section: str, wanted: Container[str]) -> list[str]:
+        """The keys of the checkpoint's `section` that no rank will load."""
+        saved = sorted(k for k in self.index.state_dict_metadata if k.startswith(f"{section}."))
+        # One bit for each key, as a thousand ranks' lists of names would be large.
+        mine = sum(1 << place for place, key in enumerate(saved) if key in wanted)
+        taken = functools.reduce(operator.or_, gather(mine, self._group))
+        left = [key for place, key in enumerate(saved) if not taken >> place & 1]
+        if left:
+            names = [key.removeprefix(f"{section}.") for key in left[:_KEYS_IN_A_MESSAGE]]
+            more = f" and {len(left) - len(names)} more" * (len(left) > len(names))
+            lacks = f"which the {section.replace('_', ' ')} lacks"
+            self._refuse(f"the checkpoint has {names}{more}, {lacks}", _CURES[section])
+        return left
+
+    def _fused_misfit(self, name: str, weight: Any, state: dict[str, Tensor]) -> str | None:
+        entries: dict[str, Any] = self.index.state_dict_metadata
         prefix = f"fused_optimizer.state.{name}."
-        wanted = fused.state[weight]
-        saved: dict[str, Any] = {
-            key.removeprefix(prefix): entry
-            for key, entry in metadata.state_dict_metadata.items()
-            if key.startswith(prefix)
+        saved = {
+            k.removeprefix(prefix): list(e.size) for k, e in entries.items() if k.startswith(prefix)
         }
-        shapes = {key: tensor.dim() for key, tensor in wanted.items()}
-        if shapes != {key: len(entry.size) for key, entry in saved.items()}:
-            raise ValueError(
-                f"{name!r} was saved with the fused optimizer state {_listed(saved)}, but this "
-                f"model's optimizer keeps {_listed(wanted)}. {WEIGHTS_ONLY_OFFER}"
-            )
-        saved_weight: Any = metadata.state_dict_metadata[f"model.{name}"]
-        before = sorted({chunk.offsets[1] for chunk in saved_weight.chunks})
+        wanted = {key: list(tensor.size()) for key, tensor in state.items()}
+        another_optimizer = (
+            f"{name!r} was saved with the fused optimizer state {saved}, but this model's "
+            f"optimizer keeps {wanted}"
+        )
+        if {k: len(size) for k, size in saved.items()} != {k: len(s) for k, s in wanted.items()}:
+            return another_optimizer
+        before = sorted({chunk.offsets[1] for chunk in entries[f"model.{name}"].chunks})
         now = sorted({shard.shard_offsets[1] for shard in weight.metadata().shards_metadata})
-        if before != now and 1 in shapes.values():
-            raise ValueError(
+        if before != now and 1 in map(len, wanted.values()):
+            return (
                 f"the optimizer state of {name!r} cannot be resharded: row-wise momentum is kept "
                 f"for each column shard, and the shards started at columns {before} but now start "
-                f"at {now}. Plan the same column split. Or: {WEIGHTS_ONLY_OFFER}"
+                f"at {now}, so it needs the same column split"
             )
-
-
-def _listed(state: dict[str, Any]) -> dict[str, list[int]]:
-    return {
-        key: list(value.size() if isinstance(value, Tensor) else value.size)
-        for key, value in state.items()
-    }
+        old, new = self.report.grown.get(name, (1, 1))
+        for key, size in wanted.items():
+            if size != saved[key]:
+                if [size[0] * old, *size[1:]] != [saved[key][0] * new, *saved[key][1:]]:
+                    return another_optimizer
+                self.growths[prefix + key] = old, new
+        return None

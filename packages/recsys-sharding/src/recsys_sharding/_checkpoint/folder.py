@@ -1,156 +1,180 @@
-"""A checkpoint's files, at a local path or a URL, and their checksums."""
+"""One checkpoint's files: when they count as a checkpoint, and whether they are as written.
+
+A marker is made before the first file is written or removed, and deleted after the last. One
+deletion is atomic on any store. So a folder without the marker is either whole or damaged.
+"""
 
 import contextlib
 import hashlib
-import io
 import json
 import os
 import pickle
+import re
+import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata
 
-from recsys_sharding._adapters.dcp import open_reader, open_writer
-from recsys_sharding._agreement import failing_together, gather
+from recsys_sharding._agreement import failing_together, gather, rank_and_size
 from recsys_sharding._checkpoint.format import HEADER
+from recsys_sharding._checkpoint.index import read_index
+from recsys_sharding._checkpoint.place import Place
+from recsys_sharding._checkpoint.run_layout import RUN_HEADER, run_index
 
-_INDEX = ".metadata"
-_CHECKSUMS = "checksums.json"
+_MARKER, _INDEX = "unfinished", ".metadata"
+_CHECKSUMS, _MANIFEST = "checksums.json", "checkpoint.json"
+# Version 1 is the layout of `run_layout.py`.
+_MANIFEST_VERSION = 2
+_DATA = re.compile(r"\w+\.distcp")
 _BLOCK_BYTES = 4 << 20
 
 
+class Damage(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A checkpoint whose files have been checked."""
+
+    place: Place
+    index: Metadata
+    step: int | None  # Only a manager's has one.
+    header: dict[str, Any] | None = None  # Unless it is among the files' values.
+
+
 class Folder:
-    def __init__(self, path: str | os.PathLike) -> None:
-        self._path = path
-        self._reader = open_reader(path)
+    """Files of other names are the user's, and are left alone."""
 
-    def holds_a_checkpoint(self) -> bool:
-        return self._has(_INDEX)
+    def __init__(self, place: Place) -> None:
+        self.place = place
 
-    def write(self, state: dict[str, Any]) -> None:
-        """Collective. The index gets its name last, so a save that fails leaves no checkpoint."""
-        writer = open_writer(self._path)
-        files = writer.fs = _HashingFileSystem(writer.fs)
-        dcp.save(state, storage_writer=writer)
-        checksums = {
-            name: value for part in gather(files.checksums) for name, value in part.items()
-        }
-        with failing_together():
-            if files.unnamed_index is not None:  # on the one rank that wrote it
-                checksums[_INDEX] = checksums.pop(os.path.basename(files.unnamed_index))
-                with self._open(_CHECKSUMS, "wb") as file:
-                    file.write(json.dumps(checksums, sort_keys=True).encode())
-                    file.flush()
-                    with contextlib.suppress(AttributeError, io.UnsupportedOperation):
-                        os.fsync(file.fileno())  # An object store's file has no descriptor.
-                self._reader.fs.rename(files.unnamed_index, self._locate(_INDEX))
+    def is_unfinished(self) -> bool:
+        return _MARKER in self.place.names()
 
-    def verify(self) -> Metadata:
-        """The index, once the ranks have checked a share of the files each. Collective."""
-        with failing_together():
-            checksums = self._read_checksums()
-            metadata = self._read_index(checksums)
-            ends: dict[str, int] = {}
-            for piece in metadata.storage_data.values():
-                name = piece.relative_path
-                ends[name] = max(ends.get(name, 0), piece.offset + piece.length)
-            names = sorted({*ends, *(checksums or ())} - {_INDEX})
-            for name in names[dist.get_rank() :: dist.get_world_size()]:
-                if not self._has(name):
-                    raise self._damage(f"{name!r} is missing")
-                with self._open(name) as file:
-                    if checksums is not None:
-                        self._compare(name, file, checksums)
-                    elif file.seek(0, os.SEEK_END) < ends[name]:
-                        raise self._damage(f"{name!r} is cut short")
-        return metadata
+    def is_finished(self) -> bool:
+        """Whether it holds a checkpoint, or what is left of one."""
+        names = self.place.names()
+        return _MARKER not in names and bool(_own(names))
 
-    def read(self, state: dict[str, Any]) -> None:
-        """Fill `state` in place. Collective."""
-        # Flattening drops the tables that this rank holds no shard of, and the planner then takes
-        # the checkpoint for one of torch 2.3, whose keys differ.
-        planner = dcp.DefaultLoadPlanner(flatten_sharded_tensors=False)
-        dcp.load(state, storage_reader=self._reader, planner=planner)
+    def has_an_index(self) -> bool:
+        names = self.place.names()
+        has_data = any(map(_DATA.fullmatch, names))
+        return _MARKER not in names and (_INDEX in names or (has_data and _MANIFEST in names))
 
-    def _read_checksums(self) -> dict[str, str] | None:
-        if not self._has(_CHECKSUMS):
-            return None
-        with self._open(_CHECKSUMS) as file:
-            text = file.read()
-        try:
-            return dict(json.loads(text))
-        except (ValueError, TypeError):
-            raise self._damage(f"{_CHECKSUMS!r} cannot be read") from None
+    def begin(self, has_step: bool = True) -> None:
+        """Make it hold nothing but the marker. Only a manager's folder owns a manifest."""
+        self.place.make()
+        self.place.write(_MARKER, b"")
+        for name in _own(self.place.names()):
+            if has_step or name != _MANIFEST:
+                self.place.remove(name)
 
-    def _read_index(self, checksums: dict[str, str] | None) -> Metadata:
-        with self._open(_INDEX) as file:
-            pickled = file.read()
+    def finish(self, index: Metadata, checksums: dict[str, str], step: int | None) -> None:
+        files = {_INDEX: pickle.dumps(index)}
+        if step is not None:
+            manifest = {"format_version": _MANIFEST_VERSION, "step": step}
+            files[_MANIFEST] = json.dumps(manifest).encode()
+        checksums = checksums | {name: hashlib.sha256(d).hexdigest() for name, d in files.items()}
+        self.place.write(_CHECKSUMS, json.dumps(checksums, sort_keys=True).encode())
+        for name, data in files.items():
+            self.place.write(name, data)
+        self.place.remove(_MARKER)
+
+    def remove(self, has_step: bool = True) -> None:
+        self.begin(has_step)
+        self.place.remove(_MARKER)
+        self.place.remove_if_empty()
+
+    def verify(self, group: Any, step: int | None = None) -> Stored:
+        """The ranks check a share of the files each, and all raise `Damage` if one finds any.
+        `step` is what the folder's name says."""
+        damage = None
+        with failing_together(group):
+            try:
+                stored = self._verify(*rank_and_size(group), step)
+            except Damage as error:
+                damage = str(error)
+        for what in filter(None, gather(damage, group)):
+            raise Damage(f"the checkpoint {self.place.path!r} is damaged: {what}")
+        return stored
+
+    def _verify(self, rank: int, ranks: int, step: int | None) -> Stored:
+        names, checksums, manifest = self.place.names(), None, {}
+        if _CHECKSUMS in names:
+            with _parsing(_CHECKSUMS):
+                checksums = dict(json.loads(self.place.read(_CHECKSUMS)))
+        if _MANIFEST in (checksums or (names if step is not None or _INDEX not in names else ())):
+            manifest = self._read_manifest(names, checksums, step)
+        step = manifest.get("step", step)
+        if is_run_layout := "tensors" in manifest:
+            with _parsing(_MANIFEST):
+                index, checksums = run_index(manifest["tensors"]), dict(manifest["checksums"])
+        else:
+            pickled = self._read_small(_INDEX, names, checksums)
+            with _parsing(_INDEX):
+                index = read_index(pickled)
+            if checksums is None and f"{HEADER}.checksums" in index.state_dict_metadata:
+                raise Damage(f"{_CHECKSUMS!r} is missing")
+        ends = dict.fromkeys({*(checksums or ())} - {_INDEX, _MANIFEST}, 0)
+        for extent in index.storage_data.values():
+            name = extent.relative_path
+            ends[name] = max(ends.get(name, 0), extent.offset + extent.length)
+        for name in sorted(ends)[rank::ranks]:
+            if name not in names:
+                raise Damage(f"{name!r} is missing")
+            with self.place.open(name) as file:
+                if checksums is not None:
+                    _compare(name, iter(lambda: file.read(_BLOCK_BYTES), b""), checksums)
+                elif file.seek(0, os.SEEK_END) < ends[name]:
+                    raise Damage(f"{name!r} is cut short")
+        return Stored(self.place, index, step, RUN_HEADER if is_run_layout else None)
+
+    def _read_manifest(self, names: set[str], checksums: Any, step: int | None) -> dict[str, Any]:
+        text = self._read_small(_MANIFEST, names, checksums)
+        with _parsing(_MANIFEST):
+            manifest = json.loads(text)
+            version = int(manifest["format_version"])
+        if version > _MANIFEST_VERSION:
+            raise ValueError(
+                f"the checkpoint {self.place.path!r} has format {version}, and this release reads "
+                f"up to {_MANIFEST_VERSION}; upgrade recsys-sharding"
+            )
+        if step not in (None, manifest.get("step")):
+            raise Damage(f"its {_MANIFEST!r} gives step {manifest.get('step')}")
+        return manifest
+
+    def _read_small(self, name: str, names: set[str], checksums: Any) -> bytes:
+        if name not in names:
+            raise Damage(f"{name!r} is missing")
+        data = self.place.read(name)
         if checksums is not None:
-            self._compare(_INDEX, io.BytesIO(pickled), checksums)
-        try:
-            metadata = pickle.loads(pickled)
-        except Exception as error:  # Damage to a pickle can raise anything.
-            raise self._damage(f"{_INDEX!r} cannot be read ({error!r})") from error
-        if checksums is None and f"{HEADER}.checksums" in metadata.state_dict_metadata:
-            raise self._damage(f"{_CHECKSUMS!r} is missing")
-        return metadata
+            _compare(name, iter([data]), checksums)
+        return data
 
-    def _compare(self, name: str, file: Any, checksums: dict[str, str]) -> None:
-        digest = hashlib.sha256()
-        while block := file.read(_BLOCK_BYTES):
+
+def _own(names: set[str]) -> list[str]:
+    return sorted(n for n in names if n in (_INDEX, _CHECKSUMS, _MANIFEST) or _DATA.fullmatch(n))
+
+
+@contextlib.contextmanager
+def _parsing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise  # The store may answer next time, so this must not count as damage.
+    except Exception as error:  # Damage to a pickle can raise anything.
+        raise Damage(f"{name!r} cannot be read ({error!r})") from error
+
+
+def _compare(name: str, blocks: Iterator[bytes], checksums: dict[str, Any]) -> None:
+    expected, crc, digest = checksums.get(name), 0, hashlib.sha256()
+    for block in blocks:
+        if isinstance(expected, int):
+            crc = zlib.crc32(block, crc)
+        else:
             digest.update(block)
-        if digest.hexdigest() != checksums.get(name):
-            raise self._damage(f"{name!r} does not match its checksum in {_CHECKSUMS!r}")
-
-    def _damage(self, what: str) -> ValueError:
-        return ValueError(
-            f"the checkpoint {os.fspath(self._path)!r} is damaged: {what}. Nothing was loaded; "
-            "copy it again, or load an earlier one"
-        )
-
-    def _locate(self, name: str) -> Any:
-        return self._reader.fs.concat_path(self._reader.path, name)
-
-    def _has(self, name: str) -> bool:
-        return self._reader.fs.exists(self._locate(name))
-
-    def _open(self, name: str, mode: str = "rb") -> Any:
-        return self._reader.fs.create_stream(self._locate(name), mode)
-
-
-class _HashingFileSystem:
-    """DCP's file system, which hashes what it writes and leaves the index's renaming to us."""
-
-    def __init__(self, files: Any) -> None:
-        self._files = files
-        self.checksums: dict[str, str] = {}
-        self.unnamed_index: Any = None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._files, name)
-
-    @contextlib.contextmanager
-    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
-        with self._files.create_stream(path, mode) as file:
-            hashing = _HashingFile(file)
-            yield hashing
-        self.checksums[os.path.basename(path)] = hashing.digest.hexdigest()
-
-    def rename(self, path: Any, new_path: Any) -> None:
-        self.unnamed_index = path
-
-
-class _HashingFile:
-    def __init__(self, file: Any) -> None:
-        self._file = file
-        self.digest = hashlib.sha256()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file, name)
-
-    def write(self, data: Any) -> int:
-        self.digest.update(data)
-        return self._file.write(data)
+    if expected != (crc if isinstance(expected, int) else digest.hexdigest()):
+        raise Damage(f"{name!r} has changed since it was written")

@@ -36,7 +36,7 @@ def step_counters(model: Any) -> Iterator[tuple[list[str], CountsSteps]]:
     for kernel in sharded_model.find_kernels(model):
         if isinstance(kernel.module, CountsSteps):
             yield table_keys(kernel), kernel.module
-    for path, module in model.module.named_modules():
+    for path, module in sharded_model.unwrapped(model).named_modules():
         if isinstance(module, CountsSteps):
             yield [path], module
 

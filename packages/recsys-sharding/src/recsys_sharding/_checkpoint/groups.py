@@ -12,7 +12,7 @@ from torch import Tensor
 from recsys_sharding._checkpoint.optimizer_tree import Group, OptimizerTree
 
 # What torch's schedulers add to a group.
-_SCHEDULE = {"base_momentum", "initial_lr", "max_lr", "max_momentum", "min_lr", "swa_lr"}
+SCHEDULE = {"base_momentum", "initial_lr", "max_lr", "max_momentum", "min_lr", "swa_lr"}
 
 
 def describe(tree: OptimizerTree) -> list[dict[str, Any]]:
@@ -25,7 +25,7 @@ def describe(tree: OptimizerTree) -> list[dict[str, Any]]:
 def _state_of(group: Group) -> dict[str, Any]:
     """The numbers that no constructor takes, such as the step count of Apex's optimizers."""
     constructors = (kind.__init__ for kind in type(group.optimizer).__mro__)  # type: ignore[misc]
-    options = _SCHEDULE.union(*(inspect.signature(each).parameters for each in constructors))
+    options = SCHEDULE.union(*(inspect.signature(each).parameters for each in constructors))
     return {
         key: value.tolist() if isinstance(value, Tensor) else value
         for key, value in group.options.items()

@@ -4,111 +4,171 @@ import json
 import os
 from typing import Any
 
-import torch
-from torch.distributed.checkpoint.metadata import Metadata
-from torchrec.distributed.model_parallel import DistributedModelParallel
+from torch import Tensor, nn
 from torchrec.optim.keyed import KeyedOptimizer
 
+from recsys_sharding._adapters import sharded_model
+from recsys_sharding._adapters.dcp import flatten_state_dict, set_element, unflatten_state_dict
 from recsys_sharding._adapters.kernel import set_statistics_step
-from recsys_sharding._agreement import failing_together, require_same
-from recsys_sharding._checkpoint import dense_state, fit, groups
-from recsys_sharding._checkpoint.folder import Folder
+from recsys_sharding._agreement import (
+    ALONE,
+    failing_together,
+    from_first_rank,
+    gather,
+    rank_and_size,
+    require_same,
+)
+from recsys_sharding._checkpoint import dense_state, groups, reading
+from recsys_sharding._checkpoint.fit import Fit, group_of
+from recsys_sharding._checkpoint.folder import Folder, Stored
 from recsys_sharding._checkpoint.format import (
     FORMAT,
     HEADER,
-    fused_tables,
-    section_template,
+    fused_kernels,
     step_counters,
+    table_keys,
 )
-from recsys_sharding._checkpoint.optimizer_tree import OptimizerTree
+from recsys_sharding._checkpoint.optimizer_tree import Optimizers, OptimizerTree, as_list
+from recsys_sharding._checkpoint.place import Place
+from recsys_sharding._checkpoint.report import LoadReport, left_anything, log
+from recsys_sharding._checkpoint.series import Series
 from recsys_sharding._model_parallel import ModelParallel2D
 
 
 def load_checkpoint(
-    model: DistributedModelParallel,
+    model: nn.Module,
     path: str | os.PathLike,
     *,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
     weights_only: bool = False,
-) -> None:
-    """Load what `save_checkpoint` wrote, under any world size, group size or plan. Collective.
+    strict: bool = True,
+) -> LoadReport:
+    """Load a checkpoint under any world size, group size or plan, or into an unsharded model.
 
-    A checkpoint that is damaged or does not fit raises on every rank before anything is
-    overwritten. `weights_only` leaves all optimizer state as it is.
+    Collective if the model is sharded. A checkpoint that is damaged or does not fit raises on
+    every rank before anything is overwritten.
+
+    Args:
+        path: a checkpoint, or a `CheckpointManager`'s folder for its newest whole one.
+        weights_only: leave all optimizer state as it is.
+        strict: if False, load what fits. A table that has grown gets its old rows.
     """
-    with failing_together():
-        fit.check_model(model)
-        folder = Folder(path)
-        if not folder.holds_a_checkpoint():
-            raise FileNotFoundError(f"{os.fspath(path)!r} holds no complete checkpoint")
-    require_same(
-        {
-            "the checkpoint's path": os.fspath(path),
-            "weights_only": bool(weights_only),
-            "whether an optimizer is given": optimizer is not None,
-        }
-    )
-    metadata = folder.verify()
-    header = _read_header(folder, metadata)
-
-    state = {"model": model.state_dict()}
-    with failing_together():
-        fit.check_weights(state["model"], metadata)
-    fit.check_nothing_is_left("model", state, metadata)
-    if weights_only:
-        folder.read(state)
-        model.load_state_dict(state["model"])
+    group = group_of(model)
+    with failing_together(group):
+        folder = Folder(Place(path))
+    settings = {
+        "the checkpoint's path": folder.place.path,
+        "weights_only": bool(weights_only),
+        "strict": bool(strict),
+        "whether an optimizer is given": optimizer is not None,
+    }
+    require_same(settings, group)
+    if from_first_rank(folder.has_an_index, group):
+        stored: Stored | None = folder.verify(group)
     else:
-        _load_with_optimizers(model, optimizer, state, folder, metadata, header)
+        stored = Series(folder.place).newest_whole(group)
+    if stored is None:
+        raise FileNotFoundError(f"{folder.place.path!r} holds no complete checkpoint")
+    # What `save_checkpoint` wrote may hold any object, as an optimizer's state or a module's extra.
+    is_trusted = strict and stored.step is None and group is not ALONE
+    return load(model, stored, optimizer, weights_only, strict, is_trusted)
+
+
+def load(
+    model: Any,
+    stored: Stored,
+    optimizer: Optimizers,
+    weights_only: bool = False,
+    strict: bool = True,
+    is_trusted: bool = False,
+) -> LoadReport:
+    group, report = group_of(model), LoadReport(stored.place.path, stored.step)
+    fit = Fit(stored.index, report, strict, group)
+    state = {"model": model.state_dict()}
+    with failing_together(group):
+        header = _read_header(stored)
+        wanted = fit.weights(state["model"], sharded_model.table_names(model))
+    fit.note_dropped(wanted)
+    optimizers = None
+    if not weights_only and (group is not ALONE or optimizer is not None):
+        optimizers = _OptimizerState(model, optimizer, state, fit, header)
+        wanted |= optimizers.wanted
+
+    tensors = {key: value for key, value in wanted.items() if isinstance(value, Tensor)}
+    with failing_together(group):
+        paths = flatten_state_dict(state)[1]
+        for key, value in reading.read_values(stored, wanted.keys() - tensors, is_trusted).items():
+            set_element(state, paths[key], value)
+    with failing_together(group):
+        reading.fill(stored, tensors, fit.growths)
+    model.load_state_dict(state["model"])
+    if optimizers:
+        optimizers.install()
+        if isinstance(model, ModelParallel2D) and not left_anything(report):
+            model._assume_replicas_equal()
     forwards = header.get("forwards", {})
     for keys, module in step_counters(model):
         if saved := [forwards[key] for key in keys if key in forwards]:
             set_statistics_step(module, max(saved))
+    if rank_and_size(group)[0] == 0:
+        log(report)
+    return report
 
 
-def _read_header(folder: Folder, metadata: Metadata) -> dict[str, Any]:
+def _read_header(stored: Stored) -> dict[str, Any]:
     """Empty for a checkpoint that DCP wrote directly."""
-    header = section_template(metadata, HEADER)
-    if header:
-        folder.read({HEADER: header})
-        if header["format"] > FORMAT:
-            raise ValueError(
-                f"the checkpoint has format {header['format']}; this release of recsys-sharding "
-                f"reads up to {FORMAT}"
-            )
+    paths = {k: path for k, path in (stored.index.planner_data or {}).items() if path[0] == HEADER}
+    values = unflatten_state_dict(reading.read_values(stored, paths), paths)
+    header = stored.header or values.get(HEADER, {})
+    if header and header["format"] > FORMAT:
+        raise ValueError(
+            f"the checkpoint has format {header['format']}; this release of recsys-sharding "
+            f"reads up to {FORMAT}"
+        )
     return header
 
 
-def _load_with_optimizers(
-    model: Any,
-    optimizer: Any,
-    state: dict[str, Any],
-    folder: Folder,
-    metadata: Metadata,
-    header: dict[str, Any],
-) -> None:
-    state["fused_optimizer"] = model.fused_optimizer.state_dict()
-    saved_groups = json.loads(header.get("groups", "[]"))
-    with failing_together():
-        fit.check_fused_state(model.fused_optimizer, metadata)
-        tree = OptimizerTree(model, optimizer)
-        dense = dense_state.template(tree, state["model"], metadata)
-        state["optimizer"] = dense_state.as_stored(dense, tree, model, state["model"])
-        dense_state.check_classes(tree, saved_groups, header.get("optimizer", ""))
-    fit.check_nothing_is_left("fused_optimizer", state, metadata)
-    if optimizer is not None:
-        fit.check_nothing_is_left("optimizer", state, metadata)
+class _OptimizerState:
+    def __init__(
+        self, model: Any, optimizer: Any, state: dict[str, Any], fit: Fit, header: dict[str, Any]
+    ) -> None:
+        """Add to `state` what is to be filled. Collective."""
+        self._model, self._optimizer, self._header = model, optimizer, header
+        self._groups, group = json.loads(header.get("groups", "[]")), group_of(model)
+        fused = {"state": {}} if group is ALONE else model.fused_optimizer.state_dict()
+        with failing_together(group):
+            self._tables = set() if group is ALONE else fit.fused_state(model.fused_optimizer)
+            of_tables = {
+                name: each for name, each in fused["state"].items() if name in self._tables
+            }
+            self._tree = tree = OptimizerTree(model, optimizer)
+            dense_state.keep_what_fits(tree, fit, self._groups, header.get("optimizer", ""))
+            self._dense = dense_state.template(tree, state["model"], fit.index)
+            self._stored = dense_state.as_stored(self._dense, tree, model, state["model"])
+        sections = {"fused_optimizer": fused | {"state": of_tables}, "optimizer": self._stored}
+        state |= sections
+        saved = fit.index.state_dict_metadata
+        self.wanted = {k: v for k, v in flatten_state_dict(sections)[0].items() if k in saved}
+        left = gather(fit.report.state_left, group)
+        fit.report.state_left = dict(
+            sorted(item for of_a_rank in left for item in of_a_rank.items())
+        )
+        fit.note_unused_state("fused_optimizer", self.wanted)
+        if optimizer is not None:
+            fit.note_unused_state("optimizer", self.wanted)
 
-    folder.read(state)
-    model.load_state_dict(state["model"])
-    is_complete = "groups" in header
-    dense_state.install(tree, dense, state["optimizer"], is_complete)
-    groups.install(tree, saved_groups)
-    if is_complete and isinstance(optimizer, KeyedOptimizer):
-        optimizer.post_load_state_dict()  # A warm-up sets its rate here.
-        for fused in tree.fused:
-            fused.step()  # All it does is pass its rate to the kernel.
-    for table, kernel in fused_tables(model):
-        kernel.optimizer_step = header.get("steps", {}).get(table, 0)
-    if isinstance(model, ModelParallel2D):
-        model._assume_replicas_equal()
+    def install(self) -> None:
+        is_complete = "groups" in self._header
+        dense_state.install(self._tree, self._dense, self._stored, is_complete)
+        groups.install(self._tree, self._groups)
+        keyed = [each for each in as_list(self._optimizer) if isinstance(each, KeyedOptimizer)]
+        if is_complete and keyed:
+            for each in keyed:
+                each.post_load_state_dict()  # A warm-up sets its rate here.
+            for fused in self._tree.fused:
+                fused.step()  # All it does is pass its rate to the kernel.
+        steps = self._header.get("steps", {})
+        for kernel in fused_kernels(self._model):
+            # One count serves all its tables. With no state loaded, the old count would be wrong.
+            if any(kernel.holds(name) for name in self._tables):
+                kernel.optimizer_step = max(steps.get(key, 0) for key in table_keys(kernel))

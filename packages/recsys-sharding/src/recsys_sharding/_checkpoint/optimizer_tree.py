@@ -1,7 +1,7 @@
 """Finds where an optimizer keeps its state, however it is wrapped and combined."""
 
 from collections import Counter
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,8 @@ from torchrec.optim.keyed import (
 )
 
 from recsys_sharding._adapters import optimizers, sharded_model
+
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
 _KNOWN_STATE_DICTS = {
     kind.state_dict
@@ -61,8 +63,8 @@ class OptimizerTree:
         self._seen: set[Any] = set()
         self._visited: list[Any] = []
         self._kinds: set[str] = set()
-        if optimizer is not None:
-            self._visit(optimizer)
+        for each in as_list(optimizer):
+            self._visit(each)
         self.kinds = " and ".join(sorted(self._kinds))
         for _, parameter in model.named_parameters():
             if not optimizers.is_fused(parameter):
@@ -134,6 +136,11 @@ class OptimizerTree:
     def _unique(self, name: str) -> str:
         self._uses[name] += 1
         return name if self._uses[name] == 1 else f"{name} #{self._uses[name]}"
+
+
+def as_list(optimizer: Any) -> list[Any]:
+    several = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+    return [each for each in several if each is not None]
 
 
 def _check_state_is_reachable(node: Any) -> None:

@@ -4,7 +4,6 @@ import json
 import os
 from typing import Any
 
-import torch
 from torchrec.distributed.model_parallel import DistributedModelParallel
 
 from recsys_sharding._adapters import environment
@@ -12,15 +11,14 @@ from recsys_sharding._agreement import failing_together, gather, require_same
 from recsys_sharding._checkpoint import dense_state, fit, groups
 from recsys_sharding._checkpoint.folder import Folder
 from recsys_sharding._checkpoint.format import FORMAT, HEADER, fused_tables, step_counters
-from recsys_sharding._checkpoint.optimizer_tree import OptimizerTree
+from recsys_sharding._checkpoint.optimizer_tree import Optimizers, OptimizerTree
+from recsys_sharding._checkpoint.place import Place
+from recsys_sharding._checkpoint.writing import Writer
 from recsys_sharding._model_parallel import ModelParallel2D
 
 
 def save_checkpoint(
-    model: DistributedModelParallel,
-    path: str | os.PathLike,
-    *,
-    optimizer: torch.optim.Optimizer | None = None,
+    model: DistributedModelParallel, path: str | os.PathLike, *, optimizer: Optimizers = None
 ) -> None:
     """Sync the replicas, then save weights, fused state and `optimizer`'s state. Collective.
 
@@ -28,13 +26,18 @@ def save_checkpoint(
     """
     with failing_together():
         fit.check_model(model)
-        folder = Folder(path)
-        if folder.holds_a_checkpoint():
+        folder = Folder(Place(path))
+        if folder.has_an_index():
             raise FileExistsError(
                 f"{os.fspath(path)!r} holds a checkpoint, which a failed save over it would "
                 "destroy; save to a new folder"
             )
     require_same({"the checkpoint's path": os.fspath(path)})
+    Writer(collect_state(model, optimizer)).write(folder, step=None, group=None)
+
+
+def collect_state(model: Any, optimizer: Optimizers) -> dict[str, Any]:
+    """Sync the replicas, and give views of all that a checkpoint holds of a model. Collective."""
     if environment.environment_2d(model) is not None and not isinstance(model, ModelParallel2D):
         model.sync()
     weights = model.state_dict()  # a ModelParallel2D syncs here if it has trained since the last
@@ -43,13 +46,12 @@ def save_checkpoint(
     with failing_together():
         tree = OptimizerTree(model, optimizer)
         dense = dense_state.as_stored(dense_state.collect(tree), tree, model, weights)
-    state = {
+    return {
         "model": weights,
         "fused_optimizer": model.fused_optimizer.state_dict(),
         "optimizer": dense,
         HEADER: _header(model, tree),
     }
-    folder.write(state)
 
 
 def _header(model: Any, tree: OptimizerTree) -> dict[str, Any]:

@@ -1,0 +1,134 @@
+"""`CheckpointManager`."""
+
+import logging
+import operator
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torchrec.distributed.model_parallel import DistributedModelParallel
+
+from recsys_sharding._agreement import ALONE, failing_together, from_first_rank, require_same
+from recsys_sharding._checkpoint import fit
+from recsys_sharding._checkpoint import objects as other_objects
+from recsys_sharding._checkpoint.load import load
+from recsys_sharding._checkpoint.optimizer_tree import Optimizers
+from recsys_sharding._checkpoint.place import Place
+from recsys_sharding._checkpoint.save import collect_state
+from recsys_sharding._checkpoint.series import Series
+from recsys_sharding._checkpoint.writing import Writer, writing_together
+
+logger = logging.getLogger("recsys_sharding")
+
+
+class CheckpointManager:
+    """Keeps a folder of checkpoints, and resumes from the newest whole one.
+
+    Every rank makes it and calls its methods, and an error on one rank is raised on all.
+
+    Args:
+        model: a `ModelParallel2D` or any other `DistributedModelParallel`.
+        path: a folder or an fsspec URL that all ranks see, and that no other job writes to.
+        optimizer: one, or a list. The fused optimizer is saved in any case.
+        objects: anything else with `state_dict` and `load_state_dict`, by name.
+        keep: how many checkpoints to keep, or None for all.
+        background: let `save` return once the state is copied to host memory. Call `wait` before
+            the program ends.
+    """
+
+    def __init__(
+        self,
+        model: DistributedModelParallel,
+        path: str | os.PathLike,
+        *,
+        optimizer: Optimizers = None,
+        objects: Mapping[str, Any] | None = None,
+        keep: int | None = 3,
+        background: bool = False,
+    ) -> None:
+        with failing_together():
+            fit.check_model(model)
+            self._objects = dict(objects or {})
+            other_objects.check(self._objects)
+            if keep is not None and operator.index(keep) < 1:
+                raise ValueError(f"keep must be at least 1, or None to keep all, not {keep}")
+            place = Place(path)
+        settings = {
+            "the checkpoints' path": place.path,
+            "the objects": sorted(self._objects),
+            "background": bool(background),
+            "whether an optimizer is given": optimizer is not None,
+        }
+        require_same(settings)
+        self._model, self._optimizer, self._series = model, optimizer, Series(place)
+        self._keep, self._background, self._is_first = keep, background, dist.get_rank() == 0
+        self._thread: threading.Thread | None = None
+        self._failure: Exception | None = None
+        self._group: Any = None
+        if background:  # The thread's collectives must not mix with those of training.
+            self._group = dist.new_group(backend="gloo") if dist.get_world_size() > 1 else ALONE
+
+    def restore(self) -> int | None:
+        """Load the newest whole checkpoint and return its step, or None if none was saved.
+
+        A damaged one is passed over with a warning. If all are damaged, this raises.
+        """
+        self.wait()
+        if (stored := self._series.newest_whole(None)) is None:
+            return None
+        states = other_objects.read(self._objects, stored)
+        load(self._model, stored, self._optimizer)
+        other_objects.install(self._objects, states, self._model)
+        return stored.step
+
+    def save(self, step: int) -> None:
+        """Sync the replicas and save. Older checkpoints go only once this one is whole.
+
+        Raises an `OSError` if this save cannot write, or if the last one in the background could
+        not. Then it can be called again.
+        """
+        self.wait()
+        with failing_together():
+            if (step := operator.index(step)) < 0:
+                raise ValueError(f"step must not be negative, but is {step}")
+        require_same({"the step": step})
+        from_first_rank(lambda: self._series.require_later(step))
+        state = collect_state(self._model, self._optimizer)
+        state[other_objects.SECTION] = other_objects.collect(self._objects, self._model)
+        writer = Writer(state)
+        with failing_together():
+            writer.require_plain_values()
+            if self._background:
+                writer.copy_to_host()
+        if self._background:
+            self._thread = threading.Thread(target=self._write_behind, args=(writer, step))
+            self._thread.start()
+        else:
+            self._write(writer, step)
+
+    def wait(self) -> None:
+        """Return when the last save is whole, or raise its error."""
+        if self._thread is not None:
+            self._thread.join()
+        failure, self._thread, self._failure = self._failure, None, None
+        if failure is not None:
+            raise failure
+
+    def _write_behind(self, writer: Writer, step: int) -> None:
+        try:
+            self._write(writer, step)
+        except Exception as error:
+            self._failure = error
+            logger.error("The save of step %d failed: %s", step, error)  # No call may follow.
+
+    def _write(self, writer: Writer, step: int) -> None:
+        folder = self._series.folder_of(step)
+        with writing_together(folder, self._group):
+            if self._is_first:
+                self._series.make_room()
+        writer.write(folder, step, self._group)
+        with failing_together(self._group):
+            if self._is_first:
+                self._series.keep_newest(self._keep, step)

@@ -1,0 +1,184 @@
+"""Writes a state dict in blocks, each rank its own share, at once or from a copy on the host."""
+
+import contextlib
+import errno
+import hashlib
+import io
+import pickle
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.checkpoint import DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorStorageMetadata,
+)
+
+from recsys_sharding._adapters.dcp import Extent
+from recsys_sharding._agreement import failing_together, gather_on_first_rank
+from recsys_sharding._checkpoint.folder import Folder
+
+# A save or a load holds a block or two beside the model, not a whole table.
+BLOCK_BYTES = 32 << 20
+
+
+class _Block(NamedTuple):
+    key: str
+    chunk: ChunkStorageMetadata | None  # Of a tensor.
+    data: Tensor | bytes
+
+
+class Writer:
+    def __init__(self, state: dict[str, Any]) -> None:
+        """Agree on who writes what, since replicas hold the same. Collective."""
+        self._rank, planner = dist.get_rank(), DefaultSavePlanner()
+        with failing_together():
+            planner.set_up_planner(state, is_coordinator=self._rank == 0)
+            plans = [planner.create_local_plan()]
+        offers = gather_on_first_rank(plans[0])
+        with failing_together():
+            if offers:
+                offers, self._index = planner.create_global_plan(offers)
+        dist.scatter_object_list(plans, offers or None)
+        self._blocks: list[_Block] = []
+        self._is_copied = False
+        with failing_together():
+            for item in plans[0].items:
+                data, key = planner.resolve_data(item), item.index.fqn
+                if isinstance(data, Tensor):
+                    self._blocks += _cut(key, item.index.offset or (), data.detach())
+                else:
+                    self._blocks.append(_Block(key, None, data.getvalue()))
+            if torch.cuda.is_initialized():  # A kernel may still be writing to host memory.
+                torch.cuda.current_stream().synchronize()
+
+    def require_plain_values(self) -> None:
+        for block in self._blocks:
+            if isinstance(block.data, bytes):
+                require_plain(block.data, repr(block.key))
+
+    def copy_to_host(self) -> None:
+        """From here on the model may change."""
+        self._blocks = [block._replace(data=_copy(block.data)) for block in self._blocks]
+        self._is_copied = True
+
+    def write(self, folder: Folder, step: int | None, group: Any) -> None:
+        """Collective. If a rank cannot write, all raise an `OSError`, and the files are removed."""
+        is_first = self._rank == 0
+        try:
+            with writing_together(folder, group):
+                if is_first:
+                    folder.begin(step is not None)
+            with writing_together(folder, group):
+                written = self._write_file(folder)
+            parts = gather_on_first_rank(written, group)
+            with writing_together(folder, group):
+                if is_first:
+                    self._finish(folder, parts, step)
+        except OSError:
+            with failing_together(group), contextlib.suppress(Exception):
+                if is_first:
+                    folder.remove(step is not None)
+            raise
+        finally:
+            self._blocks = []  # An exception would keep them.
+
+    def _write_file(self, folder: Folder) -> tuple[str, str, list[Any]]:
+        name, records = f"__{self._rank}_0.distcp", []
+        with folder.place.create(name) as raw:
+            file = _HashingFile(raw)
+            for key, chunk, data in self._blocks:
+                start = file.length
+                file.add(data if self._is_copied else _copy(data))
+                records.append((key, chunk, Extent(name, start, file.length - start)))
+        return name, file.digest.hexdigest(), records
+
+    def _finish(self, folder: Folder, parts: list[Any], step: int | None) -> None:
+        entries: dict[str, Any] = self._index.state_dict_metadata
+        for entry in entries.values():
+            if isinstance(entry, TensorStorageMetadata):
+                entry.chunks = []
+        self._index.storage_data = {}
+        for key, chunk, extent in (record for *_, records in parts for record in records):
+            self._index.storage_data[MetadataIndex(key, chunk and chunk.offsets)] = extent
+            if chunk:
+                entries[key].chunks.append(chunk)
+        folder.finish(self._index, {name: checksum for name, checksum, _ in parts}, step)
+
+
+@contextlib.contextmanager
+def writing_together(folder: Folder, group: Any) -> Iterator[None]:
+    with failing_together(group):
+        try:
+            yield
+        except Exception as error:  # Each object store has exceptions of its own.
+            number, cause = errno.EIO, repr(error)
+            if isinstance(error, OSError) and error.errno:
+                number, cause = error.errno, error.strerror or cause
+            path = folder.place.path
+            raise OSError(number, f"cannot write the checkpoint {path!r} ({cause})") from error
+
+
+def require_plain(pickled: bytes, what: str) -> None:
+    """Refuse now what could not be loaded later."""
+    try:
+        torch.load(io.BytesIO(pickled), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        kinds = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(pickled))
+        raise ValueError(
+            f"{what} holds {sorted(kinds)}, which cannot be loaded without running code. Use "
+            "tensors, numbers, text, lists and dicts, or allow the class with "
+            "torch.serialization.add_safe_globals"
+        ) from error
+
+
+def _cut(key: str, offsets: Any, shard: Tensor) -> Iterator[_Block]:
+    offsets, parts = list(offsets), [shard]
+    if shard.nbytes > BLOCK_BYTES:
+        parts = list(shard.split(max(len(shard) * BLOCK_BYTES // shard.nbytes, 1)))
+    for part in parts:
+        yield _Block(key, ChunkStorageMetadata(torch.Size(offsets), part.size()), part)
+        if offsets:
+            offsets[0] += len(part)
+
+
+def _copy(data: Tensor | bytes) -> Tensor | bytes:
+    """With a storage of its own, since `torch.save` writes all of a view's."""
+    if isinstance(data, bytes):
+        return data
+    if data.is_cuda:
+        return torch.empty(data.shape, dtype=data.dtype, device="cpu", pin_memory=True).copy_(data)
+    return data.clone(memory_format=torch.contiguous_format)
+
+
+class _HashingFile:
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self._failure: Exception | None = None
+        self.digest, self.length = hashlib.sha256(), 0
+
+    def add(self, data: Tensor | bytes) -> None:
+        try:
+            if isinstance(data, bytes):
+                self.write(data)
+            else:
+                torch.save(data, self)  # type: ignore[arg-type]
+        finally:
+            if self._failure:  # `torch.save` hides it behind an error about its archive.
+                raise self._failure
+
+    def write(self, data: Any) -> int:
+        self.digest.update(data)
+        self.length += len(data)
+        try:
+            return self._file.write(data)
+        except Exception as error:
+            self._failure = self._failure or error
+            raise
+
+    def flush(self) -> None:
+        """The file is flushed once, at its end."""
