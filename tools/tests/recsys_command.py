@@ -38,6 +38,12 @@ def predict(*arguments, device="cpu"):
     return list(map(float, result.stdout.splitlines()))
 
 
+def evaluate(*arguments, device="cpu"):
+    result = recsys("evaluate", *arguments, "--json", "--device", device)
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
 def refusal(*arguments):
     """The one line that a failing command ends with."""
     result = recsys(*arguments)

@@ -67,15 +67,18 @@ def test_kills_at_each_stage_of_saving_do_not_change_the_result(log, expected, t
     folder = tmp_path / "run"
     command = ["train", log, *OPTIONS, "--out", folder, "--resume"]
     moments = [
-        (("os.rename", "settings.json", 1), None),
-        (("os.rename", ".metadata", 1), None),  # The tensors are written, and nothing else.
-        (("os.rename", "checkpoint.json", 2), 5),
-        (("shutil.rmtree", ".discarded", 2), 15),  # The oldest checkpoint is on its way out.
+        (("os.rename", "settings.json", 1), []),
+        (("open", ".metadata", 1), []),  # The tensors are written, and nothing else.
+        (("os.remove", "step-000000010/unfinished", 1), [5]),
+        (("os.remove", "step-000000005/checksums.json", 1), [10, 15]),  # It is on its way out.
     ]
-    for moment, whole_step in moments:
+    for moment, whole_steps in moments:
         assert finish(start(tmp_path / "log", command, die_before, *moment)) == -signal.SIGKILL
-        checkpoint = RunFolder(folder).latest_checkpoint(pytest.fail)
-        assert (checkpoint and checkpoint.step) == whole_step
+        assert "damaged" not in (tmp_path / "log").read_text()
+        found = [
+            path for path in folder.glob("checkpoints/*") if not (path / "unfinished").exists()
+        ]
+        assert sorted(int(path.name[5:]) for path in found) == whole_steps
     train("--out", folder, "--resume")
     assert predict(folder, log) == expected
 
@@ -86,7 +89,7 @@ def test_a_failed_write_leaves_the_last_checkpoint(log, expected, interrupted, t
     command = ["train", *OPTIONS, "--out", interrupted, "--resume"]
     assert finish(start(tmp_path / "log", command, limit_file_size, 100_000)) == 1
     said = (tmp_path / "log").read_text()
-    assert "cannot write the checkpoint of step 15 (File too large)" in said
+    assert "step-000000015' (File too large); make room" in said
     assert "Traceback" not in said
     assert contents(interrupted / "checkpoints") == before
     train("--out", interrupted, "--resume")
@@ -98,7 +101,7 @@ def test_statistics_go_on_after_a_resume(interrupted, kernel):
     path = interrupted / "tbe_stats.jsonl"
     before = {json.loads(line)["module"] for line in path.read_text().splitlines()}
     path.unlink()
-    step = RunFolder(interrupted).latest_checkpoint(pytest.fail).step
+    step = 10
     train("--out", interrupted, "--resume", "--kernel", kernel)
     events = [json.loads(line) for line in path.read_text().splitlines()]
     assert min(event["step"] for event in events) in (step, step + 1)  # FBGEMM sizes come first.
@@ -154,11 +157,11 @@ class MakesFolder:
         return os.mkdir, (self.path,)
 
 
-def test_loading_unpickles_nothing(log, expected, interrupted, tmp_path):
+def test_loading_runs_no_code(interrupted, tmp_path):
     [metadata] = interrupted.glob("checkpoints/*/.metadata")
     metadata.write_bytes(pickle.dumps(MakesFolder(tmp_path / "ran")))
-    train("--out", interrupted, "--resume")
-    assert predict(interrupted, log) == expected
+    (metadata.parent / "checksums.json").unlink()
+    assert "mkdir, which no index holds" in refusal("train", "--out", interrupted, "--resume")
     assert not (tmp_path / "ran").exists()
 
 
@@ -166,24 +169,14 @@ def test_loading_unpickles_nothing(log, expected, interrupted, tmp_path):
 def test_a_later_format_asks_for_an_upgrade(name, log, interrupted):
     path = interrupted / name
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
-    assert "upgrade recsys-tools" in refusal("predict", interrupted, log)
+    (interrupted / "checkpoints/step-000000010/checksums.json").unlink()
+    assert "upgrade recsys-" in refusal("predict", interrupted, log)
 
 
-@pytest.mark.parametrize("change", [{"step": 5}, {"steps": 10}, {"tensors": {}}])
-def test_a_changed_manifest_gives_way_to_the_checkpoint_before(change, finished, tmp_path):
-    folder = shutil.copytree(finished, tmp_path / "run")
-    path, notes = folder / "checkpoints/step-000000015/checkpoint.json", []
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    assert RunFolder(folder).latest_checkpoint(notes.append).step == 10
-    assert "has changed since it was written" in notes[0]
-
-
-def test_a_changed_step_in_format_1_and_changed_settings_are_refused(interrupted):
-    path = interrupted / "checkpoints/step-000000010/checkpoint.json"
-    manifest = json.loads(path.read_text()) | {"format_version": 1, "step": 5}
-    del manifest["content_checksum"]
-    path.write_text(json.dumps(manifest))
-    assert "gives step 5 of 15" in refusal("train", "--out", interrupted, "--resume")
+def test_a_renamed_checkpoint_and_changed_settings_are_refused(interrupted):
+    path = interrupted / "checkpoints/step-000000010"
+    path.rename(path.with_name("step-000000005"))
+    assert "gives step 10" in refusal("train", "--out", interrupted, "--resume")
     path = interrupted / "settings.json"
     path.write_text(path.read_text().replace('"epochs": 1', '"epochs": 2'))
     assert "settings.json cannot be read (it has changed" in refusal("predict", interrupted, path)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import fbgemm_gpu
 import torch
-import torch.distributed.checkpoint as dcp
 from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer import record_writer
 from torch.utils import _python_dispatch
@@ -17,19 +16,15 @@ from testkit.ranks import run_once
 from testkit.upstream import assert_upstream_has
 
 
-def check_attributes(kind, folder):
+def check_attributes(kind):
     workload = Workload(Settings(1, False, 1, 100, 8, 4, 1, [1], [], 1))
     bags = workload.model.module.bags
-    dcp.save({"weights": torch.ones(2)}, checkpoint_id=folder)
-    (place,) = dcp.FileSystemReader(folder).read_metadata().storage_data.values()
     operator = torch.ops.aten.add.Tensor
     owners = [
         (bags, "_lookups"),
         (bags._lookups[0], "_emb_modules"),
         (bags._lookups[0]._emb_modules[0], "emb_module"),
         (workload.kernels[0], "_forward_hooks"),
-        (dcp.filesystem, "_StorageInfo"),
-        (place, "relative_path offset length"),
         (_python_dispatch, "TorchDispatchMode"),
         (operator, "namespace name is_view"),
         (torch, "_C"),
@@ -45,8 +40,8 @@ def check_attributes(kind, folder):
     assert all(kernel._forward_hooks for kernel in workload.kernels)
 
 
-def test_every_attribute_that_is_read_exists(tmp_path):
-    run_once("cpu", 2, check_attributes, tmp_path)
+def test_every_attribute_that_is_read_exists():
+    run_once("cpu", 2, check_attributes)
 
 
 def test_fbgemm_names_its_build_where_the_doctor_looks():

@@ -2,7 +2,8 @@
 
 import typer
 
-from recsys_tools import bench, doctor, predict
+from recsys_tools import bench, doctor
+from recsys_tools.scoring import evaluate, export, predict
 from recsys_tools.train import command as train
 
 app = typer.Typer(
@@ -11,8 +12,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command("train")(train.command)
+app.command("train", cls=train.Command)(train.command)
 app.command("predict")(predict.command)
+app.command("evaluate")(evaluate.command)
+app.command("export")(export.command)
 app.command("doctor")(doctor.command)
 app.add_typer(bench.app, name="bench")
 

@@ -1,5 +1,6 @@
 """What users stored with a release opens today, and goes on to give the values that it gave."""
 
+import csv
 import json
 import pickle
 import tarfile
@@ -10,7 +11,8 @@ import pytest
 from recsys_monitoring import JsonLinesSink
 from testkit.ranks import run_once
 
-from ..recsys_command import predict, train
+from .. import serving
+from ..recsys_command import predict, recsys, refusal, train
 from . import checkpoint
 from .compare import assert_holds
 from .pickles import EVENTS, SAMPLES
@@ -75,3 +77,22 @@ def test_a_run_stored_in_format_1_resumes_to_the_scores_it_had(tmp_path):
     assert predict(folder, log) == pytest.approx(stored["at_step_10"], abs=1e-5)
     train(log, "--out", folder, "--resume")
     assert predict(folder, log) == pytest.approx(stored["at_the_end"], abs=1e-3)
+
+
+def test_a_run_stored_in_format_1_is_exported_gone_on_from_and_checked(tmp_path):
+    unpack(HERE / "0.1.0/run_format_1.tar.xz", tmp_path)
+    stored = pytest.approx(
+        json.loads((tmp_path / "scores.json").read_text())["at_step_10"], abs=1e-5
+    )
+    log, folder = tmp_path / "clicks.csv", tmp_path / "run"
+    (folder / "results.json").write_text('{"format_version": 1, "steps": 10}')
+    frozen = "--learning-rate", 0, "--embedding-learning-rate", 0
+    train(log, "--from", folder, "--out", tmp_path / "next", *frozen)
+    assert predict(tmp_path / "next", log) == stored
+    assert recsys("export", folder, tmp_path / "model.pt2").exit_code == 0
+    program, inputs = serving.load(tmp_path / "model.pt2")
+    header, *rows = csv.reader(log.read_text().splitlines())
+    assert program.module()(**serving.tensors(inputs, header, rows)).tolist() == stored
+    [data] = folder.glob("checkpoints/*/*.distcp")
+    data.write_bytes(data.read_bytes()[::-1])
+    assert "has changed since it was written" in refusal("predict", folder, log)

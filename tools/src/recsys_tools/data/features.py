@@ -13,7 +13,7 @@ _FEWEST_ROWS = 8192  # so that a few dozen codes are unlikely to share any
 _BITMAP_SIZE = 1 << 20
 # A number's logarithm is standardised, and kept within so many deviations.
 LIMIT = 6
-BINS, _BINS_PER_DEVIATION = 64, 3
+BINS, BINS_PER_DEVIATION = 64, 3
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Features:
         """Which range each of the columns' values is in. The last bin is for a missing value."""
         means, deviations = np.take(self.means, columns), np.take(self.deviations, columns)
         scaled = ((_logarithm(dense[:, columns]) - means) / deviations).clip(-LIMIT, LIMIT)
-        bins = np.rint((scaled + LIMIT) * _BINS_PER_DEVIATION)
+        bins = np.rint((scaled + LIMIT) * BINS_PER_DEVIATION)
         return np.nan_to_num(bins, nan=BINS - 1).astype(np.uint32)
 
 
@@ -54,13 +54,16 @@ def fit_features(train: Part, max_table_rows: int) -> Features:
     deviation = np.sqrt(np.maximum(square - mean**2, 0))
     # Linear counting: the share of a bitmap that stays empty gives the number of distinct ids.
     empty = np.maximum(_BITMAP_SIZE - np.count_nonzero(seen, axis=1), 1) / _BITMAP_SIZE
-    wanted = np.maximum(-_BITMAP_SIZE * np.log(empty) * _ROWS_PER_ID, _FEWEST_ROWS)
     return Features(
         means=(origin + mean).tolist(),
         deviations=np.where(deviation > 1e-9, deviation, 1).tolist(),
-        table_rows=[min(1 << int(np.ceil(np.log2(rows))), max_table_rows) for rows in wanted],
+        table_rows=[min(rows_for(ids), max_table_rows) for ids in -_BITMAP_SIZE * np.log(empty)],
         positive_rate=(positives + 0.5) / (count + 1),
     )
+
+
+def rows_for(ids: float) -> int:
+    return 1 << int(np.ceil(np.log2(max(ids * _ROWS_PER_ID, _FEWEST_ROWS))))
 
 
 def _logarithm(dense: np.ndarray) -> np.ndarray:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from recsys_tools.errors import UserError, one_line_errors, quoted
+from recsys_tools.errors import UserError, one_line_errors, printable, quoted, say
 
 _MOST_STEP_ROWS = 2**22
 
@@ -57,6 +58,21 @@ AllowRoundedIds = Annotated[
 ]
 
 
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """The shell turns `--test day_2/*` into one file to test on, and more to train on."""
+        given = list(args)
+        rest = super().parse_args(ctx, args)
+        files = ctx.params.get("files") or ()
+        for at, word in enumerate(given[:-2]):
+            if word == "--test" and given[at + 2] in files[1:]:
+                ctx.fail(
+                    f"{quoted(given[at + 2])} would be trained on. --test takes one file or "
+                    "folder: repeat it for each, and keep the files to train on together"
+                )
+        return rest
+
+
 def command(
     files: Annotated[
         list[str] | None,
@@ -85,6 +101,16 @@ def command(
     decimal: Decimal = None,
     encoding: Encoding = None,
     quotes: Quotes = None,
+    test: Annotated[
+        list[str] | None,
+        _option("Training", "Test on this file or folder, and train on all rows.", metavar="FILE"),
+    ] = None,
+    from_run: Annotated[
+        str | None,
+        _option(
+            "Training", "Go on from a finished run, with its settings.", "--from", metavar="RUN"
+        ),
+    ] = None,
     split: Annotated[
         Split | None, _option("Training", "Test on the last rows or random ones.", default="tail")
     ] = None,
@@ -157,9 +183,11 @@ def command(
     ] = None,
     as_json: Annotated[bool, _option("Output", "Print one JSON object.", "--json")] = False,
 ) -> None:
-    """Train a DLRM on a click log, and test it on rows that were held out."""
+    """Train a DLRM on a click log, and test it on rows that were held out or on other files."""
     given = {
         "files": files or None,
+        "test_files": test or None,
+        "from_run": from_run,
         "label": label,
         "dense": dense or None,
         "categorical": categorical or None,
@@ -195,6 +223,13 @@ def command(
         result = launch(Request(given, out, resume, cache), execution)
     if result is not None:
         print(json.dumps(result) if as_json else _summary(result))
+        if full := [
+            name for name, table in result["tables"].items() if table["ids"] > table["rows"] / 2
+        ]:
+            say(
+                f"warning: {len(full):,} table(s), such as {quoted(full[0])}, have fewer than two "
+                "rows for each id, so many ids share one; raise --table-rows"
+            )
 
 
 def text_options(
@@ -227,6 +262,10 @@ def text_options(
 
 
 def _check(given: dict[str, Any]) -> None:
+    if "test_files" in given and given.keys() & {"split", "test_fraction"}:
+        raise UserError(
+            "with --test all rows are trained on; leave out --split and --test-fraction"
+        )
     if not 0 < given.get("test_fraction", 0.5) < 1:
         raise UserError("--test-fraction must lie between 0 and 1, such as 0.2")
     for name in ("learning_rate", "embedding_learning_rate"):
@@ -238,15 +277,28 @@ def _check(given: dict[str, Any]) -> None:
         raise UserError("--embedding-dim must be a multiple of 4, as FBGEMM's tables are")
 
 
+def score_lines(scores: dict[str, Any]) -> list[str]:
+    names = {
+        "auc": "AUC",
+        "log_loss": "Log loss",
+        "normalized_entropy": "Normalised entropy",
+        "calibration": "Calibration",
+    }
+    return [f"{name:<19} {scores[key]:.4f}" for key, name in names.items()]
+
+
 def _summary(result: dict[str, Any]) -> str:
     ranks = f"{result['ranks']} rank{'s' * (result['ranks'] > 1)}"
-    lines = {
-        "AUC": f"{result['auc']:.4f}",
-        "Log loss": f"{result['log_loss']:.4f}",
-        "Normalised entropy": f"{result['normalized_entropy']:.4f}",
-        "Calibration": f"{result['calibration']:.4f}",
+    facts = {
         "Samples per second": f"{result['samples_per_second']:,.0f}",
         "Rows": f"{result['train_rows']:,} trained on, {result['test_rows']:,} tested on",
         "Ran on": f"{result['device']}, {result['kernel']} kernel, {ranks}",
     }
-    return "\n".join(f"{name:<19} {value}" for name, value in lines.items())
+    lines = [*score_lines(result), *(f"{name:<19} {value}" for name, value in facts.items())]
+    lines += ["Tables"] * bool(result["tables"])
+    for column, table in result["tables"].items():
+        use = (
+            f"{table['full']:6.1%} of {table['rows']:,} rows in use, by about {table['ids']:,} ids"
+        )
+        lines.append(f"  {printable(column)[:80]:<16} {use}")
+    return "\n".join(lines)

@@ -17,10 +17,11 @@ from recsys_tools.data.roles import CATEGORICAL, DENSE, IGNORE, MULTI_HOT
 from recsys_tools.data.schema import Schema
 from recsys_tools.data.sources import Source, take_sample
 from recsys_tools.errors import UserError, quoted, say
+from recsys_tools.train import lineage, splits
 from recsys_tools.train.hosts import ALONE, Hosts
 from recsys_tools.train.reading import Input, find_sources, read_sources
-from recsys_tools.train.run_folder import Checkpoint, Recipe, RunFolder
-from recsys_tools.train.settings import Request, Settings
+from recsys_tools.train.run_folder import Recipe, RunFolder
+from recsys_tools.train.settings import Request, Settings, option_of
 
 # One pass over a small file still needs some hundreds of steps to learn from it.
 _WANTED_STEPS = 500
@@ -34,7 +35,7 @@ class Job:
     train: Part
     test: Part
     folder: RunFolder | None
-    checkpoint: Checkpoint | None
+    resumes: bool
     reading_seconds: float
 
 
@@ -58,39 +59,54 @@ def _prepare(
     out, leader = request.out, hosts.index == 0
     note: Note = say if leader else lambda text: None
     folder = RunFolder(out) if out else None
-    saved = checkpoint = None
+    saved = earlier = parent = None
     if folder and request.resume and folder.has_run():
         if leader:
             stack.enter_context(folder.locked())
         saved = folder.read_recipe()
         settings = _resumed_settings(saved, request, folder)
-        checkpoint = folder.latest_checkpoint(note)
     elif request.resume and "files" not in request.given:
         raise UserError(f"{out} holds no run to resume; name FILE, or leave out --resume")
     else:
         settings = Settings(**request.given)
+        if settings.from_run is not None:
+            earlier, parent = lineage.open_parent(settings.from_run)
+            settings = lineage.inherited_settings(earlier.settings, request.given)
         if folder and leader:
             folder.refuse_overwrite()
-    if request.resume and out and checkpoint is None:
-        note(f"{out} has no checkpoint yet, so training starts from the beginning")
+
+    def read_rows(sources: list[Source]) -> Input:
+        options: dict[str, Any] = {
+            "cache": request.cache,
+            "hosts": hosts,
+            "check_stack": check_stack,
+        }
+        return stack.enter_context(read_sources(sources, schema, note, **options))
 
     sources = find_sources(settings.files, settings.text_options, note)
-    schema = saved.schema if saved else new_schema(sources, settings)
+    tested = (
+        find_sources(settings.test_files, settings.text_options, note)
+        if settings.test_files
+        else []
+    )
+    if known := saved or earlier:
+        schema = replace(known.schema, allow_rounded_ids=settings.allow_rounded_ids)
+    else:
+        schema = new_schema(sources, settings)
     _note_schema(schema, note)
-    read = stack.enter_context(
-        read_sources(
-            sources, schema, note, cache=request.cache, hosts=hosts, check_stack=check_stack
-        )
-    )
-    train, test = (
-        Part(read.spool, is_test, settings.test_fraction, settings.split == "random", settings.seed)
-        for is_test in (False, True)
-    )
+    read = read_rows(sources)
     if saved:
         _require_same_rows(saved, read)
-    recipe = saved or _new_recipe(settings, schema, train, test, read.extent)
+    train, test = splits.parts(read, read_rows(tested) if tested else None, settings, schema.label)
+    recipe = replace(saved, settings=settings) if saved else _new_recipe(settings, schema, train)
     where = "drawn at random" if settings.split == "random" else "the last ones"
+    where = "from --test" if tested else where
     note(f"{train.rows:,} rows to train on, {test.rows:,} to test on ({where})")
+    trained_on = {os.path.realpath(each.name) for each in sources}
+    if both := [each.name for each in tested if os.path.realpath(each.name) in trained_on]:
+        note(f"warning: it trains on {listed(both, 3, 200)} too, so the scores are too good")
+    if earlier and parent:
+        recipe = lineage.going_on(recipe, earlier, parent, note)
     for name, auc in telling_columns(train, schema).items() if leader else ():
         note(
             f"warning: {quoted(name)} alone predicts the label, with an AUC of {auc:.3f}. If it is "
@@ -105,7 +121,7 @@ def _prepare(
         except SystemExit:
             folder.remove_recipe()  # Or the mended command would find a run in its way.
             raise
-    return Job(recipe, train, test, folder, checkpoint, read.seconds)
+    return Job(recipe, train, test, folder, request.resume, read.seconds)
 
 
 def new_schema(sources: list[Source], settings: Settings) -> Schema:
@@ -139,11 +155,12 @@ def _note_schema(schema: Schema, note: Note) -> None:
 def _resumed_settings(saved: Recipe, request: Request, folder: RunFolder) -> Settings:
     # Files may have moved or been converted; their rows are compared once they are read.
     may_change = ["files", *(field.name for field in fields(TextOptions))]
+    may_change += [name for name in ("test_files", "from_run") if getattr(saved.settings, name)]
     for name, value in request.given.items():
         if name not in may_change and value != (before := getattr(saved.settings, name)):
             before = "its default" if before in (None, []) else before
             raise UserError(
-                f"the run in {folder.path} has --{name.replace('_', '-')} set to {before}, "
+                f"the run in {folder.path} has {option_of(name)} set to {before}, "
                 f"not {value}; leave the option out to resume, or start a run in another folder"
             )
     # Runs of format 1 took no quote for a stray one.
@@ -161,36 +178,15 @@ def _require_same_rows(saved: Recipe, read: Input) -> None:
         )
 
 
-def _new_recipe(settings: Settings, schema: Schema, train: Part, test: Part, extent: str) -> Recipe:
-    spool = train.spool
-    if spool.positives in (0, spool.rows):
-        raise UserError(
-            f"{extent}: the label {schema.label} has a single class: it is "
-            f"{int(spool.positives > 0)} in all {spool.rows:,} row(s), and training needs both 0 "
-            "and 1"
-        )
-    for name, part in (("training", train), ("test", test)):
-        if not _has_both_classes(part):
-            advice = "--split random, " if settings.split == "tail" and part.rows > 1 else ""
-            raise UserError(
-                f"{extent}: the {part.rows:,} {name} row(s) have at most a single class of the "
-                f"label {schema.label}; try {advice}another --test-fraction or more rows"
-            )
+def _new_recipe(settings: Settings, schema: Schema, train: Part) -> Recipe:
     wanted = train.rows / _WANTED_STEPS / settings.accumulate
     batch_size = min(max(2 ** round(math.log2(wanted)), 32), 4096)
     settings = replace(
         settings,
         files=[os.path.abspath(path) for path in settings.files],
+        test_files=[os.path.abspath(path) for path in settings.test_files],
+        from_run=settings.from_run and os.path.abspath(settings.from_run),
         batch_size=settings.batch_size or batch_size,
     )
     features = fit_features(train, settings.table_rows)
-    return Recipe(settings, schema, features, spool.rows, spool.checksum)
-
-
-def _has_both_classes(part: Part) -> bool:
-    seen: set[int] = set()
-    for rows in part.sample():
-        seen |= {int(rows.labels.min()), int(rows.labels.max())}
-        if len(seen) == 2:
-            return True
-    return False
+    return Recipe(settings, schema, features, train.spool.rows, train.spool.checksum)

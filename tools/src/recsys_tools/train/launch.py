@@ -144,9 +144,9 @@ def _disagreement(jobs: list[Job | UserError]) -> str | None:
     for job in jobs:
         if isinstance(job, UserError):
             return str(job)
-        settings = replace(job.recipe.settings, files=[])
-        step = job.checkpoint and job.checkpoint.step
-        seen.add(repr((settings, job.recipe.checksum, job.recipe.rows, step, job.folder is None)))
+        settings = replace(job.recipe.settings, files=[], test_files=[], from_run=None)
+        rows = job.recipe.rows, job.recipe.checksum, job.test.spool.checksum
+        seen.add(repr((settings, rows, job.recipe.parent, job.folder is None)))
     if len(seen) > 1:
-        return "the hosts read different rows, options or checkpoints; each needs the same"
+        return "the hosts read different rows or options; each needs the same"
     return None

@@ -13,6 +13,7 @@ from torchrec.models.dlrm import DLRM, OverArch
 from recsys_tools.data.features import BINS, LIMIT
 from recsys_tools.train.run_folder import Recipe
 
+BAGS = "dlrm.sparse_arch.embedding_bag_collection"
 _TOP = [128, 64, 1]
 # These set how fast the two linear terms learn, beside the layers.
 _ID_TERM, _NUMBER_TERM = 0.5, 4.0
@@ -54,7 +55,7 @@ class ClickModel(nn.Module):
         self.dlrm = DLRM(bags, inputs, [64, width], _TOP)
         # DLRM's top sees ids only through products of pairs, which one pass over a small file
         # learns worse than logistic regression does. Runs of format 1 have DLRM alone.
-        self.linear = nn.Linear(inputs, 1, bias=False) if recipe.format_version > 1 else None
+        self.linear = nn.Linear(inputs, 1, bias=False) if recipe.model_version > 1 else None
         if self.linear is not None:
             nn.init.zeros_(self.linear.weight)
             vectors = len(tables) + 1
@@ -66,20 +67,20 @@ class ClickModel(nn.Module):
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The output is the loss in training, and otherwise logits, labels and weights."""
         labels, weights = batch.table[:, 0], batch.table[:, 1]
-        logits = self._logits(self._scale(batch.table[:, 2:]), batch.sparse).squeeze(1)
+        logits = self.logits(batch.table[:, 2:], self.dlrm.sparse_arch(batch.sparse))
         loss = nn.functional.binary_cross_entropy_with_logits(
             logits, labels, weights, reduction="sum"
         )
         return loss, loss.detach() if self.training else torch.stack([logits, labels, weights])
 
-    def _logits(self, dense: Tensor, sparse: KeyedJaggedTensor) -> Tensor:
-        dlrm = self.dlrm
-        if self.linear is None:
-            return dlrm(dense, sparse)
-        vectors = dlrm.sparse_arch(sparse)
+    def logits(self, numbers: Tensor, vectors: Tensor) -> Tensor:
+        """`vectors` is `[rows, tables, width]`."""
+        dlrm, dense = self.dlrm, self._scale(numbers)
         products = dlrm.inter_arch(dlrm.dense_arch(dense), vectors)
+        if self.linear is None:
+            return dlrm.over_arch(products).squeeze(1)
         linear = _ID_TERM * vectors[:, :, :1].sum(1) + _NUMBER_TERM * self.linear(dense)
-        return dlrm.over_arch(torch.cat([products, vectors.flatten(1)], 1)) + linear
+        return (dlrm.over_arch(torch.cat([products, vectors.flatten(1)], 1)) + linear).squeeze(1)
 
     def _scale(self, numbers: Tensor) -> Tensor:
         """Two inputs for each number: its standardised logarithm, and whether it is missing."""

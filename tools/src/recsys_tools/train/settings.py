@@ -13,6 +13,8 @@ class Settings:
     """What decides a run's result. A run folder keeps these, and a resumed run uses the same."""
 
     files: list[str] = field(default_factory=list)
+    test_files: list[str] = field(default_factory=list)
+    from_run: str | None = None
     label: str | None = None
     dense: list[str] = field(default_factory=list)
     categorical: list[str] = field(default_factory=list)
@@ -44,6 +46,10 @@ class Settings:
     @property
     def text_options(self) -> TextOptions:
         return TextOptions(self.header, self.delimiter, self.decimal, self.encoding, self.quotes)
+
+
+def option_of(setting: str) -> str:
+    return "--" + {"test_files": "test", "from_run": "from"}.get(setting, setting.replace("_", "-"))
 
 
 @dataclass(frozen=True)

@@ -16,14 +16,18 @@ from recsys_tools.train.quality import require_finite
 _WARM_UP_STEPS = 10
 
 
-class Tracker:
-    """Waits for the device and the other ranks once in `interval` steps, not on every step."""
+def steps_between_reports(steps: int) -> int:
+    return min(max(steps // 50, 1), 100)
 
-    def __init__(self, job: Job, steps: int) -> None:
-        first_step = job.checkpoint.step if job.checkpoint else 0
+
+class Tracker:
+    """Waits for the device and the other ranks at each report, not on every step."""
+
+    def __init__(self, job: Job, first_step: int, steps: int) -> None:
         leader = dist.get_rank() == 0
-        self.interval = min(max(steps // 50, 1), 100)
-        self.samples_per_second = job.checkpoint.samples_per_second if job.checkpoint else 0.0
+        self._interval = steps_between_reports(steps)
+        earlier = (job.folder and job.folder.read_results()) or {}
+        self.samples_per_second = earlier.get("samples_per_second", 0.0)  # If no step is left.
         self._steps = steps
         self._step_rows = job.train.rows * job.recipe.settings.epochs / steps
         self._warm_step = first_step + min(_WARM_UP_STEPS, (steps - first_step) // 2)
@@ -35,6 +39,8 @@ class Tracker:
             say("The run has finished already: testing its last checkpoint")
         elif leader and first_step:
             say(f"Resuming after step {first_step:,} of {steps:,}")
+        elif leader and job.folder and job.resumes:
+            say(f"{job.folder.path} has no checkpoint yet, so training starts from the beginning")
 
     def __enter__(self) -> "Tracker":
         self._progress.__enter__()
@@ -47,7 +53,7 @@ class Tracker:
     def add(self, step: int, losses: Sequence[torch.Tensor], check_now: bool = False) -> None:
         """Collective. Raises on all ranks if the loss is not finite when it is checked."""
         self._losses += losses
-        if not check_now and step % self.interval and step not in (self._warm_step, self._steps):
+        if not check_now and step % self._interval and step not in (self._warm_step, self._steps):
             return
         loss, self._losses = torch.stack(self._losses).mean(), []
         dist.all_reduce(loss)

@@ -17,12 +17,13 @@ from recsys_monitoring import JsonLinesSink, StatsReporterConfig, set_statistics
 from recsys_pipeline import TrainPipeline
 from recsys_sharding import ModelParallel2D, fused_params
 from recsys_tools.errors import UserError, say
-from recsys_tools.train import checkpoints, placement, quality
+from recsys_tools.train import placement, quality, table_use
 from recsys_tools.train.batches import Batcher
+from recsys_tools.train.checkpoints import Checkpoints
 from recsys_tools.train.job import Job
-from recsys_tools.train.model import ClickModel, table_sizes
+from recsys_tools.train.model import BAGS, ClickModel, table_sizes
 from recsys_tools.train.settings import Execution
-from recsys_tools.train.tracker import Tracker
+from recsys_tools.train.tracker import Tracker, steps_between_reports
 
 
 def train(job: Job, execution: Execution) -> dict[str, Any]:
@@ -32,13 +33,11 @@ def train(job: Job, execution: Execution) -> dict[str, Any]:
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     execution.check_accumulate(accumulate := settings.accumulate)
     steps = job.train.steps(settings.step_rows, settings.epochs)
-    first_step = job.checkpoint.step if job.checkpoint else 0
-    tracker = Tracker(job, steps)
 
     stats = None
     if job.folder:
         sinks = [JsonLinesSink(job.folder.tbe_stats)]
-        stats = StatsReporterConfig(tracker.interval * accumulate, sinks)
+        stats = StatsReporterConfig(steps_between_reports(steps) * accumulate, sinks)
     model = shard_model(job, execution, device, stats)
     if execution.kernel == "triton":
         for table, reason in accelerate(model).skipped.items():
@@ -47,17 +46,16 @@ def train(job: Job, execution: Execution) -> dict[str, Any]:
     dense_optimizer = make_dense_optimizer(model, settings.learning_rate)
     optimizer = CombinedOptimizer([model.fused_optimizer, dense_optimizer])
 
-    def state() -> dict[str, Any]:
-        return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-
     def decay_learning_rate(steps_done: int) -> None:
         dense_optimizer.param_groups[0]["lr"] = settings.learning_rate * (1 - steps_done / steps)
 
-    if job.checkpoint:
-        dense_optimizer.init_state()  # Adam has no tensors to load into before its first step.
-        checkpoints.load(job.checkpoint, state())
-        decay_learning_rate(first_step)
-        set_statistics_step(model, first_step * accumulate)
+    checkpoints = Checkpoints(job, model, optimizer)
+    first_step = checkpoints.restore()
+    if job.recipe.parent and not first_step:
+        table_use.load_parent(job.recipe, model, optimizer)
+    decay_learning_rate(first_step)
+    set_statistics_step(model, first_step * accumulate)
+    tracker = Tracker(job, first_step, steps)
 
     pipeline = TrainPipeline(model, optimizer, device, cuda_graphs=on_gpu, accumulate=accumulate)
     batcher = Batcher(job.recipe, device, ranks)
@@ -66,16 +64,19 @@ def train(job: Job, execution: Execution) -> dict[str, Any]:
         settings.step_rows, rank, ranks, settings.epochs, first_step, accumulate
     )
     groups = zip(*[pipeline.train(batcher(shares))] * accumulate, strict=True)
-    with tracker:
-        for step, losses in enumerate(groups, first_step + 1):
-            decay_learning_rate(step)
-            saving = job.folder is not None and (step % save_every == 0 or step == steps)
-            tracker.add(step, losses, check_now=saving)
-            if job.folder and saving:
-                checkpoints.save(job.folder, state(), step, steps, tracker.samples_per_second)
-
-    shares = job.test.shares(settings.batch_size, rank, ranks)
-    scores = quality.measure(pipeline.evaluate(batcher(shares)), device)
+    try:
+        with tracker:
+            for step, losses in enumerate(groups, first_step + 1):
+                decay_learning_rate(step)
+                saving = job.folder is not None and (step % save_every == 0 or step == steps)
+                tracker.add(step, losses, check_now=saving)
+                if saving:
+                    checkpoints.save(step)
+        tables = table_use.measure(job.recipe, model)
+        shares = job.test.shares(settings.batch_size, rank, ranks)
+        scores = quality.measure(pipeline.evaluate(batcher(shares)), device)
+    finally:
+        checkpoints.wait()
     tracker.add_test_scores(scores)
     if stats:
         stats.flush()
@@ -87,6 +88,7 @@ def train(job: Job, execution: Execution) -> dict[str, Any]:
         "kernel": our_kernel if execution.kernel == "triton" else "fbgemm",
         "ranks": ranks,
         "steps": steps,
+        "tables": tables,
     }
 
 
@@ -114,7 +116,7 @@ def shard_model(
             learning_rate=settings.embedding_learning_rate,
             # A rare id's first small gradients then move it a little, not a whole step.
             eps=0.05 / min(settings.step_rows, job.train.rows)
-            if job.recipe.format_version > 1
+            if job.recipe.model_version > 1
             else 1e-8,
             stats_reporter_config=stats,
             cache_load_factor=places.cache_share,
@@ -136,7 +138,7 @@ def shard_model(
         world_size=group_size,
         device_type=device.type,
     )
-    plan = ShardingPlan({"dlrm.sparse_arch.embedding_bag_collection": tables})
+    plan = ShardingPlan({BAGS: tables})
     if group_size == ranks:
         return DistributedModelParallel(model, device=device, plan=plan, sharders=[sharder])
     # A run of format 1 goes on as it began.

@@ -1,0 +1,1 @@
+"""How long a checkpoint pauses training."""

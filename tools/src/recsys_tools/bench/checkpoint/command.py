@@ -1,0 +1,64 @@
+"""The `recsys bench checkpoint` command."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from recsys_tools.bench.common import launch, options, output
+from recsys_tools.bench.common.dlrm_shape import WIDTH, capped_rows
+from recsys_tools.errors import UserError, describe, one_line_errors
+from recsys_tools.memory_cap import available_bytes
+
+_DEFAULTS = {"cuda": (1_000_000, 4096, 100), "cpu": (100_000, 64, 4)}
+
+
+def command(
+    max_rows: Annotated[
+        int | None, typer.Option(min=1, show_default="1,000,000; 100,000 on a CPU", help="A table.")
+    ] = None,
+    ranks: Annotated[int, typer.Option(min=1, max=8, help="Local ranks.")] = 1,
+    folder: Annotated[
+        Path | None, typer.Option(show_default="a temporary one", help="On the disk to time.")
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, max=100, help="Saves of each kind.")] = 3,
+    device: options.TrainingDevice = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """How long a DLRM's training pauses for a save: in the background, blocking, and with DCP."""
+    with one_line_errors():
+        kind = options.Device(options.choose_device(device))
+        default_rows, batch_size, steps = _DEFAULTS[kind.value]
+        size = 4 * WIDTH * sum(capped_rows(max_rows := max_rows or default_rows))
+        launch.require_memory(size // ranks, ranks, kind, "lower --max-rows")
+        if 3 * size > available_bytes():
+            raise UserError(f"the saves need {3 * size / 1e9:,.0f} GB of memory; lower --max-rows")
+        from recsys_tools.bench.checkpoint.measure import Settings, measure
+
+        try:
+            scratch = tempfile.TemporaryDirectory(dir=folder)
+        except OSError as error:
+            raise UserError(f"{folder}: cannot write there: {describe(error)}") from None
+        with scratch as path:
+            settings = Settings(path, max_rows, batch_size, steps, repeats)
+            if (outcome := launch.launch(measure, settings, ranks, kind)) is None:
+                return
+    figures, machine = outcome
+    if as_json:
+        output.print_json({"machine": machine, "table_bytes": size, **figures})
+        return
+    table = output.make_table(f"{size / 1e9:,.2f} GB of tables", ["ms"])
+    names = {
+        "dcp_ms": "Pause: torch.distributed.checkpoint.save",
+        "blocking_ms": "Pause: a blocking save",
+        "first_background_ms": "Pause: the first save in the background",
+        "background_ms": "Pause: a later one",
+        "until_whole_ms": "From its start until it is whole",
+        "step_ms": f"A step of {batch_size:,} samples",
+        "step_while_saving_ms": f"Each of the {steps} steps after the pause",
+        "restore_ms": "Checking and loading",
+    }
+    for key, name in names.items():
+        table.add_row(name, f"{figures[key]:,.2f}")
+    output.print_text(machine, table, "The last save gave back the weights that it was begun on.")

@@ -1,0 +1,34 @@
+"""`recsys export`: a trained model as a program that needs only torch."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from recsys_tools.errors import UserError, one_line_errors, say
+from recsys_tools.scoring import options
+from recsys_tools.scoring.output import open_output
+
+
+def command(
+    folder: options.Run,
+    output: Annotated[Path, typer.Argument(metavar="OUT", help="The file to write: NAME.pt2.")],
+) -> None:
+    """Write a torch.export program for any batch size, and print the description of its inputs."""
+    from recsys_tools.scoring.trained import TrainedRun
+
+    with one_line_errors():
+        if output.suffix != ".pt2":
+            raise UserError(f"torch.export.load reads a file that ends in .pt2, not {output}")
+        run = TrainedRun(folder)
+        with open_output(output) as file:
+            model = run.load("cpu")
+
+            from recsys_tools.scoring.inputs import describe_inputs
+            from recsys_tools.scoring.program import save_program
+
+            description = json.dumps(describe_inputs(run.recipe.schema), indent=1)
+            save_program(model, run.recipe, file, {"inputs.json": description})
+    say(f"Wrote {output}, with this as its extra file inputs.json:")
+    print(description)

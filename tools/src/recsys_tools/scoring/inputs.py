@@ -1,0 +1,42 @@
+"""The description of an exported program's inputs."""
+
+from typing import Any
+
+from recsys_tools.data.schema import Schema
+
+_VERSION = 1
+
+
+def describe_inputs(schema: Schema) -> dict[str, Any]:
+    """The program takes each input as a keyword. One with no columns is left out."""
+    inputs: dict[str, dict[str, Any]] = {
+        "numbers": {
+            "dtype": "float64",
+            "shape": ["batch", len(schema.dense)],
+            "columns": schema.dense,
+            "values": "As they are in a file, not scaled. NaN is a missing one.",
+        },
+        "ids": {
+            "dtype": "uint8",
+            "shape": ["batch", len(schema.categorical), "bytes"],
+            "columns": schema.categorical,
+            "values": "Each id's UTF-8 text, padded with zeros. Empty text is a missing one. For a "
+            "column that is among the numbers too, give only text that is no number.",
+        },
+        "lists": {
+            "dtype": "uint8",
+            "shape": ["batch", len(schema.multi_hot), "items", "bytes"],
+            "columns": schema.multi_hot,
+            "separators": [separator or "|,;" for separator in schema.separators],
+            "values": "Each item as an id. Empty items pad a list, and do not count.",
+        },
+    }
+    case = "" if schema.keep_case else " and case-folded"
+    return {
+        "format_version": _VERSION,
+        "inputs": {name: each for name, each in inputs.items() if each["columns"]},
+        "spelling": "An id has no spaces around it, and a whole number is its digits alone: 260 "
+        f"for 260.0. Text beyond ASCII is in Unicode's NFKC form{case}.",
+        "keep_case": schema.keep_case,
+        "output": {"dtype": "float32", "shape": ["batch"], "probability_of": str(schema.label)},
+    }

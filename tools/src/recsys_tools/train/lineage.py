@@ -1,0 +1,57 @@
+"""What a run takes over from the finished run that it goes on from."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from recsys_tools.data.chunk import Note
+from recsys_tools.data.features import rows_for
+from recsys_tools.data.names import listed
+from recsys_tools.errors import UserError
+from recsys_tools.train.run_folder import Parent, Recipe, RunFolder
+from recsys_tools.train.settings import Settings, option_of
+
+# These decide what the weights mean.
+_FIXED = "label", "dense", "categorical", "multi_hot", "ignore", "keep_case", "embedding_dim"
+
+
+def open_parent(path: str) -> tuple[Recipe, Parent]:
+    folder = RunFolder(Path(path))
+    recipe, results = folder.read_recipe(), folder.read_results()
+    if results is None:
+        raise UserError(f"the run in {path} has not finished; first run --out {path} --resume")
+    return recipe, Parent(recipe.checksum, results["steps"], results.get("tables", {}))
+
+
+def inherited_settings(earlier: Settings, given: dict[str, Any]) -> Settings:
+    if "files" not in given:
+        raise UserError("--from needs FILE, the rows to go on with")
+    for name in _FIXED:
+        if given.get(name, getattr(earlier, name)) != getattr(earlier, name):
+            raise UserError(
+                f"{option_of(name)} is not that of the run in {given['from_run']}, whose columns "
+                "and model this one keeps; leave the option out"
+            )
+    return replace(replace(earlier, test_files=[]), **given)
+
+
+def going_on(recipe: Recipe, earlier: Recipe, parent: Parent, note: Note) -> Recipe:
+    """`recipe`, which fits today's rows, with the parent's model and scales.
+
+    A table doubles until it has room for the ids so far or for today's, whichever are more.
+    """
+    sizes, notes = [], []
+    columns = earlier.schema.sparse, earlier.features.table_rows, recipe.features.table_rows
+    for column, before, for_today in zip(*columns, strict=True):
+        rows = before
+        if column in parent.tables:  # Or its ids would be counted among the copied rows.
+            wanted = max(for_today, rows_for(parent.tables[column]["ids"]))
+            while rows < wanted and 2 * rows <= recipe.settings.table_rows:
+                rows *= 2
+        sizes.append(rows)
+        notes += [f"{column} ({before:,} to {rows:,} rows)"] * (rows > before)
+    note(f"Going on from {recipe.settings.from_run}")
+    if notes:
+        note(f"Tables that grow: {listed(notes, 200, 120)}")
+    features = replace(earlier.features, table_rows=sizes)
+    return replace(recipe, features=features, model_version=earlier.model_version, parent=parent)

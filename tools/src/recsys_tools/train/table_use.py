@@ -1,0 +1,62 @@
+"""Tables from one day to the next: taking over their rows, and how many of them are in use."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from recsys_sharding import load_checkpoint
+from recsys_tools.errors import UserError
+from recsys_tools.train.checkpoints import loading
+from recsys_tools.train.lineage import open_parent
+from recsys_tools.train.model import BAGS, table_sizes
+from recsys_tools.train.run_folder import Recipe, RunFolder
+
+
+def load_parent(recipe: Recipe, model: Any, optimizer: torch.optim.Optimizer) -> None:
+    """Every rank calls it. An id's row is its hash modulo the rows, so a table that has doubled
+    holds its old rows twice over, and every id finds its vector."""
+    path, parent = recipe.settings.from_run, recipe.parent
+    assert path is not None
+    assert parent is not None
+    other_run = UserError(f"{path} is not the run that this one began from; name that with --from")
+    if open_parent(path)[1].checksum != parent.checksum:
+        raise other_run
+    last = RunFolder(Path(path)).checkpoints / f"step-{parent.steps:09d}"
+    try:
+        with loading(is_quiet=True):
+            report = load_checkpoint(model, last, optimizer=optimizer, strict=False)
+    except UserError as error:
+        raise UserError(f"{error}; --out {path} --resume makes it anew") from None
+    if report.new or report.mismatched or report.dropped or report.state_left:
+        raise other_run
+    if report.grown:
+        weights, states = model.state_dict(), model.fused_optimizer.state_dict()["state"]
+        for name, (old_rows, _) in report.grown.items():
+            for tensor in (weights[name], *states.get(name, {}).values()):
+                for shard in tensor.local_shards():  # A table lies whole on one rank.
+                    copies = shard.tensor.detach().unflatten(0, (-1, old_rows))
+                    copies[1:] = copies[0]
+        model.load_state_dict(weights)
+
+
+def measure(recipe: Recipe, model: Any) -> dict[str, dict[str, Any]]:
+    """Each id column's rows, the share that is trained, and its ids so far. Collective."""
+    states, schema = model.fused_optimizer.state_dict()["state"], recipe.schema
+    sizes = list(table_sizes(recipe).items())[len(schema.binned) :][: len(schema.sparse)]
+    trained = torch.zeros(len(sizes) + 1, dtype=torch.int64, device=model.device)
+    for at, (table, _) in enumerate(sizes):
+        for sums in states.get(f"{BAGS}.embedding_bags.{table}.weight", {}).values():
+            for shard in sums.local_shards():  # Adagrad's sum is 0 until a row is trained.
+                trained[at] = shard.tensor.count_nonzero()
+    dist.all_reduce(trained, dist.ReduceOp.MAX)
+    tables, earlier = {}, recipe.parent.tables if recipe.parent else {}
+    for column, (_, rows), count in zip(schema.sparse, sizes, trained.tolist(), strict=False):
+        before = earlier.get(column, {"ids": 0, "full": 0})
+        # Each new id leaves a row free with the chance 1 - 1 / rows.
+        free, were_free = (max(1 - full, 0.5 / rows) for full in (count / rows, before["full"]))
+        ids = before["ids"] + max(round(rows * math.log(were_free / free)), 0)
+        tables[column] = {"rows": rows, "full": count / rows, "ids": ids}
+    return tables

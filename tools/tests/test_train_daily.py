@@ -1,0 +1,112 @@
+"""`--from` goes on from a finished run, and `--test` tests on other files."""
+
+import shutil
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+from testkit.ranks import KINDS
+
+from .click_files import HEADER, as_text, click_rows, read, write
+from .recsys_command import evaluate, predict, recsys, refusal, train
+
+SCORES = ["auc", "log_loss", "normalized_entropy", "calibration", "test_rows"]
+FROZEN = "--learning-rate", 0, "--embedding-learning-rate", 0
+
+
+@pytest.fixture(scope="module")
+def days(tmp_path_factory):
+    """The second day has 1,200 new users."""
+    folder, rows = tmp_path_factory.mktemp("days"), [click_rows(n, n) for n in (600, 1500, 300)]
+    for number, row in enumerate(rows[1][:1200]):
+        row[3] = f"new{number}"
+    return [write(folder / f"{n}.csv", as_text([HEADER, *day])) for n, day in enumerate(rows)]
+
+
+@pytest.fixture(scope="module")
+def first(days, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first")
+    return folder, train(days[0], "--test", days[2], "--out", folder, "--embedding-dim", 8)
+
+
+def stored(run, ending):
+    path = max(run.glob("checkpoints/step-*"))
+    entries = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    state = {key: torch.zeros(entry.size) for key, entry in entries.items() if key.endswith(ending)}
+    dcp.load(state, checkpoint_id=path, no_dist=True)
+    return next(iter(state.values()))
+
+
+def test_with_test_files_all_rows_are_trained_on(days, first):
+    folder, result = first
+    assert (result["train_rows"], result["test_rows"]) == (600, 300)
+    assert evaluate(folder, days[2]) == pytest.approx(
+        {key: result[key] for key in SCORES}, abs=1e-5
+    )
+    schema, rows = read(days[0])
+    used = len({row["ids"][schema.categorical.index("user_id")] % 8192 for row in rows})
+    assert result["tables"]["user_id"] == {"rows": 8192, "full": used / 8192, "ids": used}
+
+
+@pytest.mark.parametrize("device", KINDS)
+def test_a_grown_table_keeps_every_ids_vector_and_state(days, first, tmp_path, device):
+    (before, result), after = first, tmp_path / "next"
+    options = "--from", before, "--test", days[2], "--out", after, "--batch-size", 100
+    users = train(days[1], *options, *FROZEN, device=device)["tables"]["user_id"]
+    assert predict(after, days[1]) == pytest.approx(predict(before, days[1]), abs=1e-6)
+    assert users["rows"] == 32768
+    assert users["ids"] == pytest.approx(1240, rel=0.02)
+    assert (
+        stored(after, "user_id.momentum1").view(4, -1) >= stored(before, "user_id.momentum1")
+    ).all()
+    assert stored(after, "linear.weight.step") == result["steps"] + 15
+    again = train(days[1], "--from", after, "--test", days[2], *FROZEN, device=device)
+    assert again["tables"]["user_id"] == users
+
+
+@pytest.mark.parametrize("device", KINDS)
+def test_it_resumes_on_two_replicas_from_a_parent_that_has_moved(days, first, tmp_path, device):
+    parent, out = shutil.copytree(first[0], tmp_path / "parent"), ("--out", tmp_path / "next")
+    expected = train(days[1], "--from", parent, "--batch-size", 100, *out, device=device)
+    shutil.rmtree(tmp_path / "next/checkpoints")
+    parent = parent.rename(tmp_path / "moved")
+    assert "is not a folder made by" in refusal("train", *out, "--resume", "--device", "cpu")
+    replicas = "--ranks", 2, "--sharding-group-size", 1
+    result = train(*out, "--resume", "--from", parent, *replicas, device=device)
+    assert [result[key] for key in SCORES] == pytest.approx(
+        [expected[key] for key in SCORES], abs=2e-4
+    )
+    assert result["tables"] == expected["tables"]
+
+
+def test_tables_at_their_limit_are_warned_of(days):
+    said = recsys("train", days[1], "--table-rows", 64, "--batch-size", 600, "--device", "cpu")
+    assert "100.0% of 64 rows in use" in said.stdout
+    assert "such as 'user_id', have fewer than two rows for each id" in said.stderr
+
+
+def test_what_would_mislead_is_refused(days, first, tmp_path):
+    parent = shutil.copytree(first[0], tmp_path / "parent")
+    zeros = write(
+        tmp_path / "zeros.csv", as_text([HEADER, *(["0", *r[1:]] for r in click_rows(9))])
+    )
+    for options, message in [
+        (["--from", parent], "--from needs FILE"),
+        ([days[1], "--from", parent, "--embedding-dim", 16], "--embedding-dim is not that of"),
+        ([days[1], "--from", parent, "--out", parent], "already holds a run"),
+        ([days[1], "--test", days[2], "--split", "random"], "leave out --split"),
+        ([days[1], "--test", zeros], "testing needs both 0 and 1"),
+    ]:
+        assert message in refusal("train", *options)
+    expanded = recsys("train", days[0], "--test", days[1], days[2])
+    assert (
+        expanded.exit_code,
+        "--test takes one" in " ".join(expanded.stderr.replace("│", "").split()),
+    ) == (2, True)
+    (max(parent.glob("checkpoints/*")) / "__0_0.distcp").write_bytes(b"")
+    assert "--resume makes it anew" in refusal(
+        "train", days[1], "--from", parent, "--device", "cpu"
+    )
+    (parent / "results.json").unlink()
+    assert "has not finished" in refusal("train", days[1], "--from", parent)
