@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from recsys_tools.train import placement
 from testkit.ranks import KINDS
 
 from .click_files import HEADER, as_text, click_rows, read, write
@@ -78,6 +79,17 @@ def test_it_resumes_on_two_replicas_from_a_parent_that_has_moved(days, first, tm
         [expected[key] for key in SCORES], abs=2e-4
     )
     assert result["tables"] == expected["tables"]
+
+
+@pytest.mark.gpu
+def test_tables_grow_in_host_memory_too(days, first, tmp_path, monkeypatch):
+    options = days[1], "--from", first[0], "--batch-size", 100
+    train(*options, "--out", tmp_path / "cpu")
+    rooms = [placement.Room("host", 1 << 34, 2_000_000)]
+    monkeypatch.setattr(placement, "measure_rooms", lambda _: rooms)
+    assert "host memory" in recsys("train", *options, "--out", tmp_path / "host").stderr
+    expected = pytest.approx(predict(tmp_path / "cpu", days[1]), abs=1e-3)
+    assert predict(tmp_path / "host", days[1]) == expected
 
 
 def test_tables_at_their_limit_are_warned_of(days):
