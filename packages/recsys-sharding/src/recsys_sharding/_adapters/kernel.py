@@ -67,11 +67,8 @@ class Kernel:
         return list(self._wrapper._feature_table_map)
 
     def holds(self, parameter_name: str) -> bool:
-        """A lone `EmbeddingBag`'s parameter is not named after its table."""
-        rest = parameter_name.removeprefix(f"{self.path}.")
-        if self.path and rest == parameter_name:
-            return False
-        return rest == "weight" or rest.split(".")[-2] in self.table_names
+        endings = tuple(f".{table}.weight" for table in self.table_names)
+        return parameter_name.startswith(self.path) and parameter_name.endswith(endings)
 
     def tensors(self) -> list[list[Tensor]]:
         """For each table, views of its weights and then of each optimizer state, a row a row."""
