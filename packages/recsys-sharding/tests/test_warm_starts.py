@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from torchrec.distributed import sharding_plan
 from torchrec.distributed.types import ShardingPlan
 
 from recsys_sharding import ModelParallel2D, load_checkpoint, save_checkpoint
-from recsys_sharding._checkpoint import writing
 from testkit.ranks import run_once
 
 from . import kit
@@ -147,8 +145,7 @@ def peaks(kind, path):
     for call in (lambda: save_checkpoint(model, path), lambda: load_checkpoint(plain, path)):
         Path("/proc/self/clear_refs").write_text("5")
         before = megabytes("VmRSS")
-        with mock.patch.object(writing, "BLOCK_BYTES", 8 << 20):
-            call()
+        call()
         assert megabytes("VmHWM") - before < 128
     assert torch.equal(next(plain.parameters()), kit.local_tensors(model)[0])
 

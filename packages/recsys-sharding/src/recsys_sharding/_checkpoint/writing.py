@@ -22,8 +22,9 @@ from recsys_sharding._adapters.dcp import Extent
 from recsys_sharding._agreement import failing_together, gather_on_first_rank
 from recsys_sharding._checkpoint.folder import Folder
 
-# A save or a load holds a block or two beside the model, not a whole table.
-BLOCK_BYTES = 32 << 20
+# A save or a load holds a block or two beside the model, not a whole table. At this size the
+# allocator reuses their memory, where larger ones would get fresh pages each time.
+BLOCK_BYTES = 8 << 20
 
 
 class _Block(NamedTuple):

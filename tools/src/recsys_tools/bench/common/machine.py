@@ -64,7 +64,7 @@ def describe_ranks(device: Device, log: Path | None) -> str:
     if device is Device.cuda:
         used = " and ".join(sorted(set().union(*(links for _, _, links in everyone))))
         distinct_gpus = len({(host, gpu) for host, gpu, _ in everyone})
-        transport = f"NCCL via {used or 'the links in its log'}"
+        transport = f"NCCL via {used or 'the links in its log'}" if everyone[1:] else "NCCL"
         hardware = gpus(distinct_gpus)
         if distinct_gpus < len(everyone):
             transport += " (loopback, not NVLink, as ranks share a GPU)"
