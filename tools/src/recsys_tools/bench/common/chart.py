@@ -1,6 +1,5 @@
 """A bar chart of our times beside a baseline's. Nothing here imports torch."""
 
-import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -17,8 +16,6 @@ ChartOption = Annotated[
 def check_chart(path: Path) -> None:
     if path.suffix not in (".svg", ".png") or not path.parent.is_dir():
         raise UserError(f"{path}: --chart needs a .svg or .png file in a folder that exists")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise UserError("--chart needs matplotlib, which is not installed")
 
 
 def draw_chart(
