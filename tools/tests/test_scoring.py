@@ -96,12 +96,14 @@ def test_so_it_does_with_one_kind_of_column(log, tmp_path, options):
 
 def test_bad_requests_are_refused_and_write_nothing(log, run, tmp_path):
     ones = write(tmp_path / "ones.csv", as_text([HEADER, ODD_ROWS[1]]))
+    (full := tmp_path / "full.pt2").symlink_to("/dev/full")
     for arguments, message in [
         (["evaluate", run, ones, "--plot", tmp_path / "a.png"], "testing needs both 0 and 1"),
         (["evaluate", run, log, "--plot", tmp_path / "a.txt"], "ends in .png"),
         (["export", run, tmp_path / "model"], "ends in .pt2"),
         (["export", run, tmp_path / "missing/model.pt2"], "No such file"),
+        (["export", run, full], "No space left"),
         (["export", tmp_path, tmp_path / "model.pt2"], "is not a folder made by"),
     ]:
         assert message in refusal(*arguments)
-    assert [path.name for path in tmp_path.iterdir()] == ["ones.csv"]
+    assert {path.name for path in tmp_path.iterdir()} == {"ones.csv", "full.pt2"}

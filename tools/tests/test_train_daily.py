@@ -105,6 +105,7 @@ def test_what_would_mislead_is_refused(days, first, tmp_path):
     )
     for options, message in [
         (["--from", parent], "--from needs FILE"),
+        (["--test", days[2]], "--test needs FILE"),
         ([days[1], "--from", parent, "--embedding-dim", 16], "--embedding-dim is not that of"),
         ([days[1], "--from", parent, "--out", parent], "already holds a run"),
         ([days[1], "--test", days[2], "--split", "random"], "leave out --split"),

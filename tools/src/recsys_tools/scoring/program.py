@@ -1,5 +1,6 @@
 """A run's model, from cells to scores, in torch's own operators. It hashes as `data/ids.py`."""
 
+import io
 from typing import Any, BinaryIO
 
 import torch
@@ -105,4 +106,33 @@ def save_program(model: ClickModel, recipe: Recipe, file: BinaryIO, extras: dict
     shapes = {name: inputs[name][1] for name in examples}
     module = Program(model, recipe).requires_grad_(False)
     program = torch.export.export(module, (), examples, dynamic_shapes=shapes)
-    torch.export.save(program, file, extra_files=extras)
+    patient: Any = _PatientFile(file)
+    torch.export.save(program, patient, extra_files=extras)
+    if patient.failure:
+        raise patient.failure
+
+
+class _PatientFile(io.RawIOBase):
+    """Keeps a failed write for later, since one inside `torch.export.save` aborts the process."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.failure: OSError | None = None
+
+    def writable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        """torch writes in order, and only rewinds at the end."""
+        return offset
+
+    def write(self, data: Any) -> int:
+        try:
+            if not self.failure:
+                self._file.write(data)
+        except OSError as error:
+            self.failure = error
+        return len(data)

@@ -210,6 +210,8 @@ def command(
         given |= text_options(header, delimiter, decimal, encoding, quotes)
         given = {name: value for name, value in given.items() if value is not None}
         _check(given)
+        if test and not (files or resume):
+            raise UserError("--test needs FILE too, the rows to train on")
         if out is None and (resume or checkpoint_every):
             raise UserError(f"{'--resume' if resume else '--checkpoint-every'} needs --out DIR")
 

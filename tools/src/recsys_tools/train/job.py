@@ -84,11 +84,9 @@ def _prepare(
         return stack.enter_context(read_sources(sources, schema, note, **options))
 
     sources = find_sources(settings.files, settings.text_options, note)
-    tested = (
-        find_sources(settings.test_files, settings.text_options, note)
-        if settings.test_files
-        else []
-    )
+    tested: list[Source] = []
+    if settings.test_files:
+        tested = find_sources(settings.test_files, settings.text_options, note)
     if known := saved or earlier:
         schema = replace(known.schema, allow_rounded_ids=settings.allow_rounded_ids)
     else:
@@ -99,12 +97,7 @@ def _prepare(
         _require_same_rows(saved, read)
     train, test = splits.parts(read, read_rows(tested) if tested else None, settings, schema.label)
     recipe = replace(saved, settings=settings) if saved else _new_recipe(settings, schema, train)
-    where = "drawn at random" if settings.split == "random" else "the last ones"
-    where = "from --test" if tested else where
-    note(f"{train.rows:,} rows to train on, {test.rows:,} to test on ({where})")
-    trained_on = {os.path.realpath(each.name) for each in sources}
-    if both := [each.name for each in tested if os.path.realpath(each.name) in trained_on]:
-        note(f"warning: it trains on {listed(both, 3, 200)} too, so the scores are too good")
+    _note_parts(train, test, sources, tested, note)
     if earlier and parent:
         recipe = lineage.going_on(recipe, earlier, parent, note)
     for name, auc in telling_columns(train, schema).items() if leader else ():
@@ -150,6 +143,16 @@ def _note_schema(schema: Schema, note: Note) -> None:
     for role, names in roles.items():
         if names:
             note(f"  {role:<12} {listed(names, 200, 80)}")
+
+
+def _note_parts(
+    train: Part, test: Part, sources: list[Source], tested: list[Source], note: Note
+) -> None:
+    where = "from --test" if tested else "drawn at random" if test.random_split else "the last ones"
+    note(f"{train.rows:,} rows to train on, {test.rows:,} to test on ({where})")
+    trained_on = {os.path.realpath(each.name) for each in sources}
+    if both := [each.name for each in tested if os.path.realpath(each.name) in trained_on]:
+        note(f"warning: it trains on {listed(both, 3, 200)} too, so the scores are too good")
 
 
 def _resumed_settings(saved: Recipe, request: Request, folder: RunFolder) -> Settings:

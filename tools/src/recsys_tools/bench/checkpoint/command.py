@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from recsys_tools import torchrun
 from recsys_tools.bench.common import launch, options, output
 from recsys_tools.bench.common.dlrm_shape import WIDTH, capped_rows
 from recsys_tools.errors import UserError, describe, one_line_errors
@@ -28,6 +29,8 @@ def command(
 ) -> None:
     """How long a DLRM's training pauses for a save: in the background, blocking, and with DCP."""
     with one_line_errors():
+        if torchrun.started_this_process():
+            raise UserError("this benchmark starts its own ranks; use --ranks, without torchrun")
         kind = options.Device(options.choose_device(device))
         default_rows, batch_size, steps = _DEFAULTS[kind.value]
         size = 4 * WIDTH * sum(capped_rows(max_rows := max_rows or default_rows))
