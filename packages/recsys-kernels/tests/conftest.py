@@ -1,4 +1,5 @@
 import pytest
+import triton.language as tl
 from triton.runtime import interpreter
 
 
@@ -25,4 +26,20 @@ def _quicker_interpreter():
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(interpreter, "_patch_lang", patch_once)
         patches.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _boolean_masks():
+    """The interpreter gives a comparison its operands' type, so broadcasting a scalar one makes
+    integers of it. From Triton 3.9 on, it refuses those as a mask."""
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def keep_booleans(builder, kind, scalar):
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return splat(builder, kind, scalar)
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(interpreter.InterpreterBuilder, "create_splat", keep_booleans)
         yield
