@@ -12,6 +12,7 @@ import sys
 import pytest
 
 from recsys_tools.train.run_folder import RunFolder
+from testkit.pickles import MakesFolder
 
 from .click_files import HEADER, as_text, click_rows, write
 from .recsys_command import finish, predict, recsys, refusal, start, train
@@ -147,14 +148,6 @@ def test_a_stack_that_cannot_train_leaves_no_run_behind(log, tmp_path, monkeypat
     assert result.exit_code == 1
     assert "no GPU is visible" in result.stderr
     assert train(log, "--out", tmp_path)["steps"] == 15
-
-
-class MakesFolder:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 def test_loading_runs_no_code(interrupted, tmp_path):

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import hashlib
 import json
-import os
 import pickle
 import shutil
 from unittest import mock
@@ -16,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 
 from recsys_sharding import CheckpointManager, load_checkpoint, save_checkpoint
 from recsys_sharding._checkpoint import reading, writing
+from testkit.pickles import MakesFolder
 from testkit.ranks import run_once
 
 from . import kit
@@ -130,14 +130,6 @@ def in_blocks(kind, path):
 
 def test_tables_are_cut_into_blocks_that_torch_reads_too(ranks, tmp_path):
     ranks.run(in_blocks, tmp_path)
-
-
-class MakesFolder:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 def with_code(kind, path):

@@ -46,6 +46,7 @@ def measure(recipe: Recipe, model: Any) -> dict[str, dict[str, Any]]:
     """Each id column's rows, the share that is trained, and its ids so far. Collective."""
     states, schema = model.fused_optimizer.state_dict()["state"], recipe.schema
     sizes = list(table_sizes(recipe).items())[len(schema.binned) :][: len(schema.sparse)]
+    # One to spare, so that a model without ids has something to reduce.
     trained = torch.zeros(len(sizes) + 1, dtype=torch.int64, device=model.device)
     for at, (table, _) in enumerate(sizes):
         for sums in states.get(f"{BAGS}.embedding_bags.{table}.weight", {}).values():

@@ -106,7 +106,11 @@ class Folder:
         if _CHECKSUMS in names:
             with _parsing(_CHECKSUMS):
                 checksums = dict(json.loads(self.place.read(_CHECKSUMS)))
-        if _MANIFEST in (checksums or (names if step is not None or _INDEX not in names else ())):
+        if checksums:
+            has_manifest = _MANIFEST in checksums
+        else:  # Beside the index of a plain checkpoint, a file of that name is the user's.
+            has_manifest = _MANIFEST in names and (step is not None or _INDEX not in names)
+        if has_manifest:
             manifest = self._read_manifest(names, checksums, step)
         step = manifest.get("step", step)
         if is_run_layout := "tensors" in manifest:

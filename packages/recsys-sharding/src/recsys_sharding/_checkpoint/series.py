@@ -11,7 +11,7 @@ from recsys_sharding._checkpoint.place import Place
 logger = logging.getLogger("recsys_sharding")
 
 _OURS = re.compile("step-([0-9]+)")
-# Users of `save_checkpoint` name folders after their step too. Those are read, and never removed.
+# Users of `save_checkpoint` name folders after their step too. All are read, and only ours removed.
 _ANY = re.compile("(?:step[-_]?)?([0-9]+)")
 
 
