@@ -64,11 +64,8 @@ class Reference:
             length = offsets[bag + 1] - offsets[bag]
             for position in range(offsets[bag], offsets[bag + 1]):
                 row = indices[position]
-                if row == -1:
-                    continue
                 if not 0 <= row < len(self.tables[table]):
-                    row, self.faults = 0, self.faults + 1
-                if not len(self.tables[table]):
+                    self.faults += row != -1
                     continue
                 share = 1 / length if pooling == "mean" else 1.0
                 weight = 1.0 if weights is None or pooling == "none" else weights[position]

@@ -16,6 +16,7 @@ from testkit import ROOT
 from .kit import (
     INTERPRETER,
     Batch,
+    DeferredPair,
     Pair,
     batch_of,
     device_of,
@@ -32,7 +33,7 @@ BAD_IDS = [5, -2, 2**31, 2**32 + 1, -(2**32) + 1, 2**63 - 1, -(2**63)]
 @pytest.mark.parametrize(
     ("pooling", "padding"), [("sum", 0), ("mean", 0), ("none", 0), ("sum", 40)], ids=str
 )
-def test_a_bad_id_reads_row_0_and_is_counted_and_minus_1_reads_nothing(backend, pooling, padding):
+def test_bad_ids_and_padding_read_no_row_and_only_bad_ids_are_counted(backend, pooling, padding):
     pair = Pair(backend, [(5, 8), (7, 8)], pooling_mode=pooling, optimizer="adam")
     pair.step(batch_of([[4, -1, *BAD_IDS[:4]], [-1], [*BAD_IDS, 6, 7], [3] + [-1] * 2 * padding]))
     assert pair.module.bounds_check_warning.item() == pair.reference.faults == 11
@@ -41,12 +42,25 @@ def test_a_bad_id_reads_row_0_and_is_counted_and_minus_1_reads_nothing(backend, 
 
 
 @on_every_backend
-def test_padding_reads_no_row_even_if_its_weight_or_row_0_is_nan(backend):
+@pytest.mark.parametrize("kind", [Pair, DeferredPair])
+def test_bad_int32_ids_in_a_weighted_variable_batch_get_no_gradient(backend, kind):
+    pair = kind(backend, [(5, 8), (7, 8)], pooling_mode="mean", optimizer="exact_adagrad")
+    batch = batch_of([[5, 4, -(2**31)], [2**31 - 1], [7, -2, 6]], [0.5] * 7)
+    batch.sizes = [[1, 1], [0, 1]]
+    pair.step(batch, id_dtype=torch.int32)
+    assert pair.module.bounds_check_warning.item() == 5
+    if kind is DeferredPair:
+        pair.assert_same_norm()
+        pair.apply()
+
+
+@on_every_backend
+def test_padding_and_bad_ids_read_no_row_even_if_their_weight_or_row_0_is_nan(backend):
     module = make_module(backend, [(5, 8)])
     (table,) = module.split_embedding_weights()
     table[0] = float("nan")
     expected = table[2].clone()
-    output = module(*batch_of([[-1, 2]], [float("nan"), 1.0]).tensors(table.device))
+    output = module(*batch_of([[-1, 5, 2]], [float("nan")] * 2 + [1.0]).tensors(table.device))
     output.sum().backward()
     assert torch.equal(output[0], expected)
     assert table[1:].isfinite().all()

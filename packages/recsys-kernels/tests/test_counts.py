@@ -42,7 +42,7 @@ def expected_counts(specs, table_map, ids_per_feature):
         rows, present = specs[table][0], [value for value in given if value != -1]
         ids.append(len(present))
         bad.append(sum(not 0 <= value < rows for value in present))
-        read[table] |= {value if 0 <= value < rows else 0 for value in present if rows}
+        read[table] |= {value for value in present if 0 <= value < rows}
     return ids, bad, [len(rows) for rows in read]
 
 

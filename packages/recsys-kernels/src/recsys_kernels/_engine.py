@@ -225,7 +225,7 @@ def _warn() -> None:
     global _has_warned
     _has_warned = True
     _logger.warning(
-        "In a recent batch %s. Bad ids read row 0 and bad offsets are repaired. Each module's "
-        "bounds_check_warning counts those of its last batch; this is the only warning.",
+        "In a recent batch %s. Bad ids read and train no row, and bad offsets are repaired. Each "
+        "module's bounds_check_warning counts those of its last batch; this is the only warning.",
         _BAD_INPUT,
     )

@@ -180,8 +180,8 @@ class CpuBackend:
         slots = torch.repeat_interleave(counts, output_size=shape.ids)
         limits = self._limits.index_select(0, slots)
         bad = (indices < -1) | (indices >= limits)
-        torch.add(indices.masked_fill(bad, 0), self._bases.index_select(0, slots), out=keys)
-        keys.masked_fill_((indices == -1) | (limits == 0), -1)
+        torch.add(indices, self._bases.index_select(0, slots), out=keys)
+        keys.masked_fill_(bad | (indices == -1), -1)
         bad[: int(counts[0])] = False
         return slots, bad
 

@@ -32,9 +32,10 @@ def alarm_is_set() -> bool:
 
 @triton.jit
 def check_ids(ids: Tile, rows: Scalar) -> tuple[Tile, Mask, Mask]:
-    """Each id's row, whether it reads one, and whether it is bad. -1 is padding, and not bad."""
-    bad = (ids < -1) | (ids >= rows)
-    return tl.where(bad, 0, ids), (ids != -1) & (rows > 0), bad
+    """Each id's row or 0, whether it reads a row, and whether it is bad: outside its table, but
+    not the padding id -1."""
+    reads = (ids >= 0) & (ids < rows)
+    return tl.where(reads, ids, 0), reads, (ids < -1) | (ids >= rows)
 
 
 @triton.jit

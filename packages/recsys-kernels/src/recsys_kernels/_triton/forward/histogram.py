@@ -105,7 +105,7 @@ def _count(
         next_ids = tl.load(indices + first + places, first + places < last, -1)
         next_end = tl.load(offsets + tl.minimum(sample + 2, stop))
         row, reads, bad = check_ids(ids, rows)
-        counted += tl.histogram(tl.where(reads, row, 0).to(tl.int32), BINS, reads & (at < end))
+        counted += tl.histogram(row.to(tl.int32), BINS, reads & (at < end))
         bad_ids += (bad & (at < end)).to(tl.int32)
         if keys is not None:
             tl.store(keys + at, no_key, at < end)
