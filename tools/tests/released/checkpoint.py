@@ -31,21 +31,20 @@ class Model(torch.nn.Module):
 
 def save_and_go_on(path):
     """The losses of the steps after the checkpoint."""
-    model, optimizer = _build("as_saved")
-    _train(model, optimizer, range(3))
+    model, optimizer = build("as_saved", Model())
+    train(model, optimizer, range(3))
     save_checkpoint(model, path, optimizer=optimizer)
-    return _train(model, optimizer, range(3, 7))
+    return train(model, optimizer, range(3, 7))
 
 
 def load_and_go_on(path, plan):
-    model, optimizer = _build(plan)
+    model, optimizer = build(plan, Model())
     load_checkpoint(model, path, optimizer=optimizer)
-    return _train(model, optimizer, range(3, 7))
+    return train(model, optimizer, range(3, 7))
 
 
-def _build(plan):
+def build(plan, module):
     size, split = PLANS[plan]
-    module = Model()
     params = fused_params(optimizer="exact_row_wise_adagrad", learning_rate=0.1, eps=1e-3)
     sharder = EmbeddingBagCollectionSharder(fused_params=params)
     tables = dict.fromkeys(TABLES, sharding_plan.table_wise(size - 1, compute_kernel="fused"))
@@ -64,7 +63,7 @@ def _build(plan):
     return model, torch.optim.Adam(module.head.parameters(), lr=0.05)
 
 
-def _train(model, optimizer, steps):
+def train(model, optimizer, steps):
     """Every rank takes the same batch, so that replicas stay equal."""
     losses = []
     for step in steps:

@@ -142,6 +142,22 @@ def use_auc_state(state):
     return use_auc(metric)
 
 
+def feed_logits(metric, step):
+    values, labels, weights = scores(step)
+    metric.update(12 * values - 6, labels, weights)
+    return metric
+
+
+def use_auc_of_logits(metric):
+    return feed_logits(metric, 1).compute().item()
+
+
+def use_auc_of_logits_state(state):
+    metric = BinnedAUC()
+    metric.load_state_dict(state)
+    return use_auc_of_logits(metric)
+
+
 def make_torchmetrics(compute=compute_all):
     classifiers = [torchmetrics.classification.BinaryAUROC(), torchmetrics.Accuracy("binary")]
     metrics = {
@@ -292,6 +308,10 @@ SAMPLES = {
     ),
     "binned_auc": Sample(make_auc, use_auc),
     "binned_auc_state_dict": Sample(lambda: make_auc().state_dict(), use_auc_state),
+    "binned_auc_of_logits": Sample(lambda: feed_logits(BinnedAUC(), 0), use_auc_of_logits),
+    "binned_auc_of_logits_state_dict": Sample(
+        lambda: feed_logits(BinnedAUC(), 0).state_dict(), use_auc_of_logits_state
+    ),
     "torchmetrics": Sample(
         lambda: run_ranks(make_torchmetrics, 2)[0],
         use_torchmetrics,

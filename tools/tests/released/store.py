@@ -15,10 +15,11 @@ from pathlib import Path
 from recsys_monitoring import JsonLinesSink
 from recsys_tools.ranks import run_ranks
 
-from . import checkpoint
+from . import checkpoint, job_state
 from .compare import assert_holds
 from .names import list_names
 from .pickles import EVENTS, SAMPLES, working_in
+from .runs import write_runs
 
 
 def store(release):
@@ -49,6 +50,12 @@ def write_samples():
         Path(f"pickles/{name}.json").write_text(json.dumps(values))
     losses, _ = run_ranks(checkpoint.save_and_go_on, 2, "checkpoint")
     Path("checkpoint_losses.json").write_text(json.dumps(losses))
+    jobs = {
+        "manager": run_ranks(job_state.manage_and_go_on, 2, "manager"),
+        "notes": run_ranks(job_state.save_notes_and_go_on, 2, "notes"),
+    }
+    Path("jobs.json").write_text(json.dumps(jobs))
+    Path("scores.json").write_text(json.dumps(write_runs()))
     for event in EVENTS:
         JsonLinesSink("events.jsonl")(event)
 
