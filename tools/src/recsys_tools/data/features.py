@@ -1,6 +1,6 @@
 """What is learned from the training rows before training: scales for numbers, sizes for tables."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,9 @@ _BITMAP_SIZE = 1 << 20
 # A number's logarithm is standardised, and kept within so many deviations.
 LIMIT = 6
 BINS, BINS_PER_DEVIATION = 64, 3
+# A model has seen few values beyond so many deviations. If a share of a number's values has moved
+# there, it has drifted.
+_FAMILIAR_DEVIATIONS, _DRIFTED_SHARE = 4, 0.05
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,12 @@ class Features:
 
     def bins(self, dense: np.ndarray, columns: list[int]) -> np.ndarray:
         """Which range each of the columns' values is in. The last bin is for a missing value."""
+        return _bins(self.scaled(dense, columns))
+
+    def scaled(self, dense: np.ndarray, columns: list[int]) -> np.ndarray:
+        """The columns' standardised logarithms, not yet clamped."""
         means, deviations = np.take(self.means, columns), np.take(self.deviations, columns)
-        scaled = ((_logarithm(dense[:, columns]) - means) / deviations).clip(-LIMIT, LIMIT)
-        bins = np.rint((scaled + LIMIT) * BINS_PER_DEVIATION)
-        return np.nan_to_num(bins, nan=BINS - 1).astype(np.uint32)
+        return (_logarithm(dense[:, columns]) - means) / deviations
 
 
 def fit_features(train: Part, max_table_rows: int) -> Features:
@@ -60,6 +65,44 @@ def fit_features(train: Part, max_table_rows: int) -> Features:
         table_rows=[min(rows_for(ids), max_table_rows) for ids in -_BITMAP_SIZE * np.log(empty)],
         positive_rate=(positives + 0.5) / (count + 1),
     )
+
+
+def follow_drift(earlier: Features, today: Features, train: Part) -> tuple[Features, list[int]]:
+    """`earlier`, with `today`'s scale for each number that has drifted, and those columns.
+
+    What a model has learned of such a number's high and low values then applies to today's.
+    """
+    dense = train.spread().dense
+    means, deviations, drifted = list(earlier.means), list(earlier.deviations), []
+    for column in range(dense.shape[1]):
+        is_present = ~np.isnan(dense[:, column])
+        old, new = (each.scaled(dense, [column])[is_present, 0] for each in (earlier, today))
+        if is_present.any() and _has_drifted(old, new):
+            means[column], deviations[column] = today.means[column], today.deviations[column]
+            drifted.append(column)
+    return replace(earlier, means=means, deviations=deviations), drifted
+
+
+def _has_drifted(old: np.ndarray, new: np.ndarray) -> bool:
+    """Whether values are out of range, or squeezed together, under the old scale of the two."""
+    far = old[np.abs(old) > _FAMILIAR_DEVIATIONS]
+    # One far value is still told from the rest: a rare flag that is now common means what it did.
+    merged = len(far) - np.unique(far, return_counts=True)[1].max(initial=0)
+    return bool(
+        2 * len(far) > len(old)
+        or merged / len(old) > np.mean(np.abs(new) > _FAMILIAR_DEVIATIONS) + _DRIFTED_SHARE
+        or 2 * _entropy(_bins(old)) < _entropy(_bins(new))
+    )
+
+
+def _entropy(bins: np.ndarray) -> float:
+    shares = np.unique(bins, return_counts=True)[1] / len(bins)
+    return float(-shares @ np.log(shares))
+
+
+def _bins(scaled: np.ndarray) -> np.ndarray:
+    bins = np.rint((scaled.clip(-LIMIT, LIMIT) + LIMIT) * BINS_PER_DEVIATION)
+    return np.nan_to_num(bins, nan=BINS - 1).astype(np.uint32)
 
 
 def rows_for(ids: float) -> int:

@@ -55,11 +55,15 @@ class Part:
 
     def sample(self, most_blocks: int | None = None) -> Iterator[Rows]:
         """Blocks spread over the part, `blocks_at_once` at a time."""
-        blocks = np.flatnonzero(self._counts)
-        blocks = blocks[:: -(-len(blocks) // most_blocks) if most_blocks and len(blocks) else 1]
+        blocks = self._spread_blocks(most_blocks)
         for first in range(0, len(blocks), self.blocks_at_once):
             rows, own = self._read(blocks[first : first + self.blocks_at_once])
             yield rows.take(own)
+
+    def spread(self, values: int = _SAMPLED_VALUES) -> Rows:
+        """Blocks spread over the part, with about so many values in all."""
+        rows, own = self._read(self._spread_blocks(max(self._blocks_within(values), 1)))
+        return rows.take(own)
 
     def steps(self, batch_size: int, epochs: int = 1) -> int:
         return sum(steps for _, steps in self._windows(batch_size, epochs))
@@ -110,6 +114,10 @@ class Part:
             for start, stop in itertools.pairwise(edges):
                 window = drawn[start:stop]
                 yield window, -(-int(self._counts[window].sum()) // batch_size)
+
+    def _spread_blocks(self, most: int | None) -> np.ndarray:
+        blocks = np.flatnonzero(self._counts)
+        return blocks[:: -(-len(blocks) // most) if most and len(blocks) else 1]
 
     def _blocks_within(self, values: int) -> int:
         return values * len(self._counts) // self.spool.values
