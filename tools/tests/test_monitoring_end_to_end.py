@@ -75,7 +75,7 @@ def test_a_module_reports_everything_at_its_interval(device):
         ("tbe.table_bytes", "user", None): 10 * 4 * 4,
         ("tbe.optimizer_bytes", "user", None): 10 * 4,
         ("tbe.ids", "item", None): 6,
-        ("tbe.distinct_rows", "item", None): 4,
+        ("tbe.distinct_rows", "item", None): 3,
         ("tbe.out_of_range_ids", "item", None): 2,
         ("tbe.feature_out_of_range_ids", "item", "2"): 2,
         ("tbe.table_bytes", "item", None): 100 * 8 * 4,

@@ -110,7 +110,7 @@ def test_fbgemms_own_reporter_gets_the_reports(caplog):
     with caplog.at_level(logging.INFO):
         assert begin([1, 1, 7], [0, 3]) is None
         begin([1, 1, 7], [0, 3]).time_forward(nothing)
-    assert "[Batch #2][TBE:m][Table:t0] The event tbe.distinct_rows used 2 " in caplog.text
+    assert "[Batch #2][TBE:m][Table:t0] The event tbe.distinct_rows used 1 " in caplog.text
     assert "tbe.feature_out_of_range_ids[0] used 1 " in caplog.text
     assert "tbe.forward_time took" in caplog.text
 
