@@ -52,7 +52,6 @@ class Reference:
 
     def forward(self, indices, offsets, weights=None, sizes=None):
         """The flat output, and what `backward` needs. Sets `faults`."""
-        self.step += 1
         offsets, self.faults = repair_offsets(offsets, len(indices))
         pooling = self.options["pooling_mode"]
         dims = [self.tables[table].shape[1] for table in self.features]
@@ -73,7 +72,7 @@ class Reference:
                 span = slice(start, start + dims[feature])
                 output[span] += share * weight * self.tables[table][row]
                 reads.append((feature, row, position, span, share, weight))
-        return output, (reads, len(indices), self.step, self.options["learning_rate"])
+        return output, (reads, len(indices), self.options["learning_rate"])
 
     @staticmethod
     def _bags(count, dims, sizes):
@@ -99,7 +98,7 @@ class Reference:
 
     def backward(self, call, grad, feature_requires_grad=None, held=None):
         """Update the tables, or add to the rows' sums in `held`. Returns the weights' gradient."""
-        reads, ids, step, lr = call
+        reads, ids, lr = call
         grad = np.array(grad, dtype=np.float64).reshape(-1)
         if self.options["gradient_clipping"]:
             grad = grad.clip(-self.options["max_gradient"], self.options["max_gradient"])
@@ -110,7 +109,8 @@ class Reference:
             if feature_requires_grad is None or feature_requires_grad[feature]:
                 weight_grad[position] = share * self.tables[table][row] @ grad[span]
         if held is None:
-            self.apply(sums, step, lr)
+            self.step += 1
+            self.apply(sums, self.step, lr)
         return weight_grad
 
     def apply(self, sums, step, lr):

@@ -43,6 +43,7 @@ def test_a_replayed_graph_follows_new_ids_the_step_and_the_learning_rate(form):
         return output
 
     graph, output = capture(step)
+    evaluation, _ = capture(lambda: pair.module(*static, None, batch.sizes).detach())
     pair.module.load_state_dict(initial)
     for rate in (0.1, 0.01, 0.3):
         batch = pair.batch(**FORMS[form])
@@ -51,6 +52,7 @@ def test_a_replayed_graph_follows_new_ids_the_step_and_the_learning_rate(form):
                 buffer.copy_(values)
         pair.module.set_learning_rate(rate)
         pair.reference.options["learning_rate"] = rate
+        evaluation.replay()
         graph.replay()
         expected, call = pair.reference.forward(*vars(batch).values())
         assert_near(output, expected)

@@ -29,7 +29,10 @@ ADAM = {"optimizer": "adam", "learning_rate": 0.1, "weight_decay": 0.1, "eps": 0
 @on_each_device
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_every_optimizer_takes_one_step_for_several_passes(backend, optimizer):
-    pair = DeferredPair(backend, ONE_WIDTH, **ADAM | {"optimizer": optimizer})
+    options = {"optimizer": optimizer, "weight_decay_mode": "l2"}
+    if optimizer in ("exact_sgd", "exact_adagrad"):
+        options["weight_decay"] = 0
+    pair = DeferredPair(backend, ONE_WIDTH, **ADAM | options)
     for passes in (3, 1, 4):
         for samples in range(5, 5 + passes):
             pair.step(pair.batch(samples))

@@ -91,7 +91,8 @@ class Twins:
 @on_triton
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_every_optimizer_with_a_cache_that_evicts(backend, optimizer):
-    twins = Twins(backend, ONE_WIDTH[:2], optimizer=optimizer, weight_decay=0.01)
+    decay = 0.01 * OPTIMIZERS[optimizer].decays
+    twins = Twins(backend, ONE_WIDTH[:2], optimizer=optimizer, weight_decay=decay)
     for _ in range(4):
         twins.step(twins.batch(6))
     assert twins.traffic()[0][2] > 0

@@ -1,5 +1,11 @@
+import contextlib
+import pickle
+
+import numpy as np
 import pytest
 import torch
+
+from recsys_kernels._optimizers import OPTIMIZERS
 
 from .kit import (
     CUDA,
@@ -13,14 +19,15 @@ from .kit import (
     on_each_device,
     on_every_backend,
 )
+from .reference import Reference
 
-ROWWISE = {"optimizer": "exact_row_wise_adagrad", "weight_decay": 0.3}
+ROWWISE = {"optimizer": "exact_row_wise_adagrad"}
 SETTINGS = {
-    "sgd": {"optimizer": "exact_sgd", "weight_decay": 0.3},
+    "sgd": {"optimizer": "exact_sgd"},
     "adagrad": {"optimizer": "exact_adagrad", "eps": 0.1},
     "rowwise": ROWWISE,
-    "rowwise l2": {**ROWWISE, "weight_decay_mode": "l2"},
-    "rowwise decoupled": {**ROWWISE, "weight_decay_mode": "decouple"},
+    "rowwise l2": {**ROWWISE, "weight_decay": 0.3, "weight_decay_mode": "l2"},
+    "rowwise decoupled": {**ROWWISE, "weight_decay": 0.3, "weight_decay_mode": "decouple"},
     "rowwise max_norm": {**ROWWISE, "max_norm": 1.3},
     "adam": {"optimizer": "adam", "weight_decay": 0.3, "beta1": 0.8},
     "partial adam": {"optimizer": "partial_row_wise_adam", "weight_decay": 0.3},
@@ -60,7 +67,7 @@ def test_zero_norms_and_a_zero_epsilon_give_no_nan(backend, optimizer):
 
 
 @on_every_backend
-def test_each_backward_uses_the_rate_and_step_of_its_own_forward(backend):
+def test_each_backward_uses_the_rate_of_its_own_forward_and_the_next_step(backend):
     pair = Pair(backend, [(6, 6)], optimizer="adam")
     calls = []
     for rate in (0.1, 0.5):
@@ -71,22 +78,75 @@ def test_each_backward_uses_the_rate_and_step_of_its_own_forward(backend):
         output = pair.module(indices, offsets)
         calls.append((output, pair.reference.forward(batch.indices, batch.offsets)[1]))
     pair.module.set_learning_rate(9.0)
-    for output, call in calls:
+    for output, call in reversed(calls):
         output.backward(output.detach())
         pair.reference.backward(call, as_array(output))
     pair.assert_same_tables()
 
 
+@on_every_backend
+@pytest.mark.parametrize("optimizer", ["adam", "exact_adagrad"])
+def test_an_evaluation_does_not_advance_the_step(backend, optimizer):
+    pair = Pair(backend, [(6, 6)], optimizer=optimizer, learning_rate=0.2)
+    inputs = pair.batch(2).tensors(pair.device)
+    for context in (torch.no_grad, torch.inference_mode):
+        with context():
+            assert not pair.module(*inputs).requires_grad
+    pair.module.eval()(*inputs)
+    pair.module.train()
+    for batch in (batch_of([[]]), pair.batch(4, (1, 2))):
+        pair.step(batch)
+    assert pair.module.iter.item() == 2
+
+
+@on_every_backend
+def test_adams_step_counts_backward_passes_in_either_mode(backend):
+    pair = Pair(backend, [(6, 6)], optimizer="partial_row_wise_adam", learning_rate=0.2)
+    batch = pair.batch(4, (1, 2))
+    pair.module(*batch.tensors(pair.device))
+    output = pair.module.eval()(*batch.tensors(pair.device))
+    _, call = pair.reference.forward(batch.indices, batch.offsets)
+    for _ in range(2):
+        output.backward(output.detach(), retain_graph=True)
+        pair.reference.backward(call, as_array(output))
+    pair.assert_same_tables()
+
+
+@pytest.mark.parametrize("mode", ["none", "l2", "decouple"])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("option", ["weight_decay", "max_norm"])
+def test_an_option_is_refused_exactly_where_it_would_do_nothing(option, optimizer, mode):
+    options = {"optimizer": optimizer, "weight_decay_mode": mode}
+    references = [Reference([[[1, 2]]], **options, **{option: value}) for value in (0, 0.5)]
+    for reference in references:
+        reference.apply({(0, 0): np.array([0.3, -1])}, 1, 0.1)
+    has_effect = (references[0].tables[0] != references[1].tables[0]).any()
+    module = make_module("cpu", [(1, 2)], **options)
+    calls = [lambda: make_module("cpu", [(1, 2)], **options, **{option: 0.5})]
+    if option == "weight_decay":
+        calls.append(lambda: module.update_hyper_parameters({option: 0.5}))
+    for call in calls:
+        refusal = pytest.raises(ValueError, match=f"{option}=0.5 does nothing.*or use")
+        with contextlib.nullcontext() if has_effect else refusal:
+            call()
+
+
+def test_a_pickle_with_an_unread_weight_decay_trains_as_it_did():
+    pair = Pair("cpu", [(6, 6)], learning_rate=0.2)
+    pair.module._current_rates = pair.module._current_rates._replace(weight_decay=0.5)
+    pair.module = pickle.loads(pickle.dumps(pair.module))
+    pair.module.set_learning_rate(0.2)
+    pair.step(pair.batch(4, (1, 2)))
+
+
 @on_each_device
-def test_the_step_counts_evaluation_and_can_be_set(backend):
+def test_the_step_and_the_hyperparameters_can_be_set(backend):
     pair = Pair(backend, [(6, 6)], optimizer="adam")
     pair.module.set_optimizer_step(3)
-    with torch.no_grad():
-        assert not pair.module(*pair.batch(2).tensors(pair.device)).requires_grad
     changes = {"eps": 0.01, "beta1": 0.5, "beta2": 0.0, "weight_decay": 0.1}
     pair.module.update_hyper_parameters({"lr": 0.3, **changes})
     pair.reference.options.update(changes, learning_rate=0.3)
-    pair.reference.step = 4
+    pair.reference.step = 3
     pair.step(pair.batch(4, (1, 2)))
     assert pair.module.get_learning_rate() == 0.3
 

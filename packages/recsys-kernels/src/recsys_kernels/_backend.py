@@ -43,7 +43,7 @@ class Storage(NamedTuple):
 class Saved(NamedTuple):
     """What a forward leaves for its backward: tensors, or None where it needs none."""
 
-    scalars: Tensor  # The optimizer's numbers at this forward.
+    scalars: Tensor  # The rates at this forward. Its backward adds the bias corrections.
     keys: Any = None  # Of each id: a number for its row that no other table's row has.
     sources: Any = None  # Of each id: the element of the output at which its bag starts.
     shares: Any = None  # Of each bag under a mean: one over its length.
@@ -106,6 +106,10 @@ class Backend(Protocol):
         saved: Saved,
     ) -> None:
         """Advance the step, look up, and set `faults` to the number of bad ids and offsets."""
+
+    def advance_step(self, step: Tensor, rates: Tensor, scalars: Tensor) -> None:
+        """Add 1 to `step`, and write `rates` and its bias corrections to `scalars`, which may be
+        the same tensor as `rates`."""
 
     def weight_gradient(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recsys_kernels._backend import Backend, Reducer, Saved, Storage
+from recsys_kernels._backend import SCALARS, Backend, Reducer, Saved, Storage
 from recsys_kernels._batch import Shape, shape_of, variable_layout
 from recsys_kernels._cpu.backend import CpuBackend
 from recsys_kernels._deferred.held import HeldGradient
@@ -35,6 +35,7 @@ class Engine:
         self.geometry = geometry
         self.options = options
         self.pooled = options.pooling != "none"
+        self._reads_step = options.optimizer.momentum2 is not None  # For a bias correction.
         self.device = torch.device("meta")
         self._gpu: int | None = None
         self._written_rates: Sequence[float] = ()
@@ -111,12 +112,16 @@ class Engine:
         offsets: Tensor,
         per_sample_weights: Tensor | None,
         training: bool,
+        in_train_mode: bool,
     ) -> tuple[Tensor, Saved]:
+        """With `training`, a backward may follow."""
         self._check_storage(storage)
         self.move_to(storage.weights.device)
         self.set_rates(rates)
-        if self.held is not None and self.held.is_on:
-            storage = storage._replace(step=self._uncounted_steps)  # `begin_step` counts it.
+        # Where an update reads the step, that update advances it. No other is worth a launch.
+        is_held = self.held is not None and self.held.is_on
+        if is_held or self._reads_step or not (training and in_train_mode):
+            storage = storage._replace(step=self._uncounted_steps)
         mode = self.options.bounds_check
         faults = warning_counter if mode == "warning" else self._unreported_faults
         with self.on_device():
@@ -138,15 +143,12 @@ class Engine:
             self.host.prefetch(storage, ids)
 
     def begin_step(self, storage: Storage, rates: Rates) -> Tensor:
-        """Advance the step for a held gradient, and return the optimizer's numbers. The forward of
-        an empty batch does just that."""
+        """Advance the step for a held gradient, and return the optimizer's numbers."""
         self._check_storage(storage)
         self.set_rates(rates)
-        shape, zero = self.shape_of(0, 1, None), self._unreported_faults.new_zeros(1)
-        output, saved = self.allocate(shape, weighted=False, training=False)
-        inputs = zero[:0], zero, None, self._rates, self._unreported_faults
-        self._backend.forward(storage, shape, *inputs, output, saved)
-        return saved.scalars
+        scalars = self._rates.new_empty(SCALARS)
+        self._backend.advance_step(storage.step, self._rates, scalars)
+        return scalars
 
     def warn_of_faults(self, counter: Tensor) -> None:
         """It never waits for a GPU, so there the warning may come a few steps late."""
@@ -166,6 +168,9 @@ class Engine:
     ) -> Tensor | None:
         """Update the tables or hold their gradient. Returns that of the per-sample weights."""
         held = self.held if self.held is not None and self.held.is_on else None
+        if self._reads_step and not held:
+            with self.on_device():
+                self._backend.advance_step(storage.step, saved.scalars, saved.scalars)
         if shape.ids == 0 or shape.bags == 0:
             if held:
                 held.add([])

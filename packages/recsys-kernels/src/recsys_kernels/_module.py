@@ -19,6 +19,7 @@ from recsys_kernels._options.parse import (
     parse_options,
     parse_rates,
     parse_specs,
+    why_unread,
 )
 from recsys_kernels._options.table import refuse_arguments
 from recsys_kernels._options.values import CacheSize
@@ -31,7 +32,7 @@ class TableBatchedEmbeddingBags(LookupModule):
     Takes the arguments of FBGEMM's `SplitTableBatchedEmbeddingBagsCodegen`. A spec may also be a
     plain `(rows, dim)`, an enum its name as a string, and a precision a torch dtype. `None` means
     FBGEMM's default. An FBGEMM option that these kernels lack is refused by name, unless it would
-    change nothing.
+    change nothing. So is a `weight_decay` or `max_norm` that the optimizer would ignore.
 
     A table whose location is `MANAGED` lies in pinned host memory. With `MANAGED_CACHING` its hot
     rows and their optimizer state are kept on the GPU, in as many bytes as FBGEMM's cache takes.
@@ -106,6 +107,9 @@ class TableBatchedEmbeddingBags(LookupModule):
             bounds_check_mode=bounds_check_mode,
         )
         refuse_arguments(options.optimizer, **other_fbgemm_options)
+        rates = self._current_rates
+        if reason := why_unread(options, rates.weight_decay, rates.max_norm):
+            raise UnsupportedOption(reason)
         self._cache_counters = cache_counters(record_cache_metrics, gather_uvm_cache_stats)
         self.embedding_specs = list(embedding_specs)
         shapes, locations, device = parse_specs(self.embedding_specs, device)
@@ -202,6 +206,8 @@ class TableBatchedEmbeddingBags(LookupModule):
             if name not in ("lr", "eps", "beta1", "beta2", "weight_decay"):
                 raise UnsupportedOption(f"the hyperparameter {name!r} cannot be set")
             changes["learning_rate" if name == "lr" else name] = parse_number(name, value)
+        if reason := why_unread(self._engine.options, changes.get("weight_decay", 0.0)):
+            raise UnsupportedOption(reason)
         rates = self._current_rates._replace(**changes)
         self._engine.set_rates(rates)
         self._current_rates = rates

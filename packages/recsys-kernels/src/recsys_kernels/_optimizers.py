@@ -157,6 +157,7 @@ class Optimizer:
     momentum1: StateKind = None
     momentum2: StateKind = None
     state_names: tuple[str, ...] = ()
+    decays: bool = False  # Whether `rule` reads the weight decay.
     # Rules for FBGEMM's weight decay modes, where the optimizer reads the mode and `max_norm`.
     l2_rule: Rule | None = None
     decoupled_rule: Rule | None = None
@@ -169,13 +170,22 @@ OPTIMIZERS = {
     "exact_sgd": Optimizer(sgd),
     "exact_adagrad": Optimizer(adagrad, "element", None, ("sum",)),
     "exact_row_wise_adagrad": Optimizer(
-        rowwise_adagrad, "row", None, ("sum",), rowwise_adagrad_l2, rowwise_adagrad_decoupled
+        rowwise_adagrad,
+        "row",
+        None,
+        ("sum",),
+        l2_rule=rowwise_adagrad_l2,
+        decoupled_rule=rowwise_adagrad_decoupled,
     ),
-    "adam": Optimizer(adam, "element", "element", _MOMENTS),
-    "partial_row_wise_adam": Optimizer(partial_rowwise_adam, "element", "row", _MOMENTS),
-    "lamb": Optimizer(lamb, "element", "element", _MOMENTS),
-    "partial_row_wise_lamb": Optimizer(partial_rowwise_lamb, "element", "row", _MOMENTS),
-    "lars_sgd": Optimizer(lars, "element", None, ("momentum_buffer",)),
+    "adam": Optimizer(adam, "element", "element", _MOMENTS, decays=True),
+    "partial_row_wise_adam": Optimizer(
+        partial_rowwise_adam, "element", "row", _MOMENTS, decays=True
+    ),
+    "lamb": Optimizer(lamb, "element", "element", _MOMENTS, decays=True),
+    "partial_row_wise_lamb": Optimizer(
+        partial_rowwise_lamb, "element", "row", _MOMENTS, decays=True
+    ),
+    "lars_sgd": Optimizer(lars, "element", None, ("momentum_buffer",), decays=True),
 }
 
 

@@ -72,10 +72,7 @@ class CpuBackend:
         output: Tensor,
         saved: Saved,
     ) -> None:
-        step = int(storage.step.add_(1))
-        given = Rates(*rates.tolist())
-        unbias = [1 / (1 - beta ** max(step, 1)) for beta in (given.beta1, given.beta2)]
-        saved.scalars[: len(given) + 2] = rates.new_tensor([*given, *unbias])
+        self.advance_step(storage.step, rates, saved.scalars)
         bad_bags = _repair(offsets, shape.ids, saved.offsets)
         _, bad_ids = self._find_keys(shape, indices, saved.offsets, saved.keys)
         faults.fill_(bad_bags + int(bad_ids.sum()))
@@ -89,6 +86,12 @@ class CpuBackend:
             lengths = torch.bincount(lookups.bags, minlength=len(lookups.outputs))
             pooled = sum_runs(table, rows, lengths, lookups.scales)
             rows_of(output, block.dim)[lookups.outputs] = pooled.to(output.dtype)
+
+    def advance_step(self, step: Tensor, rates: Tensor, scalars: Tensor) -> None:
+        count, given = max(int(step.add_(1)), 1), Rates(*rates[: len(Rates._fields)].tolist())
+        unbias = [1 / (1 - beta**count) for beta in (given.beta1, given.beta2)]
+        # Through `.data`, since autograd may have saved it for a second backward.
+        scalars.data[: len(given) + 2] = rates.new_tensor([*given, *unbias])
 
     def weight_gradient(
         self,

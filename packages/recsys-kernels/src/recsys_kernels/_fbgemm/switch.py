@@ -1,6 +1,7 @@
 """Switches one FBGEMM module to these kernels, if they do all that it does."""
 
 import inspect
+import logging
 from typing import Any
 
 from fbgemm_gpu.split_embedding_configs import SparseType
@@ -14,7 +15,7 @@ from recsys_kernels._fbgemm.cached_state import flush_before_reading
 from recsys_kernels._fbgemm.groups import TableGroup
 from recsys_kernels._geometry import Geometry, Location
 from recsys_kernels._options import UnsupportedOption
-from recsys_kernels._options.parse import parse_options, parse_specs
+from recsys_kernels._options.parse import parse_options, parse_specs, why_unread
 from recsys_kernels._options.table import refuse_module
 
 
@@ -30,6 +31,10 @@ def switch(group: TableGroup) -> None:
     refuse_module(module, inspect.signature(type(module)).parameters)
     engine = _engine_for(module)
     _check_storage(module, engine)
+    args = module.optimizer_args
+    # FBGEMM ignores it too, so to refuse would only leave the same tables on slower kernels.
+    if reason := why_unread(engine.options, args.weight_decay, args.max_norm):
+        logging.getLogger("recsys_kernels").warning("Tables %s: %s", list(group.tables), reason)
     if engine.geometry.tables_in(Location.CACHED):
         _take_over_cache(group, engine)
     module.__class__ = AcceleratedEmbeddingBags

@@ -241,7 +241,7 @@ class LookupModule(nn.Module):
         reporter, forward = self._step_reporter, self._engine.forward
         probe = None if reporter is None else reporter.begin(shape, indices, offsets)
         state = self._storage(), self._rates(), self.bounds_check_warning
-        arguments = (*state, shape, indices, offsets, per_sample_weights, training)
+        arguments = (*state, shape, indices, offsets, per_sample_weights, training, self.training)
         output, saved = probe.time_forward(forward, *arguments) if probe else forward(*arguments)
         return output, saved, probe
 

@@ -93,6 +93,24 @@ def parse_rates(**given: Any) -> Rates:
     return Rates(**{name: parse_number(name, v) for name, v in given.items() if v is not None})
 
 
+def why_unread(options: Options, weight_decay: float, max_norm: float = 0.0) -> str | None:
+    """If the optimizer would ignore one of these, a message with the cause and the cure."""
+    optimizer, name = options.optimizer, options.optimizer_name
+    if weight_decay and not optimizer.decays and options.rule is optimizer.rule:
+        cure = "weight_decay_mode='decouple' or 'l2'"
+        if optimizer.l2_rule is None:
+            cure = f"Adam, LAMB, LARS, or optimizer='exact_row_wise_adagrad' with {cure}"
+        return (
+            f"weight_decay={weight_decay:g} does nothing with {name}; leave it out, or use {cure}"
+        )
+    if max_norm and not options.limits_norm:
+        return (
+            f"max_norm={max_norm:g} does nothing with {name}; "
+            "leave it out, or use optimizer='exact_row_wise_adagrad'"
+        )
+    return None
+
+
 def parse_specs(
     embedding_specs: Sequence[Sequence[Any]], device: Any
 ) -> tuple[list[tuple[int, int]], list[Location], torch.device]:

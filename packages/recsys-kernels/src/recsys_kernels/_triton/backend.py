@@ -36,6 +36,7 @@ from recsys_kernels._triton.reducer import TritonReducer
 from recsys_kernels._triton.statistics import IdCounter
 
 _NO_CONTEXT = nullcontext()
+_NO_BATCH = Shape(ids=0, bags=0, samples=0, output=(0,), sizes=None)
 
 
 class TritonBackend:
@@ -53,6 +54,8 @@ class TritonBackend:
         self._frozen: FrozenTables | None = None
         # Each is kept, since a CUDA graph that was captured with it may be replayed again.
         self._frozen_so_far: dict[frozenset[int], FrozenTables] = {}
+        # An empty batch's one offset, and its count of faults.
+        self._zero = torch.zeros(1, dtype=torch.int64, device=device)
         if options.bounds_check == "warning" and device.type == "cuda":
             self._alarm = shared_alarm()
         else:
@@ -123,6 +126,11 @@ class TritonBackend:
         if route.histogram:
             counted = storage.weights, indices, offsets
             count_and_pool(plan, route.histogram, shape, *counted, *checks, output, saved)
+
+    def advance_step(self, step: Tensor, rates: Tensor, scalars: Tensor) -> None:
+        """The start of a forward does this, so it is run on an empty batch."""
+        zero, saved = self._zero, Saved(scalars)
+        begin_forward(self._plan, _NO_BATCH, zero, rates, step, zero, self._alarm, saved)
 
     def weight_gradient(
         self, storage: Storage, shape: Shape, saved: Saved, grad: Tensor, wanted: Tensor | None
