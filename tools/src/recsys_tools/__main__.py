@@ -5,6 +5,7 @@ import typer
 from recsys_tools import bench, doctor
 from recsys_tools.scoring import evaluate, export, predict
 from recsys_tools.train import command as train
+from recsys_tools.train.arguments import Command
 
 app = typer.Typer(
     help="Train and use a DLRM with the recsys libraries, and time them.",
@@ -12,7 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command("train", cls=train.Command)(train.command)
+app.command("train", cls=Command)(train.command)
 app.command("predict")(predict.command)
 app.command("evaluate")(evaluate.command)
 app.command("export")(export.command)

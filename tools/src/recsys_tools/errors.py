@@ -34,6 +34,15 @@ def say(text: str) -> None:
 
 
 @contextlib.contextmanager
+def naming_os_errors(what: str) -> Iterator[None]:
+    """Raise an `OSError` as a `UserError` that gives `what`, and then the cause."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{what}: {describe(error)}") from None
+
+
+@contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
     try:
         yield

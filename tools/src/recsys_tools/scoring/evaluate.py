@@ -21,7 +21,7 @@ def command(
         list[str], typer.Argument(metavar="FILE...", help="Rows with the run's columns and label.")
     ],
     plot: Annotated[
-        Path | None,
+        str | None,
         typer.Option(metavar="IMAGE", help="Draw the ROC and calibration curves: PNG, SVG or PDF."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
@@ -38,7 +38,8 @@ def command(
     from recsys_tools.train.splits import require_both_classes
 
     with one_line_errors(), contextlib.ExitStack() as stack:
-        if plot and plot.suffix.lower() not in _IMAGES:
+        suffix = Path(plot or "").suffix.lower()
+        if plot is not None and suffix not in _IMAGES:
             raise UserError(f"--plot takes a name that ends in {', '.join(_IMAGES)}, not {plot}")
         text = train.text_options(header, delimiter, decimal, encoding, quotes)
         run = TrainedRun(folder)
@@ -54,7 +55,7 @@ def command(
         outputs, histogram = run.outputs(model, read.spool), ScoreHistogram()
         scores = measure(map(histogram.add, outputs) if plot else outputs, model.means.device)
         if plot and image:
-            histogram.draw(image, plot.suffix[1:], scores)
+            histogram.draw(image, suffix[1:], scores)
     if plot:
         say(f"Drew the curves to {plot}")
     lines = [*train.score_lines(scores), f"{'Rows':<19} {scores['test_rows']:,}"]

@@ -13,17 +13,26 @@ from recsys_tools.scoring.output import open_output
 
 def command(
     folder: options.Run,
-    output: Annotated[Path, typer.Argument(metavar="OUT", help="The file to write: NAME.pt2.")],
+    output: Annotated[str, typer.Argument(metavar="OUT", help="The file to write: NAME.pt2.")],
+    unfinished: Annotated[
+        bool, typer.Option("--unfinished", help="Take the newest intact checkpoint of any step.")
+    ] = False,
 ) -> None:
     """Write a torch.export program for any batch size, and print the description of its inputs."""
     from recsys_tools.scoring.trained import TrainedRun
 
     with one_line_errors():
-        if output.suffix != ".pt2":
+        if Path(output).suffix != ".pt2":
             raise UserError(f"torch.export.load reads a file that ends in .pt2, not {output}")
         run = TrainedRun(folder)
+        if run.last_step is None and not unfinished:
+            raise UserError(
+                f"the run in {folder} has not finished; continue it with `recsys train --out "
+                f"{folder} --resume`, or pass --unfinished to export a half-trained model"
+            )
+        run.check_output(output)
         with open_output(output) as file:
-            model = run.load("cpu")
+            model = run.load("cpu", any_step=unfinished)
 
             from recsys_tools.scoring.inputs import describe_inputs
             from recsys_tools.scoring.program import save_program

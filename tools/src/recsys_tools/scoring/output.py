@@ -1,33 +1,32 @@
 """A command's output file, which is replaced only when it is complete."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO
 
 from recsys_tools.errors import UserError, describe
+from recsys_tools.locations import Url, locate, replacing
 
 
 @contextlib.contextmanager
-def open_output(path: Path | None) -> Iterator[BinaryIO]:
+def open_output(name: str | None) -> Iterator[BinaryIO]:
+    path = None if name is None else locate(name)
     try:
         if path is None:
             yield sys.stdout.buffer
             sys.stdout.buffer.flush()
+            return
+        if path.is_dir():
+            raise UserError(f"{path} is a folder; name a file to write")
+        if isinstance(path, Url):
+            opened = replacing(path)
         elif path.exists() and not path.is_file():  # A pipe or a device cannot be renamed over.
-            with open(path, "wb") as file:
-                yield file
+            opened = open(path, "wb")  # noqa: SIM115
         else:
-            target = path.resolve()
-            partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
-            try:
-                with open(partial, "wb") as file:
-                    yield file
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
+            opened = replacing(path.resolve())
+        with opened as file:
+            yield file
     except BrokenPipeError:
         raise  # As under `| head`: typer ends quietly.
     except OSError as error:

@@ -1,17 +1,20 @@
 """A run's model in one process, and other files' rows as that model reads them."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recsys_tools.data.order import Part
+from recsys_tools.data.sources import Source
 from recsys_tools.data.spool import Spool
 from recsys_tools.errors import UserError, say
+from recsys_tools.locations import locate
 from recsys_tools.stack import start_torch
 from recsys_tools.train.reading import Input, find_sources, read_sources
-from recsys_tools.train.run_folder import RunFolder
+from recsys_tools.train.run_folder import OWN_NAMES, RunFolder, refuse_part_of_a_run
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,11 +27,28 @@ _BATCH_SIZE = 4096
 class TrainedRun:
     """Importing torch takes seconds, so faults in the files are looked for first."""
 
-    def __init__(self, path: Path) -> None:
-        self._folder = RunFolder(path)
+    def __init__(self, name: str) -> None:
+        self._folder = RunFolder(locate(name))
         self.recipe = self._folder.read_recipe()
-        if not any(self._folder.checkpoints.glob("step-*")):
-            raise UserError(f"{path} has no checkpoint yet; continue its run with --resume")
+        self.last_step = (self._folder.read_results() or {}).get("steps")  # None until it ends.
+        if not self._folder.has_checkpoints():
+            raise UserError(f"{name} has no checkpoint yet; continue its run with --resume")
+
+    def check_output(self, name: str, sources: Sequence[Source] = ()) -> None:
+        """Raise if it would replace a part of any run, a source, or a file that this run read."""
+        refuse_part_of_a_run(output := locate(name))
+        if not isinstance(output, Path) or not os.path.isfile(output):
+            return
+        settings, inputs = self.recipe.settings, list(sources)
+        for path in (*settings.files, *settings.test_files):
+            with suppress(UserError):  # They may have moved.
+                inputs += find_sources([path], settings.text_options, lambda note: None)
+        if any(output.samefile(each.name) for each in inputs):
+            raise UserError(f"{output} is an input too; write to another file")
+        if isinstance(folder := self._folder.path, Path):  # Its parts may be links.
+            for part in OWN_NAMES:
+                if output.resolve().is_relative_to((folder / part).resolve()):
+                    raise UserError(f"{output} is the run's {part}; write somewhere else")
 
     def read(
         self,
@@ -36,18 +56,19 @@ class TrainedRun:
         text: dict[str, Any],
         allows_rounded: bool | None,
         labelled: bool,
-        output: Path | None,
+        output: str | None,
     ) -> AbstractContextManager[Input]:
         """`text` has the text options that replace the run's, unless they are None."""
         given = {name: value for name, value in text.items() if value is not None}
         sources = find_sources(files, replace(self.recipe.settings.text_options, **given), say)
-        if output and output.is_file() and any(output.samefile(each.name) for each in sources):
-            raise UserError(f"{output} is an input too; write to another file")
+        if output is not None:
+            self.check_output(output, sources)
         schema = self.recipe.schema
         schema = replace(schema, allow_rounded_ids=True) if allows_rounded else schema
         return read_sources(sources, schema, say, labelled=labelled)
 
-    def load(self, device_type: str) -> "ClickModel":
+    def load(self, device_type: str, any_step: bool = False) -> "ClickModel":
+        """From the newest intact checkpoint: a finished run's last, unless `any_step`."""
         device_type = start_torch(device_type)
         import torch
 
@@ -60,8 +81,13 @@ class TrainedRun:
         except torch.OutOfMemoryError:
             raise UserError("the tables do not fit the GPU; pass --device cpu") from None
         with loading():
-            step = load_checkpoint(model, self._folder.checkpoints).step
-        if step != (self._folder.read_results() or {}).get("steps"):
+            step = load_checkpoint(model, str(self._folder.checkpoints)).step
+        if self.last_step not in (None, step) and not any_step:
+            raise UserError(
+                f"the run's last checkpoint, of step {self.last_step:,}, is damaged or missing; "
+                f"`recsys train --out {self._folder.path} --resume` makes it anew"
+            )
+        if step != self.last_step:
             say(f"The run is unfinished: using step {step:,}")
         return model
 

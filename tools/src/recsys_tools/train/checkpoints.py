@@ -1,9 +1,11 @@
 """recsys-sharding's checkpoints, with their errors and warnings as the command's."""
 
 import contextlib
+import errno
 import logging
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,12 +26,13 @@ class Checkpoints:
         self._manager = None
         if job.folder is None:
             return
-        for name in (".partial", ".discarded"):  # What a killed run of 0.1.0 left.
-            shutil.rmtree(job.folder.checkpoints / name, ignore_errors=True)
+        if isinstance(path := job.folder.checkpoints, Path):
+            for name in (".partial", ".discarded"):  # What a killed run of 0.1.0 left.
+                shutil.rmtree(path / name, ignore_errors=True)
         size = 4 * sum(job.recipe.features.table_rows) * job.recipe.settings.embedding_dim
         has_room = all(2 * size < room.on_host for room in placement.measure_rooms(model.device))
         self._manager = CheckpointManager(
-            model, job.folder.checkpoints, optimizer=optimizer, keep=_KEPT, background=has_room
+            model, str(path), optimizer=optimizer, keep=_KEPT, background=has_room
         )
 
     def restore(self) -> int:
@@ -68,7 +71,8 @@ def _saving() -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         raise UserError(
-            f"{error.strerror or error}; make room, then continue from the last whole one with "
-            "--resume"
+            f"{error.strerror or error}; {'make room' if is_full else 'fix that'}, then continue "
+            "from the last intact one with --resume"
         ) from None

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from recsys_tools.errors import UserError, one_line_errors, printable, quoted, say
+from recsys_tools.locations import require_local
 
 _MOST_STEP_ROWS = 2**22
 
@@ -58,21 +58,6 @@ AllowRoundedIds = Annotated[
 ]
 
 
-class Command(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """The shell turns `--test day_2/*` into one file to test on, and more to train on."""
-        given = list(args)
-        rest = super().parse_args(ctx, args)
-        files = ctx.params.get("files") or ()
-        for at, word in enumerate(given[:-2]):
-            if word == "--test" and given[at + 2] in files[1:]:
-                ctx.fail(
-                    f"{quoted(given[at + 2])} would be trained on. --test takes one file or "
-                    "folder: repeat it for each, and keep the files to train on together"
-                )
-        return rest
-
-
 def command(
     files: Annotated[
         list[str] | None,
@@ -93,7 +78,13 @@ def command(
     multi_hot: Annotated[list[str] | None, _columns("Columns with lists, such as a|b|c.")] = None,
     ignore: Annotated[list[str] | None, _columns("Row ids and others to leave out.")] = None,
     keep_case: Annotated[
-        bool | None, _option("Columns", "Treat 'aB' and 'Ab' as different ids.", "--keep-case")
+        bool | None,
+        _option(
+            "Columns",
+            "Whether 'aB' and 'Ab' are different ids.",
+            "--keep-case/--no-keep-case",
+            default="guessed for each column",
+        ),
     ] = None,
     allow_rounded_ids: AllowRoundedIds = None,
     header: Header = None,
@@ -103,7 +94,9 @@ def command(
     quotes: Quotes = None,
     test: Annotated[
         list[str] | None,
-        _option("Training", "Test on this file or folder, and train on all rows.", metavar="FILE"),
+        _option(
+            "Training", "Test on these files or folders, and train on all rows.", metavar="FILE..."
+        ),
     ] = None,
     from_run: Annotated[
         str | None,
@@ -167,8 +160,8 @@ def command(
         bool, _option("Hardware", "Free other groups' part of each table.", "--fully-sharded")
     ] = False,
     out: Annotated[
-        Path | None,
-        _option("Output", "Keep settings, curves, statistics and checkpoints.", metavar="DIR"),
+        str | None,
+        _option("Output", "Keep the run in this folder, or at a URL: s3://...", metavar="DIR"),
     ] = None,
     cache: Annotated[
         Path | None,
@@ -193,7 +186,7 @@ def command(
         "categorical": categorical or None,
         "multi_hot": multi_hot or None,
         "ignore": ignore or None,
-        "keep_case": keep_case or None,
+        "keep_case": keep_case,
         "allow_rounded_ids": allow_rounded_ids or None,
         "split": split and split.value,
         "test_fraction": test_fraction,
@@ -210,6 +203,7 @@ def command(
         given |= text_options(header, delimiter, decimal, encoding, quotes)
         given = {name: value for name, value in given.items() if value is not None}
         _check(given)
+        require_local(cache, "--cache")
         if test and not (files or resume):
             raise UserError("--test needs FILE too, the rows to train on")
         if out is None and (resume or checkpoint_every):

@@ -9,17 +9,13 @@ from typing import Any
 
 from recsys_tools.data.chunk import Note, TextOptions
 from recsys_tools.data.features import fit_features
-from recsys_tools.data.guess import guess_schema
-from recsys_tools.data.leaks import telling_columns
-from recsys_tools.data.names import listed
 from recsys_tools.data.order import Part
-from recsys_tools.data.roles import CATEGORICAL, DENSE, IGNORE, MULTI_HOT
 from recsys_tools.data.schema import Schema
-from recsys_tools.data.sources import Source, take_sample
-from recsys_tools.errors import UserError, quoted, say
-from recsys_tools.train import lineage, splits
+from recsys_tools.errors import UserError, say
+from recsys_tools.locations import absolute, locate
+from recsys_tools.train import lineage
+from recsys_tools.train.dataset import read_dataset
 from recsys_tools.train.hosts import ALONE, Hosts
-from recsys_tools.train.reading import Input, find_sources, read_sources
 from recsys_tools.train.run_folder import Recipe, RunFolder
 from recsys_tools.train.settings import Request, Settings, option_of
 
@@ -58,13 +54,15 @@ def _prepare(
 ) -> Job:
     out, leader = request.out, hosts.index == 0
     note: Note = say if leader else lambda text: None
-    folder = RunFolder(out) if out else None
+    folder = None if out is None else RunFolder(locate(out))
     saved = earlier = parent = None
     if folder and request.resume and folder.has_run():
         if leader:
             stack.enter_context(folder.locked())
         saved = folder.read_recipe()
         settings = _resumed_settings(saved, request, folder)
+        if "from_run" in request.given:
+            _require_same_parent(saved, settings)
     elif request.resume and "files" not in request.given:
         raise UserError(f"{out} holds no run to resume; name FILE, or leave out --resume")
     else:
@@ -75,36 +73,21 @@ def _prepare(
         if folder and leader:
             folder.refuse_overwrite()
 
-    def read_rows(sources: list[Source]) -> Input:
-        options: dict[str, Any] = {
-            "cache": request.cache,
-            "hosts": hosts,
-            "check_stack": check_stack,
-        }
-        return stack.enter_context(read_sources(sources, schema, note, **options))
-
-    sources = find_sources(settings.files, settings.text_options, note)
-    tested: list[Source] = []
-    if settings.test_files:
-        tested = find_sources(settings.test_files, settings.text_options, note)
-    if known := saved or earlier:
-        schema = replace(known.schema, allow_rounded_ids=settings.allow_rounded_ids)
+    options: dict[str, Any] = {"cache": request.cache, "hosts": hosts, "check_stack": check_stack}
+    schema, train, test, seconds = stack.enter_context(
+        read_dataset(settings, saved, earlier, note, **options)
+    )
+    if saved is None:
+        recipe = _new_recipe(settings, schema, train, test)
+    elif saved.test_checksum in (None, test.spool.checksum):
+        recipe = replace(saved, settings=settings)
     else:
-        schema = new_schema(sources, settings)
-    _note_schema(schema, note)
-    read = read_rows(sources)
-    if saved:
-        _require_same_rows(saved, read)
-    train, test = splits.parts(read, read_rows(tested) if tested else None, settings, schema.label)
-    recipe = replace(saved, settings=settings) if saved else _new_recipe(settings, schema, train)
-    _note_parts(train, test, sources, tested, note)
-    if earlier and parent:
-        recipe = lineage.going_on(recipe, earlier, parent, note)
-    for name, auc in telling_columns(train, schema).items() if leader else ():
-        note(
-            f"warning: {quoted(name)} alone predicts the label, with an AUC of {auc:.3f}. If it is "
-            "not known until the label is, the scores mean nothing: leave it out with --ignore"
+        raise UserError(
+            "the rows of --test are not those that the run started with; give it the same ones, "
+            f"and test on others with `recsys evaluate {out} FILE`"
         )
+    if earlier and parent:
+        recipe = lineage.going_on(recipe, earlier, parent, train, note)
     if folder and leader and not saved:
         stack.enter_context(folder.locked())
         folder.refuse_overwrite()
@@ -114,45 +97,7 @@ def _prepare(
         except SystemExit:
             folder.remove_recipe()  # Or the mended command would find a run in its way.
             raise
-    return Job(recipe, train, test, folder, request.resume, read.seconds)
-
-
-def new_schema(sources: list[Source], settings: Settings) -> Schema:
-    flags = {
-        DENSE: settings.dense,
-        CATEGORICAL: settings.categorical,
-        MULTI_HOT: settings.multi_hot,
-        IGNORE: settings.ignore,
-    }
-    schema = guess_schema(take_sample(sources), settings.label, flags)
-    return replace(
-        schema, keep_case=settings.keep_case, allow_rounded_ids=settings.allow_rounded_ids
-    )
-
-
-def _note_schema(schema: Schema, note: Note) -> None:
-    ignored = [f"{name} ({reason})" for name, reason in schema.ignored.items()]
-    roles = {
-        "label": [str(schema.label)],
-        "dense": schema.dense,
-        "categorical": schema.categorical,
-        "multi-hot": schema.multi_hot,
-        "ignored": ignored,
-    }
-    note("Columns (change with --label, --dense, --categorical, --multi-hot, --ignore):")
-    for role, names in roles.items():
-        if names:
-            note(f"  {role:<12} {listed(names, 200, 80)}")
-
-
-def _note_parts(
-    train: Part, test: Part, sources: list[Source], tested: list[Source], note: Note
-) -> None:
-    where = "from --test" if tested else "drawn at random" if test.random_split else "the last ones"
-    note(f"{train.rows:,} rows to train on, {test.rows:,} to test on ({where})")
-    trained_on = {os.path.realpath(each.name) for each in sources}
-    if both := [each.name for each in tested if os.path.realpath(each.name) in trained_on]:
-        note(f"warning: it trains on {listed(both, 3, 200)} too, so the scores are too good")
+    return Job(recipe, train, test, folder, request.resume, seconds)
 
 
 def _resumed_settings(saved: Recipe, request: Request, folder: RunFolder) -> Settings:
@@ -166,30 +111,33 @@ def _resumed_settings(saved: Recipe, request: Request, folder: RunFolder) -> Set
                 f"the run in {folder.path} has {option_of(name)} set to {before}, "
                 f"not {value}; leave the option out to resume, or start a run in another folder"
             )
+    if saved.settings.test_files and request.given.keys() & {"split", "test_fraction"}:
+        raise UserError(
+            f"the run in {folder.path} has --test; leave out --split and --test-fraction"
+        )
     # Runs of format 1 took no quote for a stray one.
     earlier: dict[str, Any] = {"quotes": True} if saved.format_version == 1 else {}
     return replace(saved.settings, **earlier | request.given)
 
 
-def _require_same_rows(saved: Recipe, read: Input) -> None:
-    spool = read.spool
-    checksum = spool.format_1_checksum() if saved.format_version == 1 else spool.checksum
-    if (spool.rows, checksum) != (saved.rows, saved.checksum):
-        raise UserError(
-            f"{read.extent}: these {spool.rows:,} rows are not the {saved.rows:,} that the run "
-            "started on; give it the same data, or start a run in another folder"
-        )
+def _require_same_parent(saved: Recipe, settings: Settings) -> None:
+    """A scheduler repeats the whole command, though the parent may have been deleted since."""
+    parent = RunFolder(locate(str(settings.from_run)))
+    if parent.has_run() or absolute(parent.path) != saved.settings.from_run:
+        lineage.require_parent(replace(saved, settings=settings))
 
 
-def _new_recipe(settings: Settings, schema: Schema, train: Part) -> Recipe:
+def _new_recipe(settings: Settings, schema: Schema, train: Part, test: Part) -> Recipe:
     wanted = train.rows / _WANTED_STEPS / settings.accumulate
     batch_size = min(max(2 ** round(math.log2(wanted)), 32), 4096)
     settings = replace(
         settings,
         files=[os.path.abspath(path) for path in settings.files],
         test_files=[os.path.abspath(path) for path in settings.test_files],
-        from_run=settings.from_run and os.path.abspath(settings.from_run),
+        from_run=settings.from_run and absolute(locate(settings.from_run)),
         batch_size=settings.batch_size or batch_size,
     )
     features = fit_features(train, settings.table_rows)
-    return Recipe(settings, schema, features, train.spool.rows, train.spool.checksum)
+    tested = test.spool.checksum if settings.test_files else None
+    rows = train.spool.rows, train.spool.checksum
+    return Recipe(settings, schema, features, *rows, test_checksum=tested)

@@ -11,10 +11,12 @@ from typing import Any
 
 from recsys_tools import torchrun
 from recsys_tools.errors import UserError, say
+from recsys_tools.locations import locate
 from recsys_tools.ranks import backend_for, passing_on_user_errors, run_ranks
 from recsys_tools.stack import importing, start_torch
 from recsys_tools.train.hosts import Hosts
 from recsys_tools.train.job import Job, prepare_job
+from recsys_tools.train.run_folder import RunFolder
 from recsys_tools.train.settings import Execution, Request
 
 Result = dict[str, Any]
@@ -45,10 +47,12 @@ def _train(job: Job, execution: Execution) -> Result:
     with importing():
         import torch.distributed as dist
 
+        from recsys_tools.train.logs import open_logs
         from recsys_tools.train.trainer import train
 
     try:
-        result = train(job, execution)
+        with open_logs(job.folder) as logs:
+            result = train(job, execution, logs)
     except RuntimeError as error:
         if not re.search("out of memory|can't allocate memory", str(error)):
             raise
@@ -94,7 +98,10 @@ def _train_under_torchrun(request: Request, execution: Execution) -> Result | No
     _check_groups(execution, ranks)
     execution = replace(execution, device=start_torch(execution.device))
     out = request.out
-    with torchrun.join(execution.device) as (rank, local_rank), contextlib.ExitStack() as stack:
+    with (
+        torchrun.join(execution.device) as (rank, local_rank, store),
+        contextlib.ExitStack() as stack,
+    ):
         # The first rank of each host reads the files, which may outlast any collective's timeout.
         exchange = _patient_exchange(list(range(ranks)))
         readers = [other for other, local in enumerate(exchange(local_rank)) if local == 0]
@@ -103,6 +110,9 @@ def _train_under_torchrun(request: Request, execution: Execution) -> Result | No
         if local_rank == 0:
             hosts = Hosts(readers.index(rank), len(readers), among_readers)
             try:
+                with hosts.failing_together():
+                    restarts = hosts.exchange(rank == 0 and _began_the_run(out, store))[0]
+                request = replace(request, resume=request.resume or restarts)
                 mine = stack.enter_context(prepare_job(request, hosts))
             except UserError as error:
                 mine = error
@@ -110,8 +120,8 @@ def _train_under_torchrun(request: Request, execution: Execution) -> Result | No
         problem = _disagreement([job for job in jobs if job is not None])
         if len(set(exchange(execution))) > 1:
             problem = "the ranks have different devices or options; give each the same command"
-        if not problem and out and not all(exchange(jobs[0].folder.has_run())):
-            problem = f"{out} is not visible on every host; --out needs a shared file system"
+        if not problem and out and not all(exchange(_sees(jobs[0].folder))):
+            problem = f"{out} is not visible on every host; --out needs a shared folder or a URL"
         if not problem:
             result = _train(jobs[rank - local_rank], execution)
         elif local_rank == 0:
@@ -122,6 +132,20 @@ def _train_under_torchrun(request: Request, execution: Execution) -> Result | No
     if problem:
         raise SystemExit(1)
     return result if rank == 0 else None
+
+
+def _began_the_run(out: str | None, store: Any) -> bool:
+    """Whether `out` holds a run that this job began before torchrun restarted it."""
+    if out is not None and RunFolder(locate(out)).has_run():
+        return store.check(["found no run"])
+    store.set("found no run", "")
+    return False
+
+
+def _sees(folder: RunFolder) -> bool:
+    with contextlib.suppress(UserError):
+        return folder.has_run()
+    return False
 
 
 def _patient_exchange(ranks: list[int]) -> Callable[[Any], list[Any]]:
@@ -146,7 +170,7 @@ def _disagreement(jobs: list[Job | UserError]) -> str | None:
             return str(job)
         settings = replace(job.recipe.settings, files=[], test_files=[], from_run=None)
         rows = job.recipe.rows, job.recipe.checksum, job.test.spool.checksum
-        seen.add(repr((settings, rows, job.recipe.parent, job.folder is None)))
+        seen.add(repr((settings, rows, job.recipe.parent, job.folder)))
     if len(seen) > 1:
         return "the hosts read different rows or options; each needs the same"
     return None

@@ -1,13 +1,14 @@
 """What a run takes over from the finished run that it goes on from."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from recsys_tools.data.chunk import Note
-from recsys_tools.data.features import rows_for
+from recsys_tools.data.features import follow_drift, rows_for
 from recsys_tools.data.names import listed
+from recsys_tools.data.order import Part
 from recsys_tools.errors import UserError
+from recsys_tools.locations import locate
 from recsys_tools.train.run_folder import Parent, Recipe, RunFolder
 from recsys_tools.train.settings import Settings, option_of
 
@@ -16,11 +17,31 @@ _FIXED = "label", "dense", "categorical", "multi_hot", "ignore", "keep_case", "e
 
 
 def open_parent(path: str) -> tuple[Recipe, Parent]:
-    folder = RunFolder(Path(path))
+    folder = RunFolder(locate(path))
     recipe, results = folder.read_recipe(), folder.read_results()
     if results is None:
         raise UserError(f"the run in {path} has not finished; first run --out {path} --resume")
-    return recipe, Parent(recipe.checksum, results["steps"], results.get("tables", {}))
+    tables = results.get("tables", {})
+    return recipe, Parent(recipe.checksum, results["steps"], tables, folder.fingerprint())
+
+
+def require_parent(recipe: Recipe) -> RunFolder:
+    """The folder of `recipe`'s --from, which must still hold the run that it began from."""
+    path, parent = recipe.settings.from_run, recipe.parent
+    assert path is not None
+    assert parent is not None
+    found = open_parent(path)[1]
+    if parent.fingerprint is None:
+        is_same = (found.checksum, found.steps) == (parent.checksum, parent.steps)
+        is_same &= parent.tables in ({}, found.tables)
+    else:
+        is_same = found.fingerprint == parent.fingerprint
+    if not is_same:
+        raise UserError(
+            f"{path} is not the run that this one began from; name that with --from, or start a "
+            "run in another folder"
+        )
+    return RunFolder(locate(path))
 
 
 def inherited_settings(earlier: Settings, given: dict[str, Any]) -> Settings:
@@ -35,8 +56,8 @@ def inherited_settings(earlier: Settings, given: dict[str, Any]) -> Settings:
     return replace(replace(earlier, test_files=[]), **given)
 
 
-def going_on(recipe: Recipe, earlier: Recipe, parent: Parent, note: Note) -> Recipe:
-    """`recipe`, which fits today's rows, with the parent's model and scales.
+def going_on(recipe: Recipe, earlier: Recipe, parent: Parent, train: Part, note: Note) -> Recipe:
+    """`recipe`, which fits today's rows, with the parent's model, and its scales where they fit.
 
     A table doubles until it has room for the ids so far or for today's, whichever are more.
     """
@@ -53,5 +74,9 @@ def going_on(recipe: Recipe, earlier: Recipe, parent: Parent, note: Note) -> Rec
     note(f"Going on from {recipe.settings.from_run}")
     if notes:
         note(f"Tables that grow: {listed(notes, 200, 120)}")
-    features = replace(earlier.features, table_rows=sizes)
+    features, drifted = follow_drift(earlier.features, recipe.features, train)
+    if drifted:
+        names = [earlier.schema.dense[column] for column in drifted]
+        note(f"Numbers that have drifted, and are scaled to the new rows: {listed(names, 200, 80)}")
+    features = replace(features, table_rows=sizes)
     return replace(recipe, features=features, model_version=earlier.model_version, parent=parent)

@@ -1,7 +1,7 @@
 """The files of a run. All that is read back is JSON or plain tensors, and carries a version."""
 
 import contextlib
-import fcntl
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -12,12 +12,21 @@ from typing import Any
 from recsys_tools import stored
 from recsys_tools.data.features import Features
 from recsys_tools.data.schema import Schema
-from recsys_tools.errors import UserError, describe
+from recsys_tools.errors import UserError, describe, naming_os_errors
+from recsys_tools.locations import Location
+from recsys_tools.train import lock
 from recsys_tools.train.settings import Settings
 
 # Format 2 has another model and checksum of the rows, and its JSON shows if it was changed.
-FORMAT_VERSION = 2
+# Format 3 keeps the case of ids by column, reads other files from a folder, and identifies the
+# parent and the test rows.
+FORMAT_VERSION = 3
 _RESULTS_VERSION = 1
+
+CURVES, STATISTICS = "tensorboard", "tbe_stats.jsonl"
+_SETTINGS, _RESULTS, _CHECKPOINTS = "settings.json", "results.json", "checkpoints"
+_PRODUCTS = _CHECKPOINTS, _RESULTS, CURVES, STATISTICS
+OWN_NAMES = _SETTINGS, lock.NAME, *_PRODUCTS
 
 
 @dataclass(frozen=True)
@@ -26,7 +35,8 @@ class Parent:
 
     checksum: int
     steps: int
-    tables: dict[str, dict[str, Any]]  # As in its results. Version 0.1.0 gave none.
+    tables: dict[str, dict[str, Any]]  # As in its results. The oldest have none.
+    fingerprint: int | None = None  # Its folder's, from format 3 on.
 
 
 @dataclass(frozen=True)
@@ -41,26 +51,24 @@ class Recipe:
     format_version: int = FORMAT_VERSION
     model_version: int = FORMAT_VERSION  # The format of the first run in its line.
     parent: Parent | None = None
+    test_checksum: int | None = None  # Of the rows of --test, from format 3 on.
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    path: Location
 
     @property
-    def tensorboard(self) -> Path:
-        return self.path / "tensorboard"
-
-    @property
-    def tbe_stats(self) -> Path:
-        return self.path / "tbe_stats.jsonl"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
+    def checkpoints(self) -> Location:
+        return self.path / _CHECKPOINTS
 
     def has_run(self) -> bool:
-        return os.path.exists(self.path / "settings.json")
+        with self._reading():
+            return (self.path / _SETTINGS).exists()
+
+    def has_checkpoints(self) -> bool:
+        with self._reading():
+            return self.checkpoints.exists()
 
     def refuse_overwrite(self) -> None:
         if self.has_run():
@@ -68,57 +76,54 @@ class RunFolder:
                 f"{self.path} already holds a run; pass --resume to continue it, "
                 "or give --out another folder"
             )
-        if os.path.lexists(self.path) and not os.path.isdir(self.path):
-            raise UserError(f"{self.path} is a file; --out takes a folder")
-        for name in ("checkpoints", "results.json", self.tensorboard.name, self.tbe_stats.name):
-            if os.path.lexists(self.path / name):
-                raise UserError(
-                    f"{self.path} holds {name} but no settings.json; give --out another folder"
-                )
+        refuse_part_of_a_run(self.path)
+        with self._reading():
+            if _is_taken(self.path) and not self.path.is_dir():
+                raise UserError(f"{self.path} is a file; --out takes a folder")
+            for name in _PRODUCTS:
+                if _is_taken(self.path / name):
+                    raise UserError(
+                        f"{self.path} holds {name} but no {_SETTINGS}; give --out another folder"
+                    )
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Create the folder, and keep other runs out of it for as long as this process lives."""
+        """Create the folder, and keep other runs out of it."""
         with contextlib.ExitStack() as stack:
-            with self.writing():
-                self.path.mkdir(parents=True, exist_ok=True)
-                file = stack.enter_context(open(self.path / ".lock", "ab"))
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(f"{self.path} is in use by a run that is still going") from None
-            except OSError:
-                pass  # Some cluster file systems have no locks.
+            with self._writing():
+                stack.enter_context(lock.lock(self.path))
             yield
-
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UserError(f"{self.path}: cannot write there: {describe(error)}") from None
 
     def write_results(self, results: dict[str, Any]) -> None:
-        with self.writing():
-            stored.write_json(self.path / "results.json", _RESULTS_VERSION, results, sealed=False)
+        with self._writing():
+            stored.write_json(self.path / _RESULTS, _RESULTS_VERSION, results, sealed=False)
 
     def read_results(self) -> dict[str, Any] | None:
         """None until the run has finished. Resuming it writes them anew."""
-        try:
-            results = json.loads((self.path / "results.json").read_bytes())
+        with (
+            self._reading(),
+            contextlib.suppress(FileNotFoundError, KeyError, TypeError, ValueError),
+        ):
+            results = json.loads((self.path / _RESULTS).read_bytes())
             return results | {"steps": int(results["steps"])}
-        except (OSError, KeyError, TypeError, ValueError):
-            return None
+        return None
 
     def write_recipe(self, recipe: Recipe) -> None:
-        with self.writing():
-            stored.write_json(self.path / "settings.json", FORMAT_VERSION, asdict(recipe))
+        with self._writing():
+            stored.write_json(self.path / _SETTINGS, FORMAT_VERSION, asdict(recipe))
 
     def remove_recipe(self) -> None:
-        (self.path / "settings.json").unlink(missing_ok=True)
+        with self._writing():
+            (self.path / _SETTINGS).unlink()
+
+    def fingerprint(self) -> int:
+        """Tells runs apart by their rows, options and ancestors, wherever their files lay."""
+        saved = _read_json(self.path / _SETTINGS)
+        saved["settings"] |= dict.fromkeys(["files", "test_files", "from_run"])
+        return stored.checksum(saved)
 
     def read_recipe(self) -> Recipe:
-        path = self.path / "settings.json"
+        path = self.path / _SETTINGS
         if not self.has_run():
             raise UserError(f"{self.path} is not a folder made by `recsys train --out`")
         saved = _read_json(path)
@@ -132,12 +137,36 @@ class RunFolder:
                 saved["format_version"],
                 saved.get("model_version", saved["format_version"]),
                 Parent(**saved["parent"]) if saved.get("parent") else None,
+                saved.get("test_checksum"),
             )
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged or was edited ({error})") from None
 
+    def _reading(self) -> contextlib.AbstractContextManager[None]:
+        return naming_os_errors(f"{self.path} cannot be read")
 
-def _read_json(path: Path) -> dict[str, Any]:
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return naming_os_errors(f"{self.path}: cannot write there")
+
+
+def refuse_part_of_a_run(path: Location) -> None:
+    """Raise if writing to `path` would change what any run keeps. Other names there are free."""
+    spellings = (
+        [path.absolute(), Path(os.path.realpath(path))] if isinstance(path, Path) else [path]
+    )
+    for spelling in spellings:
+        for inner, folder in itertools.pairwise([spelling, *spelling.parents]):
+            with contextlib.suppress(OSError):
+                # Other programs have a settings.json too, and a folder of checkpoints beside it.
+                if inner.name in OWN_NAMES and b'"schema"' in (folder / _SETTINGS).read_bytes():
+                    raise UserError(f"{path} is part of the run in {folder}; write somewhere else")
+
+
+def _is_taken(path: Location) -> bool:
+    return os.path.lexists(path) if isinstance(path, Path) else path.exists()
+
+
+def _read_json(path: Location) -> dict[str, Any]:
     try:
         saved = json.loads(path.read_bytes())
         version = int(saved["format_version"])

@@ -20,7 +20,7 @@ class Settings:
     categorical: list[str] = field(default_factory=list)
     multi_hot: list[str] = field(default_factory=list)
     ignore: list[str] = field(default_factory=list)
-    keep_case: bool = False
+    keep_case: bool | None = None  # None guesses it for each column.
     allow_rounded_ids: bool = False
     header: bool | None = None
     delimiter: str | None = None
@@ -57,7 +57,7 @@ class Request:
     """What to train on, and where to keep it."""
 
     given: dict[str, Any]  # The `Settings` that the user passed.
-    out: Path | None = None
+    out: str | None = None
     resume: bool = False
     cache: Path | None = None
 

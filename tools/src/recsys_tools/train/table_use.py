@@ -1,7 +1,6 @@
 """Tables from one day to the next: taking over their rows, and how many of them are in use."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,28 +9,24 @@ import torch.distributed as dist
 from recsys_sharding import load_checkpoint
 from recsys_tools.errors import UserError
 from recsys_tools.train.checkpoints import loading
-from recsys_tools.train.lineage import open_parent
+from recsys_tools.train.lineage import require_parent
 from recsys_tools.train.model import BAGS, table_sizes
-from recsys_tools.train.run_folder import Recipe, RunFolder
+from recsys_tools.train.run_folder import Recipe
 
 
 def load_parent(recipe: Recipe, model: Any, optimizer: torch.optim.Optimizer) -> None:
     """Every rank calls it. An id's row is its hash modulo the rows, so a table that has doubled
     holds its old rows twice over, and every id finds its vector."""
     path, parent = recipe.settings.from_run, recipe.parent
-    assert path is not None
     assert parent is not None
-    other_run = UserError(f"{path} is not the run that this one began from; name that with --from")
-    if open_parent(path)[1].checksum != parent.checksum:
-        raise other_run
-    last = RunFolder(Path(path)).checkpoints / f"step-{parent.steps:09d}"
+    last = str(require_parent(recipe).checkpoints / f"step-{parent.steps:09d}")
     try:
         with loading(is_quiet=True):
             report = load_checkpoint(model, last, optimizer=optimizer, strict=False)
     except UserError as error:
         raise UserError(f"{error}; --out {path} --resume makes it anew") from None
     if report.new or report.mismatched or report.dropped or report.state_left:
-        raise other_run
+        raise UserError(f"the checkpoint {last} is not of the run in {path}")
     if report.grown:
         weights, states = model.state_dict(), model.fused_optimizer.state_dict()["state"]
         for name, (old_rows, _) in report.grown.items():

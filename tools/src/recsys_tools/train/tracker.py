@@ -10,6 +10,7 @@ from recsys_tools.errors import say
 from recsys_tools.progress import Progress
 from recsys_tools.train.curves import Curves
 from recsys_tools.train.job import Job
+from recsys_tools.train.logs import Logs
 from recsys_tools.train.quality import require_finite
 
 # The first steps compile kernels and capture graphs, so the speed is taken after them.
@@ -23,7 +24,7 @@ def steps_between_reports(steps: int) -> int:
 class Tracker:
     """Waits for the device and the other ranks at each report, not on every step."""
 
-    def __init__(self, job: Job, first_step: int, steps: int) -> None:
+    def __init__(self, job: Job, logs: Logs | None, first_step: int, steps: int) -> None:
         leader = dist.get_rank() == 0
         self._interval = steps_between_reports(steps)
         earlier = (job.folder and job.folder.read_results()) or {}
@@ -34,7 +35,7 @@ class Tracker:
         self._clock_step = first_step
         self._losses: list[torch.Tensor] = []
         self._progress = Progress("Training", "steps", steps, shown=leader)
-        self._curves = Curves(job.folder.tensorboard, first_step) if job.folder and leader else None
+        self._curves = Curves(logs, first_step) if logs and leader else None
         if leader and first_step == steps:
             say("The run has finished already: testing its last checkpoint")
         elif leader and first_step:

@@ -21,12 +21,13 @@ from recsys_tools.train import placement, quality, table_use
 from recsys_tools.train.batches import Batcher
 from recsys_tools.train.checkpoints import Checkpoints
 from recsys_tools.train.job import Job
+from recsys_tools.train.logs import Logs
 from recsys_tools.train.model import BAGS, ClickModel, table_sizes
 from recsys_tools.train.settings import Execution
 from recsys_tools.train.tracker import Tracker, steps_between_reports
 
 
-def train(job: Job, execution: Execution) -> dict[str, Any]:
+def train(job: Job, execution: Execution, logs: Logs | None) -> dict[str, Any]:
     """Train, save and test. Every rank of the default process group calls this."""
     settings, rank, ranks = job.recipe.settings, dist.get_rank(), dist.get_world_size()
     on_gpu = execution.device == "cuda"
@@ -35,8 +36,8 @@ def train(job: Job, execution: Execution) -> dict[str, Any]:
     steps = job.train.steps(settings.step_rows, settings.epochs)
 
     stats = None
-    if job.folder:
-        sinks = [JsonLinesSink(job.folder.tbe_stats)]
+    if logs:
+        sinks = [JsonLinesSink(logs.statistics_path)]
         stats = StatsReporterConfig(steps_between_reports(steps) * accumulate, sinks)
     model = shard_model(job, execution, device, stats)
     if execution.kernel == "triton":
@@ -55,7 +56,7 @@ def train(job: Job, execution: Execution) -> dict[str, Any]:
         table_use.load_parent(job.recipe, model, optimizer)
     decay_learning_rate(first_step)
     set_statistics_step(model, first_step * accumulate)
-    tracker = Tracker(job, first_step, steps)
+    tracker = Tracker(job, logs, first_step, steps)
 
     pipeline = TrainPipeline(model, optimizer, device, cuda_graphs=on_gpu, accumulate=accumulate)
     batcher = Batcher(job.recipe, device, ranks)
@@ -68,9 +69,10 @@ def train(job: Job, execution: Execution) -> dict[str, Any]:
         with tracker:
             for step, losses in enumerate(groups, first_step + 1):
                 decay_learning_rate(step)
-                saving = job.folder is not None and (step % save_every == 0 or step == steps)
-                tracker.add(step, losses, check_now=saving)
-                if saving:
+                saving = step % save_every == 0 or step == steps
+                tracker.add(step, losses, check_now=saving and logs is not None)
+                if saving and logs:
+                    logs.collect_statistics()
                     checkpoints.save(step)
         tables = table_use.measure(job.recipe, model)
         shares = job.test.shares(settings.batch_size, rank, ranks)
@@ -78,8 +80,9 @@ def train(job: Job, execution: Execution) -> dict[str, Any]:
     finally:
         checkpoints.wait()
     tracker.add_test_scores(scores)
-    if stats:
+    if stats and logs:
         stats.flush()
+        logs.collect_statistics()
     our_kernel = "triton" if on_gpu else "torch"
     return scores | {
         "train_rows": job.train.rows,

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from recsys_tools.errors import UserError, describe, printable
+from recsys_tools.locations import require_local
 
 ChartOption = Annotated[
     Path | None, typer.Option(help="Also draw the step times into this .svg or .png file.")
@@ -14,6 +15,7 @@ ChartOption = Annotated[
 
 
 def check_chart(path: Path) -> None:
+    require_local(path, "--chart")
     if path.suffix not in (".svg", ".png") or not path.parent.is_dir():
         raise UserError(f"{path}: --chart needs a .svg or .png file in a folder that exists")
 

@@ -50,7 +50,7 @@ def launch(
     """The first rank's result and a description of the machine; None on torchrun's other ranks."""
     with machine.nccl_log(device) as log:
         if torchrun.started_this_process():
-            with torchrun.join(device.value) as (rank, _):
+            with torchrun.join(device.value) as (rank, _, _):
                 outcome = _run(measure, settings, device, log)
             return outcome if rank == 0 else None
         with passing_on_user_errors():

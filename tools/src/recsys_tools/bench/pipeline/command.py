@@ -12,6 +12,7 @@ from recsys_tools.bench.common.chart import ChartOption, check_chart, draw_chart
 from recsys_tools.bench.common.dlrm_shape import ROWS
 from recsys_tools.bench.pipeline.results import Model, Result, Settings
 from recsys_tools.errors import UserError, describe, one_line_errors
+from recsys_tools.locations import require_local
 from recsys_tools.ranks import passing_on_user_errors, run_ranks
 from recsys_tools.stack import start_torch
 
@@ -124,6 +125,7 @@ def _print_tables(ran_on: str, by_title: dict[str, list[Result]], host_cache: fl
 
 
 def _check_writable(folder: Path) -> None:
+    require_local(folder, "--trace")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -1,0 +1,149 @@
+"""Where the command keeps files: at a local path, or at an fsspec URL such as s3://bucket/run."""
+
+import contextlib
+import os
+import posixpath
+import re
+import tempfile
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from recsys_tools.errors import UserError, describe
+
+# One slash counts too: it is what `pathlib` leaves of a URL, here or in the script that calls us.
+_URL = re.compile(r"[A-Za-z][\w+.:-]*:(/|$)")
+
+
+@dataclass(frozen=True)
+class Url:
+    """A file or folder in an object store, with the methods of `Path` that the command uses.
+
+    It is no `os.PathLike`, so nothing can take it for a local path. Any failure is an `OSError`.
+    """
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __truediv__(self, name: str) -> "Url":
+        return Url(f"{self.text}/{name}")
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.text)
+
+    @property
+    def parents(self) -> list["Url"]:
+        """Up to the bucket."""
+        return [Url(self.text.rsplit("/", n)[0]) for n in range(1, self.text.count("/") - 1)]
+
+    def exists(self) -> bool:
+        return self._kind() is not None
+
+    def is_dir(self) -> bool:
+        return self._kind() == "directory"
+
+    def read_bytes(self) -> bytes:
+        with self.store() as (store, key):
+            return store.cat_file(key)
+
+    def write_bytes(self, data: bytes) -> None:
+        with self.store() as (store, key):
+            store.pipe_file(key, data)
+
+    def unlink(self) -> None:
+        with self.store() as (store, key):
+            store.rm_file(key)
+
+    @contextlib.contextmanager
+    def store(self) -> Iterator[tuple[Any, str]]:
+        """fsspec's file system, and this path within it."""
+        from fsspec.core import url_to_fs
+
+        try:
+            store, key = url_to_fs(self.text)
+            store.invalidate_cache()  # Other processes write here too.
+            yield store, key
+        except OSError:
+            raise
+        except Exception as error:  # Each driver has exceptions of its own.
+            raise OSError(describe(error)) from error
+
+    def _kind(self) -> str | None:
+        """fsspec's own `exists` and `isdir` take a store that fails for one that lacks the file."""
+        with contextlib.suppress(FileNotFoundError), self.store() as (store, key):
+            return store.info(key)["type"]
+        return None
+
+
+Location = Path | Url
+
+
+def locate(name: str | Path) -> Location:
+    """The place that the user named. A URL's driver must be installed, and its bucket exist."""
+    if not (text := str(name)):
+        raise UserError("a path is empty; the current folder is '.'")
+    if not _URL.match(text):
+        return Path(text).absolute() if _URL.match(str(Path(text))) else Path(text)
+    if "::" in text or not re.match(r"[^:]+://.", text):
+        raise UserError(f"{text}: write a URL as s3://bucket/folder, or a local path as ./{text}")
+    from fsspec.implementations.local import LocalFileSystem
+    from fsspec.implementations.memory import MemoryFileSystem
+
+    url = Url(text.rstrip("/"))
+    try:
+        with url.store() as (store, key):
+            if isinstance(store, LocalFileSystem):
+                return Path(key)
+            if isinstance(store, MemoryFileSystem):
+                raise OSError("it would be lost when the command ends")
+            with contextlib.suppress(PermissionError):  # A role may have rights to a prefix alone.
+                store.info(re.sub(r"(?<=[^/])/.*", "", key))
+    except FileNotFoundError:
+        raise UserError(f"{url}: no such bucket; check its name, or create it first") from None
+    except OSError as error:
+        raise UserError(f"{url} cannot be used: {describe(error)}") from None
+    return url
+
+
+def require_local(name: str | Path | None, what: str) -> None:
+    if name is not None and _URL.match(str(name)):
+        raise UserError(f"{what} takes a local path, not a URL such as {name}; mount the store")
+
+
+def absolute(location: Location) -> str:
+    return os.path.abspath(location) if isinstance(location, Path) else str(location)
+
+
+@contextlib.contextmanager
+def replacing(location: Location) -> Iterator[BinaryIO]:
+    """A file that takes the place of `location` in one step, if the block ends without an error."""
+    if isinstance(location, Url):
+        with tempfile.TemporaryFile() as file:
+            yield file
+            file.flush()
+            with location.store() as (store, key):
+                store.put_file(f"/proc/self/fd/{file.fileno()}", key)
+        return
+    partial = location.with_name(f".{location.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with open(partial, "wb") as file:
+            yield file
+        _sync(partial)
+        partial.replace(location)
+    finally:
+        partial.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
+        _sync(location.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
