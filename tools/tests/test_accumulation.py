@@ -103,7 +103,7 @@ def layouts(setup):
     columns = sharding_plan.column_wise([0, last], **FUSED)
     yield {"places": {"a": columns, "b": sharding_plan.data_parallel()}}
     yield {"size": 1}
-    yield {"size": 1, "average": "gradients"}
+    yield {"size": 1, "average": "weights"}
 
 
 def check_clipping_by_all_gradients_equals_plain_pytorchs(setup):
@@ -151,7 +151,7 @@ def check_the_pipeline_steps_tables_that_the_user_has_deferred(setup):
 
 
 def check_a_sync_of_weights_may_come_between_backward_and_the_step(setup):
-    loops = [exact.build(setup, 1, touched_rows=each) for each in (True, False)]
+    loops = [exact.build(setup, 1, average="weights", touched_rows=each) for each in (True, False)]
     for loop in loops:
         updates = defer_updates(loop.model)
         for number, batch in enumerate(kit.make_batches(4, size=1)):

@@ -1,4 +1,4 @@
-"""`ModelParallel2D(average="gradients")` trains as 1D sharding does, and syncs need not wait."""
+"""On our kernels `ModelParallel2D` trains as 1D sharding does, and syncs need not wait."""
 
 import sys
 import tempfile
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torchrec import DataType, KeyedJaggedTensor
 from torchrec.distributed import comm_ops, sharding_plan
 
-from recsys_kernels import defer_updates
+from recsys_kernels import accelerate, defer_updates
 from recsys_pipeline import _step
 from recsys_sharding import fused_params, load_checkpoint, save_checkpoint
 from recsys_sharding._sync.exchange import RowExchange
@@ -59,7 +59,7 @@ def check_any_number_of_replicas_equals_fbgemm_in_1d(setup):
     batches = [kit.make_batch(*each) for each in enumerate((1, 6, 40, 2))]
     plain.train(batches)
     for size in sorted({1, group_size(), world}):
-        ours = exact.build(setup, size, kind=exact.WithSequence, **GRADIENTS)
+        ours = exact.build(setup, size, kind=exact.WithSequence)
         ours.train(batches, after_step=ours.model.maybe_sync)
         exact.assert_same_state(ours, plain)
 
@@ -68,7 +68,7 @@ def check_the_pipeline_finds_exactly_the_rows_a_step_early(setup):
     fused, batches = moving_on_zero(setup), sparse_batches(11)
     for accumulate in (1, 3):
         ours, plain = (
-            exact.build(setup, group_size(), fused=fused, **GRADIENTS),
+            exact.build(setup, group_size(), fused=fused),
             exact.build(setup, fused=fused),
         )
         for loop in (ours, plain):
@@ -105,12 +105,107 @@ def check_ids_that_were_expected_in_vain_change_no_result(setup):
 
 def check_early_rows_average_the_weights_as_a_dense_sync_does(setup):
     for accumulate, sync_every in ((1, 2), (2, 1)):
-        ours = exact.build(setup, group_size(), sync_every=sync_every)
-        plain = exact.build(setup, group_size(), sync_every=sync_every, touched_rows=False)
+        options = {"sync_every": sync_every, "average": "weights"}
+        ours = exact.build(setup, group_size(), **options)
+        plain = exact.build(setup, group_size(), **options, touched_rows=False)
         batches = sparse_batches(8)
         train_without_waiting(exact.pipeline_of(ours, setup, accumulate=accumulate), batches)
         plain.train(exact.in_groups(batches, accumulate), after_step=plain.model.maybe_sync)
         exact.assert_same_state(ours, plain)
+
+
+class LookingTwice(exact.Model):
+    def embed(self, batch):
+        return super().embed(batch) * super().embed(batch).cos()
+
+
+def check_each_pass_is_applied_before_the_next_however_rarely_the_program_syncs(setup):
+    batches, eager = kit.make_batches(7), kit.Setup(setup.device)
+    ours = exact.build(setup, group_size(), kind=LookingTwice, touched_rows=False)
+    plain = exact.build(setup, kind=LookingTwice)
+    found, expected = [], []
+    for loop, outputs in ((ours, found), (plain, expected)):
+        outputs += loop.train(batches[:2])
+        with torch.inference_mode():
+            outputs.append(loop.model.module(batches[2].to(setup.device))[1])
+        outputs += loop.train(batches[3:5])
+    ours.model.sync()
+    found += exact.pipeline_of(ours, eager).train(batches)
+    expected += plain.train(batches)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    exact.assert_same_state(ours, plain, 1e-4)
+
+
+def check_the_update_uses_the_rate_that_1d_sharding_would(setup):
+    for options in ({}, GRADIENTS):
+        loops = exact.build(setup, group_size(), **options), exact.build(setup)
+        for loop in loops:
+            fused = loop.model.fused_optimizer
+            for batch in kit.make_batches(3):
+                loss, _ = loop.model(batch.to(setup.device))
+                fused.zero_grad()  # It hands over a rate, too late for this pass.
+                loss.backward()
+                for is_handed_over in (True, False):
+                    for group in fused.param_groups:
+                        group["lr"] *= 0.5
+                    if is_handed_over:
+                        fused.step()
+                if loop is loops[0]:
+                    loop.model.maybe_sync()
+        exact.assert_same_state(*loops)
+
+
+def check_replicas_may_take_different_numbers_of_steps_between_syncs(setup):
+    ours = exact.build(setup, 1, fused=fused_params(optimizer="exact_sgd", learning_rate=1))
+    name, world = "bags.embedding_bags.a.weight", dist.get_world_size()
+    expected = exact.whole_state(ours.model)[name]
+    ids = KeyedJaggedTensor(list("abc"), torch.tensor([5]), lengths=torch.tensor([1, 0, 0]))
+    for _ in range(kit.rank()):
+        ours.model.module.bags(ids.to(setup.device))["a"].sum().backward()
+    for group in ours.model.fused_optimizer.param_groups:
+        group["lr"] = 100
+    ours.model.fused_optimizer.step()
+    ours.model.sync()
+    expected[5] -= sum(range(world)) / world
+    torch.testing.assert_close(exact.whole_state(ours.model)[name], expected)
+
+
+def check_tables_that_are_not_on_our_kernels_average_their_weights_beside_them(setup):
+    def some_on_ours(size):
+        loop = exact.build(setup, size, ours=False, kind=exact.WithSequence, fused=sgd)
+        loop.train(batches[:1])  # On FBGEMM, and not synced before the switch.
+        accelerate(loop.model.module.bags)
+        return loop
+
+    # Under SGD the two ways agree, as long as every step is synced.
+    sgd, batches = fused_params(optimizer="exact_sgd"), kit.make_batches(7)
+    ours, plain = some_on_ours(group_size()), some_on_ours(None)
+    ours.model.sync()
+    train_without_waiting(exact.pipeline_of(ours, kit.Setup(setup.device)), batches[1:])
+    plain.train(batches[1:])
+    exact.assert_same_state(ours, plain)
+
+
+def check_a_save_keeps_rows_and_state_that_one_replica_wrote_through_data(setup):
+    for options in ({}, {"average": "weights"}, {"ours": False}):
+        ours, world = exact.build(setup, 1, **options), dist.get_world_size()
+        expected = exact.whole_state(ours.model)
+        weight, state = "bags.embedding_bags.a.weight", "bags.embedding_bags.b.weight"
+        [momentum] = ours.model.fused_optimizer.state_dict()["state"][state].values()
+        if kit.rank() == world - 1:
+            ours.model.module.bags.embedding_bags["a"].weight.data[7].neg_()
+            momentum.local_tensor().data[3] = world
+        expected[weight][7] *= (world - 2) / world
+        expected[f"{state}.b.momentum1"][3] = 1
+        torch.testing.assert_close(exact.whole_state(ours.model), expected)
+
+
+def check_a_load_replaces_an_update_that_was_waiting(setup):
+    ours, saved = exact.build(setup, group_size()), exact.build(setup, group_size())
+    ours.train(kit.make_batches(1))
+    ours.model.load_state_dict(saved.model.state_dict())
+    found, expected = (exact.whole_state(each.model, False) for each in (ours, saved))
+    torch.testing.assert_close(found, expected)
 
 
 def check_a_deferred_step_averages_and_a_sync_leaves_it_to_its_owner(setup):
@@ -184,7 +279,7 @@ def check_it_follows_torchrecs_gradient_division(setup):
 
 
 def check_what_it_cannot_do_is_refused_on_every_rank(setup):
-    for options in ({"sync_every": 2}, {"fully_sharded": True}, {"touched_rows": False}):
+    for options in ({"sync_every": 2}, {"fully_sharded": True}):
         with pytest.raises(ValueError, match=f"{next(iter(options))}=.* needs average='weights'"):
             exact.build(setup, 1, **options, **GRADIENTS)
     with pytest.raises(ValueError, match="'weights' or 'gradients', not 'grads'"):

@@ -1,4 +1,4 @@
-"""What these kernels ask of a statistics reporter. They import none."""
+"""What these kernels ask of a statistics reporter and of a replica sync. They import neither."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol, runtime_checkable
@@ -52,3 +52,13 @@ class NamingReporter(Protocol):
 
     def name_module(self, place: str, tables: Sequence[str]) -> str:
         """The `tbe_id` of a module with these tables. `place` is its path in the model, or ""."""
+
+
+class ReplicaAverage(Protocol):
+    """Averages held gradients over the replicas of a 2D model, as recsys-sharding does."""
+
+    def compute(self) -> None:
+        """Make each held gradient the replicas' mean, and set its `is_averaged`. Collective."""
+
+    def catch_up(self) -> None:
+        """Apply the gradients that wait for a sync, unless they are to accumulate. Collective."""

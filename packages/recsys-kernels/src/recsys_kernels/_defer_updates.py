@@ -1,6 +1,7 @@
 """Makes a model's tables accumulate their gradients, as ordinary parameters do."""
 
 import sys
+from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
@@ -25,6 +26,26 @@ class DeferredUpdates:
         for held in self._held:
             held.claims += 1
 
+    @property
+    def param_groups(self) -> list[dict[str, list[Tensor]]]:
+        """What `torch.amp.GradScaler` checks and unscales. Collective.
+
+        It is one stand-in parameter, whose gradient is 1, or NaN if a table's is not finite on any
+        rank. Whatever the scaler then multiplies it by, the tables' gradients are multiplied by.
+        """
+        if any(module._engine.options.max_gradient is not None for module in self._replicas):
+            raise ValueError(
+                "GradScaler cannot unscale tables with gradient_clipping=True, which has clamped "
+                "their scaled gradients; clip with grad_norm() and scale_gradients() instead"
+            )
+        # Only whether it is finite counts, so replicas that average weights need no exchange.
+        factor = self._squared_norm([None] * len(self._held)).mul_(0).add_(1)
+        for held in self._held:
+            held.scale(factor)
+        stand_in = torch.empty_like(factor)
+        stand_in.grad = factor
+        return [{"params": [stand_in]}]
+
     def step(self) -> None:
         """Update each row that has a gradient, once and at the current learning rate."""
         for held in self._held:
@@ -37,12 +58,7 @@ class DeferredUpdates:
 
     def grad_norm(self) -> Tensor:
         """The 2-norm of the tables' gradients over all ranks, as a scalar on their device."""
-        total = torch.zeros((), dtype=torch.float32, device=self._device)
-        for held, replicas in zip(self._held, self._replicas.values(), strict=True):
-            total += held.squared_norm(replicas).to(self._device)
-        if self._group is not None and self._group.size() > 1:
-            dist.all_reduce(total, group=self._group)
-        return total.sqrt()
+        return self._squared_norm(self._replicas.values()).sqrt()
 
     def scale_gradients(self, factor: float | Tensor) -> None:
         """Multiply the gradients by a number, or by a tensor of one element without reading it."""
@@ -51,9 +67,17 @@ class DeferredUpdates:
         if not isinstance(factor, Tensor | Real):
             raise TypeError(f"factor must be a number or a tensor, not {type(factor).__name__}")
         if isinstance(factor, Tensor):
-            factor = factor.detach().float().reshape(())
+            factor = factor.detach().to(torch.float32, copy=True).reshape(())
         for held in self._held:
             held.scale(factor)
+
+    def _squared_norm(self, replicas: Iterable[dist.ProcessGroup | None]) -> Tensor:
+        total = torch.zeros((), dtype=torch.float32, device=self._device)
+        for held, group in zip(self._held, replicas, strict=True):
+            total += held.squared_norm(group).to(self._device)
+        if self._group is not None and self._group.size() > 1:
+            dist.all_reduce(total, group=self._group)
+        return total
 
 
 def defer_updates(model: nn.Module) -> DeferredUpdates:

@@ -38,6 +38,7 @@ class HeldGradient(Protocol):
 
     claims: int  # While there are any, backward adds to it and updates nothing.
     is_applied: bool  # Since the last pass.
+    loss_scale: Tensor | None  # What the losses of the coming passes are multiplied by.
 
     @property
     def is_on(self) -> bool:
@@ -46,8 +47,8 @@ class HeldGradient(Protocol):
     def recording(self) -> AbstractContextManager[list[Any]]:
         """The passes that are captured inside it go to the list."""
 
-    def add(self, parts: Any) -> None:
-        """Called with each of that list after every replay."""
+    def add(self, parts: Any, scalars: Any) -> None:
+        """Called with each pair of that list after every replay."""
 
     def squared_norm(self, replicas: dist.ProcessGroup | None) -> Tensor:
         """This rank's share, whose sum over all ranks is the tables' whole."""

@@ -1,6 +1,6 @@
 """What this package asks of recsys-kernels, which it never imports."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 from torch import Tensor
@@ -22,7 +22,7 @@ class HeldGradient(Protocol):
     `accelerate` makes a module's attribute `average_gradient` this object's `average`.
     """
 
-    average: Callable[[], None] | None  # While it is set, backward holds. A step calls it first.
+    average: object | None  # A `GradientSyncer`. While it is set, backward holds.
     claims: int  # Others who will call `step`.
     passes: int
     is_averaged: bool  # Both since the last pass.
@@ -34,6 +34,9 @@ class HeldGradient(Protocol):
 
     def sum_by_row(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
         """Become a sum for each of the ascending `rows`, of which each table has its count."""
+
+    def rates(self) -> Tensor:
+        """The learning rate and the other numbers of the last pass, which `step` will use."""
 
     def scale(self, factor: float) -> None: ...
 

@@ -24,10 +24,12 @@ from recsys_sharding._placement import planner, plans
 from recsys_sharding._placement.fully_sharded import FullyShardedTables
 from recsys_sharding._placement.layout import Layout
 from recsys_sharding._sync.exchange import SyncStats
-from recsys_sharding._sync.gradients import GradientSyncer
+from recsys_sharding._sync.gradient_syncer import GradientSyncer
 from recsys_sharding._sync.syncer import Syncer, replicated_kernels, sync_settings
 
 logger = logging.getLogger("recsys_sharding")
+
+Average = Literal["weights", "gradients"] | None
 
 
 class ModelParallel2D(DistributedModelParallel):
@@ -44,8 +46,10 @@ class ModelParallel2D(DistributedModelParallel):
         constraints: for the planner, TorchRec's constraints by table name. Not with `plan`.
         batch_size: for the planner, the samples in one rank's batch. Not with `plan`.
         sharders: TorchRec sharders; its defaults if None.
-        average: "weights" averages each replica's own update. "gradients" applies the replicas'
-            mean gradient, and so trains as one replica would; it needs `recsys_kernels.accelerate`.
+        average: by default, tables on `recsys_kernels.accelerate` apply the replicas' mean gradient
+            and so train as one replica would, unless `sync_every` or `fully_sharded` is set. The
+            others apply their own, and a sync averages the results. "weights" does that for all.
+            "gradients" requires the kernels, and adds up the backward passes before a sync.
         fully_sharded: keep only a share of the tables between forward and backward.
         sync_every: `maybe_sync` syncs on every call of this many.
         touched_rows: sync only the rows that changed; False all-reduces every row.
@@ -70,7 +74,7 @@ class ModelParallel2D(DistributedModelParallel):
         constraints: Mapping[str, ParameterConstraints] | None = None,
         batch_size: int | None = None,
         sharders: list[ModuleSharder] | None = None,
-        average: Literal["weights", "gradients"] = "weights",
+        average: Average = None,
         fully_sharded: bool = False,
         sync_every: int = 1,
         touched_rows: bool = True,
@@ -84,7 +88,7 @@ class ModelParallel2D(DistributedModelParallel):
             raise RuntimeError("call torch.distributed.init_process_group before ModelParallel2D")
         with failing_together():
             device = _claim_device(device)
-            _check_average(average, fully_sharded, sync_every, touched_rows)
+            average = _checked_average(average, fully_sharded, sync_every)
             layout = Layout(
                 dist.get_world_size(), sharding_group_size, bool(use_inter_host_allreduce)
             )
@@ -131,17 +135,17 @@ class ModelParallel2D(DistributedModelParallel):
             init_parameters=init_parameters,
             data_parallel_wrapper=data_parallel_wrapper,
         )
+        seed, hook = from_first_rank(torch.initial_seed), lambda: self._reduce_hook
         with failing_together():
             prepare_tables(self.module, frozen)
             kernels = replicated_kernels(self)
             self._shares = [_shard_fully(kernel) for kernel in kernels if fully_sharded]
-            if average == "weights":
-                self._syncer = Syncer(kernels, device, sync_every, touched_rows)
-        self._gradients = None
-        if average == "gradients":  # One replica too updates at the sync, as several do.
-            kernels = sharded_model.find_kernels(self)
-            self._syncer = self._gradients = GradientSyncer(
-                kernels, env.replica_pg, device, lambda: self._reduce_hook
+            if accumulates := average == "gradients":  # Then one replica too updates at the sync.
+                kernels = sharded_model.find_kernels(self)
+            self._syncer = (
+                GradientSyncer(kernels, device, touched_rows, hook, seed, accumulates)
+                if average != "weights"
+                else Syncer(kernels, device, sync_every, touched_rows, hook)
             )
         start_lone_bags_equal(self.module)
         state_dicts.bind_state_to_the_world(self, mesh.get_local_rank("replicate") == 0)
@@ -152,7 +156,7 @@ class ModelParallel2D(DistributedModelParallel):
         self._fused = _SyncingOptimizer(super().fused_optimizer.optimizers, self._before_save)
         for _, sharded in sharded_model.sharded_modules(self.module):
             sharded.register_state_dict_pre_hook(lambda *_: self._before_save())
-            sharded_model.before_load_state_dict(sharded, self._restore_tables)
+            sharded_model.before_load_state_dict(sharded, self._before_load)
         for exchange in self._syncer.exchanges:
             exchange.copy_first_replica()
         if init_data_parallel:
@@ -174,8 +178,7 @@ class ModelParallel2D(DistributedModelParallel):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._restore_tables()
-        if self._gradients is not None and torch.is_grad_enabled():
-            self._gradients.check_kernels()
+        self._syncer.before_forward()
         output = super().forward(*args, **kwargs)
         for share in self._shares:  # those whose looked-up rows the model has not used yet
             share.wait()
@@ -186,16 +189,20 @@ class ModelParallel2D(DistributedModelParallel):
             self._restore_tables()
         return super().train(mode)
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Sync the replicas, with any table that was written to, and give the state. Collective."""
+        state = super().state_dict(*args, **kwargs)
+        self._syncer.sync_differences()  # In place, so the state's views show the result.
+        return state
+
     def sync(self, include_optimizer_state: bool = True, *, dense: bool = False) -> SyncStats:
         """Average the replicas now; `dense` moves every row. Collective."""
         self._restore_tables()
-        return self._syncer.sync(include_optimizer_state, dense, self._reduce_hook)
+        return self._syncer.sync(include_optimizer_state, dense)
 
     def maybe_sync(self) -> SyncStats | None:
         """Count one step, and sync if it is the `sync_every`th since the last sync."""
-        if self._gradients is not None:
-            return self._gradients.after_step()
-        return self.sync() if self._syncer.step_is_due() else None
+        return self._syncer.maybe_sync()
 
     def expecting_ids(self, lookups: Any, ready: torch.cuda.Event | None) -> Any:
         """recsys-pipeline runs each training step inside it."""
@@ -215,10 +222,16 @@ class ModelParallel2D(DistributedModelParallel):
         for share in self._shares:
             share.restore()
 
+    def _before_load(self) -> None:
+        """An update that is still waiting must not be applied to the loaded weights."""
+        self._restore_tables()
+        if self._syncer.has_waiting_update:
+            self.sync()
+
     def _before_save(self) -> None:
         """A checkpoint keeps one replica's copy of each shard, so that copy must be the average."""
         self._restore_tables()
-        if self._syncer.out_of_sync and (self._mesh.size(0) > 1 or self._gradients is not None):
+        if self._syncer.has_waiting_update or (self._syncer.out_of_sync and self._mesh.size(0) > 1):
             logger.log(
                 logging.INFO if self._said_that_saving_syncs else logging.WARNING,
                 "The replicas are out of sync, so state_dict() syncs them first. "
@@ -244,20 +257,18 @@ class _SyncingOptimizer(CombinedOptimizer):
         return super().state_dict()
 
 
-def _check_average(average: str, fully_sharded: bool, sync_every: int, touched_rows: bool) -> None:
-    if average not in ("weights", "gradients"):
+def _checked_average(average: Average, fully_sharded: bool, sync_every: int) -> Average:
+    if average not in (None, "weights", "gradients"):
         raise ValueError(f"average must be 'weights' or 'gradients', not {average!r}")
-    conflicts = {
-        "fully_sharded=True": fully_sharded,
-        f"sync_every={sync_every}": sync_every != 1,
-        "touched_rows=False": not touched_rows,
-    }
-    for option, is_set in conflicts.items():
-        if is_set and average == "gradients":
-            raise ValueError(
-                f"{option} needs average='weights': 'gradients' moves the touched rows' gradients "
-                "at every step, and no weights"
-            )
+    if not fully_sharded and sync_every == 1:
+        return average
+    if average == "gradients":
+        option = "fully_sharded=True" if fully_sharded else f"sync_every={sync_every}"
+        raise ValueError(
+            f"{option} needs average='weights': 'gradients' moves the touched rows' gradients "
+            "at every step, and no weights"
+        )
+    return "weights"
 
 
 def _claim_device(device: torch.device | str) -> torch.device:

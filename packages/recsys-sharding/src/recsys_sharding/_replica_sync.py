@@ -45,19 +45,18 @@ class ReplicaSync:
         self._hook = all_reduce_hook
         for kernel in kernels:
             kernel.expose_tables()
-        self._syncer = Syncer(kernels, self._model.device, sync_every, touched_rows)
+        self._syncer = Syncer(kernels, model.device, sync_every, touched_rows, self._current_hook)
         if touched_rows:
             for exchange in self._syncer.exchanges:
                 exchange.mark_differences()
 
     def sync(self, include_optimizer_state: bool = True, *, dense: bool = False) -> SyncStats:
         """Average the replicas now; `dense` moves every row. Collective."""
-        hook = self._hook or sharded_model.stock_all_reduce_hook(self._model)
-        return self._syncer.sync(include_optimizer_state, dense, hook)
+        return self._syncer.sync(include_optimizer_state, dense)
 
     def maybe_sync(self) -> SyncStats | None:
         """Count one step, and sync if it is the `sync_every`th since the last sync."""
-        return self.sync() if self._syncer.step_is_due() else None
+        return self._syncer.maybe_sync()
 
     def expecting_ids(self, lookups: Any, ready: torch.cuda.Event | None) -> Any:
         """recsys-pipeline runs each training step inside it."""
@@ -67,3 +66,6 @@ class ReplicaSync:
         """Average with `reduce_hook(group, tensors)`, in place; None restores the default."""
         check_hook(reduce_hook)
         self._hook = reduce_hook
+
+    def _current_hook(self) -> AllReduceHook | None:
+        return self._hook or sharded_model.stock_all_reduce_hook(self._model)

@@ -1,6 +1,7 @@
 """One module's gradient, between its backward passes and its step."""
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,7 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from recsys_kernels._backend import SCALARS, SCALE, Gradient
+from recsys_kernels._contracts import ReplicaAverage
 from recsys_kernels._deferred.pile import Pile
+from recsys_kernels._options import Rates
+
+_RATES = len(Rates._fields)
 
 
 class HeldGradient:
@@ -21,13 +26,13 @@ class HeldGradient:
 
     def __init__(self, module: Any) -> None:
         self.claims = 0  # How many owners will call `step`.
-        # Makes it the replicas' mean through `sum_by_row`, and sets `is_averaged`. Collective.
-        self.average: Callable[[], None] | None = None
+        self.average: ReplicaAverage | None = None
+        self.loss_scale: Tensor | None = None  # What the passes' losses are multiplied by.
         self.seed: int | None = None  # Of the next step's rounding, where replicas must share it.
         # Weak, since a cycle would keep the tables until a collection.
         self._module: Callable[[], Any] = weakref.ref(module)
         self._pile = Pile(self._engine.geometry.share_shift)
-        self._recorded: list[Sequence[Gradient]] | None = None
+        self._recorded: list[tuple[Sequence[Gradient], Tensor | None]] | None = None
         self.zero_grad()
 
     @property
@@ -44,20 +49,35 @@ class HeldGradient:
         self.is_applied = self._was_applied = False  # Since the last pass, and since any.
         self._by_row: Gradient | None = None  # From `sum_by_row`, in place of the pile.
         self._sorted: Gradient | None = None
-        self._scale: Tensor | float | None = None
+        self._factors: list[Tensor | float] = []
+        self._rates: Tensor | None = None  # Of the last pass.
         self.is_averaged = self._is_captured = False
 
-    def add(self, parts: Sequence[Gradient]) -> None:
-        """Hold one backward pass."""
+    def before_pass(self) -> None:
+        """Call it before a forward or a backward, so that no update is left waiting behind it."""
+        if self.passes and not self.claims and self.average is not None and self._recorded is None:
+            self.average.catch_up()
+
+    def clamp(self, grad: Tensor, limit: float) -> Tensor:
+        """Clamp an output's gradient as if the loss were not scaled. An overflow stays visible."""
+        if self.loss_scale is None:
+            return grad.clamp(-limit, limit)
+        bound = limit * self.loss_scale
+        return torch.where(grad.isfinite(), grad.clamp(-bound, bound), grad)
+
+    def add(self, parts: Sequence[Gradient], scalars: Tensor | None = None) -> None:
+        """Hold one backward pass. `scalars` are those that its forward saved."""
         if self._recorded is not None:
-            self._recorded.append(parts)
+            self._recorded.append((parts, scalars))
             return
         self._check_capture()
+        self.before_pass()
         if self._by_row is not None:
             self._pile.add(self._by_row)
-        if self._scale is not None:
+        if self._factors:
             self._pile.scale(self._scalars()[SCALE])
-        self._by_row = self._sorted = self._scale = None
+        self._by_row, self._sorted, self._factors = None, None, []
+        self._rates = None if scalars is None else scalars[:_RATES]
         for part in parts:
             self._pile.add(part)
         self.passes += 1
@@ -65,7 +85,7 @@ class HeldGradient:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[list[Any]]:
-        """For a CUDA graph's capture: passes go to the list. `add` each after every replay."""
+        """For a CUDA graph's capture: `add`'s arguments go to the list, to follow each replay."""
         self._recorded = []
         try:
             yield self._recorded
@@ -73,11 +93,19 @@ class HeldGradient:
             self._recorded = None
 
     def scale(self, factor: Tensor | float) -> None:
+        """Multiply the passes so far. A tensor is read when the gradient is next used."""
         self._check_capture()
         if self.passes:
-            self._scale = factor * (1.0 if self._scale is None else self._scale)
+            self._factors.append(factor)
+
+    def rates(self) -> Tensor:
+        """The learning rate and the other numbers with which the last pass would have updated."""
+        if self._rates is None:
+            self._rates = torch.tensor(self._module()._rates(), device=self._engine.device).float()
+        return self._rates
 
     def step(self) -> None:
+        """Update the tables: for an owner at the current rates, and for a sync at `rates()`."""
         self._average()
         if not self.passes:
             return
@@ -85,6 +113,8 @@ class HeldGradient:
         storage = module._storage()
         with self._engine.on_device():
             scalars = self._with_scale(self._engine.begin_step(storage, module._rates()))
+            if not self.claims:
+                scalars[:_RATES] = self.rates()
             if (gradient := self._gradient()) is not None:
                 self._engine.reducer.update(storage, gradient, scalars, self.seed)
         if self._was_applied and self.average is None:
@@ -121,14 +151,14 @@ class HeldGradient:
             sums = self._engine.reducer.sum_by_row(self._gradient(), self._scalars(), rows, counts)
         self._pile.clear()
         self._by_row = self._sorted = sums if len(rows) else None
-        self._scale = None
+        self._factors = []
         self.passes = max(self.passes, 1)  # Another replica's counts as a step here too.
         return sums.values
 
     def _average(self) -> None:
         self._check_capture()
         if self.average is not None and not self.is_averaged:
-            self.average()
+            self.average.compute()
 
     def _mean_over(self, replicas: Any) -> Tensor:
         """For replicas that average their weights, and so never see each other's gradient."""
@@ -151,7 +181,7 @@ class HeldGradient:
         return self._with_scale(torch.zeros(SCALARS, dtype=torch.float32, device=device))
 
     def _with_scale(self, scalars: Tensor) -> Tensor:
-        scalars[SCALE].fill_(1.0 if self._scale is None else self._scale)
+        scalars[SCALE].fill_(math.prod(self._factors))
         return scalars
 
     def _check_capture(self) -> None:
@@ -161,6 +191,7 @@ class HeldGradient:
         if self.passes and is_capturing != self._is_captured:
             raise RuntimeError(
                 "deferred gradients cannot enter or leave a CUDA graph: call zero_grad() first, "
-                "and capture all of a step's backward passes together with its step()"
+                "and capture all of a step's backward passes together with its step(). A "
+                "ModelParallel2D needs average='weights' inside a graph of your own"
             )
         self._is_captured = is_capturing

@@ -177,7 +177,7 @@ class StepGraph:
             kernel.after_replay()
         for held, passes in self._held_passes.items():
             for each in passes:
-                held.add(each)
+                held.add(*each)
         output, self._grads = self._copy_out()
         if not self.scope.gradients:
             trained += zip(self.gradients.parameters, self._grads, strict=True)

@@ -44,9 +44,10 @@ class Kernel:
         return hasattr(self._wrapper, "get_rs_awaitable")
 
     @property
-    def skips_padding(self) -> bool:
-        """FBGEMM's own kernel lets id -1 reach the row before its table."""
-        return type(self.module) is not SplitTableBatchedEmbeddingBagsCodegen
+    def skips_stray_ids(self) -> bool:
+        """Whether an id outside its table trains no row. With FBGEMM's own `forward` it does."""
+        is_fbgemm = type(self.module) is SplitTableBatchedEmbeddingBagsCodegen
+        return not is_fbgemm or hasattr(self.module.forward, "hides_padding")
 
     @property
     def frozen_tables(self) -> frozenset[int]:
@@ -96,7 +97,7 @@ class Kernel:
         for hook in restoring:
             hook.restore_padding(ids := ids.clone())
         # Hidden padding trains no row, or row 0 until it is noticed.
-        return ids.clamp(min=0) if hiding and not self.skips_padding else ids, counts
+        return ids.clamp(min=0) if hiding and not self.skips_stray_ids else ids, counts
 
     def flat_weights(self) -> Tensor:
         """The buffer that holds the tables, unless they are in unified memory."""

@@ -1,7 +1,8 @@
-"""Average one rank's tables with its replicas', moving only the rows that changed."""
+"""Average one rank's tables or their gradients with its replicas', for the rows that changed."""
 
 import contextlib
 import itertools
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -12,11 +13,16 @@ from torch import Tensor
 from recsys_sharding._adapters import storage
 from recsys_sharding._adapters.collectives import AllReduceHook
 from recsys_sharding._adapters.kernel import Kernel
-from recsys_sharding._all_reduce import SCRATCH_BYTES, Piece, reduce_pieces
+from recsys_sharding._all_reduce import Piece, reduce_pieces
+from recsys_sharding._sync.checksums import checksums
+from recsys_sharding._sync.gradients import HeldGradients
 from recsys_sharding._sync.runs import Run, find_runs
 from recsys_sharding._sync.spot_check import SpotCheck
 from recsys_sharding._sync.touched_rows import PACKING_COST, TouchedRows
 from recsys_sharding._sync.union import RowUnion
+
+# What a replica tells the others, below the mask of its kernels that hold a new gradient.
+_WITH_STATE, _IS_LAST, _FLAG_BITS = 1, 2, 2
 
 
 @dataclass(frozen=True)
@@ -39,9 +45,10 @@ class SyncStats:
 
 
 class RowExchange:
-    """Keeps some kernels' tables in step across one group of replicas."""
+    """Keeps some kernels' tables in step across one group of replicas.
 
-    _logs_backward = True
+    Where a kernel holds its gradient it averages that, and otherwise the weights and their state.
+    """
 
     def __init__(
         self,
@@ -50,8 +57,12 @@ class RowExchange:
         device: torch.device,
         touched_rows: bool,
         on_drift: Callable[[], None],
+        seed: int,
     ) -> None:
-        self.touched = TouchedRows(kernels, device, touched_rows, on_drift, self._logs_backward)
+        """`seed`, the same on all replicas, gives the noise of their updates' rounding."""
+        self.touched = TouchedRows(kernels, device, touched_rows, on_drift)
+        self._noise = random.Random(seed)
+        self._updated = torch.empty(0, dtype=torch.int64, device=device)  # After the last exchange.
         self._kernels = kernels
         self._group = group
         self._device = device
@@ -62,15 +73,13 @@ class RowExchange:
         self._checks_spots = touched_rows and not any(k.is_fully_sharded for k in kernels)
         self._find_runs()
 
-    def sync(self, with_state: bool, hook: AllReduceHook | None) -> SyncStats:
-        for kernel in self._kernels:
-            if kernel.host_rows is None:  # Or its rows are reached where they lie.
-                kernel.expose_tables()
-        if self._storages != self._current_storages():
-            self._find_runs()
-            self.touched.follow_new_buffers()
+    def sync(
+        self, with_state: bool, hook: AllReduceHook | None, is_last: bool
+    ) -> tuple[SyncStats, bool]:
+        """Average once. Returns what moved, and whether every replica has said `is_last`."""
+        self._reach_tables()
         try:
-            stats = self._average(with_state, hook)
+            result = self._average(with_state, hook, is_last)
         except BaseException:
             self.touched.mark_whole()  # the record of changed rows is spent
             self.touched.trained = True
@@ -78,7 +87,7 @@ class RowExchange:
         if self._spots:
             self._spots.remember()
         self.touched.keep_held_rows()
-        return stats
+        return result
 
     def assume_replicas_equal(self) -> None:
         self.touched.forget()
@@ -95,19 +104,22 @@ class RowExchange:
                 dist.broadcast(run.tensor, group=self._group, group_src=0)
         self.assume_replicas_equal()
 
-    def mark_differences(self) -> None:
-        """Count each table that differs from the first replica's as changed."""
+    def mark_differences(self) -> bool:
+        """Count each table that differs between replicas as changed. Returns whether any does."""
+        self._reach_tables()
+        places = [(run, table) for run in self._runs for table in run.tables]
+        own = checksums([self._whole(run, t, t + 1) for run, t in places], self._device)
+        differs = (self._union.gather(own) != own).any(0).tolist()
+        self.touched.mark_whole(table for _, table in itertools.compress(places, differs))
+        return any(differs)
+
+    def _reach_tables(self) -> None:
         for kernel in self._kernels:
-            kernel.expose_tables()
-        is_first = dist.get_rank(self._group) == 0
-        for run in self._runs:
-            for table in run.tables:
-                for part in self._whole(run, table, table + 1).split(SCRATCH_BYTES):
-                    first = part.tensor if is_first else torch.empty_like(part.tensor)
-                    if first.numel():
-                        dist.broadcast(first, group=self._group, group_src=0)
-                    if not torch.equal(first, part.tensor):
-                        self.touched.mark_whole([table])
+            if kernel.host_rows is None:  # Or its rows are reached where they lie.
+                kernel.expose_tables()
+        if self._storages != self._current_storages():
+            self._find_runs()
+            self.touched.follow_new_buffers()
 
     def _agreeing(self, is_early: bool) -> contextlib.AbstractContextManager[None]:
         """With `is_early` the host waits at most for the last sync, and not for this step."""
@@ -129,25 +141,50 @@ class RowExchange:
             if self._spots:
                 self._spots.check_later(changed)
 
-    def _average(self, with_state: bool, hook: AllReduceHook | None) -> SyncStats:
-        is_early, tables = self.touched.are_all_expected, range(len(self._sizes))
+    def _average(
+        self, with_state: bool, hook: AllReduceHook | None, is_last: bool
+    ) -> tuple[SyncStats, bool]:
+        touched, gradients = self.touched, HeldGradients(self.touched.watches)
+        expected = touched.expected
+        is_early = touched.are_all_expected and gradients.were_expected(expected.passes)
         with self._agreeing(is_early):
-            own, whole = self.touched.take()
-            union = self._union.agree(own, whole, self._overwritten(own, is_early), with_state)
+            held = expected.rows_of(gradients.held) if is_early else gradients.rows()
+            trained, whole = touched.take()
+            own = touched.distinct_among([trained, *held]) if held else trained
+            changed = _merged(trained, self._updated)
+            flag = gradients.mask << _FLAG_BITS | _WITH_STATE * with_state | _IS_LAST * is_last
+            union = self._union.agree(own, whole, self._overwritten(changed, is_early), flag)
+            masks = [flag >> _FLAG_BITS for flag in union.flags]
+            if any(masks):
+                # Without state there is only SGD, which a row's zero gradient does not move.
+                exactly = bool(union.written) or any(run.is_state for run in self._runs)
+                union = self._union.complete(union, gradients.tables, own, exactly)
             cuts = self._union.cuts(union.rows)
-        if len(set(union.flags)) > 1:
+        states = {flag & _WITH_STATE for flag in union.flags if flag & _IS_LAST}
+        if len(states) > 1:
             raise ValueError("the replicas disagree on include_optimizer_state")
-        self._join_step(is_early, own, union.rows)
-        crowded = {t for t in tables if (cuts[t + 1] - cuts[t]) * PACKING_COST > self._sizes[t]}
-        dense = union.unlisted | crowded
-        runs = [run for run in self._runs if with_state or not run.is_state]
-        pieces = [piece for run in runs for piece in self._pieces(run, dense, union.rows, cuts)]
+        self._join_step(is_early, changed, union.rows)
+
+        counts = [stop - start for start, stop in itertools.pairwise(cuts)]
+        by_weights = set(range(len(counts))) - gradients.tables
+        crowded = {t for t in by_weights if counts[t] * PACKING_COST > self._sizes[t]}
+        dense = union.unlisted & by_weights | union.written | crowded
+        pieces = []
+        for run in self._runs:
+            if run.tables.start in gradients.tables:
+                pieces += self._pieces(run, dense, union.rows, [0] * len(cuts))
+            elif 0 not in states or not run.is_state:
+                pieces += self._pieces(run, dense, union.rows, cuts)
+        if any(masks):
+            pieces += gradients.sums(union.rows, cuts, masks, self._group, self._noise)
+            self._updated = union.rows
         reduce_pieces(pieces, self._group, dist.ReduceOp.AVG, hook)
-        return SyncStats(
-            rows=sum(self._sizes[t] if t in dense else cuts[t + 1] - cuts[t] for t in tables),
+        stats = SyncStats(
+            rows=sum(self._sizes[t] if t in dense else count for t, count in enumerate(counts)),
             dense_tables=len(dense),
             nbytes=union.nbytes + sum(piece.nbytes for piece in pieces),
         )
+        return stats, all(flag & _IS_LAST for flag in union.flags)
 
     def _pieces(self, run: Run, dense: set[int], rows: Tensor, cuts: list[int]) -> Iterator[Piece]:
         for is_dense, neighbours in itertools.groupby(run.tables, dense.__contains__):
@@ -171,3 +208,10 @@ class RowExchange:
         self._storages, self._runs = self._current_storages(), find_runs(self._kernels)
         weights = [run for run in self._runs if not run.is_state]
         self._spots = SpotCheck(weights, self._bounds, self._device) if self._checks_spots else None
+
+
+def _merged(first: Tensor, second: Tensor) -> Tensor:
+    """Two ascending lists as one."""
+    if not (len(first) and len(second)):
+        return first if len(first) else second
+    return torch.cat([first, second]).sort().values

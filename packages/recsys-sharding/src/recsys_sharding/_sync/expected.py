@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,16 +30,23 @@ class ExpectedRows:
         self._watches = [watch for watch in watches if is_wanted and watch.kernel.is_fused]
         self._device, self._on_update = device, on_update
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-        self._covered: dict[Watch, nn.Module] = {}  # During a step.
+        self._covered: dict[Watch, nn.Module] | None = None  # During a step.
         self.clear()
 
     def clear(self) -> None:
-        self.rows: list[Tensor] = []
+        self.rows: dict[Watch, list[Tensor]] = {}
         self.passes: Counter[Watch] = Counter()
         self._ids, self._most_ids = 0, _LONG_LIST
 
+    @property
+    def is_in_a_step(self) -> bool:
+        return self._covered is not None
+
+    def rows_of(self, watches: Iterable[Watch]) -> list[Tensor]:
+        return [rows for watch in watches for rows in self.rows.get(watch, ())]
+
     def covers(self, watch: Watch) -> bool:
-        return watch in self._covered
+        return watch in (self._covered or ())
 
     @contextlib.contextmanager
     def expecting(
@@ -63,9 +70,9 @@ class ExpectedRows:
             for _, watch, rows in this_step:
                 self._on_update(watch)
                 self.passes[watch] += 1
-                self.rows.append(rows)
+                self.rows.setdefault(watch, []).append(rows)
                 self._ids += len(rows)
-            self._covered = {}
+            self._covered = None
 
     @contextlib.contextmanager
     def aside(self, ready: torch.cuda.Event | None = None) -> Iterator[None]:
@@ -83,10 +90,10 @@ class ExpectedRows:
 
     def _withdraw(self, module: nn.Module) -> None:
         """Its backward is logged after all. Its expected rows stay, as too many do no harm."""
-        self._covered = {watch: each for watch, each in self._covered.items() if each is not module}
+        self._covered = {w: each for w, each in (self._covered or {}).items() if each is not module}
 
     def _drop_repeats(self) -> None:
         if self._ids > self._most_ids:
-            self.rows = [torch.cat(self.rows).unique()]
-            self._ids = len(self.rows[0])
+            self.rows = {watch: [torch.cat(parts).unique()] for watch, parts in self.rows.items()}
+            self._ids = sum(len(rows) for [rows] in self.rows.values())
             self._most_ids = max(_LONG_LIST, 2 * self._ids)

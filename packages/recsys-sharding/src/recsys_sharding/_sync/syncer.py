@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -54,16 +54,22 @@ class Syncer:
     """The step count and the exchanges behind ModelParallel2D and ReplicaSync."""
 
     def __init__(
-        self, kernels: list[Kernel], device: torch.device, sync_every: int, touched_rows: bool
+        self,
+        kernels: list[Kernel],
+        device: torch.device,
+        sync_every: int,
+        touched_rows: bool,
+        current_hook: Callable[[], AllReduceHook | None],
+        seed: int = 0,
     ) -> None:
         by_group: dict[Any, list[Kernel]] = {}
         for kernel in kernels:
             by_group.setdefault(kernel.env.replica_pg, []).append(kernel)
         self.exchanges = [
-            RowExchange(members, group, device, touched_rows, self._count_pass)
+            RowExchange(members, group, device, touched_rows, self._count_pass, seed)
             for group, members in by_group.items()
         ]
-        self._sync_every = sync_every
+        self._sync_every, self._current_hook = sync_every, current_hook
         self._steps = 0
         self._state_was_skipped = False
         self._unattended_passes = 0
@@ -75,6 +81,14 @@ class Syncer:
         """Whether training has moved the replicas apart. All of them answer alike, unasked."""
         trained = any(exchange.touched.trained for exchange in self.exchanges)
         return trained or self._steps > 0 or self._state_was_skipped
+
+    @property
+    def has_waiting_update(self) -> bool:
+        """Whether a kernel holds a gradient that the next sync is to apply."""
+        return False
+
+    def before_forward(self) -> None:
+        """Averaging weights needs nothing here."""
 
     @contextlib.contextmanager
     def expecting(
@@ -90,22 +104,38 @@ class Syncer:
 
             yield withdraw
 
-    def step_is_due(self) -> bool:
+    def maybe_sync(self) -> SyncStats | None:
         self._steps += 1
         self._unattended_passes = 0
-        return self._steps >= self._sync_every
+        return self.sync() if self._steps >= self._sync_every else None
 
-    def sync(self, with_state: bool, dense: bool, hook: AllReduceHook | None) -> SyncStats:
-        stats = SyncStats()
-        with torch.no_grad(), torch.profiler.record_function("recsys_sharding.sync"):
-            for exchange in self.exchanges:
-                # A sync without optimizer state spent the record of which states had changed.
-                if dense or (with_state and self._state_was_skipped):
-                    exchange.touched.mark_whole()
-                stats += exchange.sync(with_state, hook)
-        self._steps = self._unattended_passes = 0
-        self._state_was_skipped = not with_state
+    def sync(self, with_state: bool = True, dense: bool = False) -> SyncStats:
+        for exchange in self.exchanges:
+            if dense:
+                exchange.touched.mark_whole()
+            elif with_state and self._state_was_skipped:  # That sync spent the record of changes.
+                for watch in exchange.touched.watches:
+                    exchange.touched.mark_whole(() if watch.averaged_gradient else watch.tables)
+        stats = self._finish(with_state)
+        self._steps, self._state_was_skipped = 0, not with_state
         return stats
+
+    def sync_differences(self) -> None:
+        """Compare the replicas' tables, and average those that differ, whatever wrote to them."""
+        with torch.no_grad():
+            differences = [exchange.mark_differences() for exchange in self.exchanges]
+        if any(differences):
+            self.sync()
+
+    def _finish(self, with_state: bool) -> SyncStats:
+        return self._exchange(with_state, is_last=True)[0]
+
+    def _exchange(self, with_state: bool, is_last: bool) -> tuple[SyncStats, bool]:
+        """Run each exchange once. Returns what moved, and whether all replicas said `is_last`."""
+        self._unattended_passes, hook = 0, self._current_hook()
+        with torch.no_grad(), torch.profiler.record_function("recsys_sharding.sync"):
+            results = [exchange.sync(with_state, hook, is_last) for exchange in self.exchanges]
+        return sum((stats for stats, _ in results), SyncStats()), all(last for _, last in results)
 
     def _count_pass(self) -> None:
         this_pass = autograd.backward_id()

@@ -34,7 +34,8 @@ class TouchedRows:
     """Numbers the rows of the kernels' tables end to end, and records those that change.
 
     Ids are recorded in backward, which is when rows change, unless they are `expected`. Any other
-    write that torch sees, such as a loaded checkpoint, makes the kernel's tables change whole.
+    write that torch sees, such as a loaded checkpoint, makes the kernel's tables change whole. A
+    kernel that holds its gradient until the sync knows its rows, and needs no record.
     """
 
     def __init__(
@@ -43,11 +44,9 @@ class TouchedRows:
         device: torch.device,
         record_ids: bool,
         on_drift: Callable[[], None],
-        logs_backward: bool,
     ) -> None:
-        """`on_drift` is called at each update that moves the replicas' weights apart. Where the
-        kernels hold their gradients until the sync, they know the rows, and no log is needed."""
-        self._on_drift, self._logs_backward = on_drift, logs_backward
+        """`on_drift` is called at each backward pass that leaves work for a sync."""
+        self._on_drift = on_drift
         sizes = [table[0].shape[0] for kernel in kernels for table in kernel.tensors()]
         self.bounds = list(itertools.accumulate(sizes, initial=0))
         self.trained = False
@@ -63,8 +62,7 @@ class TouchedRows:
         first_table = 0
         for kernel in kernels:
             watch = Watch(kernel, first_table, self.bounds, device)
-            logs = logs_backward and record_ids and kernel.is_fused
-            hook = _ReplayableHook(self._after_forward, watch, logs)
+            hook = _ReplayableHook(self._after_forward, watch, record_ids and kernel.is_fused)
             kernel.module.register_forward_hook(hook, with_kwargs=True)
             self.watches.append(watch)
             first_table = watch.tables.stop
@@ -79,6 +77,11 @@ class TouchedRows:
         """Count the given tables, or all, as changed in every row."""
         self._whole_tables.update(range(len(self.bounds) - 1) if tables is None else tables)
 
+    def distrust_expected_rows(self) -> None:
+        """After a sync inside a step, that step's expected rows no longer tell its passes apart."""
+        for watch in self.watches:
+            watch.has_unexpected_pass |= self.expected.is_in_a_step
+
     def follow_new_buffers(self) -> None:
         for watch in self.watches:
             watch.find_buffers()
@@ -86,10 +89,11 @@ class TouchedRows:
 
     def take(self) -> tuple[Tensor, set[int]]:
         """Return and forget the changed rows, ascending, and the tables that changed whole."""
-        whole_tables, early = self.whole_tables(), self.expected.rows
+        whole_tables = self._find_whole_tables()
+        early = self.expected.rows_of(watch for watch in self.watches if watch.has_drifted)
         ids = self._logged_ids + sum(map(len, early))
         spared = [watch.tables[table] for watch in self.watches for table in watch.spared or ()]
-        if len(self._whole_tables) == len(self.bounds) - 1:
+        if len(whole_tables) == len(self.bounds) - 1 or not (ids or self._mask_in_use):
             rows = self._mask.new_empty(0, dtype=torch.int64)
         elif spared or self._mask_in_use or ids * _SORT_COST >= len(self._mask):
             self._move_log_to_mask()
@@ -106,16 +110,19 @@ class TouchedRows:
         self.forget()
         return rows, whole_tables
 
-    def whole_tables(self) -> set[int]:
+    def _find_whole_tables(self) -> set[int]:
         for watch in self.watches:
-            if watch.was_written() or not (self._record_ids and watch.kernel.is_fused):
+            is_tracked = self._record_ids and watch.kernel.is_fused
+            was_switched = watch.has_drifted and watch.averaged_gradient  # By a late `accelerate`.
+            if watch.was_written() or was_switched or not is_tracked:
                 self.mark_whole(watch.tables)
         return self._whole_tables
 
     def keep_held_rows(self) -> None:
         """A deferred update that is yet to be applied will change its rows after this sync."""
-        for watch in self.watches if self._logs_backward else ():
-            if (held := watch.kernel.held_gradient) and held.passes and not held.is_applied:
+        for watch in self.watches:
+            held = watch.kernel.held_gradient
+            if held and held.average is None and held.passes and not held.is_applied:
                 self.trained = True
                 if self._record_ids:
                     self._mask_in_use = True
@@ -128,7 +135,7 @@ class TouchedRows:
         for watch in self.watches:
             watch.log.clear()
             watch.accept_writes()
-            watch.has_unexpected_pass = False
+            watch.has_unexpected_pass = watch.has_drifted = False
             if not self._in_a_graph:
                 watch.spared = None
         self.expected.clear()
@@ -139,7 +146,7 @@ class TouchedRows:
     def distinct_among(self, parts: list[Tensor]) -> Tensor:
         """Ascending, and without the number that stands for no row."""
         rows = torch.cat(parts or [self._mask.new_empty(0, dtype=torch.int64)]).unique()
-        return rows[rows < len(self._mask)]
+        return rows[rows < self.bounds[-1]]
 
     def distinct(self, rows: Tensor) -> Tensor:
         """The distinct `rows`, ascending. It borrows the mask, so call it right after `take`."""
@@ -163,14 +170,16 @@ class TouchedRows:
         if output.grad_fn is None:
             return
         inputs = None
-        if record:
+        if record and not watch.averaged_gradient:
             names = ("indices", "offsets", "weights", "grads", "batch_size_per_feature_per_rank")
             given = dict(zip(names, args, strict=False)) | kwargs
             inputs = [given["indices"], given["offsets"], given.get(names[-1])]
         output.grad_fn.register_prehook(functools.partial(self._before_update, watch, inputs))
 
     def _note_update(self, watch: Watch) -> None:
-        self.trained = True
+        if watch.averaged_gradient:
+            return
+        self.trained = watch.has_drifted = True
         frozen = watch.kernel.frozen_tables
         watch.spared = frozen if watch.spared is None else watch.spared & frozen
 
@@ -182,7 +191,7 @@ class TouchedRows:
         if trains and not (is_expected or kernel.is_fully_sharded):  # The pipeline always syncs.
             self._on_drift()
         capturing = self._mask.is_cuda and torch.cuda.is_current_stream_capturing()
-        if capturing and not is_expected:
+        if capturing and not is_expected and not watch.averaged_gradient:
             # A replay runs no Python, so from now on any moment may follow an update.
             self._in_a_graph = self._mask_in_use = True
         if inputs is None:
@@ -216,7 +225,7 @@ class TouchedRows:
             count = sum(lookup.ids.numel() for lookup in watch.log)
             if self._mask.is_cpu and count >= _IDS_TO_SLICE * len(watch.log) * len(watch.features):
                 for lookup in watch.log:
-                    watch.mark_by_feature(self._mask, lookup)
+                    watch.mark_by_feature(self._marks, lookup)
             elif watch.log:
                 self._marks.index_fill_(0, watch.rows(watch.log), True)
             watch.log.clear()

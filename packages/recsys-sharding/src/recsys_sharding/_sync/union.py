@@ -41,7 +41,7 @@ class RowUnion:
         for flags in overwritten:
             mine.masked_fill_(flags, -1)
         mine = torch.cat([mine, mine.new_full((1,), flag)])
-        gathered = self._gather(mine).cpu()
+        gathered = self.gather(mine).cpu()
         counts, nbytes = gathered[:, :-1], gathered.nbytes
         lowest, highest = (column.tolist() for column in counts.aminmax(dim=0))
         written = {table for table in tables if lowest[table] < 0}
@@ -62,18 +62,20 @@ class RowUnion:
             rows, nbytes = self._of_masks(rows), nbytes + self._bounds[-1]
         return Union(rows, written, unlisted, gathered[:, -1].tolist(), nbytes)
 
-    def complete(self, union: Union, own: Tensor, exactly: bool) -> Union:
-        """With the unlisted tables' rows too: all of them, or `exactly` those of the replicas."""
-        if not union.unlisted:
+    def complete(self, union: Union, tables: set[int], own: Tensor, exactly: bool) -> Union:
+        """List the rows of `tables` too: all of them, or `exactly` those of the replicas."""
+        if not (missing := union.unlisted & tables):
             return union
-        spans = (self._bounds[table : table + 2] for table in sorted(union.unlisted))
+        spans = (self._bounds[table : table + 2] for table in sorted(missing))
         rows, nbytes = torch.cat([torch.arange(*span, device=self._device) for span in spans]), 0
         if exactly and len(rows):
             is_own = torch.searchsorted(own, rows) != torch.searchsorted(own, rows, right=True)
             dist.all_reduce(is_own.view(torch.uint8), dist.ReduceOp.MAX, self._group)
             rows, nbytes = rows[is_own], len(rows)
         rows = torch.cat([union.rows, rows]).sort().values
-        return union._replace(rows=rows, unlisted=set(), nbytes=union.nbytes + nbytes)
+        return union._replace(
+            rows=rows, unlisted=union.unlisted - tables, nbytes=union.nbytes + nbytes
+        )
 
     def cuts(self, rows: Tensor) -> list[int]:
         """Where each table's rows begin among the ascending `rows`, and where the last end."""
@@ -88,14 +90,15 @@ class RowUnion:
     def _of_lists(self, rows: Tensor, lengths: list[int]) -> Tensor:
         padded = rows.new_zeros(max(lengths), dtype=self._row_dtype)
         padded[: len(rows)] = rows
-        gathered = self._gather(padded)
+        gathered = self.gather(padded)
         # Repeating one real row over the padding is cheaper than cutting each replica's off.
         filler = gathered[lengths.index(max(lengths)), 0]
         limits = torch.tensor(lengths, device=self._device)[:, None]
         is_real = torch.arange(max(lengths), device=self._device) < limits
         return self._touched.distinct(torch.where(is_real, gathered, filler).view(-1).long())
 
-    def _gather(self, part: Tensor) -> Tensor:
+    def gather(self, part: Tensor) -> Tensor:
+        """Each replica's `part`, as a row."""
         gathered = part.new_empty(self._group.size() * len(part))
         collectives.all_gather_into(gathered, part, self._group)
         return gathered.view(-1, len(part))

@@ -38,7 +38,14 @@ class Watch:
         self.log: list[Lookup] = []
         self.spared: frozenset[int] | None = None  # Frozen at every update since the last sync.
         self.has_unexpected_pass = False  # Since the last sync.
+        self.has_drifted = False  # Whether it has applied a gradient of its own since then.
         self.find_buffers()
+
+    @property
+    def averaged_gradient(self) -> HeldGradient | None:
+        """What the kernel holds for the replicas to average. None if they average its weights."""
+        held = self.kernel.held_gradient
+        return held if held is not None and held.average is not None else None
 
     def find_buffers(self) -> None:
         views = itertools.chain.from_iterable(self.kernel.tensors())
@@ -58,9 +65,7 @@ class Watch:
             sizes, first_rows = self.sizes[:1], self.first_rows[:1]
         else:
             sizes, first_rows = self._tables_of_ids(lookups, ids)
-        rows = _trained_rows(ids.long(), sizes, first_rows).clamp_(0, self.no_row - 1)
-        if self.kernel.skips_padding:
-            rows.masked_fill_((ids == -1) | (sizes == 0), self.no_row)
+        rows = self._trained_rows(ids.long(), sizes, first_rows)
         for table in without:
             start, end = self.features[self.kernel.feature_tables.index(table)]
             rows.masked_fill_((rows >= start) & (rows < end), self.no_row)
@@ -71,18 +76,23 @@ class Watch:
         rows = held.rows()
         return torch.where(rows < len(self.own_rows), rows + self.own_rows.start, self.no_row)
 
-    def mark_by_feature(self, mask: Tensor, lookup: Lookup) -> None:
+    def mark_by_feature(self, marks: Tensor, lookup: Lookup) -> None:
         parts = lookup.ids.long().tensor_split(lookup.feature_starts[1:].tolist())
         for ids, (start, end) in zip(parts, self.features, strict=True):
             if ids.numel() == 0:
                 continue
             lowest, highest = map(int, ids.aminmax())
             if lowest >= 0 and highest < end - start:
-                mask[start:end].index_fill_(0, ids, True)
+                marks[start:end].index_fill_(0, ids, True)
             else:
-                real = ids[ids != -1] if self.kernel.skips_padding else ids
-                rows = _trained_rows(real, end - start, start)
-                mask.index_fill_(0, rows.clamp_(0, len(mask) - 1), True)
+                marks.index_fill_(0, self._trained_rows(ids, end - start, start), True)
+
+    def _trained_rows(self, ids: Tensor, sizes: Tensor | int, first_rows: Tensor | int) -> Tensor:
+        if self.kernel.skips_stray_ids:
+            return torch.where((ids >= 0) & (ids < sizes), ids + first_rows, self.no_row)
+        # FBGEMM sends them to the table's row 0, except that it lets -1 reach the row before.
+        rows = torch.where((ids >= -1) & (ids < sizes), ids, 0).add_(first_rows)
+        return rows.clamp_(0, self.no_row - 1)
 
     def _tables_of_ids(self, lookups: list[Lookup], ids: Tensor) -> tuple[Tensor, Tensor]:
         """The size and the first row of each id's table."""
@@ -95,8 +105,3 @@ class Watch:
         places = torch.arange(ids.numel(), dtype=torch.int32, device=ids.device)
         feature = torch.bucketize(places, starts.view(-1)[1:].int(), right=True, out_int32=True)
         return sizes.index_select(0, feature), first_rows.index_select(0, feature)
-
-
-def _trained_rows(ids: Tensor, sizes: Any, first_rows: Any) -> Tensor:
-    """Out-of-range ids train a table's row 0, except that FBGEMM lets -1 reach the row before."""
-    return torch.where((ids < sizes) & (ids >= -1), ids, 0).add_(first_rows)
