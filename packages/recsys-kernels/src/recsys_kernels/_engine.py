@@ -118,9 +118,10 @@ class Engine:
         self._check_storage(storage)
         self.move_to(storage.weights.device)
         self.set_rates(rates)
+        if held := self._holder():
+            held.before_pass()
         # Where an update reads the step, that update advances it. No other is worth a launch.
-        is_held = self.held is not None and self.held.is_on
-        if is_held or self._reads_step or not (training and in_train_mode):
+        if held or self._reads_step or not (training and in_train_mode):
             storage = storage._replace(step=self._uncounted_steps)
         mode = self.options.bounds_check
         faults = warning_counter if mode == "warning" else self._unreported_faults
@@ -167,17 +168,17 @@ class Engine:
         needs_weight_gradient: bool,
     ) -> Tensor | None:
         """Update the tables or hold their gradient. Returns that of the per-sample weights."""
-        held = self.held if self.held is not None and self.held.is_on else None
+        held = self._holder()
         if self._reads_step and not held:
             with self.on_device():
                 self._backend.advance_step(storage.step, saved.scalars, saved.scalars)
         if shape.ids == 0 or shape.bags == 0:
             if held:
-                held.add([])
+                held.add([], saved.scalars)
             return saved.scalars.new_zeros(shape.ids) if needs_weight_gradient else None
         self._check_storage(storage)
         if (limit := self.options.max_gradient) is not None:
-            grad = grad.float().clamp(-limit, limit)
+            grad = held.clamp(grad.float(), limit) if held else grad.float().clamp(-limit, limit)
         weight_gradient = None
         with self.on_device():
             if needs_weight_gradient:
@@ -187,7 +188,7 @@ class Engine:
             trains = len(self._frozen) < len(self.geometry.rows)
             if held:
                 arguments = shape, saved, grad, per_sample_weights
-                held.add(self._backend.gradient(*arguments) if trains else [])
+                held.add(self._backend.gradient(*arguments) if trains else [], saved.scalars)
             elif trains:
                 self._backend.update(storage, shape, saved, grad, per_sample_weights)
         return weight_gradient
@@ -201,6 +202,10 @@ class Engine:
         self.move_to(indices.device)
         with self.on_device():
             self._backend.prepare_to_count(shape, indices, offsets)
+
+    def _holder(self) -> HeldGradient | None:
+        """What takes a backward's gradient in place of the tables, if anything does."""
+        return self.held if self.held is not None and self.held.is_on else None
 
     def _check_storage(self, storage: Storage) -> None:
         weights, elements = storage.weights, self.geometry.first_elements[-1]
