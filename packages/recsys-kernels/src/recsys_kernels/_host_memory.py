@@ -12,6 +12,7 @@ from torch import Tensor
 
 from recsys_kernels._backend import HostStorage
 from recsys_kernels._geometry import Geometry, Location
+from recsys_kernels._memory_limits import require_memory
 from recsys_kernels._options import Options
 from recsys_kernels._options.values import CacheSize
 
@@ -25,13 +26,8 @@ def allocate(
     """All zeros. If the host cannot hold them, it raises before it has taken any."""
     kinds = options.optimizer.momentum1, options.optimizer.momentum2
     dtypes = [options.weights_dtype, *(torch.float32 if k == "element" else None for k in kinds)]
-    needed = geometry.host_elements * sum(dtype.itemsize for dtype in dtypes if dtype)
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > total and device.type != "meta":
-        raise MemoryError(
-            f"the tables in host memory and their optimizer state need {needed / 2**30:,.1f} GiB, "
-            f"and this host has {total / 2**30:,.1f} GiB"
-        )
+    if device.type != "meta":
+        require_memory(geometry.host_elements * sum(dtype.itemsize for dtype in dtypes if dtype))
     cache = torch.empty(
         _cache_bytes(cache_size, geometry, device), dtype=torch.uint8, device=device
     )
