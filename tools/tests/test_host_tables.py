@@ -16,6 +16,7 @@ from torchrec.optim import CombinedOptimizer
 
 from recsys_kernels import TableBatchedEmbeddingBags, accelerate
 from recsys_kernels._triton.host.slots import Slots
+from recsys_kernels._triton.host.tables import HostTables
 from recsys_monitoring import StatsReporterConfig
 from recsys_pipeline import TrainPipeline
 from recsys_pipeline._compat.tables import kernels_in
@@ -92,7 +93,8 @@ def check_the_pipeline_fetches_a_step_early_while_it_accumulates(setup):
         outputs = pipeline.train(batches)
         next(outputs)
         first_misses = sum(late)
-        list(outputs)
+        with mock.patch.object(HostTables, "flush", side_effect=AssertionError("a step flushed")):
+            list(outputs)
     assert sum(late) == first_misses < traffic(ours.model)[1]
     plain.train(exact.in_groups(batches, 2))
     exact.assert_same_state(ours, plain)
@@ -109,6 +111,26 @@ def check_the_optimizer_alone_saves_and_loads_its_cached_state(setup):
         optimizer.load_state_dict(saved)
         loop.model.module.bags.embedding_bags["b"].weight.requires_grad_(False)
         loop.train([first])
+    exact.assert_same_state(ours, plain)
+
+
+def check_writes_through_views_that_torchrec_made_reach_the_cache(setup):
+    ours, plain = build(setup, cache_sets=8), build(setup, locations={})
+    batches, losses = kit.make_batches(1, size=3), []
+    for loop in (ours, plain):
+        weight = loop.model.module.bags.embedding_bags["b"].weight
+        (shard,) = loop.model.state_dict()["bags.embedding_bags.b.weight"].local_shards()
+        states = loop.model.fused_optimizer.state_dict()["state"]
+        (sums,) = states["bags.embedding_bags.b.weight"]["b.momentum1"].local_shards()
+        alone = dist.new_subgroups(1)[0]
+        loop.train(batches)
+        sums.tensor.zero_()
+        loop.train(batches)
+        weight.data.mul_(0.5)
+        loop.train(batches)
+        dist.scatter(shard.tensor, [shard.tensor + 1], dist.get_rank(), alone)
+        losses.append(loop.evaluate(batches))
+    kit.assert_same(*losses)
     exact.assert_same_state(ours, plain)
 
 
@@ -164,6 +186,8 @@ def check_a_dmp_collection_averages_cached_rows_by_either_sync(setup):
         ours.train(batches, after_step=sync)
         plain.train(batches, after_step=plain.model.sync)
         kit.assert_same(ours.evaluate(batches), plain.evaluate(batches))
+    with mock.patch.object(HostTables, "flush", side_effect=AssertionError("a sync flushed")):
+        ours.train(batches, after_step=sync)
 
 
 @pytest.fixture(scope="module", params=WORLDS, ids=lambda world: "{}{}".format(*world))

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import logging
 import pickle
 import signal
 
@@ -13,7 +12,7 @@ import torch
 from recsys_kernels import TableBatchedEmbeddingBags, defer_updates
 from recsys_kernels._optimizers import OPTIMIZERS
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.host import assignment, tables
+from recsys_kernels._triton.host import assignment
 from recsys_kernels._triton.host.key_sets import stretches
 
 from .kit import Pair, batch_of, device_of, make_module, on_triton, random_batch, triton_on_cpu
@@ -270,21 +269,93 @@ def test_an_uncached_table_is_always_current_at_home(backend):
         view.data[2] = plain.data[2] = 5
 
 
+def views_of(module):
+    """The first table's weights and state, and the weights as the state dict has them."""
+    entries = module.state_dict()
+    flat = max((entries[f"weights_{memory}"] for memory in ("dev", "host", "uvm")), key=len)
+    return module.split_embedding_weights()[0], module.split_optimizer_states()[0][0], flat
+
+
+def write_in_inference_mode(table, state, flat):
+    with torch.inference_mode():
+        table.data[1].add_(1)
+
+
+WRITES = [
+    lambda table, state, flat: state.zero_(),  # Host memory holds zeros already.
+    lambda table, state, flat: table.__setitem__(slice(1, 3), 4),
+    lambda table, state, flat: table.mul_(0.5),
+    lambda table, state, flat: table.data[1].add_(1),
+    lambda table, state, flat: torch.neg(flat, out=flat),
+    lambda table, state, flat: torch._foreach_add_([table[1:], state[:, 2:]], 1),
+    lambda table, state, flat: torch.from_dlpack(table).fill_(2),
+    write_in_inference_mode,
+]
+
+
 @on_triton
-def test_a_write_to_a_stale_view_warns_and_a_reset_lets_it_win(backend, caplog):
+@pytest.mark.parametrize(("location", "writes"), [(CACHED, WRITES), (STAGED, WRITES[2:4])])
+def test_no_write_through_a_kept_view_is_lost(backend, location, writes):
+    twins, batch = Twins(backend, [(20, 8, location)], optimizer="exact_adagrad"), batch_of([[1]])
+    both = [views_of(module) for module in (twins.module, twins.plain)]
+    kept_data = [table.data for table, _, _ in both]
+    twins.step(batch)
+    for number, write in enumerate(writes):
+        backward = twins.forward(batch) if number % 2 else None
+        for views in both:
+            write(*views)
+        (backward or twins.forward(batch))()
+    for data in kept_data:
+        data[1] *= 3
+    twins.step(batch)
+    assert_equal(*both)
+
+
+@on_triton
+def test_any_write_after_a_flush_is_seen_and_the_cache_stays_warm(backend):
+    twins, batch = Twins(backend, [(20, 8, CACHED)]), batch_of([[1, 2]])
+    (view,), (plain,) = (each.split_embedding_weights() for each in (twins.module, twins.plain))
+    unwatched = torch.from_dlpack(view)
+    twins.step(batch)
+    twins.module.flush()
+    twins.prefetch(batch := batch_of([[1, 2, 3]]))
+    unwatched[1:4] = plain[1:4] = 7
+    twins.traffic()
+    twins.step(batch)
+    assert twins.traffic() == [[3, 1, 0]]
+    twins.assert_same_tables()
+
+
+@on_triton
+def test_a_kept_view_is_current_and_only_its_values_cost_a_flush(backend):
+    twins, batch = Twins(backend, [(20, 8, CACHED)]), batch_of([[1]])
+    (view,), (plain,) = (each.split_embedding_weights() for each in (twins.module, twins.plain))
+
+    def reload(tensor):
+        torch.save(tensor, file := io.BytesIO())
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+    for read in (torch.clone, copy.deepcopy, reload):
+        twins.step(batch)
+        assert (view.shape, len(view[2:].detach()), view.requires_grad) == ((20, 8), 18, False)
+        assert twins.traffic()[0][2] == 0
+        values = read(view)
+        assert type(values) is torch.Tensor
+        assert_equal(values, plain)
+        assert twins.traffic()[0][2] == 1
+        assert twins.module._engine.host._is_stale == (read is reload)
+
+
+@on_triton
+def test_a_write_that_no_view_heard_of_is_refused_until_a_reset_keeps_it(backend):
     twins, batch = Twins(backend, [(20, 8, CACHED)], optimizer="exact_adagrad"), batch_of([[1]])
     (view,), (plain,) = (each.split_embedding_weights() for each in (twins.module, twins.plain))
     twins.step(batch)
-    view[1] = plain[1] = 3
+    view.as_subclass(torch.Tensor)[1] = plain[1] = 3
+    with pytest.raises(RuntimeError, match="Take views after accelerate"):
+        twins.step(batch)
     twins.module.reset_cache_states()
     twins.assert_same_tables()
-
-    tables._warn_of_lost_write.cache_clear()
-    twins.step(batch)
-    view[1:3] = plain[2] = 4
-    with caplog.at_level(logging.WARNING):
-        twins.assert_same_tables()
-    assert "keep their trained values" in caplog.text
 
 
 def after_slots_are_assigned(monkeypatch, name, event):
@@ -450,6 +521,7 @@ def test_large_prefetches_race_with_no_update(share, is_replayed):
 def test_a_cuda_graph_replays_the_cache():
     twins = Twins("cuda", ONE_WIDTH, optimizer="adam")
     indices, offsets, _ = twins.batch(4, (3, 3)).tensors("cuda")
+    views = [module.split_embedding_weights()[0].data for module in (twins.module, twins.plain)]
 
     def step(module):
         module(indices, offsets).square().sum().backward()
@@ -468,3 +540,6 @@ def test_a_cuda_graph_replays_the_cache():
         step(twins.plain)
         if number % 4 == 0:
             twins.assert_same_tables()
+        if number % 3 == 1:
+            for view in views:
+                view.mul_(0.5)

@@ -10,6 +10,8 @@ import torch
 import triton
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import nn
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.tensor import DTensor
 from torchrec import (
     EmbeddingBagCollection,
     EmbeddingBagConfig,
@@ -64,6 +66,7 @@ def torchrec_owners():
         (lookup,) = vars(module)["_lookups"]
         (group,) = (each for each in lookup.modules() if hasattr(each, "_config"))
         yield module, "_lookups _env _device"
+        yield module, "_model_parallel_name_to_sharded_tensor _model_parallel_name_to_dtensor"
         yield module._env, "process_group"
         yield group._config.embedding_tables[0], "local_metadata"
         yield group, "_config emb_module fused_optimizer _param_per_table"
@@ -90,7 +93,10 @@ def fbgemm_owners():
 
 
 def torch_and_triton_owners():
-    yield torch, "_assert_async"
+    yield torch, "_assert_async _C"
+    yield torch.empty(0).untyped_storage(), "_cdata"
+    yield DTensor, "_local_tensor"
+    yield ShardedTensor, "local_shards"
     yield torch.fx._symbolic_trace, "is_fx_symbolic_tracing"
     yield nn.Module(), "_buffers _modules _apply _save_to_state_dict _load_from_state_dict"
     yield nn.Module().state_dict(), "_metadata"

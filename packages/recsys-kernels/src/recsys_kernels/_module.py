@@ -11,6 +11,7 @@ from recsys_kernels import _host_memory
 from recsys_kernels._backend import HostStorage, Storage
 from recsys_kernels._engine import Engine
 from recsys_kernels._geometry import Geometry, Location
+from recsys_kernels._lookup.host_views import watch
 from recsys_kernels._lookup.module import LookupModule
 from recsys_kernels._options import Rates, UnsupportedOption
 from recsys_kernels._options.parse import (
@@ -156,17 +157,16 @@ class TableBatchedEmbeddingBags(LookupModule):
         optimizer = self._engine.options.optimizer
         kinds = {"weights": "element", "momentum1": optimizer.momentum1}
         kinds["momentum2"] = optimizer.momentum2
-        return {
-            name: Flat(kind, getattr(self, name), self._host and getattr(self._host, name))
-            for name, kind in kinds.items()
-            if kind
-        }
+        flats = {}
+        for name, kind in kinds.items():
+            if kind:
+                home = self._host and getattr(self._host, name)
+                on_host = None if home is None else watch(home.detach())
+                flats[name] = Flat(kind, getattr(self, name), on_host)
+        return flats
 
     def split_embedding_weights(self) -> list[Tensor]:
-        """Each table, as a `[rows, dim]` view that may be written to.
-
-        The view of a cached table is current until the next update, and again after `flush()`.
-        """
+        """Each table, as a `[rows, dim]` view that may be kept and written to."""
         self.flush()
         return self._flats()["weights"].split(self._engine.geometry)
 

@@ -9,6 +9,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from torch import Tensor
 
 from recsys_kernels._backend import HostStorage, Storage
+from recsys_kernels._lookup.host_views import watch
 from recsys_kernels._lookup.module import LookupModule
 from recsys_kernels._options import Rates
 
@@ -49,6 +50,8 @@ class AcceleratedEmbeddingBags(LookupModule, SplitTableBatchedEmbeddingBagsCodeg
     def _follow_storage(self) -> None:
         super()._follow_storage()
         self._engine.freeze(self._frozen_tables)
+        for name in ("weights_uvm", "momentum1_uvm", "momentum2_uvm"):
+            watch(getattr(self, name))  # FBGEMM's accessors give views of these.
 
     def _storage(self: Any) -> Storage:
         optimizer = self._engine.options.optimizer
@@ -61,9 +64,9 @@ class AcceleratedEmbeddingBags(LookupModule, SplitTableBatchedEmbeddingBagsCodeg
         if not self._engine.geometry.host_locations:
             return Storage(weights, *states, self.iter)
         on_host = HostStorage(
-            self.weights_uvm,
-            self.momentum1_uvm if optimizer.momentum1 == "element" else None,
-            self.momentum2_uvm if optimizer.momentum2 == "element" else None,
+            self.weights_uvm.as_subclass(Tensor),
+            self.momentum1_uvm.as_subclass(Tensor) if optimizer.momentum1 == "element" else None,
+            self.momentum2_uvm.as_subclass(Tensor) if optimizer.momentum2 == "element" else None,
             self.lxu_cache_weights,  # FBGEMM's own record of it says that it is empty.
         )
         return Storage(weights, *states, self.iter, on_host)

@@ -1,50 +1,56 @@
 """Keeps a cache in step with the parts of TorchRec that hold views of its tables."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from torch import Tensor
+from torch.distributed._shard.sharded_tensor import Shard
+from torch.distributed.tensor import DTensor
 from torchrec.distributed.model_parallel import DMPCollection
+
+from recsys_kernels._fbgemm.groups import find_groups
+from recsys_kernels._lookup.host_views import watch
+
+# Where a sharded collection keeps the views that its state dict gives.
+_SHARDS = "_model_parallel_name_to_sharded_tensor", "_model_parallel_name_to_dtensor"
+
+
+def follow_host_tables(model: Any, modules: list[Any]) -> None:
+    """`modules` are the model's switched kernels that have tables in host memory. Call it last,
+    since it derives a class from the one that each table's weight has by then."""
+    if not modules:
+        return
+    for module in model.modules():
+        if shards := [vars(module)[name] for name in _SHARDS if name in vars(module)]:
+            _watch_all([*shards, *module.parameters()])
+    for group in find_groups(model):
+        for optimizer in group.optimizers:
+            _watch_all([optimizer.params, optimizer.state])
+    empty_before_syncing(model, modules)
 
 
 def empty_before_syncing(model: Any, modules: list[Any]) -> None:
-    """`DMPCollection.sync` averages whole tables at home, and knows of no cache."""
     if isinstance(model, DMPCollection) and modules:
         model.sync = functools.partial(_sync, model, modules)
 
 
+def _watch_all(values: Iterable[Any]) -> None:
+    for value in values:
+        if isinstance(value, Mapping):
+            _watch_all(value.values())
+        elif isinstance(value, DTensor):
+            _watch_all([value._local_tensor])
+        elif hasattr(value, "local_shards"):
+            _watch_all(value.local_shards())
+        elif isinstance(value, Shard):
+            watch(value.tensor)
+        elif isinstance(value, Tensor):
+            watch(value)
+
+
 def _sync(model: Any, modules: list[Any], *arguments: Any, **named: Any) -> Any:
+    """`DMPCollection.sync` averages whole tables by calls that no view hears of."""
     for module in modules:
         module.flush()
-        module.reset_cache_states()
-    result = type(model).sync(model, *arguments, **named)
-    for module in modules:
-        module.flush()  # No prefetch starts before this.
-    return result
-
-
-def flush_before_reading(optimizers: Iterable[Any], module: Any) -> None:
-    """A combined optimizer saves and loads its members' states without calling the members."""
-    for optimizer in optimizers:
-        for parameter, state in optimizer.state.items():
-            optimizer.state[parameter] = _TableState(state, module)
-
-
-class _TableState(dict[str, Any]):
-    """Views of one table's state at home."""
-
-    def __init__(self, views: dict[str, Any], module: Any) -> None:
-        super().__init__(views)
-        self._module = module
-
-    def __getitem__(self, name: str) -> Any:
-        self._module.flush()
-        return super().__getitem__(name)
-
-    def items(self) -> Any:
-        self._module.flush()
-        return super().items()
-
-    def values(self) -> Any:
-        self._module.flush()
-        return super().values()
+    return type(model).sync(model, *arguments, **named)

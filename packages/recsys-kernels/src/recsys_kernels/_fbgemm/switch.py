@@ -11,7 +11,6 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 
 from recsys_kernels._engine import Engine
 from recsys_kernels._fbgemm.accelerated import AcceleratedEmbeddingBags, empty_fbgemm_cache
-from recsys_kernels._fbgemm.cached_state import flush_before_reading
 from recsys_kernels._fbgemm.groups import TableGroup
 from recsys_kernels._geometry import Geometry, Location
 from recsys_kernels._options import UnsupportedOption
@@ -36,7 +35,7 @@ def switch(group: TableGroup) -> None:
     if reason := why_unread(engine.options, args.weight_decay, args.max_norm):
         logging.getLogger("recsys_kernels").warning("Tables %s: %s", list(group.tables), reason)
     if engine.geometry.tables_in(Location.CACHED):
-        _take_over_cache(group, engine)
+        _take_over_cache(module)
     module.__class__ = AcceleratedEmbeddingBags
     module._start(engine, module.stats_reporter, module.uuid, group.tables, group.features)
     if group.place and (counter := module.step_counter()):
@@ -69,14 +68,11 @@ def _engine_for(module: Any) -> Engine:
         raise UnsupportedOption(str(error)) from None
 
 
-def _take_over_cache(group: TableGroup, engine: Engine) -> None:
-    module, optimizer = group.module, engine.options.optimizer
+def _take_over_cache(module: Any) -> None:
     empty_fbgemm_cache(module)
     hooks = module._backward_pre_hooks  # With `prefetch_pipeline`, one unlocks the cache's lines.
     for key in [key for key in hooks if hooks[key] == module._update_cache_counter_and_locations]:
         del hooks[key]
-    if "element" in (optimizer.momentum1, optimizer.momentum2):
-        flush_before_reading(group.optimizers, module)
 
 
 def _check_storage(module: Any, engine: Engine) -> None:

@@ -18,6 +18,7 @@ from recsys_kernels._deferred.held import HeldGradient
 from recsys_kernels._engine import Engine
 from recsys_kernels._lookup import operators
 from recsys_kernels._lookup.host_rows import HostRows
+from recsys_kernels._lookup.host_views import register_tables
 from recsys_kernels._lookup.shared_output import FillSharedOutput, check_shared_output
 from recsys_kernels._options import Rates
 from recsys_kernels._stats import StepReporter
@@ -73,6 +74,8 @@ class LookupModule(nn.Module):
     def _follow_storage(self) -> None:
         self._engine.move_to(self._storage().weights.device)
         self._engine.set_rates(self._rates())
+        if host := self._storage().host:
+            register_tables(self, host.arrays)
         self.flush()  # It sets up the slots, so that no step has to.
 
     def __getstate__(self) -> dict[str, Any]:
@@ -131,13 +134,17 @@ class LookupModule(nn.Module):
 
     @torch.jit.ignore
     def flush(self) -> None:
-        """Write the cache's changed rows back to host memory. They stay in the cache."""
+        """Write the cache's changed rows back to host memory. Until the next step the tables may
+        be read and written by any means: the cache keeps its rows, and then reloads them."""
+        self._flush(may_be_written=True)
+
+    def _flush(self, may_be_written: bool) -> None:
         if self._engine.host is not None:
             with self._engine.on_device():
-                self._engine.host.flush(self._storage())
+                self._engine.host.flush(self._storage(), may_be_written)
 
     def reset_cache_states(self) -> None:
-        """Empty the cache. Its changes are written back, unless torch has since written there."""
+        """Write the cache's changed rows back, and empty it."""
         if self._engine.host is not None:
             with self._engine.on_device():
                 self._engine.host.reset(self._storage())

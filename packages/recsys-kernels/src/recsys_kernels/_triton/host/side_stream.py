@@ -16,6 +16,7 @@ class SideStream:
         if self._stream is not None:
             self._fences.append(torch.cuda.Event())
         self._is_busy = False
+        self._last_user: torch.cuda.Stream | None = None
         self.was_captured = False
         self.hears_of_replays = True  # Or a CUDA graph may be using the slots at any time.
 
@@ -26,22 +27,27 @@ class SideStream:
 
     @contextlib.contextmanager
     def excluded(self) -> Iterator[None]:
-        """Work inside it, on the current stream, follows earlier prefetches and precedes later."""
+        """Work inside it, on the current stream, follows all earlier work on the slots, and
+        precedes later prefetches."""
         if self._stream is None:
             yield
             return
-        fence = self._fences[0]
+        fence, current = self._fences[0], torch.cuda.current_stream()
         if torch.cuda.is_current_stream_capturing():
             self.was_captured, self.hears_of_replays = True, False
             # Each replay records it, so a prefetch can start in the middle of a graph.
             self._fences.append(fence := torch.cuda.Event(external=torch.version.hip is None))
-        elif self._is_busy:
-            torch.cuda.current_stream().wait_stream(self._stream)
-            self._is_busy = False
+        else:
+            if self._is_busy:
+                current.wait_stream(self._stream)
+            # A mere read of a view writes rows back, on whatever stream its caller is.
+            if self._last_user not in (None, current):
+                current.wait_stream(self._last_user)
+            self._is_busy, self._last_user = False, current
         try:
             yield
         finally:
-            fence.record()
+            fence.record(current)
 
     @contextlib.contextmanager
     def running(self, inputs: Iterable[Tensor]) -> Iterator[None]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from recsys_kernels._triton import tiles
 from recsys_kernels._triton.host import assignment, eviction, key_sets
 from recsys_kernels._triton.host.key_sets import STRETCHES, KeySet
-from recsys_kernels._triton.host.ledger import NUMBERS, Ledger
+from recsys_kernels._triton.host.ledger import FILLED, NUMBERS, Ledger
 from recsys_kernels._triton.host.transfer import Moves, move_rows
 from recsys_kernels._triton.plan import Plan
 
@@ -55,6 +55,8 @@ class Slots:
         numbers = places.new_zeros(NUMBERS.value)
         self._ledger = Ledger(places, keys, histories, numbers, plan.no_key, *pages, traffic)
         self._bits = [places.new_zeros(key_sets.words(plan.no_key)) for _ in range(2)]
+        # How many slots to reload. It is on the device, so that a CUDA graph's replay reads it.
+        self._stale = places.new_zeros(1)
         self._failure: BaseException | None = None
 
     def admit(self, want: Want, ids: int, is_ahead: bool) -> None:
@@ -81,6 +83,16 @@ class Slots:
                 key_sets.take_keys(changed, self._plan.no_key, moves.leaving)
                 assignment.mark_unchanged(self._ledger, changed, moves)
                 self._move(moves, homes)
+
+    def mark_stale(self) -> None:
+        """Home may be written to. No row may be newer in its slot, or become so before `reload`."""
+        self._stale.copy_(self._ledger.numbers[FILLED.value])
+
+    def reload(self) -> None:
+        """Fetch the slots' rows again, if they are marked as stale."""
+        if self.count:
+            self._move(Moves(self._stale, None, None, self._ledger.keys), self._homes)
+            self._stale.zero_()
 
     def vacate(self) -> None:
         with self._all_or_never_again():

@@ -6,11 +6,13 @@ and written back after each update, so their home is always current.
 A prefetch runs on a stream of its own, beside the last forward and its backward alone. It leaves
 that forward's rows in their slots. If any of them got none, the forward has taken every slot, and
 so the prefetch moves nothing. Either way the two share no row.
+
+After a flush anything may write to home, so the slots' rows are reloaded before their next use.
 """
 
 import contextlib
 import functools
-import logging
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,6 +32,13 @@ from recsys_kernels._triton.host.slots import GROUP, Arrays, Slots, Want, slot_b
 from recsys_kernels._triton.plan import Plan
 
 _STAGED, _CACHED = Location.HOST, Location.CACHED
+_NO_CONTEXT = contextlib.nullcontext()
+_UNSEEN_WRITE = (
+    "A table in host memory was written to through a view made before accelerate(), while its "
+    "cache held newer rows, which would overwrite the write. Take views after accelerate(), or "
+    "call the model's state_dict() before such a write. To go on now, the module's "
+    "reset_cache_states() keeps the write, and drops the updates that only the cache holds."
+)
 
 
 class HostTables:
@@ -51,20 +60,23 @@ class HostTables:
         self._versions: list[int] = []
         self._last_forward: Tensor | None = None  # Its scalars, until anything but its backward.
         self._has_changed_rows = False  # In the cache.
+        self._is_stale = False  # From a flush to the reload.
+        self._lock = threading.RLock()  # Any thread may read a view, which flushes.
 
     def begin_forward(self, storage: Storage, scalars: Tensor, ids: Ids) -> None:
-        with self._alone(storage):
+        with self._reloaded(storage):
             self._admit(functools.partial(self._wanting, ids), ids.shape.ids)
-        self._last_forward = scalars
+            self._last_forward = scalars
 
     @contextlib.contextmanager
     def backward(self, storage: Storage, scalars: Tensor, writes: bool) -> Iterator[None]:
-        last = self._last_forward
-        is_safe = last is not None and last.data_ptr() == scalars.data_ptr()
-        with signals_held() if is_safe and self._knows(storage) else self._alone(storage):
-            yield
-            if writes:
-                self._after_update()
+        with signals_held(), self._lock:
+            last = self._last_forward
+            is_safe = last is not None and last.data_ptr() == scalars.data_ptr()
+            with _NO_CONTEXT if is_safe and self._knows(storage) else self._reloaded(storage):
+                yield
+                if writes:
+                    self._after_update()
 
     @contextlib.contextmanager
     def step(self, storage: Storage, keys: Tensor) -> Iterator[None]:
@@ -73,7 +85,7 @@ class HostTables:
         def wanting(location: Location) -> Want:
             return functools.partial(want_keys, keys, location)
 
-        with self._alone(storage):
+        with self._reloaded(storage):
             self._admit(wanting, len(keys))
             yield
             self._after_update()
@@ -82,31 +94,36 @@ class HostTables:
         """Only a hint: a forward fetches whatever it still lacks."""
         if _CACHED in self._slots and self._knows(storage) and self._side.is_usable:
             self._slots[_CACHED].require_whole()
+            if self._is_stale:  # Home may still be written to.
+                return
             inputs = (each for each in ids if isinstance(each, Tensor))
-            with signals_held(), self._side.running(inputs):
+            with signals_held(), self._lock, self._side.running(inputs):
                 want = self._wanting(ids, _CACHED, is_ahead=True)
                 self._slots[_CACHED].admit(want, ids.shape.ids, is_ahead=True)
 
     def before_replay(self, storage: Storage) -> None:
         """Do what the forward and backward in a CUDA graph would have done on the host."""
-        with self._alone(storage):
+        with self._reloaded(storage) if self._is_stale else self._alone(storage):
             self._has_changed_rows = True
             # ROCm's graphs cannot record a fence.
             self._side.hears_of_replays = torch.version.hip is None
 
-    def flush(self, storage: Storage) -> None:
+    def flush(self, storage: Storage, may_be_written: bool) -> None:
         with self._alone(storage):
             self._write_back(self._homes)
+            if may_be_written:
+                self._mark_stale()
 
     def reset(self, storage: Storage) -> None:
-        """Empty the slots. An array that has been written to at home keeps what is there."""
+        """Empty the slots. An array that was written to without a flush keeps what is at home."""
         with self._alone(storage, keeps_writes=True):
             self._empty(self._homes)
+            self._mark_stale()
 
     def copy_rows(
         self, storage: Storage, array: int, keys: Tensor, values: Tensor, writes: bool
     ) -> None:
-        with self._alone(storage):
+        with self._reloaded(storage):
             if _STAGED in self._slots:
                 self._slots[_STAGED].vacate()
             tables = tables_of(self._plan, storage, self, None, None)
@@ -134,7 +151,7 @@ class HostTables:
             self._slots[_STAGED].write_back(self._homes)
 
     def _write_back(self, homes: Arrays) -> None:
-        if _CACHED in self._slots and (self._has_changed_rows or not self._side.hears_of_replays):
+        if _CACHED in self._slots and (self._has_changed_rows or self._side.was_captured):
             self._slots[_CACHED].write_back(homes)
         self._has_changed_rows = False
 
@@ -143,13 +160,29 @@ class HostTables:
         for slots in self._slots.values():
             slots.vacate()
 
+    def _mark_stale(self) -> None:
+        self._is_stale = True
+        for slots in self._slots.values():
+            slots.mark_stale()
+
+    @contextlib.contextmanager
+    def _reloaded(self, storage: Storage) -> Iterator[None]:
+        """Work inside it has the slots to itself, and they hold nothing that home has replaced."""
+        with self._alone(storage):
+            # A graph must hold a reload, which does nothing unless a flush came before its replay.
+            if self._is_stale or self._side.was_captured:
+                for slots in self._slots.values():
+                    slots.reload()
+                self._is_stale = False
+            yield
+
     @contextlib.contextmanager
     def _alone(self, storage: Storage, keeps_writes: bool = False) -> Iterator[None]:
-        """Work inside it has the slots to itself, and they hold nothing that home has replaced."""
-        self._last_forward = None
+        """Wait for prefetches, and empty the slots if the tables have moved or been written to."""
         for slots in self._slots.values():
             slots.require_whole()
-        with signals_held(), self._side.excluded():
+        with signals_held(), self._lock, self._side.excluded():
+            self._last_forward = None
             if not self._knows(storage):
                 self._follow(storage, keeps_writes)
             yield
@@ -159,15 +192,19 @@ class HostTables:
 
     def _follow(self, storage: Storage, keeps_writes: bool) -> None:
         """The tables are new, have moved, or have been written to by torch."""
-        if (known := self._storage) is not None:
+        has_moved = _addresses(storage) != self._addresses
+        if (known := self._storage) is not None and self._is_stale:
+            if has_moved:
+                self._empty(self._homes)
+        elif known is not None:
             homes, versions = self._homes, _versions(known)
             if keeps_writes:
                 changes = zip(homes, versions, self._versions, strict=True)
                 homes = [home if now == before else None for home, now, before in changes]
             elif versions != self._versions and self._has_changed_rows and _CACHED in self._slots:
-                _warn_of_lost_write()
+                raise RuntimeError(_UNSEEN_WRITE)
             self._empty(homes)
-        if _addresses(storage) != self._addresses:
+        if has_moved:
             assert storage.host is not None
             self._storage, self._homes = storage, storage.host.arrays
             cache = storage.host.cache.detach().view(-1).view(torch.uint8)
@@ -221,12 +258,3 @@ def _units_between(on_device: Tensor | None, other: Tensor | None) -> int:
     if rest:
         raise ValueError(f"tables must start on a multiple of {UNIT_BYTES.value} bytes")
     return units
-
-
-@functools.cache
-def _warn_of_lost_write() -> None:
-    logging.getLogger("recsys_kernels").warning(
-        "A table in host memory was written to while its cache held newer rows. Those rows keep "
-        "their trained values. Call the model's state_dict(), or the module's flush(), before such "
-        "a write. This is the only warning."
-    )

@@ -24,8 +24,8 @@ class Moves(NamedTuple):
     """Slots that are written back and filled. The host fills it with tensors."""
 
     count: Pointer
-    slots: Pointer
-    leaving: Pointer  # The key whose home each slot is written to, or -1.
+    slots: OptionalPointer  # None for the first `count`.
+    leaving: OptionalPointer  # The key whose home each slot is written to, or -1.
     arriving: OptionalPointer  # The key whose home it is then filled from.
 
 
@@ -80,16 +80,19 @@ def _move_rows(
         return
     for first in range(tl.program_id(0) * ROWS, count, programs * ROWS):
         at = first + tl.arange(0, ROWS)[:, None]
-        slot = slots + tl.load(moves.slots + at, at < count, 0).to(tl.int64) * line
-        old_home, old_dim = _at_home(tables, moves.leaving, at, count, TRAITS)
+        number = at if moves.slots is None else tl.load(moves.slots + at, at < count, 0)
+        slot = slots + number.to(tl.int64) * line
+        if moves.leaving is not None:
+            old_home, old_dim = _at_home(tables, moves.leaving, at, count, TRAITS)
         if moves.arriving is not None:
             new_home, new_dim = _at_home(tables, moves.arriving, at, count, TRAITS)
         for column in range(0, line, WIDTH):
             columns = column + tl.arange(0, WIDTH)[None, :]
             if moves.arriving is not None:
                 new = tl.load(tables.weights + new_home + columns, columns < new_dim)
-            old = tl.load(slot + columns, columns < old_dim)
-            tl.store(tables.weights + old_home + columns, old, columns < old_dim)
+            if moves.leaving is not None:
+                old = tl.load(slot + columns, columns < old_dim)
+                tl.store(tables.weights + old_home + columns, old, columns < old_dim)
             if moves.arriving is not None:
                 tl.debug_barrier()  # Every warp has read the old rows.
                 tl.store(slot + columns, new, columns < new_dim)
