@@ -24,6 +24,7 @@ class DeferredUpdates:
         self._replicas, self._group, self._device = replicas, group, device
         self._held = [module.held_gradient() for module in replicas]
         for held in self._held:
+            held.before_pass()
             held.claims += 1
 
     @property

@@ -44,6 +44,9 @@ class HeldGradient(Protocol):
     def is_on(self) -> bool:
         """Whether backward adds to it, for a claim or for a replica sync."""
 
+    def before_pass(self) -> None:
+        """Apply an update that waits for a replica sync, which a claim would take over."""
+
     def recording(self) -> AbstractContextManager[list[Any]]:
         """The passes that are captured inside it go to the list."""
 

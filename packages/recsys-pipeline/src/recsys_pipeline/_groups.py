@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torchrec.distributed.types import ShardedModule
 
 from recsys_pipeline import _model
@@ -15,10 +15,12 @@ from recsys_pipeline._compat import ddp, tables
 from recsys_pipeline._compat.optimizers import zero_grad
 from recsys_pipeline._contracts import HeldGradient, ReplicaSync
 from recsys_pipeline._graphs.update import Optimization
+from recsys_pipeline._loss_scale import LossScale, local_values
 from recsys_pipeline._tables import Tables
 
 # DDP with a static graph must see this many backward passes before it may be told to skip one.
 _DDP_SETUP_PASSES = 2
+_CHECKS_OVERFLOW = "under float16 it runs only if no gradient has overflowed"
 
 
 class Groups:
@@ -43,6 +45,10 @@ class Groups:
         self._whole_norm = max_grad_norm if clip_tables else None
         dense_norm = None if clip_tables else max_grad_norm
         self.optimization = Optimization(optimizer, dense_norm, clipped, outside)
+        self._why_outside = outside
+        self._parameters = list(model.parameters())
+        self.loss_scale = LossScale(self._tables, self._parameters, device)
+        self._is_scaled = False  # Whether this group's losses are.
         self._ddps = list(dict.fromkeys(tables.ddps_in(model)))
         self._batches = self._passes = 0  # In this group, and so far.
         self._held: list[HeldGradient] = []
@@ -52,14 +58,22 @@ class Groups:
         self._while_open = contextlib.ExitStack()
         weakref.finalize(self, self._while_open.close)
 
-    def evaluating(self) -> contextlib.AbstractContextManager[Any]:
-        """So that an evaluation counts no step of the tables' optimizer, in a group or between."""
-        return self._tables.holding() if self._defers else contextlib.nullcontext()
+    def share_of(self, loss: Tensor) -> Tensor:
+        """The scalar whose backward gives a batch's part of its group's gradients."""
+        total = loss.sum() if loss.dim() else loss
+        if self._is_scaled:
+            total = total * self.loss_scale.factor
+        return total / self.size if self.size > 1 else total
 
-    def begin_batch(self, ends_pass: bool) -> contextlib.AbstractContextManager[Any]:
+    def begin_batch(self, ends_pass: bool, is_float16: bool) -> contextlib.AbstractContextManager:
         """Run the batch's forward and backward inside the result."""
         if not self._batches:
-            self._open()
+            self._open(is_float16)
+        elif is_float16 != self._is_scaled:
+            raise RuntimeError(
+                "float16 autocast began or ended inside a group of accumulated batches; call the "
+                "pipeline's finish_group() first"
+            )
         self._is_last = ends_pass or self._batches + 1 == self.size
         is_set_up = self._passes >= _DDP_SETUP_PASSES
         self._skipped = [
@@ -91,22 +105,46 @@ class Groups:
         with self._while_open:
             for each in dict.fromkeys(self._unreduced):
                 ddp.average_gradients(each, self._any_rank(each.process_group))
-            if batches < self.size:
-                self._scale(self.size / batches)
-            if self._whole_norm is not None:
-                self._tables.clip_with(self.optimization.clipped, self._whole_norm)
-            if not has_stepped:
-                self.optimization.run()
-            for held in self._held:
-                if not held.is_applied:  # The optimizer may wrap the result of `defer_updates`.
-                    held.step()
+            if self._unscale(self.size / batches):
+                self._update(has_stepped)
         for sync in self._syncs:
             sync.maybe_sync()
 
-    def _open(self) -> None:
+    def _unscale(self, factor: float) -> bool:
+        """Multiply all gradients by `factor`, and undo the loss scale. False if they overflowed."""
+        if factor == 1 and not self._is_scaled:
+            return True
+        parameters = self._having_gradients()
+        grads = [local_values(each.grad) for each in parameters]  # type: ignore[arg-type]
+        if self._is_scaled:
+            if (inverse := self.loss_scale.decide(grads)) is None:
+                for parameter in parameters:  # No optimizer may clear some, and inf would stay.
+                    parameter.grad = None
+                return False
+            factor *= inverse
+        if grads:
+            torch._foreach_mul_(grads, factor)
+        for held in self._held:
+            held.scale(factor)
+        return True
+
+    def _update(self, has_stepped: bool) -> None:
+        if self._whole_norm is not None:
+            self._tables.clip_with(self.optimization.clipped, self._whole_norm)
+        if not has_stepped:
+            self.optimization.run()
+        for held in self._held:
+            if not held.is_applied:  # The optimizer may wrap the result of `defer_updates`.
+                held.step()
+
+    def _open(self, is_float16: bool) -> None:
         if self._optimizer is not None:
             zero_grad(self._optimizer)
-        if self._defers:
+        self._is_scaled = is_float16
+        self.optimization.why_outside = _CHECKS_OVERFLOW if is_float16 else self._why_outside
+        if is_float16:
+            self._while_open.enter_context(self.loss_scale.scaling())
+        elif self._defers:
             self._while_open.enter_context(self._tables.holding())
         # Claimed just now, or by `defer_updates`.
         self._held = [held for held in self._tables.held() if held.claims]
@@ -119,14 +157,12 @@ class Groups:
             if not name or isinstance(module, ShardedModule):
                 self._while_open.enter_context(module.register_state_dict_pre_hook(_Refusal()))
 
-    def _scale(self, factor: float) -> None:
-        groups = getattr(self._optimizer, "param_groups", ())
-        every = [*self._model.parameters(), *(each for group in groups for each in group["params"])]
-        for parameter in {id(each): each for each in every}.values():
-            if isinstance(parameter, nn.Parameter) and parameter.grad is not None:
-                parameter.grad.mul_(factor)
-        for held in self._held:
-            held.scale(factor)
+    def _having_gradients(self) -> list[nn.Parameter]:
+        every = list(self._parameters)
+        if isinstance(self._optimizer, torch.optim.Optimizer):
+            every += [each for group in self._optimizer.param_groups for each in group["params"]]
+        distinct = {id(each): each for each in every if isinstance(each, nn.Parameter)}
+        return [each for each in distinct.values() if each.grad is not None]
 
     @staticmethod
     def _any_rank(group: Any) -> Callable[[list[bool]], list[int]]:

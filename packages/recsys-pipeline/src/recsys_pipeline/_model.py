@@ -137,12 +137,6 @@ def split_result(result: Any, training: bool) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def share_of(loss: torch.Tensor, accumulate: int) -> torch.Tensor:
-    """A batch's share of its group's loss, as a scalar."""
-    total = loss.sum() if loss.dim() else loss
-    return total / accumulate if accumulate > 1 else total
-
-
 @contextlib.contextmanager
 def evaluating(model: nn.Module, modules: Sequence[nn.Module]) -> Iterator[None]:
     """Evaluation mode, and afterwards the mode that each of `modules` had."""

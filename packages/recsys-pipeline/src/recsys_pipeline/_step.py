@@ -51,6 +51,7 @@ class StepRunner:
         self._groups = Groups(
             model, optimizer, device, syncs, accumulate, max_grad_norm, clip_tables
         )
+        self.scaler = self._groups.loss_scale.scaler
         self._early_syncs = [*filter(None, map(as_early_sync, syncs))]
         modules = _model.named_modules(model)
         # The modules whose work may start a step early.
@@ -63,7 +64,7 @@ class StepRunner:
         self._call_model = model if custom_model_fwd is None else custom_model_fwd
         self._graphs = None
         if cuda_graphs:
-            parts = ModelParts(model, self._early, device, group, accumulate)
+            parts = ModelParts(model, self._early, device, group, accumulate, self._groups.share_of)
             is_custom = custom_model_fwd is not None
             self._graphs = GraphCache(parts, self._groups.optimization, pad_sequences, is_custom)
 
@@ -84,13 +85,14 @@ class StepRunner:
                 received = self._id_stream.record_event()
             self._start_prefetch(upcoming)
         if not training:
-            with torch.no_grad(), self._groups.evaluating():
+            with torch.no_grad():
                 output = self._forward_and_send(feed, position, upcoming, training)[2]
                 self._fetch_rows(upcoming)
                 return output
         try:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(self._groups.begin_batch(ends_pass=not feed.goes_on(training)))
+                ends_pass = not feed.goes_on(training)
+                stack.enter_context(self._groups.begin_batch(ends_pass, self._is_float16()))
                 withdrawals = self._announce(position.prefetch, received, stack)
                 graph, loss, output = self._forward_and_send(feed, position, upcoming, training)
                 for withdraw, module in itertools.product(withdrawals, self._lookahead.as_written):
@@ -196,7 +198,7 @@ class StepRunner:
         if loss is not None:
             # With one device, autograd's worker thread adds only the cost of waking it.
             with torch.autograd.set_multithreading_enabled(False):
-                _model.share_of(loss, self._groups.size).backward()
+                self._groups.share_of(loss).backward()
         if graph is not None:
             graph.finish()
 
@@ -204,6 +206,13 @@ class StepRunner:
         if self._autocast is None:
             return contextlib.nullcontext()
         return torch.autocast(self._device.type, self._autocast)
+
+    def _is_float16(self) -> bool:
+        """Whether the forward runs under float16 autocast, the pipeline's or the caller's."""
+        dtype, kind = self._autocast, self._device.type
+        if dtype is None and torch.is_autocast_enabled(kind):
+            dtype = torch.get_autocast_dtype(kind)
+        return dtype is torch.float16
 
     def _outside_autocast(self) -> contextlib.AbstractContextManager[Any]:
         if not torch.is_autocast_enabled(self._device.type):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     SplitTableBatchedEmbeddingBagsCodegen,
 )
@@ -37,6 +38,16 @@ def kernels_in(module: nn.Module, path: str = "", env: Any = None) -> Iterator[K
     else:
         for name, child in _all_children(module):
             yield from kernels_in(child, f"{path}.{name}".strip("."), env)
+
+
+def has_optimizer(kernel: Any) -> bool:
+    """Without one, FBGEMM's fused module gives its weights an ordinary gradient."""
+    return getattr(kernel, "optimizer", None) is not EmbOptimType.NONE
+
+
+def gives_float16(kernel: Any) -> bool:
+    """Whether the output of one of FBGEMM's modules, and so its gradient, is float16."""
+    return bool(getattr(kernel, "output_dtype", None) == SparseType.FP16.as_int())
 
 
 def ddps_in(module: nn.Module) -> Iterator[DistributedDataParallel]:

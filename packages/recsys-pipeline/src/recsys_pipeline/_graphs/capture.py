@@ -27,7 +27,7 @@ from recsys_pipeline._graphs.shapes import Shape
 from recsys_pipeline._graphs.standing_in import StaticBatch, aliased, as_in_backward
 from recsys_pipeline._graphs.static_ids import StaticIds, make_static
 from recsys_pipeline._graphs.update import Optimization, Outside, Update
-from recsys_pipeline._model import share_of, split_result
+from recsys_pipeline._model import split_result
 from recsys_pipeline._overlap.calls import Call
 from recsys_pipeline._overlap.prefetch import Prefetch
 
@@ -113,7 +113,7 @@ class StepGraph:
             self._graph = capture.enter_context(recorder.capturing(self.has_collectives))
             loss, output = self._forward(parts, shape, anchor)
             if training:
-                self._backward(share_of(loss, parts.accumulate), anchor, aliases, parts)
+                self._backward(parts.share_of(loss), anchor, aliases, parts)
             for ids in self._ids.values():
                 ids.clear()
         self._output = _batch.map_tensors(output, Tensor.detach)

@@ -22,9 +22,11 @@ class ModelParts:
         device: torch.device,
         group: dist.ProcessGroup | None,
         accumulate: int,
+        share_of: Callable[[Tensor], Tensor],
     ) -> None:
-        """`early` holds the sharded modules and id transforms."""
+        """`early` holds the sharded modules and id transforms. Backward starts from `share_of`."""
         self.device, self.group, self.accumulate = device, group, accumulate
+        self.share_of = share_of
         # `group` votes, and may be another than the one that the model's own collectives use.
         own = _model.find_group(model)
         self.collectives = own if own is not None and own.size() > 1 else None

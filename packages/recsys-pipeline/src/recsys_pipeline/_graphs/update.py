@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from recsys_pipeline._compat import optimizers
 
 
-@dataclass(frozen=True)
+@dataclass
 class Optimization:
     """What follows backward."""
 
