@@ -1,11 +1,15 @@
-"""Kills, full disks and damage lose no whole checkpoint, on a disk or on an S3 server."""
+"""Kills, signals, full disks and damage lose no whole checkpoint, on a disk or on an S3 server."""
 
 import contextlib
 import errno
 import itertools
 import os
+import pathlib
 import resource
 import signal
+import sys
+import threading
+from datetime import timedelta
 from unittest import mock
 
 import fsspec
@@ -13,7 +17,9 @@ import pytest
 import torch.distributed as dist
 from torchrec.distributed import sharding_plan
 
-from recsys_sharding import CheckpointManager
+from recsys_sharding import CheckpointManager, load_checkpoint, save_checkpoint
+from recsys_sharding._checkpoint import manager as manager_module
+from recsys_sharding._checkpoint import shield, writing
 from recsys_sharding._checkpoint.place import Place
 from testkit.ranks import Ranks
 
@@ -27,7 +33,9 @@ def s3_options():
     server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
     server.start()
     endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    yield {"endpoint_url": endpoint, "key": "test", "secret": "test"}
+    options = {"endpoint_url": endpoint, "key": "test", "secret": "test"}
+    fsspec.filesystem("s3", **options).mkdir("bucket")
+    yield options
     server.stop()
 
 
@@ -159,6 +167,167 @@ def full_disk(kind, path, background):
 @pytest.mark.parametrize("background", [False, True])
 def test_a_full_disk_on_one_rank_raises_on_all_and_costs_nothing(gloo, tmp_path, background):
     gloo.run(full_disk, tmp_path, background)
+
+
+def emptied(kind, path):
+    model = small_model(kind)
+    manager = CheckpointManager(model, path)
+    for step in (1, 2):
+        save(manager, model, step)
+    for step in (2, 1):
+        if dist.get_rank() == 0:
+            for file in (path / f"step-{step:09d}").iterdir():
+                file.unlink()
+        dist.barrier()
+        if step == 2:
+            with kit.logged_messages() as messages:
+                assert restored_step(model, path) == 1
+            assert "its files are gone" in messages[0]
+    with pytest.raises(ValueError, match="its files are gone, and there is no earlier one"):
+        restored_step(model, path)
+    with pytest.raises(FileNotFoundError, match="leads nowhere"):
+        restored_step(model, path / "unmounted/run")
+
+
+def test_lost_files_are_no_fresh_start(gloo, tmp_path):
+    (tmp_path / "unmounted").symlink_to(tmp_path / "nowhere")
+    gloo.run(emptied, tmp_path)
+
+
+class StorePath:
+    """Like cloudpathlib's paths, whose `__fspath__` is a local cache."""
+
+    def __init__(self, url):
+        self.url = url
+
+    def __str__(self):
+        return self.url
+
+    def __fspath__(self):
+        return "/a/cache"
+
+
+def on_s3(kind, s3_options):
+    model, is_first = small_model(kind, s3_options), dist.get_rank() == 0
+    s3 = fsspec.filesystem("s3")
+    for call in (restored_step, load_checkpoint, save_checkpoint):
+        with pytest.raises(FileNotFoundError, match="no bucket 'mistyped'"):
+            call(model, "s3://mistyped/run")
+        for path in (pathlib.Path("s3://bucket/run"), pathlib.Path("s3://bucket/run").absolute()):
+            with pytest.raises(ValueError, match="Pass the URL as a string"):
+                call(model, path)
+    others = ["other/step-000000001/__0_0.distcp", "run/step-000000001/notes"]
+    if is_first:  # What a killed save leaves, beside uploads that are not its own.
+        s3.touch("bucket/run/step-000000001/unfinished")
+        for key in ("run/step-000000001/__3_0.distcp", *others):
+            s3.call_s3("create_multipart_upload", Bucket="bucket", Key=key)
+    with mock.patch.multiple(writing, BLOCK_BYTES=16_000, FILE_BYTES=16_000):
+        save(CheckpointManager(model, StorePath("s3://bucket/run")), model, 2)
+    assert sorted(each["Key"] for each in s3.list_multipart_uploads("bucket")) == others
+    assert s3.ls("", refresh=True) == ["bucket"]
+    assert "__3_1.distcp" in Place("s3://bucket/run/step-000000002").names()
+    kit.local_tensors(model)[0].data.zero_()
+    assert restored_step(model, "s3://bucket/run") == 2
+
+
+def test_buckets_path_objects_killed_uploads_and_large_files_on_s3(gloo, s3_options):
+    gloo.run(on_s3, s3_options)
+
+
+class Preempted(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def signalled_in(owner, name, handler):
+    """The first call of that function gets a SIGUSR1, and goes on once its handler has begun."""
+    original, has_begun = getattr(owner, name), threading.Event()
+
+    def call(*arguments):
+        if not has_begun.is_set():
+            os.kill(os.getpid(), signal.SIGUSR1)
+            assert has_begun.wait(60)
+        return original(*arguments)
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: (has_begun.set(), handler()))
+    with mock.patch.object(owner, name, call), pytest.raises(Preempted):
+        yield
+    signal.signal(signal.SIGUSR1, before)
+
+
+def signalled(kind, path):
+    model, steps = small_model(kind), itertools.count(1)
+
+    def leave():
+        raise Preempted
+
+    def save_and_leave():
+        manager.save(step)
+        manager.wait()
+        raise Preempted
+
+    places = (manager_module, "collect_state"), (writing, "_copy"), (Place, "create")
+    for background, (owner, name) in itertools.product((False, True), places):
+        manager, step = CheckpointManager(model, path, keep=1, background=background), next(steps)
+        handler = leave if step % 2 else save_and_leave
+        if dist.get_rank() == 1:
+            with signalled_in(owner, name, handler):
+                save(manager, model, step)
+                manager.wait()
+            assert not (path / f"step-{step:09d}/unfinished").exists()
+            manager.save(step)  # As a program does that cannot know how far it had come.
+        else:
+            save(manager, model, step)
+        manager.wait()
+        assert restored_step(model, path) == step
+
+
+def test_a_signal_on_one_rank_lets_the_save_finish_on_all(gloo, tmp_path):
+    gloo.run(signalled, tmp_path)
+
+
+def test_an_exception_at_any_line_of_the_wait_leaves_the_work_undone_or_done_once():
+    def interrupt_line(count):
+        lines, done = itertools.count(), []
+
+        def trace(frame, event, _):
+            if frame.f_code is shield.run_shielded.__code__ or frame.f_code.co_name == "wait":
+                if event == "line" and next(lines) == count:
+                    raise Preempted
+                return trace
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            shield.run_shielded(lambda _: done.append(threading.Event().wait(0.002)))
+        except Preempted:
+            return len(done)
+        finally:
+            sys.settrace(before)
+
+    runs = list(itertools.takewhile(lambda n: n is not None, map(interrupt_line, range(99))))
+    assert runs == sorted(runs)
+    assert set(runs) == {0, 1}
+
+
+def stuck(kind, path):
+    model, may_write = small_model(kind), threading.Event()
+    options = dist.group.WORLD._get_backend(model.device).options
+    before, options._timeout = options._timeout, timedelta(seconds=77)
+    with mock.patch.object(dist, "new_group", wraps=dist.new_group) as new_group:
+        manager = CheckpointManager(model, path, background=True)
+    options._timeout = before
+    assert new_group.call_args.kwargs["timeout"] == timedelta(seconds=77)
+    with mock.patch.object(os, "fsync", side_effect=lambda _: may_write.wait(60)):
+        save(manager, model, 1)
+        dist.destroy_process_group(manager._own_group())
+        may_write.set()
+        manager.wait()
+    assert restored_step(model, path) == 1
+
+
+def test_the_background_group_has_the_jobs_timeout_and_lasts_to_the_saves_end(gloo, tmp_path):
+    gloo.run(stuck, tmp_path)
 
 
 def killed(kind, path):

@@ -139,7 +139,7 @@ def with_code(kind, path):
     optimizer.state[model.module.scale]["projector"] = MakesFolder(path / "ran")
     save_checkpoint(model, path / "step-1", optimizer=optimizer)
     manager = CheckpointManager(model, path, optimizer=optimizer)
-    loads = [manager.restore, lambda: load_checkpoint(model, path, optimizer=optimizer)]
+    loads = [manager.restore, lambda: load_checkpoint(model, path / "step-1", optimizer=optimizer)]
     for call in (*loads, lambda: manager.save(2)):
         with pytest.raises(ValueError, match=r"projector.* without running code"):
             call()
@@ -154,9 +154,24 @@ def with_code(kind, path):
     optimizer.state[model.module.scale]["projector"] = range(3)
     save_checkpoint(model, path / "trusted", optimizer=optimizer)
     optimizer.state.clear()
-    load_checkpoint(model, path / "trusted", optimizer=optimizer)
+    with pytest.raises(ValueError, match=r"projector.* holds .*range.*safe_globals"):
+        load_checkpoint(model, path / "trusted", optimizer=optimizer)
+    with torch.serialization.safe_globals([range]):
+        load_checkpoint(model, path / "trusted", optimizer=optimizer)
     assert optimizer.state[model.module.scale]["projector"] == range(3)
 
+    # torch's own reader refuses these containers, whatever is allowed.
+    value = collections.deque([collections.defaultdict(int, a=torch.ones(1))])
+    for name, items in (("containers", value), ("hidden", (value, MakesFolder(path / "ran")))):
+        optimizer.state[model.module.scale]["projector"] = items
+        save_checkpoint(model, path / name, optimizer=optimizer)
+    with torch.serialization.safe_globals([collections.deque, collections.defaultdict, int]):
+        load_checkpoint(model, path / "containers", optimizer=optimizer)
+        assert optimizer.state[model.module.scale]["projector"] == value
+        with pytest.raises(ValueError, match=r"holds \['posix\.mkdir'\]"):
+            load_checkpoint(model, path / "hidden", optimizer=optimizer)
+    assert not (path / "ran").exists()
 
-def test_only_the_values_of_a_plain_checkpoint_are_unpickled(gloo, tmp_path):
+
+def test_a_load_builds_only_the_classes_that_the_user_allows(gloo, tmp_path):
     gloo.run(with_code, tmp_path)

@@ -146,6 +146,31 @@ def test_it_reads_plain_checkpoints_and_removes_only_its_own_files(gloo, tmp_pat
     gloo.run(beside_plain_checkpoints, path)
 
 
+def beside_other_folders(kind, path):
+    model, run = kit.build_bags(kind, [8]), path / "run"
+    CheckpointManager(model, path / "archive").save(3)
+    for name in ("step-1", "step-000000002"):
+        save_checkpoint(model, run / name)
+    if dist.get_rank() == 0:
+        (run / "step-000000003").symlink_to(path / "archive/step-000000003")
+    dist.barrier()
+    before = set(path.rglob("*"))
+    manager = CheckpointManager(model, run, keep=1)
+    assert manager.restore() == 3
+    if dist.get_rank() == 0:
+        (path / "archive/step-000000003/__0_0.distcp").write_bytes(b"")
+    assert manager.restore() == 2
+    with pytest.raises(ValueError, match="is a link"):
+        manager.save(3)
+    for step in (4, 5):
+        manager.save(step)
+    assert {each for each in path.rglob("*") if "step-000000005" not in each.parts} == before
+
+
+def test_it_changes_no_folder_that_it_did_not_write(gloo, tmp_path):
+    gloo.run(beside_other_folders, tmp_path)
+
+
 def refusals(kind, path):
     model, is_odd = kit.build(kind), dist.get_rank() == 1
     for options, message in [

@@ -130,6 +130,7 @@ def check_attributes(kind):
     ]
     elsewhere = ["_STR"]  # the end of some constants' names, which the last test covers
     elsewhere += [*PREFIXES, *OURS]
+    elsewhere += ["call_s3", "storage_options"]  # Of s3fs and universal-pathlib, both optional.
     if NEW_TORCH:
         owners += only_in_new_torch
     else:

@@ -13,7 +13,9 @@ ALONE: Any = object()
 
 
 def rank_and_size(group: dist.ProcessGroup | None = None) -> tuple[int, int]:
-    return (0, 1) if group is ALONE else (dist.get_rank(group), dist.get_world_size(group))
+    if group is None:
+        return dist.get_rank(), dist.get_world_size()
+    return (0, 1) if group is ALONE else (group.rank(), group.size())
 
 
 def gather(value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
@@ -29,7 +31,8 @@ def gather_on_first_rank(value: Value, group: dist.ProcessGroup | None = None) -
     """Every rank's `value` there, and nothing on the others."""
     if group is ALONE:
         return [value]
-    values: list[Any] = [None] * dist.get_world_size(group) if dist.get_rank(group) == 0 else []
+    rank, size = rank_and_size(group)
+    values: list[Any] = [None] * size if rank == 0 else []
     dist.gather_object(value, values or None, group=group, group_dst=0)
     return values
 
@@ -39,7 +42,9 @@ def failing_together(group: dist.ProcessGroup | None = None) -> Iterator[None]:
     """If the block, which runs no collective, raises on any rank, raise on all of them."""
     try:
         yield
-    except Exception as error:
+    except GeneratorExit:
+        raise
+    except BaseException as error:
         errno = error.errno if isinstance(error, OSError) else None
         gather((errno, isinstance(error, TypeError), f"{type(error).__name__}: {error}"), group)
         raise

@@ -19,11 +19,12 @@ from torch.distributed.checkpoint.metadata import Metadata
 
 from recsys_sharding._agreement import failing_together, gather, rank_and_size
 from recsys_sharding._checkpoint.format import HEADER
-from recsys_sharding._checkpoint.index import read_index
 from recsys_sharding._checkpoint.place import Place
 from recsys_sharding._checkpoint.run_layout import RUN_HEADER, run_index
+from recsys_sharding._checkpoint.unpickling import read_index
 
 _MARKER, _INDEX = "unfinished", ".metadata"
+OUTER_MARKER = f".{_MARKER}"  # After a folder's name.
 _CHECKSUMS, _MANIFEST = "checksums.json", "checkpoint.json"
 # Version 1 is the layout of `run_layout.py`.
 _MANIFEST_VERSION = 2
@@ -64,13 +65,11 @@ class Folder:
         has_data = any(map(_DATA.fullmatch, names))
         return _MARKER not in names and (_INDEX in names or (has_data and _MANIFEST in names))
 
-    def begin(self, has_step: bool = True) -> None:
-        """Make it hold nothing but the marker. Only a manager's folder owns a manifest."""
-        self.place.make()
-        self.place.write(_MARKER, b"")
-        for name in _own(self.place.names()):
-            if has_step or name != _MANIFEST:
-                self.place.remove(name)
+    def begin(self) -> None:
+        """Make it hold nothing but the marker."""
+        with self._while_empty():
+            self.place.make()
+            self._clear()
 
     def finish(self, index: Metadata, checksums: dict[str, str], step: int | None) -> None:
         files = {_INDEX: pickle.dumps(index)}
@@ -83,10 +82,25 @@ class Folder:
             self.place.write(name, data)
         self.place.remove(_MARKER)
 
-    def remove(self, has_step: bool = True) -> None:
-        self.begin(has_step)
-        self.place.remove(_MARKER)
-        self.place.remove_if_empty()
+    def remove(self) -> None:
+        self.place.make()
+        self._clear()
+        with self._while_empty():
+            self.place.remove(_MARKER)
+            self.place.remove_if_empty()
+
+    def _clear(self) -> None:
+        if self.is_unfinished():
+            self.place.abort_uploads(_DATA.fullmatch)
+        self.place.write(_MARKER, b"")
+        for name in self._own_files():
+            self.place.remove(name)
+
+    def _own_files(self) -> list[str]:
+        return [name for name in _own(self.place.names()) if name != _MANIFEST]
+
+    def _while_empty(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def verify(self, group: Any, step: int | None = None) -> Stored:
         """The ranks check a share of the files each, and all raise `Damage` if one finds any.
@@ -103,6 +117,8 @@ class Folder:
 
     def _verify(self, rank: int, ranks: int, step: int | None) -> Stored:
         names, checksums, manifest = self.place.names(), None, {}
+        if not _own(names):
+            raise Damage("its files are gone")
         if _CHECKSUMS in names:
             with _parsing(_CHECKSUMS):
                 checksums = dict(json.loads(self.place.read(_CHECKSUMS)))
@@ -157,6 +173,41 @@ class Folder:
         if checksums is not None:
             _compare(name, iter([data]), checksums)
         return data
+
+
+class StepFolder(Folder):
+    """A manager's folder, which also owns a manifest.
+
+    While it is made or removed it is empty for a moment. A second marker, beside it, tells that
+    from a checkpoint that has lost its files.
+    """
+
+    def __init__(self, parent: Place, name: str) -> None:
+        super().__init__(parent / name)
+        self._parent, self._outer_marker = parent, name + OUTER_MARKER
+
+    def is_a_managers(self) -> bool:
+        """Whether a manager wrote it here. Either of two files says so, as one may be damaged."""
+        if self.place.is_link():
+            return False
+        names = self.place.names()
+        if _MARKER in names:
+            return True
+        for name, key in ((_CHECKSUMS, _MANIFEST), (_MANIFEST, "format_version")):
+            with contextlib.suppress(Damage), _parsing(name):
+                if name in names and key in json.loads(self.place.read(name)):
+                    return True
+        return False
+
+    def _own_files(self) -> list[str]:
+        return _own(self.place.names())
+
+    @contextlib.contextmanager
+    def _while_empty(self) -> Iterator[None]:
+        self._parent.make()
+        self._parent.write(self._outer_marker, b"")
+        yield
+        self._parent.remove(self._outer_marker)
 
 
 def _own(names: set[str]) -> list[str]:

@@ -69,9 +69,7 @@ def load_checkpoint(
         stored = Series(folder.place).newest_whole(group)
     if stored is None:
         raise FileNotFoundError(f"{folder.place.path!r} holds no complete checkpoint")
-    # What `save_checkpoint` wrote may hold any object, as an optimizer's state or a module's extra.
-    is_trusted = strict and stored.step is None and group is not ALONE
-    return load(model, stored, optimizer, weights_only, strict, is_trusted)
+    return load(model, stored, optimizer, weights_only, strict)
 
 
 def load(
@@ -80,7 +78,6 @@ def load(
     optimizer: Optimizers,
     weights_only: bool = False,
     strict: bool = True,
-    is_trusted: bool = False,
 ) -> LoadReport:
     group, report = group_of(model), LoadReport(stored.place.path, stored.step)
     fit = Fit(stored.index, report, strict, group)
@@ -97,7 +94,7 @@ def load(
     tensors = {key: value for key, value in wanted.items() if isinstance(value, Tensor)}
     with failing_together(group):
         paths = flatten_state_dict(state)[1]
-        for key, value in reading.read_values(stored, wanted.keys() - tensors, is_trusted).items():
+        for key, value in reading.read_values(stored, wanted.keys() - tensors).items():
             set_element(state, paths[key], value)
     with failing_together(group):
         reading.fill(stored, tensors, fit.growths)

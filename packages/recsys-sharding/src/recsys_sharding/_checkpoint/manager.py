@@ -4,12 +4,14 @@ import logging
 import operator
 import os
 import threading
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import torch.distributed as dist
 from torchrec.distributed.model_parallel import DistributedModelParallel
 
+from recsys_sharding._adapters.collectives import world_timeout
 from recsys_sharding._agreement import ALONE, failing_together, from_first_rank, require_same
 from recsys_sharding._checkpoint import fit
 from recsys_sharding._checkpoint import objects as other_objects
@@ -18,6 +20,7 @@ from recsys_sharding._checkpoint.optimizer_tree import Optimizers
 from recsys_sharding._checkpoint.place import Place
 from recsys_sharding._checkpoint.save import collect_state
 from recsys_sharding._checkpoint.series import Series
+from recsys_sharding._checkpoint.shield import Release, run_shielded
 from recsys_sharding._checkpoint.writing import Writer, writing_together
 
 logger = logging.getLogger("recsys_sharding")
@@ -26,7 +29,8 @@ logger = logging.getLogger("recsys_sharding")
 class CheckpointManager:
     """Keeps a folder of checkpoints, and resumes from the newest whole one.
 
-    Every rank makes it and calls its methods, and an error on one rank is raised on all.
+    Every rank makes it and calls its methods, and an error on one rank is raised on all. If a
+    signal's handler raises during `save` or `wait`, the save is finished first.
 
     Args:
         model: a `ModelParallel2D` or any other `DistributedModelParallel`.
@@ -64,11 +68,16 @@ class CheckpointManager:
         require_same(settings)
         self._model, self._optimizer, self._series = model, optimizer, Series(place)
         self._keep, self._background, self._is_first = keep, background, dist.get_rank() == 0
-        self._thread: threading.Thread | None = None
-        self._failure: Exception | None = None
-        self._group: Any = None
-        if background:  # The thread's collectives must not mix with those of training.
-            self._group = dist.new_group(backend="gloo") if dist.get_world_size() > 1 else ALONE
+        self._saving = threading.Lock()  # Never the main thread's, as a handler may call `wait`.
+        self._failure: BaseException | None = None  # Of the last save, until it is raised.
+        self._last_step: int | None = None
+        self._open_calls: set[object] = set()  # Those since that save that have not returned.
+        self._own_group: Any = None
+        if background and dist.get_world_size() > 1:
+            # The thread's collectives must not mix with those of training. The reference is weak
+            # because a gloo group that lives until Python exits can abort the process.
+            group = dist.new_group(backend="gloo", timeout=world_timeout(model.device))
+            self._own_group = weakref.ref(group)
 
     def restore(self) -> int | None:
         """Load the newest whole checkpoint and return its step, or None if none was saved.
@@ -76,6 +85,7 @@ class CheckpointManager:
         A damaged one is passed over with a warning. If all are damaged, this raises.
         """
         self.wait()
+        self._last_step = None
         if (stored := self._series.newest_whole(None)) is None:
             return None
         states = other_objects.read(self._objects, stored)
@@ -89,7 +99,62 @@ class CheckpointManager:
         Raises an `OSError` if this save cannot write, or if the last one in the background could
         not. Then it can be called again.
         """
-        self.wait()
+        self._open_calls.add(call := object())
+        is_writing = run_shielded(lambda release: self._save(step, call, release))
+        self._open_calls.discard(call)
+        if not is_writing:
+            self._raise_failure()
+
+    def wait(self) -> None:
+        """Return when the last save is whole, or raise its error."""
+        self._open_calls.add(call := object())
+        if self._saving.locked():
+            run_shielded(self._join)
+        self._open_calls.discard(call)
+        self._raise_failure()
+
+    def _raise_failure(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+    def _join(self, _: Release) -> None:
+        with self._saving:
+            pass
+
+    def _save(self, step: int, call: object, release: Release) -> None:
+        with self._saving:
+            is_released = False
+            try:
+                if self._failure is not None or self._is_saved(step, call):
+                    return
+                self._open_calls &= {call}
+                writer, step = self._prepare(step), operator.index(step)
+                self._last_step, group = None, None
+                if self._background:
+                    group = self._own_group() if self._own_group else ALONE
+                    is_released = True
+                    release()
+                self._write(writer, step, group)
+                self._last_step = step
+            except BaseException as error:
+                self._failure = error
+                if is_released:  # No call may follow that would raise it.
+                    logger.error("The save of step %d failed: %s", step, error)
+
+    def _is_saved(self, step: int, call: object) -> bool:
+        """Whether this call repeats a save that was finished despite an interruption.
+
+        It runs no collective, since the signal may have reached only some ranks.
+        """
+        if self._last_step is None or step != self._last_step:
+            return False
+        if self._open_calls - {call}:
+            return True
+        self._series.require_later(step)
+        return False
+
+    def _prepare(self, step: int) -> Writer:
         with failing_together():
             if (step := operator.index(step)) < 0:
                 raise ValueError(f"step must not be negative, but is {step}")
@@ -102,33 +167,14 @@ class CheckpointManager:
             writer.require_plain_values()
             if self._background:
                 writer.copy_to_host()
-        if self._background:
-            self._thread = threading.Thread(target=self._write_behind, args=(writer, step))
-            self._thread.start()
-        else:
-            self._write(writer, step)
+        return writer
 
-    def wait(self) -> None:
-        """Return when the last save is whole, or raise its error."""
-        if self._thread is not None:
-            self._thread.join()
-        failure, self._thread, self._failure = self._failure, None, None
-        if failure is not None:
-            raise failure
-
-    def _write_behind(self, writer: Writer, step: int) -> None:
-        try:
-            self._write(writer, step)
-        except Exception as error:
-            self._failure = error
-            logger.error("The save of step %d failed: %s", step, error)  # No call may follow.
-
-    def _write(self, writer: Writer, step: int) -> None:
+    def _write(self, writer: Writer, step: int, group: Any) -> None:
         folder = self._series.folder_of(step)
-        with writing_together(folder, self._group):
+        with writing_together(folder, group):
             if self._is_first:
                 self._series.make_room()
-        writer.write(folder, step, self._group)
-        with failing_together(self._group):
+        writer.write(folder, step, group)
+        with failing_together(group):
             if self._is_first:
                 self._series.keep_newest(self._keep, step)

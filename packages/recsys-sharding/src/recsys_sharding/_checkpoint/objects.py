@@ -14,7 +14,7 @@ from recsys_sharding._agreement import failing_together, from_first_rank
 from recsys_sharding._checkpoint import reading, schedulers
 from recsys_sharding._checkpoint.folder import Stored
 from recsys_sharding._checkpoint.format import section_template
-from recsys_sharding._checkpoint.writing import require_plain
+from recsys_sharding._checkpoint.unpickling import read_value
 
 logger = logging.getLogger("recsys_sharding")
 SECTION = "objects"
@@ -46,7 +46,7 @@ def collect(objects: Mapping[str, Any], model: Any) -> dict[str, Any]:
             )
         with failing_together():
             torch.save(state, file := io.BytesIO())
-            require_plain(file.getvalue(), f"the state_dict() of {name!r}")
+            read_value(file.getvalue(), f"the state_dict() of {name!r}", on_cpu=True)
         stored[name] = {str(dist.get_rank()): torch.frombuffer(file.getbuffer(), dtype=torch.uint8)}
     return stored
 
@@ -84,7 +84,7 @@ def _read_state(stored: Stored, name: str, rank: int) -> Any:
     entry: Any = stored.index.state_dict_metadata[key]
     pickled = bytearray(entry.size[0])
     reading.fill(stored, {key: torch.frombuffer(pickled, dtype=torch.uint8)}, {})
-    return reading.unpickle(io.BytesIO(pickled), key)
+    return read_value(bytes(pickled), repr(key))
 
 
 def _ranks_agree(stored: Stored, name: str, ranks: int) -> bool:

@@ -2,21 +2,30 @@
 
 import contextlib
 import copy
+import errno
+import logging
 import os
+import pathlib
 import posixpath
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from fsspec import available_protocols
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
+
+logger = logging.getLogger("recsys_sharding")
 
 
 class Place:
     def __init__(self, path: str | os.PathLike) -> None:
-        self.path = os.fsdecode(path)
-        if isinstance(path, str) and "://" in path:
-            self._files, self._root = url_to_fs(path)
+        # Path objects for stores, such as UPath and CloudPath, give their URL only to `str`.
+        self.path = str(path) if "://" in str(path) else os.fsdecode(path)
+        if "://" in self.path:
+            self._files, self._root = url_to_fs(self.path, **getattr(path, "storage_options", {}))
         else:
+            _refuse_a_broken_url(self.path)
             self._files, self._root = LocalFileSystem(), os.path.abspath(self.path)
         self._is_local = isinstance(self._files, LocalFileSystem)
 
@@ -24,6 +33,23 @@ class Place:
         inner = copy.copy(self)
         inner.path, inner._root = posixpath.join(self.path, name), self._locate(name)
         return inner
+
+    def require_store(self) -> None:
+        """Raise if the bucket is missing, or a link on the way leads nowhere."""
+        if self._is_local:
+            for each in (root := pathlib.Path(self._root), *root.parents):
+                if each.is_symlink() and not each.exists():
+                    raise FileNotFoundError(errno.ENOENT, f"the link '{each}' leads nowhere")
+        elif (bucket := self._root.partition("/")[0]) and not self._files.exists(bucket):
+            try:  # `exists` also denies a bucket of which we may see only a part.
+                with contextlib.suppress(PermissionError):
+                    self._files.ls(bucket)
+            except FileNotFoundError:
+                message = f"there is no bucket {bucket!r}: correct {self.path!r}, or create it"
+                raise FileNotFoundError(errno.ENOENT, message) from None
+
+    def is_link(self) -> bool:
+        return self._is_local and os.path.islink(self._root)
 
     def names(self) -> set[str]:
         self._files.invalidate_cache()  # Other ranks write here too.
@@ -67,6 +93,27 @@ class Place:
             with contextlib.suppress(OSError):  # On an object store it is gone already.
                 self._files.rmdir(self._root)
 
+    def abort_uploads(self, is_ours: Callable[[str], object]) -> None:
+        """S3 keeps and bills the parts of an upload whose writer died, but lists no such file."""
+        if not hasattr(self._files, "call_s3"):
+            return
+        bucket, prefix, _ = self._files.split_path(self._locate("_"))
+        prefix, start = prefix.removesuffix("_"), {}
+        try:
+            while True:
+                page = self._files.call_s3(
+                    "list_multipart_uploads", Bucket=bucket, Prefix=prefix, **start
+                )
+                for each in page.get("Uploads", ()):
+                    if is_ours(each["Key"].removeprefix(prefix)):
+                        upload = {"Key": each["Key"], "UploadId": each["UploadId"]}
+                        self._files.call_s3("abort_multipart_upload", Bucket=bucket, **upload)
+                if not page.get("IsTruncated"):
+                    return
+                start = {key: page[f"Next{key}"] for key in ("KeyMarker", "UploadIdMarker")}
+        except OSError as error:  # It takes permissions that saving does not.
+            logger.warning("Cannot abort the unfinished uploads in %r: %r", self.path, error)
+
     def _locate(self, name: str) -> str:
         return posixpath.join(self._root, name)
 
@@ -79,3 +126,14 @@ class Place:
                     os.fsync(descriptor)
                 finally:
                     os.close(descriptor)
+
+
+def _refuse_a_broken_url(path: str) -> None:
+    """pathlib merges slashes, so `hdfs://host/a` and `hdfs:///host/a` cannot be told apart."""
+    for protocol in re.findall(r"(?:^|/|::)(\w+):(?=/)", path):
+        if protocol in available_protocols():
+            raise ValueError(
+                f"{path!r} is a URL that has lost a slash, as in a pathlib.Path, and would be a "
+                f"local folder. Pass the URL as a string, '{protocol}://...'. If a local folder "
+                f"'{protocol}:' holds checkpoints, rename it"
+            )

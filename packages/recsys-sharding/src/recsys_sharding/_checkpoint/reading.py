@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,31 +11,16 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 
 from recsys_sharding._adapters.dcp import Extent, file_view, local_shards
 from recsys_sharding._checkpoint.folder import Stored
+from recsys_sharding._checkpoint.unpickling import read_value
 from recsys_sharding._checkpoint.writing import BLOCK_BYTES
 
 Growth = tuple[int, int]  # A table's rows in the checkpoint and in the model.
 
 
-def read_values(stored: Stored, keys: Iterable[str], is_trusted: bool = False) -> dict[str, Any]:
+def read_values(stored: Stored, keys: Iterable[str]) -> dict[str, Any]:
     """Those that are not tensors."""
     files = _opened(stored, map(MetadataIndex, keys))
-    return {index.fqn: unpickle(file, index.fqn, is_trusted) for index, file in files}
-
-
-def unpickle(file: Any, key: str, is_trusted: bool = False) -> Any:
-    """A tensor that was saved from a GPU comes to this rank's, or else to the CPU."""
-
-    def move(storage: Any, location: str) -> Any:
-        on_gpu = location.startswith("cuda") and torch.cuda.is_initialized()
-        return storage.cuda() if on_gpu else storage
-
-    try:
-        return torch.load(file, map_location=move, weights_only=not is_trusted)
-    except pickle.UnpicklingError as error:
-        raise ValueError(
-            f"{key!r} of the checkpoint cannot be loaded without running code. If you trust it, "
-            "allow its class with torch.serialization.add_safe_globals"
-        ) from error
+    return {index.fqn: read_value(file.read(), repr(index.fqn)) for index, file in files}
 
 
 def fill(stored: Stored, tensors: Mapping[str, Tensor], growths: Mapping[str, Growth]) -> None:

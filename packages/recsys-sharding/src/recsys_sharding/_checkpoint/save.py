@@ -13,6 +13,7 @@ from recsys_sharding._checkpoint.folder import Folder
 from recsys_sharding._checkpoint.format import FORMAT, HEADER, fused_tables, step_counters
 from recsys_sharding._checkpoint.optimizer_tree import Optimizers, OptimizerTree
 from recsys_sharding._checkpoint.place import Place
+from recsys_sharding._checkpoint.shield import run_shielded
 from recsys_sharding._checkpoint.writing import Writer
 from recsys_sharding._model_parallel import ModelParallel2D
 
@@ -24,15 +25,20 @@ def save_checkpoint(
 
     `path` is a folder or an fsspec URL that all ranks see and that holds no checkpoint yet.
     """
+    run_shielded(lambda _: _save(model, path, optimizer))
+
+
+def _save(model: Any, path: str | os.PathLike, optimizer: Optimizers) -> None:
     with failing_together():
         fit.check_model(model)
         folder = Folder(Place(path))
+        folder.place.require_store()
         if folder.has_an_index():
             raise FileExistsError(
-                f"{os.fspath(path)!r} holds a checkpoint, which a failed save over it would "
+                f"{folder.place.path!r} holds a checkpoint, which a failed save over it would "
                 "destroy; save to a new folder"
             )
-    require_same({"the checkpoint's path": os.fspath(path)})
+    require_same({"the checkpoint's path": folder.place.path})
     Writer(collect_state(model, optimizer)).write(folder, step=None, group=None)
 
 
@@ -40,9 +46,7 @@ def collect_state(model: Any, optimizer: Optimizers) -> dict[str, Any]:
     """Sync the replicas, and give views of all that a checkpoint holds of a model. Collective."""
     if environment.environment_2d(model) is not None and not isinstance(model, ModelParallel2D):
         model.sync()
-    weights = model.state_dict()  # a ModelParallel2D syncs here if it has trained since the last
-    if isinstance(model, ModelParallel2D):
-        model.sync()  # for direct writes, which state_dict() cannot know of on other ranks
+    weights = model.state_dict()  # A ModelParallel2D syncs here.
     with failing_together():
         tree = OptimizerTree(model, optimizer)
         dense = dense_state.as_stored(dense_state.collect(tree), tree, model, weights)

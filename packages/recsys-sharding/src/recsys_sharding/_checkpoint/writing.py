@@ -3,8 +3,7 @@
 import contextlib
 import errno
 import hashlib
-import io
-import pickle
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,10 +20,13 @@ from torch.distributed.checkpoint.metadata import (
 from recsys_sharding._adapters.dcp import Extent
 from recsys_sharding._agreement import failing_together, gather_on_first_rank
 from recsys_sharding._checkpoint.folder import Folder
+from recsys_sharding._checkpoint.unpickling import read_value
 
 # A save or a load holds a block or two beside the model, not a whole table. At this size the
 # allocator reuses their memory, where larger ones would get fresh pages each time.
 BLOCK_BYTES = 8 << 20
+# S3 takes 10,000 parts for a file, and a part may be as small as 5 MiB.
+FILE_BYTES = 32 << 30
 
 
 class _Block(NamedTuple):
@@ -45,7 +47,7 @@ class Writer:
             if offers:
                 offers, self._index = planner.create_global_plan(offers)
         dist.scatter_object_list(plans, offers or None)
-        self._blocks: list[_Block] = []
+        self._blocks: deque[_Block] = deque()
         self._is_copied = False
         with failing_together():
             for item in plans[0].items:
@@ -58,13 +60,14 @@ class Writer:
                 torch.cuda.current_stream().synchronize()
 
     def require_plain_values(self) -> None:
+        """Refuse now what could not be loaded later."""
         for block in self._blocks:
             if isinstance(block.data, bytes):
-                require_plain(block.data, repr(block.key))
+                read_value(block.data, repr(block.key), on_cpu=True)
 
     def copy_to_host(self) -> None:
         """From here on the model may change."""
-        self._blocks = [block._replace(data=_copy(block.data)) for block in self._blocks]
+        self._blocks = deque(block._replace(data=_copy(block.data)) for block in self._blocks)
         self._is_copied = True
 
     def write(self, folder: Folder, step: int | None, group: Any) -> None:
@@ -73,9 +76,9 @@ class Writer:
         try:
             with writing_together(folder, group):
                 if is_first:
-                    folder.begin(step is not None)
+                    folder.begin()
             with writing_together(folder, group):
-                written = self._write_file(folder)
+                written = self._write_files(folder)
             parts = gather_on_first_rank(written, group)
             with writing_together(folder, group):
                 if is_first:
@@ -83,20 +86,25 @@ class Writer:
         except OSError:
             with failing_together(group), contextlib.suppress(Exception):
                 if is_first:
-                    folder.remove(step is not None)
+                    folder.remove()
             raise
         finally:
-            self._blocks = []  # An exception would keep them.
+            self._blocks.clear()  # An exception would keep them.
 
-    def _write_file(self, folder: Folder) -> tuple[str, str, list[Any]]:
-        name, records = f"__{self._rank}_0.distcp", []
-        with folder.place.create(name) as raw:
-            file = _HashingFile(raw)
-            for key, chunk, data in self._blocks:
-                start = file.length
-                file.add(data if self._is_copied else _copy(data))
-                records.append((key, chunk, Extent(name, start, file.length - start)))
-        return name, file.digest.hexdigest(), records
+    def _write_files(self, folder: Folder) -> tuple[dict[str, str], list[Any]]:
+        """Returns each file's checksum, and where each block lies."""
+        checksums: dict[str, str] = {}
+        left, records = self._blocks, []
+        while left or not checksums:
+            name = f"__{self._rank}_{len(checksums)}.distcp"
+            with folder.place.create(name) as raw:
+                file = _HashingFile(raw)
+                while left and (start := file.length) < FILE_BYTES:
+                    key, chunk, data = left.popleft()
+                    file.add(data if self._is_copied else _copy(data))
+                    records.append((key, chunk, Extent(name, start, file.length - start)))
+            checksums[name] = file.digest.hexdigest()
+        return checksums, records
 
     def _finish(self, folder: Folder, parts: list[Any], step: int | None) -> None:
         entries: dict[str, Any] = self._index.state_dict_metadata
@@ -104,11 +112,12 @@ class Writer:
             if isinstance(entry, TensorStorageMetadata):
                 entry.chunks = []
         self._index.storage_data = {}
-        for key, chunk, extent in (record for *_, records in parts for record in records):
+        for key, chunk, extent in (record for _, records in parts for record in records):
             self._index.storage_data[MetadataIndex(key, chunk and chunk.offsets)] = extent
             if chunk:
                 entries[key].chunks.append(chunk)
-        folder.finish(self._index, {name: checksum for name, checksum, _ in parts}, step)
+        checksums = {name: digest for files, _ in parts for name, digest in files.items()}
+        folder.finish(self._index, checksums, step)
 
 
 @contextlib.contextmanager
@@ -122,19 +131,6 @@ def writing_together(folder: Folder, group: Any) -> Iterator[None]:
                 number, cause = error.errno, error.strerror or cause
             path = folder.place.path
             raise OSError(number, f"cannot write the checkpoint {path!r} ({cause})") from error
-
-
-def require_plain(pickled: bytes, what: str) -> None:
-    """Refuse now what could not be loaded later."""
-    try:
-        torch.load(io.BytesIO(pickled), map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        kinds = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(pickled))
-        raise ValueError(
-            f"{what} holds {sorted(kinds)}, which cannot be loaded without running code. Use "
-            "tensors, numbers, text, lists and dicts, or allow the class with "
-            "torch.serialization.add_safe_globals"
-        ) from error
 
 
 def _cut(key: str, offsets: Any, shard: Tensor) -> Iterator[_Block]:
