@@ -14,7 +14,10 @@ CUDA_FBGEMM = "fbgemm-gpu==1.9.0"
 # imports it fails in `newest`: nothing there skips for want of a package.
 NEED_TORCHREC = {
     "packages/recsys-kernels": ["fbgemm", "upstream"],
-    "packages/recsys-metrics": ["held_updates", "match_torchrec", "module", "resuming", "upstream"],
+    "packages/recsys-metrics": [
+        *("added_metrics", "held_updates", "match_torchrec", "module", "resuming", "ties"),
+        "upstream",
+    ],
 }
 
 

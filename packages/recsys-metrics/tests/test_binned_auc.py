@@ -1,9 +1,9 @@
 """`BinnedAUC` against scikit-learn."""
 
 import copy
+import io
 import math
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -22,6 +22,22 @@ SCORES = {
     "ties": lambda: torch.randint(5, (ROWS,)) / 4,
     "bfloat16": lambda: torch.rand(ROWS).bfloat16(),
 }
+OTHER_RANGES = {
+    "huge": lambda: 1e6 * torch.rand(ROWS),
+    "huge of both signs": lambda: 1e30 * torch.randn(ROWS),
+    "tiny": lambda: 1e-30 * torch.rand(ROWS),
+    "tiny logits": lambda: 1e-6 * torch.randn(ROWS),
+    "negative": lambda: -5000 - torch.randn(ROWS),
+    "nearly constant": lambda: 0.5 + 1e-6 * torch.randn(ROWS),
+    "all magnitudes": lambda: (100 * torch.randn(ROWS, dtype=torch.float64)).exp(),
+    "timestamps": lambda: 1_700_000_000_000 + torch.randint(10**5, (ROWS,)),
+    "with outliers": lambda: torch.cat(
+        [3e4 + torch.rand(ROWS - 3), torch.tensor([-1, 1e-9, 1e30])]
+    ),
+    "with zeros": lambda: (1e5 * torch.randn(ROWS)).relu(),
+    "huge ties": lambda: 1e4 * torch.randint(-2, 3, (ROWS,)),
+}
+EVERY_RANGE = SCORES | OTHER_RANGES
 
 
 def auc_of(*columns, **options):
@@ -32,10 +48,11 @@ def auc_of(*columns, **options):
 
 @pytest.mark.parametrize("device", KINDS)
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("kind", SCORES)
+@pytest.mark.parametrize("kind", EVERY_RANGE)
+@pytest.mark.filterwarnings("error")
 def test_it_is_within_its_bound_of_scikit_learn(kind, weighted, device):
     torch.manual_seed(0)
-    scores = SCORES[kind]()
+    scores = EVERY_RANGE[kind]()
     labels = torch.rand(ROWS) < 0.2 * scores.argsort().argsort() / ROWS
     columns = [scores, labels, torch.rand(ROWS)][: 2 + weighted]
     metric = BinnedAUC().to(device)
@@ -53,10 +70,15 @@ def test_ties_count_as_half(labels):
     assert auc_of([0.5] * 4, labels).compute() == 0.5
 
 
-def test_the_bound_is_reached_when_one_bin_hides_the_order():
-    metric = auc_of([0.6, 0.6000001], [0, 1], report_error_bound=True)
-    with pytest.warns(RuntimeWarning, match="off by 0.5"):
-        assert metric.compute() == {"auc": 0.5, "error_bound": 0.5}
+def test_infinite_scores_are_ranked_and_tie():
+    scores = [-math.inf, -1e38, 0, 1e38, math.inf, math.inf]
+    assert auc_of(scores, [0, 1, 0, 0, 1, 0]).compute() == pytest.approx(4.5 / 8)
+
+
+def test_the_bound_is_reached_when_bins_hide_the_order():
+    metric = auc_of([0.2, 0.2000001, 0.6, 0.6000001], [0, 1, 0, 1], report_error_bound=True)
+    with pytest.warns(RuntimeWarning, match="off by 0.25"):
+        assert metric.compute() == {"auc": 0.5, "error_bound": 0.25}
 
 
 @pytest.mark.parametrize("device", KINDS)
@@ -64,31 +86,37 @@ def test_the_bound_is_reached_when_one_bin_hides_the_order():
     ("start", "spacing"),
     [(1500, 1), (-9000, 1), (1e300, 1e298), (1.7e12, 1), (0, 1e-60), (-1e-4, 1e-7), (0.6, 1e-15)],
 )
-def test_it_warns_of_scores_that_its_bins_cannot_tell_apart(start, spacing, device):
+def test_close_scores_are_told_apart_after_a_load_too(start, spacing, device):
     scores = start + spacing * torch.arange(100, dtype=torch.float64, device=device)
     metric, loaded = BinnedAUC().to(device), BinnedAUC().to(device)
     metric.update(scores, scores > scores.median())
-    loaded.load_state_dict(metric.state_dict())
-    for each in (metric, loaded):
-        with pytest.warns(RuntimeWarning, match="cannot tell many of these scores apart"):
-            each.compute()
+    torch.save(torch.nn.Sequential(metric).state_dict(), file := io.BytesIO())
+    torch.nn.Sequential(loaded).load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    assert [metric.compute().item(), loaded.compute().item()] == pytest.approx([1, 1])
 
 
-@pytest.mark.parametrize("kind", SCORES)
-def test_ordinary_scores_and_exact_ties_give_no_warning(kind):
-    torch.manual_seed(0)
-    metric = BinnedAUC()
-    metric.update(SCORES[kind](), torch.rand(ROWS) < 0.2, torch.rand(ROWS))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert metric.compute() == pytest.approx(0.5, abs=0.02)
+def test_a_state_dict_that_is_filled_in_place_gives_its_own_value_or_none():
+    """As torch.distributed.checkpoint loads it, which keeps no metadata."""
+
+    def filled(scores):
+        metric = auc_of([3000.0, 2000.0], [0, 1])
+        state = metric.state_dict()
+        state.update(auc_of(scores, [0, 1], [1, 1]).state_dict())
+        metric.load_state_dict(state)
+        return metric
+
+    assert filled([0.1, 0.9]).compute() == 1
+    with pytest.warns(RuntimeWarning, match="off by 0.5"):
+        assert filled([0.5, 0.5]).compute() == 0.5
+    with pytest.warns(RuntimeWarning, match="without its metadata"):
+        assert filled([-3000.0, -2000.0]).compute().isnan()
 
 
 @pytest.mark.parametrize(
     ("columns", "cause"),
     [
         (([0.1, 0.9, math.nan], [0, 1, 1]), "1 rows had a NaN"),
-        (([0.1, 0.9, math.inf], [0, 1, 1]), "1 rows had a NaN or infinite score"),
+        (([2e3, 2e3 + 1e-3, 2e6, 2e6 + 1], [0, 1, 0, 1]), "narrow clusters"),
         (([0.1, 0.9, 0.5], [0, 1, -1]), "a label outside"),
         (([0.1, 0.9, 0.5], [0, 1, 2], [1, 1, 1]), "a label outside"),
         (([0.1, 0.9, 0.5], [0, 1, math.nan]), "a label outside"),

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import torchmetrics
 from torchrec.metrics import rec_metric
 from torchrec.metrics.metrics_config import RecComputeMode
 
@@ -132,6 +133,7 @@ def test_an_update_runs_a_fraction_of_the_operators():
 def test_updates_do_not_wait_for_the_device():
     module = make_module(PackedMetricModule, [*NINE, "auc"], 2, device="cuda")
     module.add_metric("binned", BinnedAUC(), "t0")
+    module.add_metric("error", torchmetrics.MeanAbsoluteError(), "t0")
     batch = make_batch(0, 2, device="cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:

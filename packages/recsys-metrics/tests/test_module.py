@@ -1,15 +1,18 @@
 """`PackedMetricModule` on real ranks, beside TorchRec's own module."""
 
 import time
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics as tm
+from sklearn.metrics import average_precision_score, roc_auc_score
 from torchrec.metrics.metric_module import RecMetricModule, StateMetric
 from torchrec.metrics.metrics_config import ThroughputDef
 
 from recsys_metrics import BinnedAUC, MetricMismatchError, PackedMetricModule, compute_all
+from recsys_metrics._exchange import rendezvous
 from recsys_tools.bench.common.traffic import Traffic
 from testkit.ranks import KINDS, Ranks, each_scenario
 
@@ -119,15 +122,67 @@ def synced_states_and_checkpoints_equal_stocks(device):
     assert_same(ours.compute(), stock.compute(), device)
 
 
-def grouping_keys_are_gathered_like_stocks(device):
-    """Stock cannot compute a grouped AUC over several ranks, so the states are compared."""
-    pair, states = make_pair({"auc": {"grouped_auc": True}}, device=device), []
-    feed(pair, range(2), device=device)
-    for module in pair:
-        module.sync()
-        (part,) = module.rec_metrics[0]._metrics_computations
-        states.append({name: getattr(part, name) for name in ("predictions", "grouping_keys")})
-    assert_same(*states)
+def groups_and_ties_span_the_ranks(device):
+    """Rank 2 has no rows, and the others' windows overflow."""
+    names = {name: {f"grouped_{name}": True} for name in ("auc", "auprc")}
+    module = make_module(PackedMetricModule, names, device=device, compute_on_all_ranks=True)
+    batches = []
+    for step in range(4):
+        batch = make_batch(step, device=device)
+        batch["score0"] = (4 * batch["score0"]).floor() / 4
+        if dist.get_rank() < 2:
+            module.update(batch)
+        batches.append([batch[key] for key in ("label0", "score0", "weight0", "grouping_keys")])
+        if step not in (0, 3):
+            continue
+        rows = [None] * 3
+        dist.all_gather_object(rows, torch.cat([torch.stack(b) for b in batches[-3:]], 1).cpu())
+        labels, scores, weights, keys = torch.cat(rows[:2], 1)
+        values = module.compute()
+        for name, exact in (("auc", roc_auc_score), ("auprc", average_precision_score)):
+            parts = [slice(None), keys == 0, keys == 1]
+            whole, *groups = (exact(labels[p], scores[p], sample_weight=weights[p]) for p in parts)
+            found = [values[f"{name}-t0|window_{kind}{name}"].item() for kind in ("", "grouped_")]
+            assert found == pytest.approx([whole, sum(groups) / 2], abs=1e-6)
+
+
+def ranks_compute_together_whichever_of_them_loaded(device):
+    rank = dist.get_rank()
+
+    def due(module):
+        return [
+            step
+            for step in range(8)
+            if feed([module], [0], device=device) or module.should_compute()
+        ]
+
+    def loaded(count, module=None):
+        saved = make_module(PackedMetricModule, ["ne"], device=device)
+        saved.trained_batches = count or 0
+        module = module or make_module(
+            PackedMetricModule, ["ne"], device=device, compute_interval_steps=4
+        )
+        if count:
+            module.load_state_dict(saved.state_dict())
+        return module
+
+    assert due(module := loaded(1)) == [2, 6]
+    by_hand = loaded(None if rank else 2)
+    by_hand.trained_batches = 2
+    assert due(by_hand) == [1, 5]
+    with mock.patch.object(rendezvous, "_PATIENCE_SECONDS", 0.05):
+        assert due(loaded(None if rank else 1)) == [3, 7]
+        assert due(loaded(1 + rank)) == [3, 7]
+        assert due(loaded(3 if rank == 1 else None, module)) == [2, 6]
+
+
+def weights_may_be_whole_on_some_ranks_only(device):
+    module = make_module(PackedMetricModule, [], device=device)
+    module.add_metric("right", tm.classification.BinaryAccuracy())
+    weight, score = [(1.0, 0.9), (0.5, 0.1), (0.0, 0.9)][dist.get_rank()]
+    batch = torch.tensor([[score] * 2, [1.0] * 2, [weight] * 2], device=device)
+    module.update(dict(zip(("score0", "label0", "weight0"), batch, strict=True)))
+    assert module.compute()["right-t0|lifetime_right"].item() == pytest.approx(2 / 3)
 
 
 def unusual_options_keep_stocks_values(device):
@@ -178,6 +233,9 @@ def binned_auc_covers_all_ranks(device):
     exact = auc_of_all_pairs(*torch.cat(rows, dim=1))
     values, auc, bound = resumed.compute(), alone.compute(), alone.error_bound()
     assert abs(auc - exact) <= bound + 1e-6 < 1e-3
+    large = BinnedAUC().to(device)
+    large.update(1e6 + 1e3 * columns[1].double(), columns[0], columns[2])
+    assert large.compute().item() == pytest.approx(exact, abs=1e-3)
     if dist.get_rank() == 0:
         assert values["binned-t1|lifetime_auc"].item() == pytest.approx(auc.item())
         assert values["binned-t1|lifetime_error_bound"].item() == pytest.approx(bound.item())
@@ -210,7 +268,9 @@ SCENARIOS = [
     a_started_compute_keeps_the_values_of_its_start,
     a_started_compute_with_auc_does_not_wait_for_late_ranks,
     synced_states_and_checkpoints_equal_stocks,
-    grouping_keys_are_gathered_like_stocks,
+    groups_and_ties_span_the_ranks,
+    ranks_compute_together_whichever_of_them_loaded,
+    weights_may_be_whole_on_some_ranks_only,
     unusual_options_keep_stocks_values,
     torchrec_metrics_work_in_compute_all,
     binned_auc_covers_all_ranks,
@@ -229,15 +289,6 @@ def ranks(request):
 @each_scenario(SCENARIOS)
 def test_on_ranks(ranks, scenario):
     ranks.run(scenario)
-
-
-def test_a_metric_without_weights_can_be_added():
-    module = make_module(PackedMetricModule, [])
-    module.add_metric("error", tm.MeanAbsoluteError())
-    batch = make_batch(0)
-    module.update(batch)
-    expected = (batch["score0"] - batch["label0"]).abs().mean()
-    torch.testing.assert_close(dict(module.compute()), {"error-t0|lifetime_error": expected})
 
 
 def test_bad_additions_are_refused():

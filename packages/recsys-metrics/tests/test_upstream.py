@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from packaging.version import Version
-from torchrec.metrics import auc, metric_module, rauc, segmented_ne
+from torchrec.metrics import auc, auprc, metric_module, rauc, segmented_ne
 from torchrec.metrics.metric_module import RecMetricModule
 from torchrec.metrics.metrics_config import ThroughputDef
 from torchrec.metrics.rec_metric import RecMetricComputation
@@ -47,8 +47,16 @@ def test_each_attribute_that_is_read_exists():
         (computation, "_my_rank _n_tasks _window_size get_window_state_name pre_compute"),
         *((each._metrics_computations[0], ZERO_WEIGHT) for each in metrics),
         (window, "_buffers _max_buffer_count _max_size _used_sizes _window_used_size"),
-        (validating_computation(), "has_valid_update"),
+        (computation_of("ne", should_validate_update=True), "has_valid_update"),
+        (plain, "_persistent _wrap_update"),
+        (computation_of("auc"), "_apply_bin"),
+        (computation_of("auprc"), "_grouped_auprc"),
+        (computation_of("ndcg"), "_exponential_gain _is_negative_task_mask _k _session_key"),
+        (computation_of("ndcg"), "_remove_single_length_sessions _scale_by_weights_tensor"),
+        (computation_of("ndcg"), "_report_ndcg_as_decreasing_curve"),
         (auc, "GROUPING_KEYS"),
+        (auprc, "_compute_auprc_helper"),
+        (rauc, "_compute_rauc_helper"),
         (segmented_ne, "_state_reduction_sum"),
         (module.rec_tasks[0], "name"),
     ]
@@ -65,8 +73,8 @@ def test_each_attribute_that_is_read_exists():
     assert_upstream_has(recsys_metrics, owners, elsewhere)
 
 
-def validating_computation():
-    module = make_module(RecMetricModule, ["ne"], should_validate_update=True)
+def computation_of(name, **options):
+    module = make_module(RecMetricModule, [name], **options)
     return module.rec_metrics.rec_metrics[0]._metrics_computations[0]
 
 

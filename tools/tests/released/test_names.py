@@ -8,9 +8,14 @@ import pytest
 from .names import _parameters, breaks, list_names
 
 LISTINGS = sorted(Path(__file__).parent.glob("*/names.json"))
-# A benchmark's default workload follows real jobs. The same command still runs and prints as it
-# did, and `--fixed` gives the workload that it had.
-INTENDED = {"0.1.0": ["recsys bench pipeline: the default of --ragged was False"]}
+# `None` averages gradients where it can. `average="weights"` gives the earlier default.
+AVERAGE = "recsys_sharding.ModelParallel2D: the default of average was 'weights'"
+INTENDED = {
+    # A benchmark's default workload follows real jobs. `--fixed` gives the one that it had.
+    "0.1.0": ["recsys bench pipeline: the default of --ragged was False"],
+    # The fingerprints were an undocumented state, which no state dict held.
+    "cb4a087": ["recsys_metrics.BinnedAUC.fingerprints is gone", AVERAGE],
+}
 
 
 def test_every_released_name_is_kept():

@@ -1,4 +1,4 @@
-"""The area under the ROC curve, from two histograms of the scores."""
+"""The area under the ROC curve, from histograms of the scores."""
 
 import functools
 import warnings
@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from recsys_metrics import _zoom as zoom
 from recsys_metrics._evaluation.entries import Entry, overridden
 from recsys_metrics._evaluation.sync import Sync
 from recsys_metrics._torchmetrics.packing import is_default_gather
 
 _MIN_BINS, _MAX_BINS = 64, 2**24
-_FINGERPRINT_PRIME = 1_000_003
 
 
 @functools.lru_cache(maxsize=16)
@@ -36,14 +36,28 @@ def _edges(num_bins: int, device: torch.device) -> Tensor:
     return torch.cat([negative, torch.cat(log_odds).sigmoid(), above_one]).to(device)
 
 
+def _area(shares: Tensor, misplaced: float = 0.0) -> tuple[float, float]:
+    """The AUC and its error bound, from each class's share of rows in ordered bins."""
+    negatives, positives = shares
+    # Only pairs within one bin have an unknown order. Counting half is off by at most half.
+    bound = (positives * negatives).sum() / 2
+    auc = ((positives * negatives.cumsum(0)).sum() - bound).clamp(0, 1)
+    return float(auc), float(bound) + misplaced
+
+
+def _checksum(histogram: Tensor) -> Tensor:
+    bits = histogram.flatten().view(torch.int64) % (2**31 - 1)
+    return (bits * torch.arange(1, len(bits) + 1, device=bits.device)).sum()
+
+
 class BinnedAUC(Metric):
     """Area under the ROC curve over all updates, in constant memory. Ties count as one half.
 
-    The value is NaN, with a warning, if only one class was seen or any row was invalid. It also
-    warns if the bins hide the order of many different scores, as of those beyond 1,000.
+    Scores may have any range. The value is NaN, with a warning, if only one class was seen or any
+    row was invalid. It also warns if the bins hide the order of many different scores.
 
     Args:
-        num_bins: the resolution. The state takes 32 bytes a bin.
+        num_bins: the resolution. The state takes about 60 bytes a bin.
         report_error_bound: make `compute` return `{"auc": ..., "error_bound": ...}`.
         kwargs: as for `torchmetrics.Metric`.
     """
@@ -54,8 +68,7 @@ class BinnedAUC(Metric):
     _version = 1
 
     histogram: Tensor  # the weight of negatives (row 0) and positives (row 1) in each bin
-    # The same, times a hash of each score. Where a bin holds only ties, the classes' means agree.
-    fingerprints: Tensor
+    levels: Tensor  # the same at every scale, for scores that the bins do not tell apart
     invalid_rows: Tensor
 
     def __init__(
@@ -72,28 +85,24 @@ class BinnedAUC(Metric):
         histogram = torch.zeros(2, num_bins, dtype=torch.float64)
         self.add_state("histogram", histogram, "sum", persistent=True)
         self.add_state("invalid_rows", torch.tensor(0), "sum", persistent=True)
-        self._add_fingerprints()
+        self._add_levels()
 
-    def _add_fingerprints(self) -> None:
-        # Not saved: a loader that fills a state dict's keys would find none in older checkpoints.
-        self.add_state("fingerprints", torch.zeros_like(self.histogram), "sum")
-
-    def _forget_fingerprints(self) -> None:
-        self.fingerprints = torch.zeros_like(self.histogram).masked_fill_(
-            self.histogram > 0, torch.nan
-        )
+    def _add_levels(self) -> None:
+        # No key: a loader that fills a state dict's keys would find none in older checkpoints.
+        self.add_state("levels", zoom.make_levels(self.num_bins).to(self.histogram.device), "sum")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "fingerprints" not in state:
-            self._add_fingerprints()
-            self._forget_fingerprints()
+        if "levels" not in state:
+            for names in (vars(self), self._defaults, self._persistent, self._reductions):
+                names.pop("fingerprints", None)
+            self._add_levels()
 
     def update(self, predictions: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
         """Add rows, without waiting on the device. Rows of weight zero are ignored.
 
-        Predictions are finite scores, best given as probabilities. Labels lie in [0, 1], where
-        a fraction splits the row's weight between the classes. Weights are finite and not negative.
+        Predictions are any scores but NaN. Labels lie in [0, 1], where a fraction splits the row's
+        weight between the classes. Weights are finite and not negative.
         """
         scores = self._flatten("predictions", predictions, predictions)
         positive = self._flatten("labels", labels, predictions)
@@ -103,23 +112,18 @@ class BinnedAUC(Metric):
             weights = self._flatten("weights", weights, predictions)
             positive = positive * weights
             mass = torch.stack([weights - positive, positive])
-        # Bad labels or weights make a mass negative or NaN, and `x - x` is NaN unless x is finite.
-        valid = mass.amin(0) + (scores - scores) >= 0
+        valid = (mass.amin(0) >= 0) & (scores == scores)  # Bad labels or weights spoil a mass.
         self.invalid_rows += (~valid if weights is None else ~valid & (weights != 0)).sum()
         bins = torch.bucketize(scores, _edges(self.num_bins, scores.device), right=True)
         self.histogram.index_add_(1, bins, mass.masked_fill_(~valid, 0))
-        self.fingerprints.index_add_(
-            1, bins, mass * (scores.view(torch.int64) % _FINGERPRINT_PRIME)
-        )
+        zoom.add(self.levels, scores, mass)
 
     def compute(self) -> Any:
         auc, bound, hidden = self._estimate()
-        # Scores spread over (0, 1) stay under this, however few the bins.
-        if hidden > min(max(64 / self.num_bins, 1e-3), 0.05):
+        if hidden > min(512 / self.num_bins, 0.05) and hidden > 0.005:
             warnings.warn(
                 "BinnedAUC's bins cannot tell many of these scores apart, so unless they are "
-                f"ties, the AUC may be off by {hidden:.2g}. Scale them to probabilities that "
-                "spread over (0, 1), or raise num_bins",
+                f"ties, the AUC may be off by {hidden:.2g}. Raise num_bins",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -150,29 +154,37 @@ class BinnedAUC(Metric):
 
     def _estimate(self) -> tuple[Tensor, Tensor, float]:
         """The AUC, its error bound, and the part of that bound which ties do not explain."""
-        totals = self.histogram.sum(1, keepdim=True)
-        negatives, positives = self.histogram / totals
-        # Only pairs within one bin have an unknown order. Counting half is off by at most half.
-        bound = (positives * negatives).sum() / 2
-        auc = ((positives * negatives.cumsum(0)).sum() - bound).clamp(0, 1)
-
-        means = self.fingerprints / self.histogram
-        is_tied = torch.isclose(means[0], means[1], rtol=1e-8, atol=0)
-        hidden = (positives * negatives * ~is_tied).sum() / 2
-
-        on_host = torch.cat([totals.view(2), self.invalid_rows.view(1), hidden.view(1)]).tolist()
-        *classes, invalid, hidden_share = on_host
-        if invalid:
-            cause = (
-                f"{int(invalid)} rows had a NaN or infinite score, a label outside [0, 1], or a "
-                "negative or non-finite weight"
+        histogram = self.histogram.cpu()
+        totals = histogram.sum(1, keepdim=True)
+        if invalid := int(self.invalid_rows):
+            return self._no_estimate(
+                f"{invalid} rows had a NaN score, a label outside [0, 1], or a negative or "
+                "non-finite weight"
             )
-        elif not all(classes):
-            cause = "it has seen only one class" if any(classes) else "it has seen no rows"
-        else:
-            return auc, bound, hidden_share
-        warnings.warn(f"BinnedAUC is NaN: {cause}", RuntimeWarning, stacklevel=2)
-        return torch.full_like(auc, torch.nan), torch.full_like(bound, torch.nan), 0.0
+        if not totals.all():
+            return self._no_estimate(
+                f"it has seen {'only one class' if totals.any() else 'no rows'}"
+            )
+        shares = histogram / totals
+        auc, bound = _area(shares)
+        hidden = bound
+        if bound > min(64 / self.num_bins, 1e-3):
+            levels = self.levels.cpu() / totals[:, None]
+            # They lack the rows of a state that was loaded without them.
+            if ((levels[:, 0].sum(1) - 1).abs() < 1e-9).all():
+                estimates = [(auc, bound), *(_area(*level) for level in zoom.unwrapped(levels))]
+                auc, bound = min(estimates, key=lambda estimate: estimate[1])
+                hidden = bound - float(zoom.tied_share(levels)) / 2
+        if min(hidden, _area(shares[:, [0, -1]])[1]) > 0.05:
+            return self._no_estimate(
+                "the order of many scores beyond ±1,000 is lost. They lie in narrow clusters far "
+                "apart, or came from a state dict without its metadata: bring them nearer to zero"
+            )
+        return self.histogram.new_tensor(auc), self.histogram.new_tensor(bound), hidden
+
+    def _no_estimate(self, cause: str) -> tuple[Tensor, Tensor, float]:
+        warnings.warn(f"BinnedAUC is NaN: {cause}", RuntimeWarning, stacklevel=3)
+        return self.histogram.new_tensor(torch.nan), self.histogram.new_tensor(torch.nan), 0.0
 
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
         """All-reduce the histograms, which torchmetrics would gather from every rank."""
@@ -192,12 +204,17 @@ class BinnedAUC(Metric):
         _edges(self.num_bins, device)  # copied now, so that no update waits for it
         return super()._apply(lambda tensor: tensor.to(device), *args, **kwargs)
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._persistent["histogram"] and hasattr(destination, "_metadata"):
+            metadata = destination._metadata.setdefault(prefix[:-1], {})
+            metadata.update(levels=self.levels.clone(), checksum=_checksum(self.histogram))
+
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
     ) -> None:
         if local_metadata.get("version", self._version) > self._version:
             raise ValueError("this BinnedAUC state was saved by a newer recsys-metrics")
-        is_loading = prefix + "histogram" in state_dict
         # torchmetrics would adopt the saved tensors as they are: any shape, any device, no copy.
         for name in ("histogram", "invalid_rows"):
             state, saved = getattr(self, name), state_dict.get(prefix + name)
@@ -209,6 +226,9 @@ class BinnedAUC(Metric):
                     f"BinnedAUC of {self.num_bins} bins needs {list(state.shape)}"
                 )
             state_dict[prefix + name] = saved.to(state, copy=True)
+        if (histogram := state_dict.get(prefix + "histogram")) is not None:
+            # torch.distributed.checkpoint fills the tensors, and leaves this metric's own metadata.
+            belongs = int(_checksum(histogram)) == int(local_metadata.get("checksum", 0)) != 0
+            levels = local_metadata["levels"] if belongs else torch.zeros_like(self.levels)
+            self.levels = levels.to(self.levels, copy=True)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
-        if is_loading:
-            self._forget_fingerprints()

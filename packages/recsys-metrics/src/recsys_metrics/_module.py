@@ -19,6 +19,7 @@ from recsys_metrics._deferred import Updater
 from recsys_metrics._evaluation.entries import Entry, detached, overridden
 from recsys_metrics._evaluation.evaluation import Evaluation
 from recsys_metrics._evaluation.sync import Sync
+from recsys_metrics._exchange.rendezvous import all_ranks_come
 from recsys_metrics._task_metric import TaskMetric
 from recsys_metrics._torchmetrics.lifecycle import enter_synced
 from recsys_metrics._torchmetrics.packing import is_distributed
@@ -31,10 +32,13 @@ from recsys_metrics._torchrec.metric_module import (
 )
 from recsys_metrics._torchrec.rec_metric import computations, namespace, reports_here
 from recsys_metrics._torchrec.rules import RULES
+from recsys_metrics._torchrec.ties import correct
 
 
 class PackedMetricModule(RecMetricModule):
-    """A `RecMetricModule` with the same keys, values and state dict, and far fewer collectives.
+    """A `RecMetricModule` with the same keys and state dict, and far fewer collectives.
+
+    Its values are the same too, except where scores tie.
 
     Pass it as `generate_metric_module(metric_class=PackedMetricModule, ...)`. Every rank of the
     metrics' group must call `compute`, `async_compute` and `sync` at the same points.
@@ -47,12 +51,23 @@ class PackedMetricModule(RecMetricModule):
     min_compute_interval: float
     max_compute_interval: float
     _updater: Updater | None = None
+    # What `should_compute` goes by. It follows a jump of `trained_batches` only if all ranks do.
+    _agreed_batches = 0
+    _unshared_batches = 0
 
-    def add_metric(self, name: str, metric: Metric, task: str | RecTaskInfo | None = None) -> None:
+    def add_metric(
+        self,
+        name: str,
+        metric: Metric,
+        task: str | RecTaskInfo | None = None,
+        *,
+        weighted: bool = True,
+    ) -> None:
         """Feed a torchmetrics metric, such as `BinnedAUC`, from one task's outputs.
 
-        It gets `update(predictions, labels)`, with `weights=` if it has that parameter, and is
-        reported as `{name}-{task}|lifetime_{name}`. `task` is optional if there is only one.
+        It gets `update(predictions, labels)`, and is reported as `{name}-{task}|lifetime_{name}`.
+        `task` is optional if there is only one. Rows count by their weights, also in a metric that
+        takes none. With `weighted=False`, every weight but zero counts as one.
         """
         if not isinstance(metric, Metric):
             raise TypeError(f"{name!r} is a {type(metric).__name__}, not a torchmetrics Metric")
@@ -65,7 +80,7 @@ class PackedMetricModule(RecMetricModule):
         metrics = self._metrics()
         stock = [other for other in metrics if not isinstance(other, TaskMetric)]
         reports = not stock or any(map(reports_here, stock))
-        added = TaskMetric(name, info, metric, reports)
+        added = TaskMetric(name, info, metric, reports, weighted)
         for other in metrics:
             if isinstance(other, TaskMetric) and other.metric is metric:
                 raise ValueError(f"this metric was already added as {other.label!r}: make another")
@@ -79,13 +94,29 @@ class PackedMetricModule(RecMetricModule):
     @torch.compiler.disable
     def update(self, model_out: dict[str, Tensor], **kwargs: Any) -> None:
         """Add a batch. Its tensors may be reused afterwards as freely as with TorchRec's module."""
-        if type(self.rec_metrics).update is not RecMetricList.update:
-            return super().update(model_out, **kwargs)
         metrics = self._metrics()
         if self._updater is None or self._updater.metrics != metrics:
+            correct(metrics)
             self._updater = Updater(metrics)
-        with overridden([(self.rec_metrics, {"update": self._updater.update})]):
+        is_usual = type(self.rec_metrics).update is RecMetricList.update
+        with overridden([(self.rec_metrics, {"update": self._updater.update})] * is_usual):
             super().update(model_out, **kwargs)
+        self._agreed_batches += 1
+
+    def should_compute(self) -> bool:
+        """Whether a compute is due. Ranks that update together agree, whichever of them loaded."""
+        if self.trained_batches != self._agreed_batches + self._unshared_batches:
+            topic, group = f"batches {self.trained_batches}", self._group() or dist.group.WORLD
+            is_alone = not self._takes_part() or not isinstance(group, dist.ProcessGroup)
+            if is_alone or all_ranks_come(topic, group):
+                self._agreed_batches = self.trained_batches
+            self._unshared_batches = self.trained_batches - self._agreed_batches
+        return self._agreed_batches % self.compute_interval_steps == 0
+
+    def local_compute(self) -> Any:
+        """This rank's values, with no collective."""
+        correct(self._metrics())
+        return super().local_compute()
 
     def compute(self) -> Any:
         """The values over all ranks, as `RecMetricModule.compute` returns them."""
@@ -112,6 +143,10 @@ class PackedMetricModule(RecMetricModule):
         for entry in sorted(entries, key=lambda entry: list(entry.members)):
             if not entry.packable:
                 entry.module.sync()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        correct(self._metrics())  # torchmetrics gives a copy its class's `update` again.
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

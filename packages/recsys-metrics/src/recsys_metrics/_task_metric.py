@@ -1,5 +1,6 @@
 """A torchmetrics metric in the place of a RecMetric, fed from one task's outputs."""
 
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -10,19 +11,38 @@ from torchrec.metrics.metrics_config import RecTaskInfo
 
 from recsys_metrics._evaluation.entries import Entry, plain_entry
 from recsys_metrics._torchmetrics.lifecycle import is_synced
+from recsys_metrics._torchmetrics.weights import allow_fractions, update_weighted
 from recsys_metrics._torchrec.rec_metric import CheckpointedAsRecMetric
+
+_WEIGHT_PARAMETERS = ("weights", "weight", "sample_weights", "sample_weight")
 
 
 class TaskMetric(CheckpointedAsRecMetric):
-    def __init__(self, name: str, task: RecTaskInfo, metric: Metric, reports_here: bool) -> None:
+    _weighted = True
+
+    def __init__(
+        self, name: str, task: RecTaskInfo, metric: Metric, reports_here: bool, weighted: bool
+    ) -> None:
         self.label = f"{name}-{task.name}"
         super().__init__(self.label, task, metric)
         self._name = name
         self._task = task.name
         self._reports_here = reports_here
-        self._takes_weights = "weights" in inspect.signature(metric.update).parameters
+        self._weighted = weighted
+        self._allow_fractions()
+
+    @functools.cached_property
+    def _weight_parameter(self) -> str | None:
+        further = list(inspect.signature(self.metric.update).parameters)[2:]
+        return next((name for name in _WEIGHT_PARAMETERS if name in further), None)
+
+    def _allow_fractions(self) -> None:
+        """It is called again before each use, since a load may bring back integer counts."""
+        if not self._weight_parameter:
+            allow_fractions(self.metric)
 
     def entry(self) -> Entry:
+        self._allow_fractions()
         return plain_entry(self, self.metric, self.label)
 
     def update(
@@ -33,10 +53,18 @@ class TaskMetric(CheckpointedAsRecMetric):
         weights: Mapping[str, Tensor] | None,
         **unused: Any,
     ) -> None:
-        task = self._task
-        if task in predictions:
-            extra = {"weights": weights[task]} if self._takes_weights and weights else {}
-            self.metric.update(predictions[task].detach(), labels[task], **extra)
+        task, metric = self._task, self.metric
+        if task not in predictions:
+            return
+        rows = predictions[task].detach(), labels[task]
+        if not weights:
+            return metric.update(*rows)
+        of_rows = weights[task] if self._weighted else (weights[task] != 0).float()
+        if self._weight_parameter:
+            metric.update(*rows, **{self._weight_parameter: of_rows})
+        else:
+            self._allow_fractions()
+            update_weighted(metric, *rows, of_rows)
 
     def compute(self) -> dict[str, Any]:
         values = self._keyed(self.metric.compute(), "lifetime_")

@@ -17,12 +17,14 @@ from recsys_metrics._torchrec.additive import is_additive
 from recsys_metrics._torchrec.flushing import do_nothing
 from recsys_metrics._torchrec.rec_metric import computations, task_names
 from recsys_metrics._torchrec.rules import RULES
+from recsys_metrics._torchrec.ties import correct_values
 
 
 class RecEntry(Entry):
     """A RecMetric, which keeps its states in one computation for each task or one for all."""
 
     def __init__(self, metric: RecMetric, name: str) -> None:
+        correct_values(metric)
         parts = list(metric._metrics_computations)
         tasks = list(task_names(metric))
         if len(parts) != len(tasks):

@@ -1,0 +1,64 @@
+"""Histograms of scores at every scale, for scores whose range is not known beforehand.
+
+A float's bits are ordered like its magnitude. Each level drops five more low bits, and wraps the
+rest around a fixed number of cells for each sign. So the levels add up over batches and ranks like
+any histogram. They are read from the coarsest, which does not wrap: each shows where most rows lie,
+and the next is unwrapped around that place.
+
+The levels are `[2 classes, levels, cells]`, the finest first. A level's cells are those of positive
+scores, those of negative ones, and one each for -inf, zero and inf.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+_STEP = 5
+_FACTOR = 2**_STEP
+_INFINITY_BITS = 0x7FF << 52
+
+
+def make_levels(num_bins: int) -> Tensor:
+    width = (num_bins // 8 - 1) | 1  # Odd, or all float32 scores would share a cell of the finest.
+    count = next(n for n in range(1, 64) if (_INFINITY_BITS - 1) >> _STEP * (n - 1) < width)
+    return torch.zeros(2, count, 2 * width + 3, dtype=torch.float64)
+
+
+def add(levels: Tensor, scores: Tensor, mass: Tensor) -> None:
+    """Add float64 `scores` of shape `[rows]`, whose weights in each class are `[2, rows]`."""
+    count, width = levels.shape[1], _width(levels)
+    shifts = torch.arange(0, count * _STEP, _STEP, device=scores.device)[:, None]
+    cells = (scores.abs().view(torch.int64) >> shifts).remainder_(width)
+    signs = scores.sign().long()
+    is_special = scores == scores + scores
+    cells = torch.where(is_special, signs + (2 * width + 1), cells.add_(signs < 0, alpha=width))
+    levels.scatter_add_(2, cells.expand(2, -1, -1), mass[:, None].expand(-1, count, -1))
+
+
+def tied_share(shares: Tensor) -> Tensor:
+    """About what share of positive-negative pairs tie, from levels scaled to sum to one."""
+    return shares[:, 0].prod(0).sum()
+
+
+def unwrapped(shares: Tensor) -> Iterator[tuple[Tensor, float]]:
+    """Each level in the order of the scores, and the share of pairs that it may misplace."""
+    width = _width(shares)
+    starts, misplaced = [0, 0], 0.0
+    for level in reversed(shares.unbind(1)):
+        *sides, special = level.split(width, 1)
+        sides = [side.roll(-(start % width), 1) for side, start in zip(sides, starts, strict=True)]
+        lowest, zero, highest = special.split(1, 1)
+        yield torch.cat([lowest, sides[1].flip(1), zero, sides[0], highest], 1), misplaced
+        covered = width // _FACTOR  # the cells of this level that the next holds without wrapping
+        if not covered:
+            return
+        for index, side in enumerate(sides):
+            sums = torch.nn.functional.pad(side.sum(0).cumsum(0), (1, 0))
+            inside, start = (sums[covered:] - sums[:-covered]).max(0)
+            starts[index] = (starts[index] + int(start)) * _FACTOR
+            misplaced += max(float(sums[-1] - inside), 0.0)
+
+
+def _width(levels: Tensor) -> int:
+    return (levels.shape[2] - 3) // 2
