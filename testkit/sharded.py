@@ -5,7 +5,11 @@ import torch.distributed as dist
 import torchrec
 from torchrec.distributed import sharding_plan
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
-from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder, EmbeddingBagSharder
+from torchrec.distributed.embeddingbag import (
+    EmbeddingBagCollectionSharder,
+    EmbeddingBagSharder,
+    VariableBatchEmbeddingBagCollectionAwaitable,
+)
 from torchrec.distributed.types import ShardingEnv
 
 # The start of the names of a collection's buffers, which a number ends.
@@ -32,14 +36,23 @@ def sharded_owners():
     sequences = _shard(unpooled, EmbeddingCollectionSharder(use_index_dedup=True), rows)
     sequences._create_input_dist(["f"])
     lone = _shard(torch.nn.EmbeddingBag(40, 8, mode="sum"), EmbeddingBagSharder(), rows)
+    pending = VariableBatchEmbeddingBagCollectionAwaitable([], *[None] * 7)
     return [
-        (bags, "_embedding_bag_configs _embedding_shardings _is_weighted _lookups"),
-        (bags._embedding_shardings[0], "_pg _world_size"),
-        (by_host._embedding_shardings[0], "_local_size _pg"),
+        (bags, "_embedding_bag_configs _embedding_shardings _input_dists _lookups"),
+        (bags, "_embedding_dims _embedding_names _has_mean_pooling_callback"),
+        (bags._embedding_shardings[0], "_grouped_embedding_configs _pg _world_size"),
+        (by_host._embedding_shardings[0], "_grouped_embedding_configs_per_node _local_size _pg"),
+        (by_host._embedding_shardings[0].create_input_dist(), "_feature_block_sizes_tensor"),
+        (lone._input_dist, "_feature_block_sizes_tensor"),
+        (torchrec.KeyedJaggedTensor.empty(), "_values _weights"),
+        (pending, "_awaitables _batch_size_per_feature_pre_a2a _permute_op _resize_awaitables"),
+        (pending, "_inverse_indices _inverse_indices_permute_indices _uncombined_embedding_dims"),
         (bags._lookups[0], "_emb_modules"),
         (bags._lookups[0]._emb_modules[0], "config emb_module"),
+        (bags._lookups[0]._emb_modules[0], "_embedding_table_index_type _feature_table_map"),
+        (bags._lookups[0]._emb_modules[0].emb_module, "bounds_check_mode_int bounds_check_version"),
         (bags.embedding_bags["t"], "weight"),
         (sequences, "_dedup_indices _sharding_type_to_sharding _use_index_dedup"),
         (sequences, f"{PREFIXES[0]}0"),
-        (lone, "_embedding_sharding _lookup"),
+        (lone, "_embedding_sharding _input_dist _lookup"),
     ]

@@ -108,9 +108,10 @@ def batch_of(names, bags, weights=None, dtype=torch.int64, variable=False):
 
 
 def expected(bags, pooling, weights=None, width=WIDTH, table=START):
-    """In float64. Id -1 gives zeros, and counts in a mean's length."""
+    """In float64. An id outside the table gives zeros, and counts in a mean's length."""
     ids = torch.tensor([row for bag in bags for row in bag])
-    rows = table.double()[ids, :width] * (ids != -1)[:, None]
+    is_real = (ids >= 0) & (ids < len(table))
+    rows = table.double()[ids * is_real, :width] * is_real[:, None]
     if pooling is None:
         return rows
     rows = rows if weights is None else rows * weights[:, None]

@@ -45,9 +45,6 @@ def refused(kind):
     resized = kit.POOLED | {"whole": (999, 8, ["a", "b"])}
     check(r"takes table 'whole' to be \[301, 8\]", kit.Model(resized), plan=plan())
 
-    uneven = sharding_plan.row_wise(([400, 3], kind), compute_kernel="fused")
-    check(r"routes ids as if it were \[202, 201\]", plan=plan(rows=uneven))
-
     def pooling(factor):
         return {"rows": ParameterConstraints(pooling_factors=[factor])}
 

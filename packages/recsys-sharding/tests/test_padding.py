@@ -1,4 +1,4 @@
-"""Id -1 is padding under every plan, with FBGEMM's kernels and with recsys-kernels."""
+"""Ids outside their table read and train nothing, under every plan and on either kernel."""
 
 import sys
 from collections import Counter
@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torchrec import PoolingType
+from torchrec.distributed.sharding_plan import row_wise
 
 from recsys_monitoring import StatsReporterConfig
 from recsys_pipeline import TrainPipeline
@@ -20,12 +20,14 @@ SPLITS = ["whole", "rows", "rows2", "columns"]
 EVERYWHERE = [*SPLITS, "host", "grid", "copies"]
 # Any step would move a row, even one with a gradient of zero.
 DECAYING = {"optimizer": "exact_row_wise_adagrad", "weight_decay": 0.1, "weight_decay_mode": "l2"}
-WEIGHTS = torch.arange(1.0, 8.0)
+WEIGHTS = torch.arange(1.0, 13.0)
 
 
 def padded_bags():
+    """A split by rows sends on an id just past its table as it does a row, and wraps the others."""
     rank = dist.get_rank()
-    return [[-1, 1 + rank, -1, 200 - rank], [], [-1, -1], [1 + rank]]
+    outside = [tk.ROWS, tk.ROWS + 1 + rank, 2**31 - 1, -2 - rank, -(2**31)]
+    return [[-1, 1 + rank, -1, 200 - rank], [], [-1, -1], [*outside, 1 + rank]]
 
 
 def compare(model, sync=None, **options):
@@ -63,22 +65,9 @@ def check_weights_sequences_and_variable_batches(kind):
         compare(tk.shard(kind, tk.Tables(SPLITS[:3]), fast=fast), variable=True)
 
 
-def check_means_beside_sums_that_read_the_same_feature(kind):
-    poolings = {"whole": "SUM", "whole2": "MEAN", "rows": "MEAN", "rows2": "SUM", "columns": "SUM"}
-    for names in ([*poolings], [*poolings][:-1]):
-        module = tk.Tables(names)
-        for table in module.tables.embedding_bag_configs():
-            table.feature_names, table.pooling = ["f"], PoolingType[poolings[table.name]]
-        model = tk.shard(kind, module)
-        found = model.module.tables(tk.batch_of(["f"], padded_bags()).to(model.device))
-        for name in names:
-            wanted = tk.expected(padded_bags(), poolings[name]).float()
-            torch.testing.assert_close(found[f"f@{name}"].cpu(), wanted, rtol=1e-5, atol=1e-5)
-
-
 def check_stock_models_after_accelerate(kind):
-    for module in (tk.Tables([*SPLITS, "copies"]), tk.Tables(SPLITS, None)):
-        compare(tk.shard(kind, module, "stock 1d", 4, fast=True))
+    for pooling in ("MEAN", None):
+        compare(tk.shard(kind, tk.Tables([*SPLITS, "copies"], pooling), "stock 1d", 4, fast=True))
     model = tk.shard(kind, tk.Tables(["rows"], "MEAN"), "stock 2d", fast=True)
     assert compare(model, ReplicaSync(model).sync).rows == 4
 
@@ -87,30 +76,42 @@ def check_padding_takes_no_step_and_is_not_synced(kind):
     for fast in (True, False):
         model = tk.shard(kind, tk.Tables(["rows", "rows2"]), fast=fast, fused=DECAYING)
         assert compare(model).rows == 2 * 4
-        tk.step(model, [[-1] * 1100, [-1]])
+        tk.step(model, [[-1] * 1100, [5000]])
         assert model.sync().rows == 0
         assert tk.trained_rows(tk.tables_of(model)["rows"]) == tk.OWN_ROWS
         sequences = tk.shard(kind, tk.Tables(["rows"], None), fast=fast, fused=DECAYING)
-        assert not tk.step(sequences, [[-1, -1]])["rows"].any()
+        assert not tk.step(sequences, [[-1, 5000]])["rows"].any()
         assert not tk.trained_rows(tk.tables_of(sequences)["rows"])
 
 
 def check_padding_that_first_comes_late(kind):
-    model = tk.shard(kind, tk.Tables(["rows"]), group=4)
+    model = tk.shard(kind, tk.Tables(["rows"]), group=4, fused=DECAYING)
+    with torch.no_grad():
+        for _ in range(10):
+            model(tk.batch_of(["rows"], [[0, 60, 120, 200]]).to(model.device))
+    compare(model)
 
-    def look_up(bags):
-        with torch.no_grad():
-            return model(tk.batch_of(["rows"], bags).to(model.device))["rows"].cpu().double()
 
-    for _ in range(10):
-        look_up([[0, 60, 120, 200]])
-    with kit.logged_messages() as said:
-        found = [look_up(padded_bags()) for _ in range(3)]
-    warnings = torch.tensor(sum("Padding (id -1) first came" in each for each in said))
-    dist.all_reduce(warnings := warnings.to(model.device))
-    assert warnings == (kind == "cuda")  # From the one rank that receives -1.
-    for rows in found[kind == "cuda" :]:
-        torch.testing.assert_close(rows, tk.expected(padded_bags(), "SUM"), rtol=1e-5, atol=1e-5)
+def check_shards_of_any_sizes(kind):
+    uneven = row_wise(([3, 150, 50, 0], kind), compute_kernel="fused")
+    every_row = [[*range(-3, tk.ROWS + 420), 2**63 - 1]]
+    with mock.patch.dict(tk.PLACEMENTS, uneven=uneven):
+        for pooling, fast in (("MEAN", False), (None, True)):
+            model = tk.shard(kind, tk.Tables(["rows", "uneven"], pooling), group=4, fast=fast)
+            with torch.no_grad():
+                found = model(tk.batch_of(model.module.names, every_row).to(model.device))
+            torch.testing.assert_close(
+                found["uneven"].cpu(), tk.expected(every_row, pooling).float()
+            )
+            compare(model)
+
+
+def check_tables_with_int32_indices(kind):
+    bags = [[2**32 + 5, 1, 7 - 2**32]]
+    for fast in (False, True):
+        narrow = {"embedding_table_index_type": torch.int32}
+        model = tk.shard(kind, tk.Tables(["whole"]), fast=fast, fused=narrow)
+        torch.testing.assert_close(tk.step(model, bags)["whole"], tk.expected(bags, "SUM"))
 
 
 def check_statistics_tell_padding_from_bad_ids(kind):
@@ -159,7 +160,7 @@ def check_index_dedup(kind):
         for fast in (False, True):
             model = tk.shard(kind, tk.Tables(SPLITS[:3], None), fast=fast, dedup=True)
             compare(model)
-            ids = [-1, tk.ROWS - 1, 0, -1]
+            ids = [-1, tk.ROWS - 1, 0, -1, 7, *range(-450, 450, 3), 2**63 - 1, -(2**63)]
             table = tk.tables_of(model)["rows"]
             found = model.module.tables(tk.batch_of(SPLITS[:3], [ids]).to(model.device))["rows"]
             assert found.weights().tolist() == ids

@@ -3,7 +3,6 @@
 from unittest import mock
 
 import torch
-from torchrec import KeyedJaggedTensor
 
 from recsys_sharding import ReplicaSync
 from recsys_sharding._sync import syncer
@@ -16,29 +15,6 @@ def warnings_of(words, action):
     with logged("recsys_sharding") as ours, logged("recsys_kernels") as kernels:
         action()
     return [text for record in ours + kernels if words in (text := record.getMessage())]
-
-
-def stray_weights(kind):
-    def told(model, weights, other=1.0):
-        ids, keys = torch.tensor([1, 2, 3]), ["whole", "rows", "other"]
-        scales = torch.tensor([*weights, other])
-        batch = KeyedJaggedTensor(keys, ids, scales, torch.ones(3, dtype=torch.int32))
-        return warnings_of("not weighted", lambda: [model(batch.to(model.device)) for _ in "12"])
-
-    for wrapper, group, fast in (("ours", 2, False), ("ours", 2, True), ("stock 1d", 4, True)):
-        model = tk.shard(kind, tk.Tables(["whole", "rows"]), wrapper, group, fast)
-        with torch.no_grad():
-            assert not told(model, [1.0, 1.0], other=0.5)
-            (message,) = told(model, [1.0, 0.5])
-            assert "['rows']" in message
-            assert not told(model, [2.0, 0.5])
-    for module in (tk.Tables(["whole", "rows"], weighted=True), tk.Tables(["whole", "rows"], None)):
-        with torch.no_grad():
-            assert not told(tk.shard(kind, module), [2.0, 0.5])
-
-
-def test_weights_for_an_unweighted_table(ranks):
-    ranks.run(stray_weights)
 
 
 @mock.patch.object(syncer, "_QUIET_PASSES", 3)

@@ -30,8 +30,9 @@ def accelerate(model: nn.Module) -> Report:
     optimizer and learning-rate schedules work as before. A table that needs an option these kernels
     lack stays on FBGEMM: the report's `skipped` says why, and its `switched` names the rest.
 
-    Afterwards id -1 is padding under any plan, and `requires_grad_(False)` on a table's weight
-    freezes that table.
+    Afterwards, under any plan and on either kernel, bags pool as in the unsharded model, and id -1
+    or any other outside its table reads and trains nothing. `requires_grad_(False)` on a table's
+    weight freezes that table.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
@@ -53,7 +54,7 @@ def accelerate(model: nn.Module) -> Report:
             switched.update(dict.fromkeys(group.tables))
             on_host += [group.module] if group.module.host_rows() else []
     empty_before_syncing(model, on_host)
-    prepare(model, _logger, _say_not_frozen)
+    prepare(model, _say_not_frozen)
     return Report(tuple(switched), skipped)
 
 

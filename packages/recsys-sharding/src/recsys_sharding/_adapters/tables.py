@@ -1,32 +1,22 @@
 """Makes freshly sharded tables give what the unsharded ones would, whatever the plan."""
 
-import logging
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
-from torchrec.distributed.embeddingbag import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBag
 
-from recsys_sharding._adapters import means, odd_widths, plain_bags
 from recsys_sharding._adapters.frozen import keep_frozen_rows
 from recsys_sharding._adapters.sharded.prepare import prepare
 from recsys_sharding._adapters.sharded_model import sharded_modules
-
-logger = logging.getLogger("recsys_sharding")
 
 _FREEZABLE = ("fused", "fused_uvm", "dense")
 
 
 def prepare_tables(model: nn.Module, frozen: set[str]) -> None:
     """`frozen` names the parameters that needed no gradient before sharding."""
-    prepare(model, logger, keep_frozen_rows)
+    prepare(model, keep_frozen_rows)
     for path, sharded in sharded_modules(model):
-        for group in _groups(sharded):
-            plain_bags.replace_if_needed(group)
-        if isinstance(sharded, ShardedEmbeddingBagCollection):
-            means.divide_only_split_means(sharded)
-            odd_widths.expand_plainly_if_needed(sharded)
         for name, weight in sharded.named_parameters(path):
             if name in frozen:
                 _freeze(sharded, name, weight)
@@ -49,13 +39,7 @@ def _freeze(sharded: Any, name: str, weight: Any) -> None:
             )
     weight.requires_grad_(False)
     if isinstance(sharded, ShardedEmbeddingBag):  # Its fused weight is made anew at each call.
-        for kernel in (group.emb_module for group in _groups(sharded)):
+        for kernel in (group.emb_module for group in sharded._lookup._emb_modules):
             if hasattr(kernel, "optimizer"):
                 keep_frozen_rows(kernel, name)
                 kernel.frozen_tables = frozenset(range(len(kernel.embedding_specs)))
-
-
-def _groups(sharded: Any) -> list[Any]:
-    lookups = [sharded._lookup] if hasattr(sharded, "_lookup") else getattr(sharded, "_lookups", [])
-    bare = [each.module if isinstance(each, DistributedDataParallel) else each for each in lookups]
-    return [group for lookup in bare for group in lookup._emb_modules]

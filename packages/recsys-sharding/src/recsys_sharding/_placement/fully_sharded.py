@@ -55,7 +55,8 @@ class FullyShardedTables:
         self._scattering.append(
             collectives.start_reduce_scatter(self._share, self._whole, self._group)
         )
-        output.grad_fn.register_prehook(lambda _gradients: self.restore())
+        # A tensor's hooks run before those of its node, which may read the tables.
+        output.register_hook(lambda _gradient: self.restore())
 
     def wait(self) -> None:
         """Finish the reduce-scatter, if one is running, and free the tables."""

@@ -126,27 +126,19 @@ class _Enumerator(EmbeddingEnumerator):
 def _sharding_types(modules: list[tuple], layout: Layout, is_tight: bool) -> dict[Table, set[str]]:
     choices = {}
     for path, child, sharder in modules:
-        needs_whole_bags = _tables_that_need_whole_bags(child, sharder)
+        # Feature processors weigh ids by their position in a bag.
+        needs_whole_bags = "FeatureProcessed" in type(child).__name__
         for name, weight in sharder.shardable_parameters(child).items():
             types = {"table_wise", "row_wise"} | ({"column_wise"} if is_tight else set())
             if isinstance(child, nn.EmbeddingBag):  # TorchRec cannot shard it table-wise.
                 types = types - {"table_wise"} if is_tight else {"data_parallel"}
             could_leave_a_shard_empty = len(weight) < layout.group_size**2
-            if could_leave_a_shard_empty or name in needs_whole_bags:
+            if could_leave_a_shard_empty or needs_whole_bags:
                 types -= {"row_wise"}
             if weight.shape[1] % 4:  # FBGEMM's fused kernel refuses it.
                 types = {"data_parallel"}
             choices[path, name] = types
     return choices
-
-
-def _tables_that_need_whole_bags(module: Any, sharder: Any) -> set[str]:
-    """Feature processors weigh ids by their position in a bag. And over split rows, TorchRec
-    divides a weighted mean by the sum of its weights."""
-    if "FeatureProcessed" in type(module).__name__:
-        return set(sharder.shardable_parameters(module))
-    configs: list[Any] = getattr(module, "embedding_bag_configs", list)()
-    return {each.name for each in configs if each.pooling.value == "MEAN" and module.is_weighted()}
 
 
 def _say_which_are_data_parallel(plan: Any, constraints: Constraints) -> None:

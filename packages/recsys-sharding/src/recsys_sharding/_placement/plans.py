@@ -91,14 +91,6 @@ def _check_table(name: str, table: Any, shape: list[int], group_size: int) -> No
     ]
     if planned != shape:
         raise ValueError(f"the plan takes table {name!r} to be {planned}, but it is {shape}")
-    if table.sharding_type == "row_wise":
-        block = -(-shape[0] // group_size)
-        even = [min(block, max(shape[0] - rank * block, 0)) for rank in range(group_size)]
-        if (sizes := [shard.shard_sizes[0] for shard in shards]) != even:
-            raise ValueError(
-                f"the plan splits table {name!r} into {sizes} rows, but in training TorchRec "
-                f"routes ids as if it were {even}; use row_wise() without sizes"
-            )
 
 
 def node_group_size(plan: Any, group_size: int) -> int:

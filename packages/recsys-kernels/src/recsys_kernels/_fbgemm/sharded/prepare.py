@@ -1,49 +1,51 @@
 """Finds a model's sharded modules, and prepares each one once."""
 
-import logging
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     DenseTableBatchedEmbeddingBagsCodegen,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torchrec.distributed.batched_embedding_kernel import BaseBatchedEmbeddingBag
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
+from torchrec.distributed.mc_embeddingbag import ShardedManagedCollisionEmbeddingBagCollection
 
-from recsys_kernels._fbgemm.sharded import freezing, padding
-from recsys_kernels._fbgemm.sharded.stray_weights import WeightsCheck
+from recsys_kernels._fbgemm.sharded import (
+    bounds,
+    freezing,
+    odd_widths,
+    plain_bags,
+    pooling,
+    routing,
+)
 
 _KERNELS = (SplitTableBatchedEmbeddingBagsCodegen, DenseTableBatchedEmbeddingBagsCodegen)
 
 
-def prepare(model: nn.Module, logger: logging.Logger, fallback: freezing.Fallback) -> None:
-    """No rank waits for another, and what ranks send each other stays as it was."""
-    for module, weights, lookups in _table_holders(model):
-        for sharding, wrapped in lookups:
-            lookup = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
-            if not _claim(lookup):  # Resharding makes new ones.
-                continue
-            groups = [
-                each
-                for each in lookup._emb_modules
-                if isinstance(getattr(each, "emb_module", None), _KERNELS)
-            ]
-            if groups:
-                padding.restore_after_row_split(sharding, lookup)
-            for group in groups:
-                padding.hide_from_fbgemm(group.emb_module, logger)
-                names = [table.name for table in group.config.embedding_tables]
-                for name in weights.keys() & names:
-                    freezing.make_freezable(weights[name], name, group.emb_module, names, fallback)
-        if not _claim(module):
-            continue
-        if isinstance(module, ShardedEmbeddingCollection) and module._use_index_dedup:
-            module._dedup_indices = padding.DedupWithPadding(module)
-        if isinstance(module, ShardedEmbeddingBagCollection) and not module._is_weighted:
-            module.input_dist = WeightsCheck(module, logger)
+def prepare(module: Any, fallback: freezing.Fallback, parent: Any = None) -> None:
+    """No rank waits for another, and the form of what ranks send each other stays as it was."""
+    if isinstance(module, ShardedEmbeddingBagCollection):
+        _prepare_collection(module, module._embedding_shardings, "embedding_bags", fallback)
+        if _claim(module):
+            is_managed = isinstance(parent, ShardedManagedCollisionEmbeddingBagCollection)
+            pooling.divide_split_means(module, parent if is_managed else module)
+            odd_widths.expand_plainly_if_needed(module)
+    elif isinstance(module, ShardedEmbeddingCollection):
+        shardings = module._sharding_type_to_sharding.values()
+        _prepare_collection(module, shardings, "embeddings", fallback)
+        if _claim(module) and module._use_index_dedup:
+            module._dedup_indices = routing.DedupInsideTables(module)
+    elif isinstance(module, ShardedEmbeddingBag):
+        sharding = module._embedding_sharding
+        _prepare_lookup(sharding, module._input_dist, module._lookup, {}, fallback)
+    elif module is not None:
+        for child in module._modules.values():
+            prepare(child, fallback, module)
 
 
 def _claim(module: Any) -> bool:
@@ -53,21 +55,31 @@ def _claim(module: Any) -> bool:
     return is_first
 
 
-def _table_holders(module: Any) -> Iterator[tuple[Any, dict[str, Any], Any]]:
-    """Each sharded module with tables, its weights by name, and its (sharding, lookup) pairs."""
-    if isinstance(module, ShardedEmbeddingBagCollection):
-        pairs = zip(module._embedding_shardings, module._lookups, strict=True)
-        yield module, _weights(module, "embedding_bags"), pairs
-    elif isinstance(module, ShardedEmbeddingCollection):
-        pairs = zip(module._sharding_type_to_sharding.values(), module._lookups, strict=True)
-        yield module, _weights(module, "embeddings"), pairs
-    elif isinstance(module, ShardedEmbeddingBag):
-        yield module, {}, [(module._embedding_sharding, module._lookup)]
-    elif module is not None:
-        for child in module._modules.values():
-            yield from _table_holders(child)
+def _prepare_collection(
+    collection: Any, shardings: Iterable[Any], holder: str, fallback: freezing.Fallback
+) -> None:
+    tables = collection._modules.get(holder, {})  # A module with no process group has none.
+    weights = {name: getattr(table, "weight", None) for name, table in tables.items()}
+    for parts in itertools.zip_longest(shardings, collection._input_dists, collection._lookups):
+        _prepare_lookup(*parts, weights, fallback)
 
 
-def _weights(module: nn.Module, holder: str) -> dict[str, Any]:
-    tables: Any = module._modules.get(holder, {})  # A module with no process group has none.
-    return {name: getattr(table, "weight", None) for name, table in tables.items()}
+def _prepare_lookup(
+    sharding: Any, sender: Any, wrapped: Any, weights: dict[str, Any], fallback: freezing.Fallback
+) -> None:
+    lookup = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
+    if not _claim(lookup):  # Resharding makes new ones.
+        return
+    routing.correct_row_split(sharding, sender, lookup)
+    for group in lookup._emb_modules:
+        if not isinstance(getattr(group, "emb_module", None), _KERNELS):
+            continue
+        # A cast to int32 ahead of the bounds check would make rows of some ids that are none.
+        group._embedding_table_index_type = torch.int64
+        plain_bags.replace_if_needed(group)
+        bounds.guard_if_fbgemm(group)
+        if isinstance(group, BaseBatchedEmbeddingBag):
+            pooling.ignore_weights_if_unweighted(group)
+        names = [table.name for table in group.config.embedding_tables]
+        for name in weights.keys() & names:
+            freezing.make_freezable(weights[name], name, group.emb_module, names, fallback)

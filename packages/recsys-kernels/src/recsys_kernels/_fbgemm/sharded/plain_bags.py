@@ -16,7 +16,7 @@ from torch.nn.functional import embedding, embedding_bag
 
 def replace_if_needed(group: Any) -> None:
     """`group` is TorchRec's wrapper of a kernel."""
-    kernel: Any = getattr(group, "emb_module", None)
+    kernel: Any = group.emb_module
     if type(kernel) is not DenseTableBatchedEmbeddingBagsCodegen:
         return
     pools_sequences = kernel.use_cpu and kernel.pooling_mode == PoolingMode.NONE
