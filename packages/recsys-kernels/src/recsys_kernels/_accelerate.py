@@ -37,7 +37,7 @@ def accelerate(model: nn.Module) -> Report:
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
     # The rest of the package works without FBGEMM.
-    from recsys_kernels._fbgemm.cached_state import empty_before_syncing
+    from recsys_kernels._fbgemm.cached_state import follow_host_tables
     from recsys_kernels._fbgemm.groups import find_groups
     from recsys_kernels._fbgemm.sharded.prepare import prepare
     from recsys_kernels._fbgemm.switch import switch
@@ -53,8 +53,8 @@ def accelerate(model: nn.Module) -> Report:
         else:
             switched.update(dict.fromkeys(group.tables))
             on_host += [group.module] if group.module.host_rows() else []
-    empty_before_syncing(model, on_host)
     prepare(model, _say_not_frozen)
+    follow_host_tables(model, on_host)
     return Report(tuple(switched), skipped)
 
 

@@ -86,8 +86,7 @@ class Kernel:
         callees = lookup, self._wrapper, self.module
         hooks = [hook for each in callees for hook in each._forward_pre_hooks.values()]
         restoring = [hook for hook in hooks if hasattr(hook, "restore_padding")]
-        hiding = [h for h in hooks if hasattr(getattr(h, "__self__", None), "hides_padding")]
-        if len(hooks) > len(restoring) + len(hiding):
+        if len(hooks) > len(restoring):
             return None
         given = received[module._lookups.index(lookup)]
         place, by_key = list(lookup._emb_modules).index(self._wrapper), given.length_per_key()
@@ -96,8 +95,7 @@ class Kernel:
         ids = given.values().narrow(0, sum(by_key[:first]), sum(counts))
         for hook in restoring:
             hook.restore_padding(ids := ids.clone())
-        # Hidden padding trains no row, or row 0 until it is noticed.
-        return ids.clamp(min=0) if hiding and not self.skips_stray_ids else ids, counts
+        return ids, counts
 
     def flat_weights(self) -> Tensor:
         """The buffer that holds the tables, unless they are in unified memory."""
