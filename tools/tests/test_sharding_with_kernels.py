@@ -51,7 +51,7 @@ def build(kind, stock, fully_sharded, optimizer):
         "sharders": [sharder],
     }
     if not stock:
-        return ModelParallel2D(module, fully_sharded=fully_sharded, **shared)
+        return ModelParallel2D(module, average="weights", fully_sharded=fully_sharded, **shared)
     strategy = ShardingStrategy.FULLY_SHARDED if fully_sharded else ShardingStrategy.DEFAULT
     return stock_collection(module, sharding_strategy=strategy, **shared)
 
