@@ -543,3 +543,19 @@ def test_a_cuda_graph_replays_the_cache():
         if number % 3 == 1:
             for view in views:
                 view.mul_(0.5)
+
+
+@pytest.mark.gpu
+def test_a_read_on_another_stream_keeps_its_place_between_the_steps():
+    twins = Twins("cuda", ONE_WIDTH, optimizer="adam")
+    inputs, stream = twins.batch(4, (3, 3)).tensors("cuda"), torch.cuda.Stream()
+    views = [module.split_embedding_weights()[0] for module in (twins.module, twins.plain)]
+    for _ in range(3):
+        for module in (twins.plain, twins.module):
+            output = module(*inputs)
+            torch.cuda._sleep(20_000_000)
+            output.sum().backward()
+        with stream:
+            read = views[0].clone()
+        torch.cuda.synchronize()
+        assert_equal(read, views[1])

@@ -27,11 +27,7 @@ def follow_host_tables(model: Any, modules: list[Any]) -> None:
     for group in find_groups(model):
         for optimizer in group.optimizers:
             _watch_all([optimizer.params, optimizer.state])
-    empty_before_syncing(model, modules)
-
-
-def empty_before_syncing(model: Any, modules: list[Any]) -> None:
-    if isinstance(model, DMPCollection) and modules:
+    if isinstance(model, DMPCollection):
         model.sync = functools.partial(_sync, model, modules)
 
 

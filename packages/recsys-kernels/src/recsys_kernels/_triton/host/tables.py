@@ -193,10 +193,8 @@ class HostTables:
     def _follow(self, storage: Storage, keeps_writes: bool) -> None:
         """The tables are new, have moved, or have been written to by torch."""
         has_moved = _addresses(storage) != self._addresses
-        if (known := self._storage) is not None and self._is_stale:
-            if has_moved:
-                self._empty(self._homes)
-        elif known is not None:
+        # The reload that follows a flush brings in any write.
+        if (known := self._storage) is not None and (has_moved or not self._is_stale):
             homes, versions = self._homes, _versions(known)
             if keeps_writes:
                 changes = zip(homes, versions, self._versions, strict=True)
