@@ -105,7 +105,7 @@ class Backend(Protocol):
         output: Tensor,
         saved: Saved,
     ) -> None:
-        """Advance `storage.step`, look up, and set `faults` to the number of bad ids and offsets."""
+        """Advance the step, look up, and set `faults` to the number of bad ids and offsets."""
 
     def advance_step(self, step: Tensor, rates: Tensor, scalars: Tensor) -> None:
         """Add 1 to `step`, and write `rates` and its bias corrections to `scalars`, which may be
