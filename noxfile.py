@@ -52,7 +52,7 @@ def tests(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def floor(session: nox.Session) -> None:
-    """The same tests, on the oldest supported torch and TorchRec."""
+    """The same tests, on the oldest supported version of every dependency."""
     run_on_stack(session, "floor", "pytest", "-n", "auto", "-m", "not gpu", *session.posargs)
 
 

@@ -10,6 +10,7 @@ import random
 import re
 import shutil
 import subprocess
+import tarfile
 import zipfile
 from email import message_from_bytes
 
@@ -99,6 +100,16 @@ def test_the_wheel_holds_the_whole_package_and_its_types(name, source):
         files = {file for file in archive.namelist() if ".dist-info/" not in file}
     assert f"{name.replace('-', '_')}/py.typed" in files
     assert files == {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("name", PACKAGES)
+def test_the_sdist_holds_the_changelog_of_its_version(name, source, tmp_path):
+    run(["uv", "build", "--sdist", "--package", name, "--out-dir", tmp_path], source, **ISOLATED)
+    [sdist] = tmp_path.glob("*.tar.gz")
+    folder = sdist.name.removesuffix(".tar.gz")
+    with tarfile.open(sdist) as archive:
+        changelog = archive.extractfile(f"{folder}/CHANGELOG.md").read().decode()
+    assert folder.partition("-")[2] in changelog
 
 
 @pytest.mark.parametrize("name", [library.name for library in LIBRARIES])
