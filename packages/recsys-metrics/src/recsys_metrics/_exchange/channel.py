@@ -48,6 +48,9 @@ class Channel:
         self.device_types = device_types(group)
         self.schedule = Schedule(self.device_types[0])
         self.plans: dict[int, Plan] = {}  # by digest, the most recently used last
+        # The last exchange's. If gloo's thread were their last owner, it would take the GIL to free
+        # their tensors, which aborts a process that is exiting.
+        self.works: list[dist.Work] = []
         self._history: deque[Plan] = deque(maxlen=2 * _LONGEST_CYCLE)
 
     def find(self, layout: Layout, idle: Collection[str]) -> Plan | None:

@@ -91,6 +91,7 @@ class Exchange:
             except MetricMismatchError as error:
                 self._error = error
             self._checked = True
+        self._channel.works = self._works
 
     def done(self) -> bool:
         return all(work.is_completed() for work in self._works)
