@@ -32,10 +32,10 @@ class Twice(kit.Model):
         return super().embed(batch) + super().embed(batch).tanh()
 
 
-def with_lengths(batch, low, high, weighted=False):
+def with_lengths(batch, low, high, weighted=False, rows=kit.ROWS):
     generator = torch.Generator().manual_seed(int(batch.tag) + 100 * kit.rank())
     lengths = torch.randint(low, high + 1, batch.ids.lengths().shape, generator=generator)
-    values = torch.randint(-1, kit.ROWS, (int(lengths.sum()),), generator=generator)
+    values = torch.randint(-1, rows, (int(lengths.sum()),), generator=generator)
     weights = torch.rand(len(values), generator=generator) if weighted else None
     batch.ids = KeyedJaggedTensor(kit.KEYS, values, weights, lengths.int())
     return batch
@@ -116,7 +116,7 @@ def check_counts_that_fall_to_none_and_jump_on_one_rank(setup):
     assert (report.graph_replays, report.graph_captures, report.outside_graph) == (9, 2, {})
 
 
-def check_weights_and_padding_ids_under_each_sharding(setup):
+def check_weights_padding_and_bad_ids_under_each_sharding(setup):
     class Weighted(kit.Model):
         def __init__(self):
             super().__init__()
@@ -126,12 +126,15 @@ def check_weights_and_padding_ids_under_each_sharding(setup):
             )
 
     last, fused = dist.get_world_size() - 1, {"compute_kernel": "fused"}
-    for places in (
-        {"a": sharding_plan.column_wise([0, last], **fused), "c": sharding_plan.row_wise(**fused)},
-        dict.fromkeys("abc", sharding_plan.table_wise(last, **fused)),  # Other ranks have none.
-    ):
-        pipeline, _, plain = pair(setup, Weighted, places=places)
-        compare(pipeline, plain, [with_lengths(b, 1, 5, True) for b in kit.make_batches(8)], True)
+    split = {
+        "a": sharding_plan.column_wise([0, last], **fused),
+        "c": sharding_plan.row_wise(**fused),
+    }
+    together = dict.fromkeys("abc", sharding_plan.table_wise(last, **fused))  # Others have none.
+    for kind, places in ((Weighted, split), (kit.Model, together)):
+        pipeline, _, plain = pair(setup, kind, places=places)
+        batches = [with_lengths(each, 1, 5, True, 2 * kit.ROWS) for each in kit.make_batches(8)]
+        compare(pipeline, plain, batches, True)
 
 
 def check_sequences_are_looked_up_in_the_graph_on_one_rank(setup):

@@ -76,7 +76,8 @@ def tensors(bags, device):
 def state_of(kernel):
     if isinstance(kernel, DenseTableBatchedEmbeddingBagsCodegen):
         return kernel.weights.grad
-    return kernel.split_embedding_weights(), kernel.split_optimizer_states()
+    steps = kernel.iter, kernel.iter_cpu
+    return kernel.split_embedding_weights(), kernel.split_optimizer_states(), steps
 
 
 @contextlib.contextmanager
@@ -91,7 +92,7 @@ def no_host_wait(device):
 
 
 @pytest.mark.parametrize(("way", "optimizer", "pooling"), CASES)
-def test_it_trains_as_if_they_were_absent(way, optimizer, pooling, monkeypatch):
+def test_they_and_evaluations_leave_no_trace(way, optimizer, pooling, monkeypatch):
     if way == "cpu as cuda":
         monkeypatch.setattr(bounds._Guard, "_masks", lambda *_: True)
     device, is_variable = way.split()[0], pooling == "variable"
@@ -114,6 +115,8 @@ def test_it_trains_as_if_they_were_absent(way, optimizer, pooling, monkeypatch):
         options.pop("per_sample_weights", None)
 
         ids, offsets = tensors(bags, device)
+        with torch.no_grad():
+            kernel(ids, offsets, **options)
         # FBGEMM itself waits in Adam's first step, and to describe a variable batch.
         with no_host_wait(device if step and not is_variable else "cpu"):
             found = kernel(ids, offsets, **options)

@@ -109,7 +109,7 @@ def check_shards_of_any_sizes(kind):
 def check_tables_with_int32_indices(kind):
     bags = [[2**32 + 5, 1, 7 - 2**32]]
     for fast in (False, True):
-        narrow = {"embedding_table_index_type": torch.int32}
+        narrow = {f"embedding_table_{part}_type": torch.int32 for part in ("index", "offset")}
         model = tk.shard(kind, tk.Tables(["whole"]), fast=fast, fused=narrow)
         torch.testing.assert_close(tk.step(model, bags)["whole"], tk.expected(bags, "SUM"))
 

@@ -5,8 +5,8 @@ the dense one checks nothing.
 """
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from torch.nn.functional import pad
 
 BatchSizes = list[list[int]] | None
 
+_UNCHECKED = BoundsCheckMode.NONE.value
 _NO_MOMENTUM = (
     EmbOptimType.EXACT_SGD,
     EmbOptimType.EXACT_ADAGRAD,
@@ -59,8 +60,7 @@ class _Checked(NamedTuple):
     def run_starts(self) -> Tensor:
         return self.offsets[:: (len(self.offsets) - 1) // len(self.tables)]
 
-    def without_the_rest(self) -> tuple[Tensor, Tensor]:
-        """The real ids, and their offsets."""
+    def real_ids_and_offsets(self) -> tuple[Tensor, Tensor]:
         if self.is_real is None:
             return self.ids, self.offsets
         return self.ids[self.is_real], _count_before(self.is_real, self.offsets)
@@ -74,7 +74,7 @@ class _Guard:
     """Stands in for a kernel's `forward`, and runs its bounds check early, on a copy of the ids.
 
     On a CPU, ids that are no rows are taken out. A GPU would have to be asked how many are left,
-    so there they look up row 0 with a weight of 0.
+    so there they look up row 0 with a weight of 0. An evaluation takes no optimizer step.
     """
 
     hides_padding = True  # recsys-sharding syncs no row for them.
@@ -100,43 +100,59 @@ class _Guard:
     ) -> Tensor:
         kernel, weights, sizes = self._kernel, per_sample_weights, batch_size_per_feature_per_rank
 
-        def look_up(ids: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
-            given = ids, offsets, weights, feature_requires_grad, sizes
-            return type(kernel).forward(kernel, *given, *args, **kwargs)
+        def forward(
+            ids: Tensor,
+            offsets: Tensor,
+            weights: Tensor | None,
+            wanted: Any = feature_requires_grad,
+        ) -> Tensor:
+            return type(kernel).forward(
+                kernel, ids, offsets, weights, wanted, sizes, *args, **kwargs
+            )
 
         if not _is_fbgemm(kernel):  # Accelerated since.
             for name in ("forward", "prefetch"):
                 vars(kernel).pop(name, None)
-            return look_up(indices, offsets, weights)
-        if not indices.numel():
-            return look_up(indices, offsets, weights)
+            return forward(indices, offsets, weights)
+        is_evaluation = self.is_fused and not torch.is_grad_enabled()
+        with _keeping_optimizer_step(kernel) if is_evaluation else nullcontext():
+            if not indices.numel():
+                return forward(indices, offsets, weights)
+            return self._look_up(forward, indices, offsets, weights, sizes)
 
-        masks = self._masks(indices)
+    def _look_up(
+        self,
+        forward: Callable[..., Tensor],
+        indices: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None,
+        sizes: BatchSizes,
+    ) -> Tensor:
+        kernel, masks = self._kernel, self._masks(indices)
         checked = self._check(indices, offsets, sizes, kernel.bounds_check_mode_int, masks)
-        is_real, pooling = checked.is_real, kernel.pooling_mode
+        (ids, offsets, is_real, _), pooling = checked, kernel.pooling_mode
         # FBGEMM's weighted mean is wrong on a CPU, and so is its weights' gradient on a GPU.
         if pooling == PoolingMode.MEAN and not (weights is None and is_real is None):
-            lengths, pooling = checked.offsets.diff(), PoolingMode.SUM
-            by_id = lengths.repeat_interleave(lengths, output_size=len(indices))
+            lengths, pooling = offsets.diff(), PoolingMode.SUM
+            by_id = lengths.repeat_interleave(lengths, output_size=len(ids))
             weights = (1 if weights is None else weights.float()) / by_id
         is_sequence = pooling == PoolingMode.NONE
 
-        with _setting(
-            kernel, pooling_mode=pooling, bounds_check_mode_int=BoundsCheckMode.NONE.value
-        ):
+        with _setting(kernel, pooling_mode=pooling, bounds_check_mode_int=_UNCHECKED):
             if is_real is None:
-                return look_up(checked.ids, checked.offsets, weights)
+                return forward(ids, offsets, weights)
             if not masks:
                 kept = None if weights is None else weights[is_real]
-                rows = look_up(*checked.without_the_rest(), kept)
+                rows = forward(*checked.real_ids_and_offsets(), kept)
                 if is_sequence:
-                    return rows.new_zeros(len(is_real), rows.shape[1]).index_put((is_real,), rows)
+                    return rows.new_zeros(len(ids), rows.shape[1]).index_put((is_real,), rows)
                 return rows
             if not is_sequence:
                 weights = is_real.float() if weights is None else weights.where(is_real, 0)
-                if not weights.requires_grad:  # FBGEMM would compute their gradient all the same.
-                    feature_requires_grad = self._no_features
-            rows = look_up(checked.ids, checked.offsets, weights)
+            if weights is None or weights.requires_grad:
+                rows = forward(ids, offsets, weights)
+            else:  # Unless told that no feature wants it, FBGEMM computes the weights' gradient.
+                rows = forward(ids, offsets, weights, self._no_features)
         if rows.grad_fn is not None and self._moves_on_zero_gradient():
             self._first_rows.keep_unless_read(rows.grad_fn, indices, checked)
         return rows.where(is_real[:, None], 0) if is_sequence else rows
@@ -152,7 +168,7 @@ class _Guard:
         sizes, masks = batch_size_per_feature_per_rank, self._masks(indices)
         if indices.numel():
             checked = self._check(indices, offsets, sizes, BoundsCheckMode.IGNORE.value, masks)
-            indices, offsets = checked[:2] if masks else checked.without_the_rest()
+            indices, offsets = checked[:2] if masks else checked.real_ids_and_offsets()
         type(self._kernel).prefetch(self._kernel, indices, offsets, forward_stream, sizes)
 
     def _masks(self, ids: Tensor) -> bool:
@@ -177,7 +193,7 @@ class _Guard:
             bags = torch.tensor(list(map(sum, sizes)), device="cpu")
             features = torch.repeat_interleave(bags).to(ids.device, non_blocking=True)
             tables, rows = tables[features], rows[features]
-        if mode == BoundsCheckMode.NONE.value:
+        if mode == _UNCHECKED:
             mode = BoundsCheckMode.IGNORE.value
         torch.ops.fbgemm.bounds_check_indices(
             rows,
@@ -207,6 +223,16 @@ def _setting(kernel: Any, **values: Any) -> Iterator[None]:
         yield
     finally:
         attributes.update(before)
+
+
+@contextmanager
+def _keeping_optimizer_step(kernel: Any) -> Iterator[None]:
+    """FBGEMM counts Adam's steps in forward, whether or not a backward follows."""
+    before = int(kernel.iter_cpu)
+    yield
+    if int(kernel.iter_cpu) != before:
+        kernel.iter_cpu.sub_(1)
+        kernel.iter.sub_(1)
 
 
 class _FirstRows:
