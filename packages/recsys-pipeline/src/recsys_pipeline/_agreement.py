@@ -4,6 +4,7 @@ import contextlib
 import logging
 import pickle
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -18,6 +19,8 @@ from recsys_pipeline._compat import (
 _logger = logging.getLogger("recsys_pipeline")
 
 _PATIENCE = timedelta(seconds=7)
+# Far more collectives than are ever under way at once.
+_KEPT_WORKS = 64
 
 _agreements: "weakref.WeakKeyDictionary[dist.ProcessGroup, Agreement]" = weakref.WeakKeyDictionary()
 
@@ -25,14 +28,12 @@ _agreements: "weakref.WeakKeyDictionary[dist.ProcessGroup, Agreement]" = weakref
 class Ballot:
     """A vote under way. Its result is each value's maximum over the ranks."""
 
-    def __init__(self, values: Sequence[int], backend: Any) -> None:
+    def __init__(self, values: Sequence[int], start: Callable[[torch.Tensor], Any] | None) -> None:
         self._values = list(values)
         self._work = None
-        if backend is not None:
+        if start is not None:
             self._tensor = torch.tensor(self._values, dtype=torch.int64, device="cpu")
-            options = dist.AllreduceOptions()
-            options.reduceOp = dist.ReduceOp.MAX
-            self._work = backend.allreduce([self._tensor], options)
+            self._work = start(self._tensor)
 
     def result(self) -> list[int]:
         if self._work is not None:
@@ -57,9 +58,22 @@ class Agreement:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         self._backend = process_groups.gloo_beside(group) if group and self.size > 1 else None
+        # A gloo thread that drops the last reference to a collective needs the GIL to free its
+        # tensors. If Python begins to exit meanwhile, that aborts the process. So we drop it last.
+        self._works: deque[Any] = deque(maxlen=_KEPT_WORKS)
 
     def cast(self, *values: int) -> Ballot:
-        return Ballot(values, self._backend)
+        return Ballot(values, None if self._backend is None else self._start_maximum)
+
+    def _start_maximum(self, values: torch.Tensor) -> Any:
+        assert self._backend is not None
+        options = dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.MAX
+        return self._kept(self._backend.allreduce([values], options))
+
+    def _kept(self, work: Any) -> Any:
+        self._works.append(work)
+        return work
 
     def everyone(self, agrees: bool) -> bool:
         return agrees if self._backend is None else not self.cast(not agrees).result()[0]
@@ -77,7 +91,8 @@ class Agreement:
         assert self._backend is not None
         sent = torch.tensor(list(zip(*rows, strict=True)), dtype=torch.int64, device="cpu")
         received = torch.empty_like(sent)
-        work = self._backend.alltoall_base(received, sent, [], [], dist.AllToAllOptions())
+        options = dist.AllToAllOptions()
+        work = self._kept(self._backend.alltoall_base(received, sent, [], [], options))
 
         def wait() -> list[list[int]]:
             work.wait()
@@ -91,7 +106,8 @@ class Agreement:
         data = bytearray(pickle.dumps(value) if sending else b"")
         (size,) = self.cast(len(data)).result()
         data = data if sending else bytearray(size)
-        self._backend.broadcast(torch.frombuffer(data, dtype=torch.uint8), source).wait()
+        message = torch.frombuffer(data, dtype=torch.uint8)
+        self._kept(self._backend.broadcast(message, source)).wait()
         return value if sending else pickle.loads(data)
 
 
