@@ -9,7 +9,6 @@ from torchrec import KeyedTensor
 from torchrec.sparse.jagged_tensor import permute_multi_embedding, regroup_kts
 
 from recsys_pipeline import TrainPipeline
-from testkit.logs import logged
 from testkit.training import (
     Batch,
     Model,
@@ -100,25 +99,37 @@ def check_ids_changed_behind_their_version_on_a_busy_gpu(setup):
             return super().embed(batch)
 
     pipeline, _, plain = setup.pair(Changing, cuda_graphs=False)
-    with logged() as records:
-        outputs = list(pipeline.evaluate(make_batches(9)))
-    assert sum("through .data" in record.getMessage() for record in records) == 1
-    expected = plain.evaluate(make_batches(9))
-    assert_same(outputs[:2] + outputs[5:], expected[:2] + expected[5:])
+    assert_same(list(pipeline.evaluate(make_batches(5))), plain.evaluate(make_batches(5)))
+    assert pipeline.report().overlapped
 
 
 def the_host_runs_ahead_of_the_compute_stream(setup):
+    class Reading(Model):
+        def embed(self, batch):
+            count = batch.ids.lengths().sum() + (batch.ids.values() > 3).sum()
+            return super().embed(batch) + 0 * count
+
+    class OnDemand:
+        def __next__(self):
+            return batch
+
     assert dist.get_world_size() == 1, "ranks that share a GPU wait for each other's kernels"
-    for cuda_graphs in (False, True):
-        pipeline = TrainPipeline(*setup.build(), setup.device, cuda_graphs=cuda_graphs)
-        iterator = itertools.repeat(make_batch(0))
+    batch = make_batch(0)
+    for kind, cuda_graphs, iterator in (
+        (Model, False, itertools.repeat(batch)),
+        (Model, True, itertools.repeat(batch)),
+        (Reading, False, itertools.repeat(batch)),
+        (Model, True, OnDemand()),
+    ):
+        pipeline = TrainPipeline(*setup.build(kind), setup.device, cuda_graphs=cuda_graphs)
         for _ in range(8):
             pipeline.progress(iterator)
         torch.cuda.synchronize()
         torch.cuda._sleep(500 * CYCLES_PER_MS)
         slept = torch.cuda.current_stream().record_event()
         pipeline.progress(iterator)
-        assert not slept.query()
+        assert not slept.query(), (kind, cuda_graphs, iterator)
+        assert bool(pipeline.report().graph_replays) == cuda_graphs
 
 
 def check_evaluation_in_inference_mode(setup):

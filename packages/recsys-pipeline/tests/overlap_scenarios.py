@@ -173,7 +173,6 @@ def check_ids_changed_behind_their_version(setup):
             def embed(self, batch):
                 if int(batch.tag) in steps and rank() == 0:
                     change(batch.ids)
-                    int(batch.tag)  # A busy GPU would be checked a step late.
                 return super().embed(batch)
 
         return Changing

@@ -157,6 +157,15 @@ def tensors_in(nodes: dict[str, Any]) -> list[torch.Tensor]:
     return tensors
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary dense tensor that needs no gradient."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+    )
+
+
 def dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     layout = tensor.layout
     if layout is torch.strided:

@@ -30,6 +30,16 @@ def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def mark_copy_on_write(tensor: torch.Tensor) -> None:
+    """Mark the tensor's storage, if torch allocated it. `data_ptr()` clears the mark."""
+    with contextlib.suppress(RuntimeError):
+        tensor._lazy_clone()
+
+
+def is_copy_on_write(tensor: torch.Tensor) -> bool:
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
 def parse_to(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
     """The device and dtype that `Tensor.to(*args, **kwargs)` asks for, if that is all it asks."""
     if "copy" in kwargs or "memory_format" in kwargs or len(args) > 3:

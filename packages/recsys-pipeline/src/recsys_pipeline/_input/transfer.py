@@ -44,7 +44,7 @@ class _Copies(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is torch.Tensor.to and _is_plain(args[0]):
+        if func is torch.Tensor.to and _batch.is_plain(args[0]):
             device, dtype = torch_core.parse_to(args[1:], kwargs) or (None, None)
             if device is not None and self._is_ours(device):
                 return self._copy(args[0], dtype or args[0].dtype)
@@ -70,14 +70,6 @@ class _Copies(TorchFunctionMode):
         if uploading:
             self.origins[id(copy)] = source
         return copy
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.layout is torch.strided
-        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
-    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,13 +1,12 @@
 """Noticing that ids changed after they were sent ahead.
 
 A tensor's version shows most changes at no cost. A write through `.data`, NumPy or a custom kernel
-leaves it as it was, so values are compared too.
+leaves it as it was, so values are compared too. On a GPU that makes the host wait for the compute
+stream, so there they are compared only if something asked for writable memory.
 """
 
 import contextlib
-import logging
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +14,11 @@ import torch
 from recsys_pipeline import _batch
 from recsys_pipeline._compat import torch_core
 
-_logger = logging.getLogger("recsys_pipeline")
-
 CHANGED = "its input is changed in place during forward"
 _UNCHECKABLE = "its input is an inference tensor, whose changes cannot be seen"
+
+# On a CPU, comparing waits for nothing, and torch forbids clearing a mark inside a parallel loop.
+_MARKED_DEVICE = "cuda"
 
 
 class Contents:
@@ -26,67 +26,73 @@ class Contents:
 
     def __init__(self, node: Any) -> None:
         self._node = node
-        self._tensors = _batch.tensors_in(_batch.walk(node))
-        self._versions = [torch_core.version(tensor) for tensor in self._tensors]
+        self.tensors = _batch.tensors_in(_batch.walk(node))
+        self._versions = [torch_core.version(tensor) for tensor in self.tensors]
         self._values: list[torch.Tensor] | None = None
 
     def keep_values(self) -> "Contents":
         """Call it before the model's own Python runs, which a graph's replay never does."""
-        self._values = _bytes_by_device(self._tensors)
+        self._values = _bytes_by_device(self.tensors)
         return self
 
-    def what_changed(self, late: "LateChecks | None" = None) -> str | None:
-        """It waits for the device to compare values, unless `late` takes that over."""
+    def what_changed(self, unwritten: Container[int] = ()) -> str | None:
+        """It waits for a device to compare values, unless each tensor there is in `unwritten`."""
         if None in self._versions:
             return _UNCHECKABLE
         # A KeyedJaggedTensor gains tensors as it caches its offsets or lengths, which is harmless.
         present = {id(tensor) for tensor in _batch.tensors_in(_batch.walk(self._node))}
-        for tensor, version in zip(self._tensors, self._versions, strict=True):
+        for tensor, version in zip(self.tensors, self._versions, strict=True):
             if id(tensor) not in present or torch_core.version(tensor) != version:
                 return CHANGED
         if self._values is None:
             return None
-        # Asked first, since the copy below makes the stream busy.
-        later = late if late is not None and late.is_quicker(self._values) else None
-        values = _bytes_by_device(self._tensors)
-        if [each.shape for each in values] != [each.shape for each in self._values]:
-            return CHANGED
-        for before, now in zip(self._values, values, strict=True):
-            if later is not None and now.is_cuda:
-                later.add(before.ne(now).any())
-            elif not torch.equal(before, now):
-                return CHANGED
-        return None
+        devices = {each.device for each in self.tensors if id(each) not in unwritten}
+        now = _bytes_by_device([each for each in self.tensors if each.device in devices])
+        before = [each for each in self._values if each.device in devices]
+        is_same = len(before) == len(now) and all(map(torch.equal, before, now))
+        return None if is_same else CHANGED
+
+
+class WriteWatch:
+    """Tells on the host which GPU tensors cannot have been written to, even by queued work.
+
+    It marks their storage as copy-on-write. Whatever asks for writable memory clears the mark, at
+    no cost, since the storage has no other owner. `record_stream` ignores marked storage, so call
+    `pause` before the tensors go to another stream.
+    """
+
+    def __init__(self, tensors: Iterable[torch.Tensor] = ()) -> None:
+        # Each with an alias, which shows an assignment to `.data`.
+        self._unwritten = {
+            id(each): (each, each.detach())
+            for each in tensors
+            if each.device.type == _MARKED_DEVICE and _batch.is_plain(each)
+        }
+        self._is_watching = False
+
+    def watch(self) -> None:
+        self._is_watching = True
+        for _, alias in self._unwritten.values():
+            torch_core.mark_copy_on_write(alias)
+
+    def pause(self) -> Container[int]:
+        """Clear the marks, and return the `id` of each tensor that has kept its mark so far."""
+        if self._is_watching:
+            self._is_watching = False
+            watched, self._unwritten = self._unwritten, {}
+            for key, (tensor, alias) in watched.items():
+                if torch_core.is_copy_on_write(tensor) and tensor.is_set_to(alias):
+                    self._unwritten[key] = tensor, alias
+            for _, alias in watched.values():  # Only now, since tensors may share a storage.
+                alias.data_ptr()
+        return self._unwritten
 
 
 class LateChecks:
-    """Comparisons that a busy GPU answers a step or two later, so that the host need not wait."""
+    """Goes with its last use, in `_step.py`."""
 
-    def __init__(self) -> None:
-        self._pending: deque[tuple[torch.Tensor, torch.cuda.Event]] = deque()
-        self._has_failed = False
-
-    def is_quicker(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Whether to check later: waiting for an idle GPU costs next to nothing, and is exact."""
-        streams = [torch.cuda.current_stream(each.device) for each in tensors if each.is_cuda]
-        return not self._has_failed and not all(stream.query() for stream in streams)
-
-    def add(self, differs: torch.Tensor) -> None:
-        answer = differs.to("cpu", non_blocking=True)
-        self._pending.append((answer, torch.cuda.current_stream(differs.device).record_event()))
-
-    def collect(self, wait: bool = False) -> None:
-        while self._pending and (wait or self._pending[0][1].query()):
-            answer, ready = self._pending.popleft()
-            ready.synchronize()
-            if answer and not self._has_failed:
-                self._has_failed = True
-                _logger.warning(
-                    "forward changed ids through .data or a custom kernel after they had been sent"
-                    " ahead, so up to three recent steps looked up the unchanged ids. From now on"
-                    " each step waits for the GPU to check. Change the ids without .data, or in one"
-                    " of id_transforms."
-                )
+    def collect(self, wait: bool) -> None:
+        pass
 
 
 def tracking_versions() -> contextlib.AbstractContextManager[Any]:

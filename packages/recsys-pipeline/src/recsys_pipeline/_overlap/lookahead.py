@@ -8,7 +8,7 @@ the module runs as written, so a wrong guess costs time and never changes a resu
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from recsys_pipeline._compat import (
 )
 from recsys_pipeline._overlap import no_samples
 from recsys_pipeline._overlap.calls import Call, Ref
-from recsys_pipeline._overlap.contents import CHANGED, Contents, LateChecks
+from recsys_pipeline._overlap.contents import CHANGED, Contents, WriteWatch
 from recsys_pipeline._overlap.prefetch import Prefetch
 from recsys_pipeline._patching import overriding
 from recsys_pipeline._streams import Staged
@@ -45,9 +45,8 @@ class Lookahead:
         modules: dict[str, nn.Module],
         group: dist.ProcessGroup | None,
         stream: torch.cuda.Stream | None,
-        late_checks: LateChecks,
+        late_checks: object = None,
     ) -> None:
-        self._late_checks = late_checks
         self.calls: dict[str, Call] = {}
         self.as_written: list[nn.Module] = []  # In the last forward, in place of an early result.
         self._modules, self._group, self._stream = modules, group, stream
@@ -76,15 +75,17 @@ class Lookahead:
 
         It gives a function to call before the model's own Python runs.
         """
-        self._late_checks.collect()
         self.as_written = []
         step = _Step(staged, prefetch, watch_all=any(n not in self.calls for n in self._modules))
         forwards = [
             (module, functools.partial(self._forward, step, name, module, module.forward))
             for name, module in self._modules.items()
         ]
-        with overriding("forward", forwards):
-            yield step.keep_values
+        try:
+            with overriding("forward", forwards):
+                yield step.watch_inputs
+        finally:
+            step.writes.pause()
         for call in step.results:
             self._miss(call, "it was not called")
 
@@ -110,10 +111,15 @@ class Lookahead:
             return self._learn(step, call, forward, args, kwargs)
         if call in step.results:
             result = step.results.pop(call)
-            is_usable = not is_empty and step.is_as_sent(call, args, kwargs, self._late_checks)
-            if self._all_ranks(call, is_usable):
-                call.misses = 0
-                return module.compute_and_output_dist(*result) if call.is_lookup else result  # type: ignore[operator]
+            unwritten = step.writes.pause()
+            try:
+                is_usable = not is_empty and step.is_as_sent(call, args, kwargs, unwritten)
+                if self._all_ranks(call, is_usable):
+                    call.misses = 0
+                    return module.compute_and_output_dist(*result) if call.is_lookup else result  # type: ignore[operator]
+            finally:
+                if step.results:  # Only now, since a lookup's kernels would clear the marks.
+                    step.writes.watch()
             self._miss(call, "it was given other ids than those sent ahead")
         self.as_written.append(module)
         return step.run(call, forward, args, kwargs)
@@ -155,6 +161,7 @@ class _Step:
     def __init__(self, staged: Staged, prefetch: Prefetch | None, watch_all: bool) -> None:
         self.results = {} if prefetch is None else prefetch.results
         self.in_transform = False
+        self.writes = WriteWatch()
         self._prefetch = prefetch
         self._nodes = dict(staged.nodes if prefetch is None else prefetch.nodes)
         self._contents = {} if prefetch is None else dict(prefetch.contents)
@@ -171,15 +178,19 @@ class _Step:
         self._contents.update(added)
         return list(added.values())
 
-    def keep_values(self) -> None:
+    def watch_inputs(self) -> None:
         for contents in self._contents.values():
             contents.keep_values()
+        if self._prefetch is not None:
+            sent = self._prefetch.contents.values()
+            self.writes = WriteWatch(tensor for contents in sent for tensor in contents.tensors)
+            self.writes.watch()
 
     def name_call(self, module_name: str) -> str:
         count = self._counts[module_name] = self._counts.get(module_name, 0) + 1
         return module_name if count == 1 else f"{module_name} (call {count})"
 
-    def is_as_sent(self, call: Call, args: Any, kwargs: Any, late: LateChecks) -> bool:
+    def is_as_sent(self, call: Call, args: Any, kwargs: Any, unwritten: Container[int]) -> bool:
         sent = self._prefetch
         assert sent is not None
         if call.arguments is None or not call.matches(sent.nodes, args, kwargs):
@@ -187,11 +198,11 @@ class _Step:
         if not call.is_lookup and sent.modes[call] != call.module.training:
             return False
         return not any(
-            self._changed(sent.contents[path], sent.nodes[path], late) for path in call.paths
+            self._changed(sent.contents[path], sent.nodes[path], unwritten) for path in call.paths
         )
 
-    def _changed(self, contents: Contents, node: Any, late: LateChecks | None = None) -> str | None:
-        change = contents.what_changed(late)
+    def _changed(self, contents: Contents, node: Any, unwritten: Container[int] = ()) -> str | None:
+        change = contents.what_changed(unwritten)
         if change and _batch.kind_of(node) is Kind.KJT:
             kjts.forget_counts(node)
         return change
