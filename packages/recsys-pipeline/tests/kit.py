@@ -26,5 +26,9 @@ def numbered(count):
     return [torch.full((4,), number) for number in range(count)]
 
 
+def steps_of(pipeline, iterator):
+    return iter(lambda: pipeline.progress(iterator).tolist(), None)
+
+
 def numbers(outputs):
     return [int(output[0]) for output in outputs]

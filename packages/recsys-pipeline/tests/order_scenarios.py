@@ -2,7 +2,9 @@
 
 import itertools
 import random
+import threading
 import time
+import weakref
 from datetime import timedelta
 from unittest import mock
 
@@ -11,13 +13,33 @@ import torch
 import torch.distributed as dist
 from torchrec import KeyedJaggedTensor
 
-from recsys_pipeline import _agreement
+from recsys_pipeline import DataLoadingThread, _agreement
 from testkit.logs import logged
 from testkit.training import Model, WithSequence, assert_same, make_batch, make_batches, rank, tags
 
 
 def is_last_rank():
     return rank() == dist.get_world_size() - 1
+
+
+class OnDemand:
+    """A loader that rewinds itself, and so is not read ahead."""
+
+    def __init__(self, batches):
+        self.batches, self.at = batches, 0
+
+    def __iter__(self):
+        self.at = 0
+        return self
+
+    def __next__(self):
+        if self.at == len(self.batches):
+            raise StopIteration
+        self.at += 1
+        return self.batches[self.at - 1]
+
+    def state_dict(self):
+        return {"at": self.at}
 
 
 def check_training_after_an_evaluation_left_early(setup):
@@ -183,17 +205,45 @@ def check_a_rank_that_is_left_waiting_says_so(setup):
     assert not is_short or any("limit=n" in record.getMessage() for record in records)
 
 
-def check_a_loader_that_rewinds_itself_on_uneven_ranks(setup):
-    class Rewinding:
-        def __iter__(self):
-            self.batches = iter(make_batches(3 + rank()))
-            return self
+def check_uneven_ranks_keep_their_place_and_start_afresh(setup):
+    pipeline, loader = setup.pair()[0], OnDemand(make_batches(3 + 2 * rank()))
+    for in_thread in (False, False, True, False):
+        batches = DataLoadingThread(setup.device, loader) if in_thread else loader
+        assert tags(pipeline.train(batches)) == [0, 1, 2]
+        assert loader.state_dict() == {"at": 3}
+        if in_thread and rank():
+            assert [int(batch.tag) for batch in pipeline.leftover.batches] == [3, 4]
+            assert loader.state_dict() == {"at": 5}
 
-        def __next__(self):
-            return next(self.batches)
 
-    pipeline, loader = setup.pair()[0], Rewinding()
-    assert [tags(pipeline.train(loader)) for _ in range(3)] == [[0, 1, 2]] * 3
+def check_one_rank_that_reads_on_demand(setup):
+    pipeline, _, plain = setup.pair(WithSequence)
+    batches, kind = make_batches(6), OnDemand if is_last_rank() else list
+    assert_same(pipeline.train(kind(batches)), plain.train(batches))
+    expected = plain.evaluate(batches)
+    for counts in ((2, 5), (5, 2), (0, 4)):
+        own = batches[: counts[rank() % 2]]
+        assert_same(pipeline.evaluate(kind(own)), expected[: len(own)])
+        left_early = list(itertools.islice(pipeline.evaluate(kind(own)), 3))
+        assert_same(left_early, expected[: len(own)][:3])
+        kept = pipeline.evaluate(kind(own), limit=3)
+        assert_same(itertools.islice(kept, 3), expected[: len(own)][:3])
+        dist.barrier()
+
+
+def check_no_gloo_thread_frees_a_vote(setup):
+    """One that did would need the GIL, and abort a process that is beginning to exit."""
+    agreement, threads = _agreement.agreement_among(dist.group.WORLD), []
+    if agreement.size == 1:
+        return
+    if rank():
+        dist.barrier()
+    weakref.finalize(agreement.cast(1)._tensor, lambda: threads.append(threading.get_ident()))
+    if not rank():
+        dist.barrier()  # So this rank has dropped its ballot before the vote can end.
+    while not agreement.everyone(bool(threads)):
+        pass
+    assert threads == [threading.get_ident()]
 
 
 def check_batches_of_no_samples(setup):

@@ -3,18 +3,16 @@
 import gc
 import io
 import itertools
-import logging
-import threading
 import weakref
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
+from torch.utils.data.datapipes.iter import IterableWrapper
+from torchdata import nodes
 
-from testkit.logs import logged
-
-from .kit import echoing, numbered, numbers
+from .kit import echoing, numbered, numbers, steps_of
 
 
 def test_an_iterator_resumes_where_a_loop_left_it():
@@ -40,7 +38,7 @@ def test_a_persistent_loader_starts_again_from_its_first_batch(taken):
     for _ in range(taken):
         pipeline.progress(iterator)
     iterator = iter(loader)
-    assert numbers(iter(lambda: pipeline.progress(iterator).tolist(), None)) == [0, 1, 2, 3]
+    assert numbers(steps_of(pipeline, iterator)) == [0, 1, 2, 3]
 
 
 def test_an_abandoned_iterator_is_freed():
@@ -63,12 +61,6 @@ class Counting:
             raise StopIteration
         self.at += 1
         return torch.tensor([self.at - 1])
-
-
-class CountingInNumPy(Counting):
-    def __iter__(self):
-        self.at = np.int64(0)
-        return self
 
 
 class Popping:
@@ -109,9 +101,40 @@ class Seeking:
         return torch.tensor([int(next(self.file))])
 
 
-class Threaded(Counting):
+def hiding():
+    """Its place is in a closure, as it might be in C++."""
+    source = Counting()
+
+    class Hiding:
+        __slots__ = ()
+
+        def __iter__(self):
+            iter(source)
+            return self
+
+        def __next__(self):
+            return next(source)
+
+    return Hiding()
+
+
+class Reusing:
+    """It rewinds the one iterator that it hands out."""
+
     def __init__(self):
-        self.lock = threading.Lock()
+        self.iterator = type("Bare", (Counting,), {"__iter__": lambda self: self})()
+
+    def __iter__(self):
+        self.iterator.at = 0
+        return self.iterator
+
+
+class Passing:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        yield from self.loader
 
 
 def around(inner):
@@ -120,7 +143,9 @@ def around(inner):
 
 REWINDING = {
     "counter": Counting,
-    "numpy": CountingInNumPy,
+    "hidden": hiding,
+    "reused": Reusing,
+    "nodes": lambda: nodes.Loader(nodes.IterableWrapper(numbered(5))),
     "list": Popping,
     "generator": lambda: Wrapping(lambda: (batch for batch in numbered(5))),
     "nested": lambda: around(Counting()),
@@ -128,72 +153,101 @@ REWINDING = {
 }
 
 
-def steps_of(pipeline, iterator):
-    return iter(lambda: pipeline.progress(iterator).tolist(), None)
-
-
 @pytest.mark.parametrize("form", ["train", "progress"])
 @pytest.mark.parametrize("kind", REWINDING)
 def test_a_loader_that_rewinds_itself_starts_each_pass_afresh(kind, form):
     pipeline, loader = echoing(), REWINDING[kind]()
-    with logged(level=logging.WARNING) as warnings:
-        for taken in (9, 9, 1, 9, 3, 4, 5, 9):
-            outputs = (
-                pipeline.train(loader) if form == "train" else steps_of(pipeline, iter(loader))
-            )
-            assert numbers(itertools.islice(outputs, taken)) == [*range(min(taken, 5))]
-    assert not warnings
+    for taken in (9, 9, 1, 9, 3, 4, 5, 9):
+        outputs = pipeline.train(loader) if form == "train" else steps_of(pipeline, iter(loader))
+        assert numbers(itertools.islice(outputs, taken)) == [*range(min(taken, 5))]
 
 
-def test_a_loader_that_is_rewound_by_reset():
-    class Resetting(Counting):
-        at = 0
+class Resetting(Counting):
+    at = 0
 
-        def __iter__(self):
-            return self
+    def __iter__(self):
+        return self
 
-        def reset(self):
-            self.at = 0
+    def reset(self):
+        self.at = 0
 
-    pipeline, loader = echoing(), Resetting()
+
+@pytest.mark.parametrize("make", [Resetting, lambda: nodes.IterableWrapper(numbered(5))])
+def test_a_loader_that_is_rewound_by_reset(make):
+    pipeline, loader = echoing(), make()
     assert numbers(itertools.islice(pipeline.train(loader), 1)) == [0]
     assert numbers(itertools.islice(pipeline.train(loader), 1)) == [1]
     loader.reset()
-    assert numbers(pipeline.train(loader)) == [0, 1, 2, 3, 4]
+    outputs = pipeline.train(loader)
+    assert numbers(itertools.islice(outputs, 2)) == [0, 1]
+    loader.reset()
+    assert numbers(outputs) == [0, 1, 2, 3, 4]
 
 
-def test_an_iterator_whose_iter_does_not_rewind_loses_nothing():
-    class Lazy:
-        def __init__(self, trainer):
-            self.trainer, self.inner, self.calls = trainer, None, 0
+class Dealing:
+    """It deals out one stream, five batches a pass."""
 
-        def __iter__(self):
-            self.calls += 1
-            self.inner = self.inner or iter(numbered(9))
-            return self
+    inner = None
 
-        def __next__(self):
-            return next(self.inner)
+    def stream(self):
+        self.inner = self.inner or iter(numbered(9))
+        return self.inner
 
-    trainer = {"steps_since_logging": 0}
-    pipeline, loader, seen = echoing(), Lazy(trainer), []
-    for _ in range(3):
-        for output in itertools.islice(pipeline.train(loader), 3):
-            trainer["steps_since_logging"] += 1
-            seen.append(output)
-        trainer["steps_since_logging"] = 0
-    assert numbers(seen) == [*range(9)]
+    def __iter__(self):
+        return itertools.islice(self.stream(), 5)
 
 
-def test_a_threaded_loader_rewinds_for_train_and_gets_a_warning_from_progress():
-    pipeline, loader = echoing(), Threaded()
-    with logged(level=logging.WARNING) as warnings:
-        for taken in (2, 5):
-            assert numbers(itertools.islice(pipeline.train(loader), taken)) == [*range(taken)]
-        assert not warnings
-        loader = iter(Threaded())
-        assert numbers(steps_of(pipeline, loader)) == [0, 1, 2, 3, 4]
-    assert ["A Threaded is its own iterator" in each.getMessage() for each in warnings] == [True]
+class Yielding(Dealing):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+class Sharing(Dealing):
+    __iter__ = Dealing.stream
+
+
+class Lazy(Dealing):
+    def __iter__(self):
+        self.stream()
+        return self
+
+    def __next__(self):
+        return next(self.inner)
+
+
+@pytest.mark.parametrize("kind", [Dealing, Yielding, Sharing, Lazy])
+def test_a_loader_whose_iter_does_not_rewind_loses_nothing(kind):
+    pipeline, loader = echoing(), kind()
+    passes = [numbers(itertools.islice(pipeline.train(loader), 3)) for _ in range(3)]
+    assert passes == [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "ahead"),
+    [
+        (lambda batches: batches, 2),
+        (lambda batches: map(torch.clone, batches), 2),
+        (lambda batches: DataLoader(IterableWrapper(batches, False), None), 2),
+        (lambda batches: nodes.Loader(nodes.IterableWrapper(batches)), 2),
+        (lambda batches: Passing(DataLoader(IterableWrapper(batches, False), None)), 2),
+        (around, 0),
+        (lambda batches: (batch for batch in around(batches)), 2),
+    ],
+    ids=[
+        "generator",
+        "map",
+        "DataLoader",
+        "nodes",
+        "yield from",
+        "unknown",
+        "unknown in a generator",
+    ],
+)
+def test_only_iterators_whose_rewind_would_show_are_read_ahead(wrap, ahead):
+    read = []
+    outputs = echoing().train(wrap(read.append(batch) or batch for batch in numbered(9)))
+    assert numbers(itertools.islice(outputs, 3)) == [0, 1, 2]
+    assert len(read) == 3 + ahead
 
 
 def test_the_rest_of_a_rewinding_loader_does_not_rewind_it():

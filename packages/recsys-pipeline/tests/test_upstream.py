@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils import _python_dispatch
 from torch.utils.data import DataLoader, dataloader
+from torchdata import nodes
+from torchdata.stateful_dataloader import StatefulDataLoader
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
@@ -27,7 +29,7 @@ from testkit.upstream import assert_upstream_has
 
 CPU = torch.device("cpu")
 # Asked of users' objects, any of which may lack them.
-USERS_OWN = ["buffer", "copy", "is_replayable", "maybe_sync", "reset", "step", "to", "_fields"]
+USERS_OWN = ["copy", "is_replayable", "maybe_sync", "state_dict", "step", "to", "_fields"]
 USERS_OWN += ["expecting_ids", "held_gradient", "host_rows", "param_groups"]
 ONLY_IN_NEWER = ["_last_total_grad_norm", "_track_grad_norm"]
 NOT_ATTRIBUTES = ["_abc_", "_functools", "_global", "_operator", "_optimizer_step", "_thread"]
@@ -87,7 +89,9 @@ def check_every_name(_kind):
         (tensor.untyped_storage(), "_cdata"),
         (tensor.sum().grad_fn.next_functions[0][0], "variable"),
         (dataloader, "_BaseDataLoaderIter"),
-        (iter(DataLoader([0])), "_num_yielded"),
+        (iter(DataLoader([0])), "_num_yielded _num_workers _index_sampler _reset"),
+        (StatefulDataLoader([0]), "_iterator"),
+        (nodes.Loader(nodes.IterableWrapper([0])), "_it"),
         (nn.Module(), f"_call_impl _compiled_call_impl _modules _parameters _buffers {hooks}"),
         (nn.modules.module, " ".join(f"_global{kind}" for kind in nn_modules._HOOKS)),
         (world, "_get_backend _device_types"),
@@ -96,7 +100,10 @@ def check_every_name(_kind):
         (model._dmp_wrapped_module, "static_graph"),
         (model._dmp_wrapped_module, "_comm_hooks process_group _join_config _sync_buffers"),
         (model._dmp_wrapped_module, "_module_parameters _delay_all_reduce_params"),
-        (torch, "_foreach_add_ _foreach_copy_ _fused_sgd_ _fused_adagrad_ _fused_adam_"),
+        (
+            torch,
+            "_foreach_add_ _foreach_copy_ _foreach_mul_ _fused_sgd_ _fused_adagrad_ _fused_adam_",
+        ),
         (torch, "_fused_adamw_"),
         (with_buffer_hook(model._dmp_wrapped_module), "buffer_hook"),
         (sgd, "_optimizer_step_pre_hooks _optimizer_step_post_hooks"),
@@ -119,6 +126,7 @@ def check_every_name(_kind):
         (bags._input_dists[0]._dist, "_pg _splits _stagger"),
         (lookup, "_emb_modules _feature_splits _feature_processor optim_state_tracker_fn"),
         (lookup._emb_modules[0], "_emb_module emb_module"),
+        (lookup._emb_modules[0].emb_module, "optimizer output_dtype"),
         (feature_processed_bags(), "_row_wise_sharded"),
     ]
     if "track_grad_norm" in inspect.signature(GradientClippingOptimizer).parameters:

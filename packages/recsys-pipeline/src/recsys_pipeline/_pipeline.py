@@ -41,7 +41,8 @@ class TrainPipeline:
         custom_model_fwd: Called as `custom_model_fwd(batch)` in place of `model(batch)`.
         cuda_graphs: Replay each step, or as much of it as possible, from a CUDA graph.
         pad_sequences: Let a graph pad an `EmbeddingCollection`'s rows, if that changes no result.
-        autocast: The dtype to autocast the forward to.
+        autocast: The dtype to autocast the forward to. Under float16 the loss is scaled, and an
+            update whose gradients overflow is skipped.
         max_grad_norm: Clip the replicated parameters' gradients to this total norm.
         clip_tables: Let that norm cover the sharded tables' gradients, and clip them too.
         accumulate: Average this many batches into one update. Like `clip_tables`, it needs the
@@ -159,6 +160,11 @@ class TrainPipeline:
         """What the last finished training pass left unused, or None if it used every batch."""
         return self._leftover
 
+    @property
+    def scaler(self) -> torch.amp.GradScaler:
+        """Scales the loss under float16 autocast. Checkpoint it with the optimizer."""
+        return self._steps.scaler
+
     def report(self) -> Report:
         """What the latest pass overlaps and captures, and why not the rest."""
         return self._steps.report()
@@ -192,6 +198,7 @@ class TrainPipeline:
         finally:
             if self._feed_owner is owner:
                 self._close_feed()
+            self._sources.drop_abandoned()
 
     def _next_output_in_mode(
         self, source: Source, owner: object, limit: int | None, training: bool
@@ -215,6 +222,9 @@ class TrainPipeline:
             while (position := self._advance(feed, training, compute)) is not None:
                 self._log_first_size(position)
                 output = self._steps.run(feed, position, training, compute)
+                if compute is None:
+                    with tracking_versions():
+                        feed.finish_sending()
                 if position.is_real:
                     return output
             return _END
@@ -226,7 +236,7 @@ class TrainPipeline:
             raise RuntimeError("this pipeline is in the middle of a step; use a second one here")
 
     def _feed_for(self, source: Source, owner: object, limit: int | None) -> Feed:
-        if self._feed is None or self._feed_owner is not owner:
+        if self._feed is None or self._feed_owner is not owner or source.reader.was_rewound():
             self._close_feed()
             self._sources.drop_abandoned()
             stock_pipeline.refuse_hooks(self)  # those set on the instance since it was made
@@ -244,11 +254,6 @@ class TrainPipeline:
     def _advance(
         self, feed: Feed, training: bool, compute: torch.cuda.Stream | None
     ) -> Position | None:
-        if self._pool is not None:
-            self._pool.reclaim()
-            if self._copy_stream is not None and compute is not None:
-                # Whatever read the reclaimed buffers is already queued on the compute stream.
-                self._copy_stream.wait_stream(compute)
         position = None
         try:
             with tracking_versions():
@@ -259,6 +264,12 @@ class TrainPipeline:
         if position is None and training:
             self._leftover = feed.leftover
             self._steps.finish_group()  # One that an earlier loop left, or whose last batch failed.
+        # Only now, so that a batch read on demand is copied while the step before it computes.
+        if self._pool is not None:
+            self._pool.reclaim()
+            if self._copy_stream is not None and compute is not None:
+                # Whatever read the reclaimed buffers is already queued on the compute stream.
+                self._copy_stream.wait_stream(compute)
         return position
 
     def _log_first_size(self, position: Position) -> None:

@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from recsys_monitoring import one_time_rank0_logger
+from recsys_pipeline._input.reader import Read, Reader
 from recsys_pipeline._input.transfer import Transfer, resolve_device
 from recsys_pipeline._streams import Staged
 
@@ -69,7 +70,7 @@ class DataLoadingThread(threading.Thread, Generic[Batch]):
             raise ValueError(f"queue_size must be a positive integer, not {queue_size!r}")
         super().__init__(name=type(self).__name__, daemon=True)
         self._device = resolve_device(device)
-        self._iterator = iter(dataloader_iter)
+        self._reader = Reader(iter(dataloader_iter), dataloader_iter)
         stream, origin, priority = None, "none", memcpy_stream_priority
         if memcpy_stream is not None:
             origin, priority = "given", getattr(memcpy_stream, "priority", priority)
@@ -81,8 +82,8 @@ class DataLoadingThread(threading.Thread, Generic[Batch]):
             stream = memcpy_stream
         self._transfer = Transfer(self._device, stream, None, to_device_non_blocking)
         self._queue_size = queue_size
-        self._queue: deque[Staged] = deque()
-        self._error: BaseException | None = None
+        self._queue: deque[Read] = deque()
+        self._end: Read | None = None
         self._changed = threading.Condition()
         self._loading, self._serial_number = threading.Lock(), next(_serial_numbers)
         self._launched = self._stopping = self._loaded_all = self._ended = False
@@ -103,6 +104,7 @@ class DataLoadingThread(threading.Thread, Generic[Batch]):
             if self._launched or self._stopping:
                 return
             self._launched = True
+            self._reader.start()
             _running.add(self)
             super().start()
 
@@ -127,21 +129,22 @@ class DataLoadingThread(threading.Thread, Generic[Batch]):
             while self._wait_for_room():
                 with self._loading:
                     self._transfer.finish_reading()
-                    try:
-                        batch = next(self._iterator)
-                    except StopIteration:
-                        break
-                    if not self._stopping:
-                        self._put(self._transfer.stage(batch))
-                    del batch
-        except StopIteration as error:  # from `batch.to`: it must not pass for the end of data
-            self._error = RuntimeError("batch.to raised StopIteration")
-            self._error.__cause__ = error
+                    read = self._reader.read(self._stage)
+                if not isinstance(read.item, Staged):
+                    self._end = read
+                    break
+                self._put(read)
+                del read
         except BaseException as error:
-            self._error = error
+            self._end = Read(error, lambda: None)
         with self._changed:
             self._loaded_all = True
             self._changed.notify_all()
+
+    def _stage(self, batch: Batch) -> Staged:
+        if self._stopping:  # The program may be ending, which a thread inside torch would abort.
+            raise RuntimeError("the thread was stopped")
+        return self._transfer.stage(batch)
 
     def _is_full(self) -> bool:
         return len(self._queue) >= self._queue_size
@@ -151,30 +154,27 @@ class DataLoadingThread(threading.Thread, Generic[Batch]):
             self._changed.wait_for(lambda: self._stopping or not self._is_full())
             return not self._stopping
 
-    def _put(self, staged: Staged) -> None:
+    def _put(self, read: Read) -> None:
         with self._changed:
             if not self._stopping:
-                self._queue.append(staged)
+                self._queue.append(read)
                 self._changed.notify_all()
 
-    def _next_staged(self) -> Staged:
+    def _next_read(self) -> Read:
         self.start()
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._stopping or self._loaded_all)
             if self._queue:
                 self._changed.notify_all()
                 return self._queue.popleft()
-            error, self._error = self._error, None
-        raise StopIteration if error is None else error
+            end, self._end = self._end, None
+            return Read(StopIteration(), lambda: None) if end is None or self._stopping else end
 
     def __iter__(self) -> "DataLoadingThread[Batch]":
         return self
 
     def __next__(self) -> Batch:
-        staged = self._next_staged()
-        if self._device.type == "cuda":
-            staged.hand_to(torch.cuda.current_stream(self._device))
-        return staged.batch
+        return self._next_read().use(self._device)
 
     def get_next_batch(self, none_throws: bool = False) -> Batch | None:
         """The next batch, ready for the current stream. At the end: None, or StopIteration."""
