@@ -22,10 +22,10 @@ def read(folder):
 
 def versions(requirements, operator):
     """Each requirement's version after that operator, by name."""
-    found = {}
-    for each in map(Requirement, requirements):
-        found |= {each.name: Version(s.version) for s in each.specifier if s.operator == operator}
-    return found
+    parts = (
+        (each.name, part) for each in map(Requirement, requirements) for part in each.specifier
+    )
+    return {name: Version(part.version) for name, part in parts if part.operator == operator}
 
 
 PROJECTS = {

@@ -166,6 +166,15 @@ def test_state_survives_casts_copies_and_checkpoints():
         BinnedAUC(128).load_state_dict(metric.state_dict())
 
 
+def test_the_keys_are_those_that_older_checkpoints_have():
+    metric, loaded = auc_of([0.1, 0.9], [0, 1]), BinnedAUC()
+    metric.persistent(True)
+    state = metric.state_dict()
+    assert list(state) == ["histogram", "invalid_rows"]
+    loaded.load_state_dict(state | {"fingerprints": state["histogram"]})
+    assert loaded.compute() == 1
+
+
 def test_the_bins_of_saved_histograms_never_move():
     scores = [-1.0, 0.0, 0.001, 0.5001, 0.999, 2.0]
     bins = auc_of(scores, [0] * 6).state_dict()["histogram"][0].nonzero().flatten()

@@ -91,6 +91,10 @@ class BinnedAUC(Metric):
         # No key: a loader that fills a state dict's keys would find none in older checkpoints.
         self.add_state("levels", zoom.make_levels(self.num_bins).to(self.histogram.device), "sum")
 
+    def persistent(self, mode: bool = False) -> None:
+        super().persistent(mode)
+        self._persistent["levels"] = False
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "levels" not in state:
@@ -120,7 +124,7 @@ class BinnedAUC(Metric):
 
     def compute(self) -> Any:
         auc, bound, hidden = self._estimate()
-        if hidden > min(512 / self.num_bins, 0.05) and hidden > 0.005:
+        if hidden > min(max(512 / self.num_bins, 0.005), 0.05):
             warnings.warn(
                 "BinnedAUC's bins cannot tell many of these scores apart, so unless they are "
                 f"ties, the AUC may be off by {hidden:.2g}. Raise num_bins",
@@ -215,6 +219,9 @@ class BinnedAUC(Metric):
     ) -> None:
         if local_metadata.get("version", self._version) > self._version:
             raise ValueError("this BinnedAUC state was saved by a newer recsys-metrics")
+        state_dict.pop(
+            prefix + "fingerprints", None
+        )  # Older ones have it after `persistent(True)`.
         # torchmetrics would adopt the saved tensors as they are: any shape, any device, no copy.
         for name in ("histogram", "invalid_rows"):
             state, saved = getattr(self, name), state_dict.get(prefix + name)

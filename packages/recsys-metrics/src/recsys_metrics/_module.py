@@ -106,9 +106,7 @@ class PackedMetricModule(RecMetricModule):
     def should_compute(self) -> bool:
         """Whether a compute is due. Ranks that update together agree, whichever of them loaded."""
         if self.trained_batches != self._agreed_batches + self._unshared_batches:
-            topic, group = f"batches {self.trained_batches}", self._group() or dist.group.WORLD
-            is_alone = not self._takes_part() or not isinstance(group, dist.ProcessGroup)
-            if is_alone or all_ranks_come(topic, group):
+            if self._all_ranks_have(f"{self.trained_batches} batches"):
                 self._agreed_batches = self.trained_batches
             self._unshared_batches = self.trained_batches - self._agreed_batches
         return self._agreed_batches % self.compute_interval_steps == 0
@@ -176,6 +174,12 @@ class PackedMetricModule(RecMetricModule):
         if not is_distributed():
             return False
         return len(self.rec_metrics) > 0 or self.world_size == dist.get_world_size()
+
+    def _all_ranks_have(self, what: str) -> bool:
+        group = self._group() or dist.group.WORLD
+        if self._takes_part() and isinstance(group, dist.ProcessGroup):
+            return all_ranks_come(what, group)
+        return True
 
     def _entries(self, method: str) -> list[Entry]:
         metrics = self._metrics()

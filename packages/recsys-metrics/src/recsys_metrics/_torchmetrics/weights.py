@@ -1,6 +1,7 @@
 """Weighted updates of metrics that take no weights."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torchmetrics
@@ -26,12 +27,11 @@ _ROW_WISE = (
 
 
 def allow_fractions(metric: Metric) -> None:
-    """Make a summing metric's counts float64. Ranks must agree on that, whatever their weights."""
-    for name, default in metric._defaults.items() if _only_sums(metric) else ():
-        if not default.is_floating_point():  # type: ignore[union-attr]
-            metric._defaults[name] = default.double()  # type: ignore[union-attr]
-        if not getattr(metric, name).is_floating_point():
-            setattr(metric, name, getattr(metric, name).double())
+    """Make a summing metric's states float64. Ranks must agree on that, whatever their weights."""
+    holders: list[dict[str, Any]] = [metric._defaults, vars(metric)]
+    for name in metric._defaults if _only_sums(metric) else ():
+        for states in holders:
+            states[name] = states[name].to(torch.promote_types(states[name].dtype, torch.float64))
 
 
 def update_weighted(metric: Metric, scores: Tensor, labels: Tensor, weights: Tensor) -> None:

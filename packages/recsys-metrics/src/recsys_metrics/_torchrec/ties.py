@@ -39,7 +39,7 @@ def correct(metrics: Iterable[RecMetric]) -> None:
 def _replace(metric: RecMetric, replacements: list[tuple[type, str, Callable[..., Any]]]) -> None:
     for part in computations(metric):
         for kind, name, ours in replacements:
-            if isinstance(part, kind) and getattr(type(part), name) is getattr(kind, name):
+            if issubclass(type(part), kind) and getattr(type(part), name) is getattr(kind, name):
                 method = functools.partial(ours, part)
                 vars(part)[name] = part._wrap_update(method) if name == "update" else method
 
@@ -62,7 +62,8 @@ def _grouped_report(name: MetricName, formula: Formula, part: Any) -> Reports:
     def mean(scores: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
         groups = (keys == key for key in keys[weights != 0].unique())
         values = [formula(scores[rows], labels[rows], weights[rows]) for rows in groups]
-        return sum(values) / len(values) if values else torch.tensor(0.5)  # type: ignore[return-value]
+        values = values or [formula(scores, labels, weights)]
+        return sum(values[1:], values[0]) / len(values)
 
     return [_report(name, mean, _window(part))]
 
