@@ -2,7 +2,9 @@
 
 import random
 import re
+import string
 import struct
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +15,8 @@ from recsys_tools.data.ids import canonical, hash_numbers, hash_text
 from recsys_tools.errors import UserError
 
 from .click_files import HEADER, as_text, click_rows, read, write
+
+BASE_62 = string.digits + string.ascii_letters
 
 
 def plain_mix(value):
@@ -103,7 +107,7 @@ def test_flags_override_the_guess(ratings):
 
 
 def read_column(tmp_path, cells, name="x", **settings):
-    rows = [[str(n % 2), cell] for n, cell in enumerate(cells)]
+    rows = [[str(n // 2 % 2), cell] for n, cell in enumerate(cells)]
     return read(write(tmp_path / "a.tsv", as_text([["label", name], *rows], "\t")), **settings)
 
 
@@ -174,17 +178,129 @@ def test_the_later_numbers_of_a_very_wide_file_get_no_table(tmp_path):
     assert (len(schema.dense), len(schema.categorical)) == (600, 128)
 
 
-def test_a_column_that_gives_the_label_away_is_warned_of(tmp_path, capsys):
-    rng = random.Random(0)
+def random_ids(length, count=40):
+    rng = random.Random(length)
+    return ["".join(rng.choices(BASE_62, k=length)) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("cells", "is_apart"),
+    [
+        (["a0Bx", "k9Qz"], True),
+        (["abXY", "ABxy"], True),
+        ([f"001D000000{each}" for each in BASE_62], True),
+        ([a + b for a in "123" for b in BASE_62], True),
+        ([f"https://example.com/{each}" for each in random_ids(6)], True),
+        ([f"{each}|{each[::-1]}" for each in random_ids(3)], True),
+        ([re.sub(r"\d", "", each) for each in random_ids(8)], True),
+        (["Oslo", "OSLO", "New York", "McAllen", "Us", "us"], False),
+        (["iOS", "tvOS", "macOS", "Android", "iPhone12Pro", "GalaxyS21", "addToCart"], False),
+        (["PhD", "BSc", "MSc", "phd"], False),
+        (["68fd1e64", "68FD1E64", "0xAb58c1De", "U12", "u12", "Item_7", "4G", "5Gb"], False),
+    ],
+)
+def test_case_tells_ids_apart_but_not_words(cells, is_apart, tmp_path):
+    log = as_text([["label", "x"], *([str(y), cell] for cell in cells for y in (0, 1))], "\t")
+    files = write(tmp_path / "a.tsv", log), write(tmp_path / "b.tsv", "label\tx\n0\tQ\n1\tq\n")
+    with mock.patch.object(sources, "_SAMPLE_ROWS", 2 * len(cells)):
+        *_, upper, lower = read(*files, split="random", test_fraction=0.5, seed=1)[1]
+    assert (upper | {"label": 0} != lower | {"label": 0}) == is_apart
+
+
+@pytest.mark.parametrize("keep_case", [False, True])
+def test_an_option_settles_the_case_for_all_columns(keep_case, tmp_path):
+    log = as_text([["label", "x", "z"], *[["0", "a0Bx", "Oslo"], ["1", "a0BX", "OSLO"]] * 5])
+    first, second, *_ = read(write(tmp_path / "a.csv", log), keep_case=keep_case)[1]
+    assert np.not_equal(first["ids"], second["ids"]).tolist() == [keep_case] * 2
+
+
+LEAKS = {
+    "nonclk": lambda y, rng: 1 - y,
+    "x1": lambda y, rng: int(y and rng.random() < 0.1),
+    "x2": lambda y, rng: "" if rng.random() < 0.1 else y * rng.randrange(3) * rng.random(),
+    "x3": lambda y, rng: round(rng.gauss(9 * y, 1), 3),
+    "buy": lambda y, rng: int(rng.random() < (0.1 if y else 0.004)),
+    "skipped": lambda y, rng: int(not y and rng.random() < 0.3),
+    "dwell_ms": lambda y, rng: round(rng.expovariate(0.1 if y else 1), 3),
+    "order_id": lambda y, rng: rng.getrandbits(9) if y and rng.random() < 0.3 else "",
+    "state": lambda y, rng: rng.choice(["left", "seen", "paid" if y else "seen"]),
+    "steps": lambda y, rng: rng.choice(["a", "a|b" if y else "a"]),
+}
+HONEST = {
+    "strong": lambda y, rng: y if rng.random() < 0.95 else 1 - y,
+    "score": lambda y, rng: round(rng.gauss(2.4 * y, 1), 3),
+    "in_stock": lambda y, rng: int(y or rng.random() < 0.5),
+    "past_clicks": lambda y, rng: rng.randrange(5) + 2 * y,
+    "purchased": lambda y, rng: int(rng.random() < 0.2 + 0.2 * y),
+    "item": lambda y, rng: f"i{rng.randrange(4)}{y}",
+    "x4": lambda y, rng: f"i{rng.randrange(20)}{y}",
+    "x5": lambda y, rng: int(rng.random() < 0.003),
+}
+
+
+@pytest.fixture(scope="module")
+def leaky(tmp_path_factory):
+    """Sorted by the label, so that its first rows show nothing."""
+    rng, makers = random.Random(0), LEAKS | HONEST
     rows = [
-        [*row, ["1", "0"][y], ["", f"{rng.random():.3f}"][y], ["left", "paid"][y], ["a", "a|b"][y]]
-        for row in click_rows()
-        for y in [int(row[0])]
+        [*row, *(str(make(int(row[0]), rng)) for make in makers.values())]
+        for row in sorted(click_rows(1500), key=lambda row: row[0])
     ]
-    header = [*HEADER, "nonclk", "spent", "state", "steps"]
-    read(write(tmp_path / "log.csv", as_text([header, *rows])))
-    warned = re.findall(r"warning: '(\w+)' alone predicts", capsys.readouterr().err)
-    assert sorted(warned) == header[6:]
+    return write(tmp_path_factory.mktemp("leaky") / "a.csv", as_text([[*HEADER, *makers], *rows]))
+
+
+def test_columns_that_give_the_label_away_are_left_out(leaky, capsys):
+    options = {"label": "click", "split": "random"}
+    schema, rows = read(leaky, **options)
+    assert schema.ignored.keys() == LEAKS.keys()
+    assert set(re.findall(r"Left out '(\w+)'", capsys.readouterr().err)) == LEAKS.keys()
+    assert rows == read(leaky, ignore=list(LEAKS), **options)[1]
+
+
+def test_they_stay_if_they_are_asked_for(leaky, tmp_path, capsys):
+    schema, _ = read(leaky, label="click", split="random", dense=["buy"], multi_hot=["steps"])
+    assert schema.ignored.keys() == LEAKS.keys() - {"buy", "steps"}
+    assert re.findall(r"warning: '(\w+)'", capsys.readouterr().err) == ["buy", "steps"]
+    with pytest.raises(UserError, match=r"no column is left .* nonclk gives the label away"):
+        read(write(tmp_path / "a.csv", "click,nonclk\n" + "0,1\n1,0\n" * 20))
+
+
+def test_a_label_may_have_comparison_signs_in_its_value_or_name(tmp_path):
+    log = "job,income,age>40\n" + "a,>50K,1\na,<=50K,1\nb,<=50K,0\nb, >50K,0\n" * 4
+    path = write(tmp_path / "a.csv", log)
+    for label in ("income==>50K", "income=>50K", "Income != <=50K", "income=='>50k'"):
+        assert [row["label"] for row in read(path, label=label)[1][:4]] == [1, 0, 0, 1]
+    assert [row["label"] for row in read(path, label="age>40==0")[1][:4]] == [0, 0, 1, 1]
+    for label in (">50K", "income>50K"):
+        with pytest.raises(UserError, match="write 'income==>50K'"):
+            read(path, label=label)
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "missing"),
+    [
+        ("discount,discount_%", "discount,other", "discount_%"),
+        ("discount,discount_%", "Discount %,other", "discount"),
+        ("discount_%,b", "discount,b", "discount_%"),
+        ("price_$,b", "price_€,b", "price_$"),
+        ("f_1_12,f_11_2", "f_1_12,other", "f_11_2"),
+        ("Click,b", "other,b", "Click"),
+    ],
+)
+def test_a_missing_column_is_not_filled_from_a_namesake(first, later, missing, tmp_path):
+    rows = "0,1,2\n1,3,5\n" * 5
+    files = [
+        write(tmp_path / n, f"click,{names}\n{rows}") for n, names in [("a", first), ("b", later)]
+    ]
+    with pytest.raises(UserError, match=f"b: no column '{re.escape(missing)}'"):
+        read(*files, label="click")
+
+
+def test_namesakes_match_when_both_are_spelled_otherwise(tmp_path):
+    first = write(tmp_path / "a", "click,discount,discount_%\n" + "0,1,2\n1,3,5\n" * 2)
+    later = write(tmp_path / "b", "Click,Discount (%),DISCOUNT\n" + "0,2,1\n1,5,3\n" * 2)
+    rows = read(first, later)[1]
+    assert rows[4:] == rows[:4]
 
 
 @pytest.mark.parametrize(
@@ -208,6 +324,7 @@ def test_a_label_may_be_a_test(label, is_positive, ratings):
         ({"label": "stars"}, "'stars' is not among row, session"),
         ({"label": "rating"}, "line 2: .* is not 0 or 1"),
         ({"label": "rating>high"}, "needs a number"),
+        ({"label": "rating=>4"}, "write a test like"),
         ({"label": "rating>9"}, "single class"),
         ({"label": "row>=900"}, "training row.* single class .* --split random"),
         ({"label": "rating>3", "dense": ["rating"]}, "which is the label"),

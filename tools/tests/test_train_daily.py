@@ -2,10 +2,15 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from recsys_tools.data import spool
+from recsys_tools.data.features import fit_features, follow_drift
+from recsys_tools.data.order import Part
+from recsys_tools.data.rows import Rows
 from recsys_tools.train import placement
 from testkit.ranks import KINDS
 
@@ -92,6 +97,44 @@ def test_tables_grow_in_host_memory_too(days, first, tmp_path, monkeypatch):
     assert predict(tmp_path / "host", days[1]) == expected
 
 
+def test_a_drifted_number_keeps_what_was_learned(days, first, tmp_path):
+    """Even with no training, since the prices' logarithms have only moved."""
+    rows = [[row[0], f"{1000 * float(row[1]) + 999:.0f}", *row[2:]] for row in click_rows(600, 600)]
+    dearer = write(tmp_path / "dearer.csv", as_text([HEADER, *rows]))
+    options = "--from", first[0], "--test", days[2], "--batch-size", 600, *FROZEN
+    train(dearer, *options, "--out", tmp_path / "next")
+    assert predict(tmp_path / "next", dearer) == pytest.approx(predict(first[0], days[0]), abs=1e-4)
+
+
+DRIFTS = {
+    "level": (lambda z: 100 * 1.1**z, lambda z: 400 * 1.1**z, True),
+    "wider": (lambda z: 100 * 1.1**z, lambda z: 100 * 1.5**z, True),
+    "narrower": (lambda z: 100 * 1.5**z, lambda z: 100 * 1.01**z, True),
+    "timestamp": (lambda z: 1.7e9 + 15000 * z, lambda z: 1.7e9 + 86400 + 15000 * z, True),
+    "two values": (lambda z: 100 + 10 * (z > 0), lambda z: 400 + 40 * (z > 0), True),
+    "a little": (lambda z: 100 * 1.1**z, lambda z: 110 * 1.12**z, False),
+    "commoner flag": (lambda z: z > 2.5, lambda z: z > 1, False),
+    "rarer flag": (lambda z: z > 0, lambda z: z > 2, False),
+    "missing": (lambda z: z, lambda z: z * np.nan, False),
+}
+
+
+@pytest.mark.parametrize("kind", DRIFTS)
+def test_only_a_number_that_has_drifted_gets_a_new_scale(kind):
+    *makers, has_drifted = DRIFTS[kind]
+    z = np.random.default_rng(0).normal(size=1000)
+    with spool.temporary_file() as path:
+        features = []
+        for make in makers:
+            rows = Rows.of(z > 0, np.float32(make(z))[None], np.empty((0, 1000)), [])
+            part = Part(spool.Spool(rows.widths, [(path, [spool.append(path, rows)])]), False, 0)
+            features.append(fit_features(part, 64))
+        scaled, drifted = follow_drift(*features, part)
+    wanted = features[has_drifted]
+    assert (scaled.means, scaled.deviations) == (wanted.means, wanted.deviations)
+    assert drifted == [0] * has_drifted
+
+
 def test_tables_at_their_limit_are_warned_of(days):
     said = recsys("train", days[1], "--table-rows", 64, "--batch-size", 600, "--device", "cpu")
     assert "100.0% of 64 rows in use" in said.stdout
@@ -112,11 +155,6 @@ def test_what_would_mislead_is_refused(days, first, tmp_path):
         ([days[1], "--test", zeros], "testing needs both 0 and 1"),
     ]:
         assert message in refusal("train", *options)
-    expanded = recsys("train", days[0], "--test", days[1], days[2])
-    assert (
-        expanded.exit_code,
-        "--test takes one" in " ".join(expanded.stderr.replace("│", "").split()),
-    ) == (2, True)
     (max(parent.glob("checkpoints/*")) / "__0_0.distcp").write_bytes(b"")
     assert "--resume makes it anew" in refusal(
         "train", days[1], "--from", parent, "--device", "cpu"

@@ -20,11 +20,12 @@ from typing import Any
 
 from recsys_tools import stored
 from recsys_tools.data import spool
+from recsys_tools.data.chunk import Partition
 from recsys_tools.data.encoded import Encoded
 from recsys_tools.errors import UserError, describe
 
 # Raise it when the same file and options would give other rows, or segments change their layout.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _CHECKED_BYTES = 4 << 20
 _UNUSABLE = (OSError, AttributeError, KeyError, TypeError, ValueError)
 
@@ -32,12 +33,16 @@ _UNUSABLE = (OSError, AttributeError, KeyError, TypeError, ValueError)
 @dataclass(frozen=True)
 class Cache:
     folder: Path
-    encoding: str  # All that decides the rows, apart from a file's bytes.
+    encoding: str  # All that decides the rows, apart from a file's bytes and its partition.
 
-    def find_or_make(self, name: str, parse: Callable[[str], Encoded], threads: int) -> Encoded:
+    def find_or_make(
+        self, name: str, partition: Partition, parse: Callable[[str], Encoded], threads: int
+    ) -> Encoded:
         """`parse` writes the rows to the path that it is given."""
         stamp = _stamp(name)
-        key = _digest([FORMAT_VERSION, self.encoding, self._content(name, stamp, threads)])
+        key = _digest(
+            [FORMAT_VERSION, self.encoding, partition, self._content(name, stamp, threads)]
+        )
         with contextlib.suppress(*_UNUSABLE):
             return self._load(key, threads)
         with self._locked(key):

@@ -1,16 +1,17 @@
 """What every kind of input is read into."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 
-from recsys_tools.data.names import find_name, listed
+from recsys_tools.data.names import listed, match_column
 from recsys_tools.errors import UserError, quoted
 
 Note = Callable[[str], None]
+Partition = dict[str, str]  # Columns that have one value for a whole file, as in `day=3/`.
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class TextOptions:
     decimal: str | None = None
     encoding: str | None = None
     quotes: bool | None = None
+    keeps_empty_rows: bool = False  # Whether a row of empty cells is a row, as it is for `predict`.
 
 
 class CellError(Exception):
@@ -68,24 +70,34 @@ class Chunk:
     has_header: bool = True
     delimiter: str = ""
     decimals: dict[str, str] = field(default_factory=dict)
+    partition: Partition = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.positions)
 
     @property
     def names(self) -> list[str]:
-        return self.cells.schema.names
+        """The file's own columns, then those of its partition that it does not hold itself."""
+        own = self.cells.schema.names
+        return own + [
+            key for key in self.partition if match_column(own, key, self.partition) is None
+        ]
 
     def place(self, row: int) -> str:
         return f"{self.source}: {self.unit} {self.positions[row]}"
 
-    def column(self, name: str) -> tuple[pa.Array, str]:
-        """A column's cells and its decimal mark, however this file spells the name."""
-        found = name if name in self.decimals else find_name(self.names, name)
+    def column(self, name: str, siblings: Collection[str] = ()) -> tuple[pa.Array, str]:
+        """A column's cells and its decimal mark, however this file spells the name.
+
+        `siblings` are the other columns of the file that `name` comes from.
+        """
+        found = name if name in self.decimals else match_column(self.names, name, siblings)
         if found is None:
             raise UserError(
                 f"{self.source}: no column {quoted(name)}; its columns are {listed(self.names)}"
             )
+        if found in self.partition and found not in self.cells.schema.names:
+            return pa.repeat(self.partition[found], len(self)), "."
         return self.cells.column(found), self.decimals.get(found, "")
 
 

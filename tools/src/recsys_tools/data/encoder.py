@@ -17,6 +17,7 @@ from recsys_tools.data import spool, workers
 from recsys_tools.data.cache import Cache
 from recsys_tools.data.chunk import Cursor, Piece
 from recsys_tools.data.encoded import Encoded
+from recsys_tools.data.names import name_key
 from recsys_tools.data.schema import Schema
 from recsys_tools.data.sources import Names, Source
 from recsys_tools.data.text import closing_totals
@@ -82,7 +83,9 @@ class Encoder:
             if self.cache is None or source.size is None:
                 return self._parse(source, help_, self.temporary)
             parse = functools.partial(self._parse, source, help_)
-            return self.cache.find_or_make(source.name, parse, help_.count)
+            keys = set(map(name_key, [self.schema.label.column, *self.schema.inputs]))
+            partition = {k: v for k, v in source.partition.items() if name_key(k) in keys}
+            return self.cache.find_or_make(source.name, partition, parse, help_.count)
 
     def _parse(self, source: Source, help_: _Help, path: str) -> Encoded:
         def start(piece: Piece) -> Future[tuple[Encoded, Cursor]] | None:

@@ -2,53 +2,149 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from urllib.parse import unquote
 
-from recsys_tools.data.chunk import Note
-from recsys_tools.data.names import listed, natural_order
+from recsys_tools.data.chunk import Note, Partition
+from recsys_tools.data.lakes import LakeTables
+from recsys_tools.data.names import find_name, listed, natural_order
 from recsys_tools.errors import UserError
+from recsys_tools.locations import require_local
 
-_TEXT_SUFFIXES = {"", ".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".inter"}
-_DATA_SUFFIXES = _TEXT_SUFFIXES | {".parquet", ".parq", ".pq"}
+# A file's columns, if it is a table: their names, or empty names if it has no header.
+ColumnsOf = Callable[[str], list[str]]
+
+_TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".inter", ".parquet", ".parq", ".pq"}
+_VAGUE_SUFFIXES = {"", ".txt", ".dat", ".data"}
+# These hold rows too, so the readers get to refuse them.
+_UNSUPPORTED = re.compile(r"\.(jsonl|ndjson|avro|orc|feather|arrow|lz4|lzo|snappy|deflate)$")
+# Documents, backups and unfinished copies, which may look like the data.
+_NEVER_DATA = re.compile(
+    r"^(readme|licen[cs]e)(\.|$)|~$"
+    r"|\.(md|bak|old|orig|te?mp|part|partial|crdownload|inprogress|_copying_)$"
+)
 
 
-def list_files(paths: Sequence[str], note: Note) -> list[str]:
-    """Files in the order given, with each folder replaced by its data files in natural order."""
-    files = []
+def list_files(
+    paths: Sequence[str], columns_of: ColumnsOf, note: Note, by_name_only: bool = False
+) -> list[tuple[str, Partition]]:
+    """Files in the order given, with each folder replaced by its data files in natural order.
+
+    Runs of formats 1 and 2 chose their files `by_name_only`.
+    """
+    files, tables = [], LakeTables()
     for path in paths:
-        if os.path.isdir(path):
-            files += _folder_files(path, note)
-        elif os.path.exists(path):
-            files.append(path)
-        else:
+        require_local(path, "FILE")
+        if not os.path.exists(path):
             raise UserError(f"{path}: no such file or folder")
-    return files
+        found = [path]
+        if os.path.isdir(path):
+            found = _folder_files(path, None if by_name_only else columns_of, note)
+        files += [(file, {}) for file in found] if by_name_only else tables.current(path, found)
+    if tables.left_out:
+        names = listed(tables.left_out, 5, 200)
+        if not files:
+            raise UserError(f"{names}: no longer in the Delta table; name the table's folder")
+        note(f"not read, since they are not in their Delta table's latest version: {names}")
+    return [(file, logged or _partition_of(file)) for file, logged in files]
 
 
-def _folder_files(folder: str, note: Note) -> list[str]:
+def _partition_of(file: str) -> Partition:
+    """From all `key=value` folders above it, so that a file has the same however it is named."""
+    folders = *Path(file).resolve().parent.parts, *Path(os.path.abspath(file)).parent.parts
+    pairs = (map(unquote, folder.split("=", 1)) for folder in folders if folder.find("=") > 0)
+    return {key: value.replace("__HIVE_DEFAULT_PARTITION__", "") for key, value in pairs}
+
+
+def _folder_files(folder: str, columns_of: ColumnsOf | None, note: Note) -> list[str]:
     def refuse(error: OSError) -> None:
         raise UserError(f"{error.filename}: {error.strerror}")
 
     files: list[str] = []
     others: list[str] = []
+    hidden: list[str] = []
     visited: dict[str, str] = {}
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         if (first := visited.setdefault(os.path.realpath(parent), parent)) != parent:
             raise UserError(f"{parent} and {first} are the same folder; name the files to read")
-        # Spark and Hadoop keep their markers and checksums under these prefixes.
-        folders[:] = [name for name in folders if not name.startswith((".", "_"))]
-        for name in (name for name in names if not name.startswith((".", "_"))):
-            (files if _is_data(name) else others).append(os.path.join(parent, name))
+        if (
+            parent != folder
+            and "settings.json" in names
+            and {".lock", "checkpoints"} & {*names, *folders}
+        ):
+            others.append(parent)  # The folder of a run.
+            folders.clear()
+            continue
+        for name in folders[:]:
+            if _is_hidden(name) and not (columns_of and re.match("_.*=", name)):
+                folders.remove(name)
+                is_own = name.startswith((".", "_delta_log"))
+                hidden += [] if is_own else [os.path.join(parent, name)]
+        for name in names:
+            if not _is_hidden(name):
+                (files if _is_named_like_data(name) else others).append(os.path.join(parent, name))
+            elif _suffix(name) in _TABLE_SUFFIXES and not name.startswith("._"):
+                hidden.append(os.path.join(parent, name))
+    if columns_of and others:
+        files += _holding_rows(others, sorted(files), columns_of)
     if not files:
         raise UserError(f"{folder}: the folder has no CSV, TSV or Parquet files")
-    if others:
-        note(f"not read, since they are not named like data: {listed(sorted(others), 5, 200)}")
+    if skipped := sorted({*others} - {*files}):
+        note(f"not read, since they do not look like the data: {listed(skipped, 5, 200)}")
+    if hidden:
+        note(f"not read, since their names start with . or _: {listed(sorted(hidden), 5, 200)}")
     return sorted(files, key=natural_order)
 
 
-def _is_data(name: str) -> bool:
-    name = re.sub(r"\.(gz|bz2|xz|zst)$", "", name.lower())
-    suffix = Path(name).suffix
-    is_document = re.search(r"readme|licen[cs]e", name)
-    return not is_document and (suffix in _DATA_SUFFIXES or suffix[1:].isdigit())
+def _holding_rows(others: list[str], files: list[str], columns_of: ColumnsOf) -> list[str]:
+    """Those of `others` that have the columns of `files`, or that are numbered like them."""
+    columns = next(filter(None, map(columns_of, files)), [])
+    stems = set(map(_stem, files))
+    series = set(map(_series, stems))
+
+    def holds_rows(path: str) -> bool:
+        name = _uncompressed(os.path.basename(path))
+        if _NEVER_DATA.search(name) or not os.path.isfile(path) or not os.path.getsize(path):
+            return False
+        if _suffix(name) in _TABLE_SUFFIXES:
+            return True
+        # With a data file's stem, it may be that file in another format, or a description of it.
+        is_new = _stem(path) not in stems
+        if is_new and (_UNSUPPORTED.search(name) or _series(_stem(path)) in series):
+            return True
+        return _are_alike(columns_of(path), columns)
+
+    return list(filter(holds_rows, others))
+
+
+def _are_alike(names: list[str], wanted: list[str]) -> bool:
+    if any(names) and any(wanted):
+        return 2 * sum(find_name(names, name) is not None for name in wanted) >= len(wanted)
+    return len(names) == len(wanted) > 0 if wanted else bool(names)
+
+
+def _is_hidden(name: str) -> bool:
+    """Spark and Hadoop keep their markers, checksums and unfinished files under these prefixes."""
+    return name.startswith((".", "_"))
+
+
+def _is_named_like_data(name: str) -> bool:
+    suffix, is_document = _suffix(name), re.search(r"readme|licen[cs]e", name.lower())
+    return not is_document and (suffix in _TABLE_SUFFIXES | _VAGUE_SUFFIXES or suffix[1:].isdigit())
+
+
+def _uncompressed(name: str) -> str:
+    return re.sub(r"\.(gz|bz2|xz|zst)$", "", name.lower())
+
+
+def _suffix(name: str) -> str:
+    return Path(_uncompressed(name)).suffix
+
+
+def _stem(path: str) -> str:
+    return os.path.join(os.path.dirname(path), os.path.basename(path).partition(".")[0])
+
+
+def _series(stem: str) -> str:
+    return re.sub("[0-9]+", "0", stem)

@@ -3,15 +3,18 @@
 import fnmatch
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 
-from recsys_tools.data.chunk import Chunk
+from recsys_tools.data.chunk import Chunk, Partition
 from recsys_tools.data.labels import choose_label, find_column
 from recsys_tools.data.names import (
     CRITEO_CATEGORICAL,
     CRITEO_DENSE,
     find_name,
+    match_column,
     name_key,
     natural_order,
 )
@@ -22,6 +25,7 @@ from recsys_tools.data.roles import (
     DENSE,
     IGNORE,
     MULTI_HOT,
+    case_matters,
     guess_role,
     separator_of,
 )
@@ -34,10 +38,25 @@ _TABLES_FOR_NUMBERS = 128
 
 
 def guess_schema(
-    sample: list[Chunk], label: str | None, flags: Mapping[str, Sequence[str]]
-) -> Schema:
-    """`flags` maps a role to the columns that the user gave it."""
-    first = sample[0]
+    sample: list[Chunk],
+    partitions: Sequence[Partition],
+    label: str | None,
+    flags: Mapping[str, Sequence[str]],
+) -> tuple[Schema, list[str]]:
+    """The schema, and the columns that `flags` name.
+
+    `partitions` are those of all files. `flags` maps a role to the columns that the user gave it.
+    """
+    keys, constant = _partition_columns(sample[0], partitions, flags)
+    first = replace(sample[0], partition={key: values[0] for key, values in keys.items()})
+
+    def sample_of(name: str) -> list[Chunk]:
+        if name not in keys:
+            return sample
+        # Each value twice, or the column would pass for a row id.
+        cells = pa.record_batch({name: keys[name] * 2})
+        return [Chunk(first.source, cells, np.arange(len(cells)), decimals={name: "."})]
+
     try:
         target = choose_label(label, first)
     except pa.ArrowNotImplementedError:
@@ -49,7 +68,7 @@ def guess_schema(
     # Sorted by name, so that the order of a file's columns does not change the model.
     names = sorted(first.names, key=lambda name: (natural_order(name_key(name)), name))
     roles = {
-        name: chosen.get(name) or known.get(name) or guess_role(name, sample)
+        name: chosen.get(name) or known.get(name) or guess_role(name, sample_of(name))
         for name in names
         if name != target.column
     }
@@ -68,16 +87,41 @@ def guess_schema(
             f"{first.source}: no column is left to learn from ({reasons or 'only a label'}); "
             "name some with --dense or --categorical"
         )
-    return Schema(
-        first.names,
+    separators = {name: separator_of(name, sample_of(name)) for name in having(MULTI_HOT)}
+    of_ids = having(CATEGORICAL, BOTH, MULTI_HOT)
+    schema = Schema(
+        first.cells.schema.names,
         target,
         dense=having(DENSE, BINNED, BOTH),
         categorical=having(CATEGORICAL, BOTH),
         multi_hot=having(MULTI_HOT),
-        separators=[separator_of(name, sample) for name in having(MULTI_HOT)],
-        ignored=ignored,
+        separators=list(separators.values()),
+        ignored=ignored | dict.fromkeys(constant, "one partition"),
         binned=having(BINNED),
+        cased=[
+            name for name in of_ids if case_matters(name, sample_of(name), separators.get(name))
+        ],
     )
+    return schema, list(chosen)
+
+
+def _partition_columns(
+    first: Chunk, partitions: Sequence[Partition], flags: Mapping[str, Sequence[str]]
+) -> tuple[dict[str, list[str]], list[str]]:
+    """The values of each key that is a column, and the keys that are none.
+
+    A key with one value teaches nothing, and may be any folder's name, such as `seed=1`.
+    """
+    named = {name_key(part) for values in flags.values() for v in values for part in v.split(",")}
+    own, columns, constant = first.cells.schema.names, {}, []
+    keys = dict.fromkeys(key for partition in partitions for key in partition)
+    for key in (key for key in keys if match_column(own, key, keys) is None):
+        values = list(dict.fromkeys(each[key] for each in partitions if key in each))
+        if len(values) > 1 or name_key(key) in named:
+            columns[key] = values
+        else:
+            constant.append(key)
+    return columns, constant
 
 
 def _limit_tables(roles: dict[str, str], chosen: dict[str, str], first: Chunk) -> None:

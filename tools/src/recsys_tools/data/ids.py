@@ -1,6 +1,7 @@
 """Ids: one spelling for each, and its hash.
 
 Saved models depend on both, so neither may ever change; tools/tests holds known values.
+`scoring/spelling.py` and `scoring/program.py` do the same in torch.
 """
 
 import re
@@ -19,8 +20,10 @@ from recsys_tools.errors import quoted
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
-_PADDING = " \t\r\n\0\xa0\u200b\ufeff\u3000"
-_ALREADY_CANONICAL = (string.ascii_lowercase + string.digits + "_-:/").encode()
+PADDING = " \t\r\n\0\xa0\u200b\ufeff\u3000"
+BRACKETS, QUOTES = "[]{}", "'\""  # Around a list that is text, and around its items.
+PLAIN = (string.ascii_lowercase + string.digits + "_-:/").encode()  # Such text has one spelling.
+LONGEST_NUMBER = 40
 # Text beyond ASCII, or a number with more than digits. 12e45678 is a hexadecimal id.
 _NEEDS_CARE = r"[^\x00-\x7f]|^[-+]?[0-9][0-9.,']*(?:[.,'][0-9]*(?:[eE][-+]?[0-9]+)?|[eE]\+[0-9]+)$"
 
@@ -69,10 +72,10 @@ def canonical(
     """Ids as text, so that 260, "260" and " 260.0" are one id. A missing id is empty text."""
     text = as_text(column)
     text = text.fill_null("") if text.null_count else text
-    if not text_bytes(text)[0].translate(None, _ALREADY_CANONICAL):
+    if not text_bytes(text)[0].translate(None, PLAIN):
         return text
-    text = pc.utf8_trim(text if keep_case else pc.ascii_lower(text), _PADDING)
-    if not text_bytes(text)[0].translate(None, _ALREADY_CANONICAL):
+    text = pc.utf8_trim(text if keep_case else pc.ascii_lower(text), PADDING)
+    if not text_bytes(text)[0].translate(None, PLAIN):
         return text
     text = pc.replace_substring_regex(text, r"^(-?[0-9]+)[.,]0$", r"\1")
     odd = pc.match_substring_regex(text, _NEEDS_CARE)
@@ -95,13 +98,13 @@ def split_lists(column: pa.Array, separator: str) -> tuple[pa.Array, np.ndarray]
         lengths = pc.list_value_length(column).fill_null(0).to_numpy()
         items = as_text(column.flatten())
     else:
-        text = pc.utf8_trim(as_text(column).fill_null(""), _PADDING + "[]{}")
+        text = pc.utf8_trim(as_text(column).fill_null(""), PADDING + BRACKETS)
         if len(separator) == 1:
             lists = pc.split_pattern(text, separator)
         else:
             lists = pc.split_pattern_regex(text, f"[{re.escape(separator or '|,;')}]")
         lengths = pc.list_value_length(lists).to_numpy()
-        items = pc.utf8_trim(lists.flatten(), _PADDING + "'\"")
+        items = pc.utf8_trim(lists.flatten(), PADDING + QUOTES)
     present = pc.not_equal(items.fill_null(""), "")
     rows = np.repeat(np.arange(len(column)), lengths)
     return items.filter(present), rows[present.to_numpy(zero_copy_only=False)]
@@ -114,7 +117,7 @@ def _respell(text: str, decimal: str, keep_case: bool, allows_rounded: bool) -> 
     if not spellings:
         return text
     plain = spellings.get(decimal) or next(iter(spellings.values()))
-    if len(plain) > 40 or re.search(r"[eE][-+]?[0-9]{3}", plain):
+    if len(plain) > LONGEST_NUMBER or re.search(r"[eE][-+]?[0-9]{3}", plain):
         return text
     number = Decimal(plain)
     if number != number.to_integral_value():

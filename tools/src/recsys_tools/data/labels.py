@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from recsys_tools.data.cells import as_text
+from recsys_tools.data.cells import as_text, is_text
 from recsys_tools.data.chunk import CellError, Chunk
 from recsys_tools.data.ids import canonical
 from recsys_tools.data.names import LABEL_NAMES, find_name, listed, name_key
-from recsys_tools.data.numbers import checked_numbers, parse_number, parse_numbers
+from recsys_tools.data.numbers import checked_numbers, is_number, parse_number, parse_numbers
 from recsys_tools.errors import UserError, quoted
 
 _TESTS = {
@@ -76,15 +77,42 @@ def choose_label(text: str | None, sample: Chunk) -> Label:
         return _obvious_label(sample)
     if text in sample.names:
         return Label(text)
-    parts = re.fullmatch(r"(.+?)\s*(>=|<=|==|!=|=|>|<)\s*(.*)", text.strip())
-    name, test, value = parts.groups() if parts else (text, "", "")
+    name, test, value = _split_test(text.strip(), sample.names)
+    is_unknown = find_name(sample.names, name) is None and not is_number(text)
+    if is_unknown and (holder := _column_with(sample, text)):
+        raise UserError(f"--label {quoted(text)} is a value; write {f'{holder}=={text}'!r}")
     column = find_column(sample, name, "--label")
+    # `rating=>4` is a slip, while `income=>50K` tests for the text `>50K`.
+    is_slip = test not in ("==", "!=") and re.fullmatch(r"[<>=]+\s*[-+.0-9]*", value)
     test, value = "==" if test == "=" else test, value.strip("'\"")
-    if test and (not value or value[0] in "<>="):
+    if test and (not value or is_slip):
         raise UserError(f"--label {quoted(text)}: write a test like 'rating>=4' or 'event==buy'")
     if test not in ("", "==", "!=") and not math.isfinite(parse_number(value, ".")):
-        raise UserError(f"--label {quoted(text)}: {test} needs a number such as 3.5 on its right")
+        raise UserError(
+            f"--label {quoted(text)}: {test} needs a number such as 3.5 on its right; to test for "
+            f"text, write {f'{column}=={test}{value}'!r}"
+        )
     return Label(column, test, value)
+
+
+def _split_test(text: str, names: list[str]) -> tuple[str, str, str]:
+    """A column, a comparison and a value. The first and the last may hold such signs too."""
+    splits = [
+        (text[: sign.start()].rstrip(), sign[1], text[sign.end(1) :].lstrip())
+        for sign in re.finditer(r"(?=(>=|<=|==|!=|=|>|<))", text)
+        if sign.start()
+    ]
+    exact = [split for split in splits if split[0] in names]
+    return max(exact, key=lambda split: len(split[0])) if exact else [*splits, (text, "", "")][0]
+
+
+def _column_with(sample: Chunk, value: str) -> str | None:
+    """The first column of text that holds `value`."""
+    for name in sample.names:
+        column = sample.column(name)[0]
+        if is_text(column) and value in pc.utf8_trim_whitespace(as_text(column)).to_pylist():
+            return name
+    return None
 
 
 def find_column(sample: Chunk, wanted: str, flag: str) -> str:

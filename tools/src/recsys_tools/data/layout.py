@@ -66,7 +66,7 @@ def find_layout(
     """`known_names` are lists of names that a file without a header may take, by its width."""
     blank_lines = start[: len(start) - len(start.lstrip())].count(b"\n")
     lines = [line.decode() for line in start.split(b"\n", blank_lines + _LINES_EXAMINED)[:-1]]
-    delimiter = options.delimiter
+    delimiter, declared = options.delimiter, None
     if lines and (declared := re.fullmatch(r'"?sep=([\t -~])"?[,;\s]*', lines[0], re.IGNORECASE)):
         delimiter, lines[0] = delimiter or declared[1], ""
     quotes = options.quotes
@@ -95,10 +95,26 @@ def find_layout(
         names = _header_names(name, header, width if len(records) > 1 else len(header.cells))
         above = [record.first_line for record in records[: records.index(header)]]
         return Layout(delimiter, names, header.first_line, header.last_line + 1, above)
-    titles = next((n for n, record in enumerate(records) if not _is_title(record, width)), 0)
+    titles = _count_titles(name, records, width, options)
     rows = [record.cells for record in records[titles:] if len(record.cells) == width]
     names, above = _default_names(rows, known_names), [each.first_line for each in records[:titles]]
-    return Layout(delimiter, names, None, records[titles].first_line, above, other_format)
+    lines_above = records[titles - 1].last_line if titles else int(bool(declared))
+    return Layout(delimiter, names, None, lines_above + 1, above, other_format)
+
+
+def _count_titles(name: str, records: list[_Record], width: int, options: TextOptions) -> int:
+    """The records above a table that has no header."""
+    titles = next((n for n, record in enumerate(records) if not _is_title(record, width)), 0)
+    for count, record in enumerate(records[:titles]):
+        # A wrong guess would put every later row's score on another row's line.
+        if options.keeps_empty_rows and len(record.cells) == width:
+            if options.header is False:
+                return count
+            raise UserError(
+                f"{name}: line {record.first_line}: {quoted(record.cells[0])} could be a title or "
+                "a row; remove a title, or pass --no-header"
+            )
+    return titles
 
 
 def _mark_of(delimiter: str) -> str:

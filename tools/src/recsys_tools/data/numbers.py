@@ -22,9 +22,10 @@ POINT_BY_DEFAULT, UNKNOWN = "", "?"
 # What `parse_numbers` gives for cells that it cannot read. A missing value is NaN.
 NOT_A_NUMBER, AMBIGUOUS = math.inf, -math.inf
 
+MISSING_WORDS = "na", "n.a", "na.", "n.a.", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"
 # A word for it, or marks alone, such as a dash. A row of # is a number too wide for its column.
-_MISSING = re.compile(r"n\.?a\.?|#?n/a|<na>|nan|null|none|\\n|[^\w#]*")
-_TRUTH = {"true": "1", "false": "0"}
+_MISSING = re.compile("|".join([*map(re.escape, MISSING_WORDS), r"[^\w#]*"]))
+TRUTH = {"true": "1", "false": "0"}
 _PATTERNS = {
     point: rf"[-+]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group} '’][0-9]{{3}})+)(?:[{point}][0-9]*)?"  # noqa: RUF001
     rf"|[{point}][0-9]+)(?:[eE][-+]?[0-9]+)?"
@@ -156,7 +157,7 @@ def _undecorated(text: str) -> str:
     text = re.sub(r"^(-?)[$€£¥] ?| ?[$€£¥]$", r"\1", text)
     if negative := re.fullmatch(r"\((.+)\)|(.+)-", text):
         return "-" + (negative[1] or negative[2])
-    return _TRUTH.get(text.lower(), text)
+    return TRUTH.get(text.lower(), text)
 
 
 def _floats(column: pa.Array) -> np.ndarray:

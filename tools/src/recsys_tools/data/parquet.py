@@ -65,6 +65,11 @@ def parquet_pieces(path: str, decimal: str | None, wanted: int) -> Iterator[Parq
             yield replace(whole, groups=groups, first_chunk=first, end_chunk=end)
 
 
+def parquet_columns(path: str) -> list[str]:
+    with _opened(path, Cursor()) as file:
+        return file.schema_arrow.names
+
+
 @contextlib.contextmanager
 def _opened(path: str, cursor: Cursor) -> Iterator[pyarrow.parquet.ParquetFile]:
     try:

@@ -3,13 +3,16 @@
 Numbers are given to the model both as measurements and as ids, so that there is little to guess.
 """
 
+import os
 import re
+import string
+from collections import Counter
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys_tools.data.cells import as_text, is_list
+from recsys_tools.data.cells import as_text, is_list, text_bytes
 from recsys_tools.data.chunk import Chunk
 from recsys_tools.data.ids import split_lists
 from recsys_tools.data.names import declared_type, name_key
@@ -30,7 +33,13 @@ _DATE = (
 )
 # The first kind is seldom part of an id. The second may be, or be part of prose.
 _SURE_SEPARATORS, _OTHER_SEPARATORS = "|^\x02\x03\x1d", ";, #~/+&"
-_USUAL_SEPARATORS = "|^;,"
+USUAL_SEPARATORS = "|^;,"
+_IDS_EXAMINED = 4000
+# Letters and digits in the case of one word or number (Oslo, iOS, 5Gb, 0xAb), or of several words.
+_ONE_WORD = re.compile(
+    r"[^a-z]*|[^A-Z]*|[A-Z][a-z]+\d*|\d+[A-Z][a-z]|[a-z][A-Z]{2,}\d*|0x[\dA-Fa-f]+"
+)
+_CAMEL_CASE = re.compile(r"(?=.*[A-Za-z][a-z]{2})(?!.*\d[a-z]).*")
 
 
 def guess_role(name: str, sample: list[Chunk]) -> str:
@@ -65,6 +74,10 @@ def guess_role(name: str, sample: list[Chunk]) -> str:
     return _guess_number_role(key, values[~np.isnan(values)], is_unique)
 
 
+def is_named_like_id(key: str) -> bool:
+    return bool(_ID_NAME.search(key))
+
+
 def _guess_number_role(key: str, values: np.ndarray, is_unique: bool) -> str:
     words = np.count_nonzero(values == NOT_A_NUMBER)
     distinct = np.unique(values[np.isfinite(values)])
@@ -74,7 +87,7 @@ def _guess_number_role(key: str, values: np.ndarray, is_unique: bool) -> str:
         # One word among fractions is a mistake, and is reported. Several are a way of writing.
         return BOTH if words > 1 or len(distinct) <= len(values) / 10 else BINNED
     # Beyond 2**53 a whole number is a hash, not a measurement.
-    if _ID_NAME.search(key) or np.abs(distinct).max(initial=0) > 2.0**53:
+    if is_named_like_id(key) or np.abs(distinct).max(initial=0) > 2.0**53:
         return _ROW_ID if is_unique else CATEGORICAL
     if is_unique and len(distinct) > 1 and np.median(np.diff(distinct)) == 1:
         return _ROW_ID
@@ -89,9 +102,12 @@ def _guess_list_role(column: pa.Array) -> str:
     return MULTI_HOT
 
 
-def _text(name: str, sample: list[Chunk]) -> pa.Array:
-    """The sample's cells that are not empty."""
-    text = pa.concat_arrays([as_text(chunk.column(name)[0]) for chunk in sample])
+def _text(name: str, sample: list[Chunk], separator: str | None = None) -> pa.Array:
+    """The sample's cells that are not empty, or with a `separator` their items."""
+    columns = [chunk.column(name)[0] for chunk in sample]
+    text = pa.concat_arrays(
+        [split_lists(each, separator)[0] if separator else as_text(each) for each in columns]
+    )
     text = pc.utf8_trim_whitespace(text)
     return text.filter(pc.not_equal(text, ""))
 
@@ -129,10 +145,38 @@ def _share_with(text: pa.Array, mark: str) -> float:
 def separator_of(name: str, sample: list[Chunk]) -> str:
     """For a multi-hot column. Where the sample shows none, any of the usual ones."""
     if any(pa.types.is_nested(chunk.column(name)[0].type) for chunk in sample):
-        return _USUAL_SEPARATORS
+        return USUAL_SEPARATORS
     text = _text(name, sample)
-    usual = " " if declared_type(name) == "token_seq" else _USUAL_SEPARATORS
+    usual = " " if declared_type(name) == "token_seq" else USUAL_SEPARATORS
     if usual == " " and _share_with(text, " "):
         return usual
     shown = (mark for mark in _SURE_SEPARATORS + ";, " if _share_with(text, mark))
     return _find_separator(text) or next(shown, usual)
+
+
+def case_matters(name: str, sample: list[Chunk], separator: str | None) -> bool:
+    """Whether a column's ids use both cases as digits, as base 62 does, and not as words do."""
+    try:
+        text = _text(name, sample, separator)
+    except pa.ArrowNotImplementedError:  # Encoding it says what is wrong.
+        return False
+    data = text_bytes(text)[0]
+    if data.lower() == data or data.upper() == data:
+        return False
+    distinct = text.unique()
+    ids = distinct[:: -(-len(distinct) // _IDS_EXAMINED)].to_pylist()
+    # The first few thousand values of a counter are too short for any sign but their alphabet.
+    prefix = len(os.path.commonprefix(ids))  # noqa: RUF071
+    ends = [each[prefix:] for each in ids]
+    if max(map(len, ends)) <= 2 and len(set("".join(ends))) > len(string.ascii_letters):
+        return True
+    scrambled = list(filter(_is_scrambled, ids))
+    # A few such words are no sign (PhD, BSc, tvOS), unless they have digits or a twin.
+    mixed = Counter(i.lower() for i in ids if not (i.islower() or i.isupper() or i.istitle()))
+    is_sure = any(mixed[each.lower()] > 1 or re.search(r"\d", each) for each in scrambled)
+    return (is_sure or len(scrambled) >= 10) and len(scrambled) >= 0.1 * len(ids)
+
+
+def _is_scrambled(text: str) -> bool:
+    runs = [] if " " in text else re.findall(r"[A-Za-z0-9]+", text)
+    return not all(_ONE_WORD.fullmatch(run) or _CAMEL_CASE.fullmatch(run) for run in runs)

@@ -1,21 +1,31 @@
 """An input of any supported kind, as pieces that can be read side by side."""
 
 import contextlib
+import io
 import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from recsys_tools.data import generated
-from recsys_tools.data.chunk import Chunk, Cursor, Piece, TextOptions
-from recsys_tools.data.parquet import parquet_pieces
-from recsys_tools.data.text import text_pieces
+from recsys_tools.data.chunk import Chunk, Cursor, Partition, Piece, TextOptions
+from recsys_tools.data.parquet import parquet_columns, parquet_pieces
+from recsys_tools.data.text import text_columns, text_pieces
 from recsys_tools.errors import UserError
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 50_000, 128 << 20
 
 Names = Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class _InPartition:
+    piece: Piece
+    partition: Partition
+
+    def chunks(self, cursor: Cursor) -> Iterator[Chunk]:
+        return (replace(chunk, partition=self.partition) for chunk in self.piece.chunks(cursor))
 
 
 @dataclass
@@ -24,6 +34,7 @@ class Source:
 
     name: str
     options: TextOptions | None
+    partition: Partition = field(default_factory=dict)
     _begun: Iterator[Piece] | None = None  # A pipe cannot be opened again after its sample.
 
     @property
@@ -38,7 +49,9 @@ class Source:
     def pieces(self, known_names: Names, wanted: int = 1) -> Iterator[Piece]:
         """A file without a header takes one of `known_names`. `wanted` is a hint."""
         begun, self._begun = self._begun, None
-        return begun or self._open(known_names, wanted)
+        return begun or (
+            _InPartition(each, self.partition) for each in self._open(known_names, wanted)
+        )
 
     def first_chunks(self, known_names: Names) -> Iterator[Chunk]:
         pieces, cursor = self.pieces(known_names), Cursor()
@@ -60,7 +73,7 @@ class Source:
             yield generated.ClickLog()
             return
         with self.naming_faults(), open(self.name, "rb") as file:
-            if not re.match(rb"PAR1[\x00-\x1f]", file.peek(5)):
+            if not _is_parquet(file):
                 yield from text_pieces(self.name, file, self.options, known_names)
             elif file.seekable():
                 yield from parquet_pieces(self.name, self.options.decimal, wanted)
@@ -70,12 +83,24 @@ class Source:
                 )
 
 
+def columns_of(path: str, options: TextOptions) -> list[str]:
+    """A file's column names, which are empty without a header. It has none if it is no table."""
+    if os.path.isfile(path):  # A look would use up a pipe.
+        with contextlib.suppress(OSError, UserError), open(path, "rb") as file:
+            return parquet_columns(path) if _is_parquet(file) else text_columns(path, file, options)
+    return []
+
+
+def _is_parquet(file: io.BufferedReader) -> bool:
+    return bool(re.match(rb"PAR1[\x00-\x1f]", file.peek(5)))
+
+
 def take_sample(sources: Sequence[Source]) -> list[Chunk]:
     """The first rows. A file without a header takes the first file's column names."""
     sample: list[Chunk] = []
     rows = size = 0
     for source in sources:
-        for chunk in source.first_chunks([sample[0].names] if sample else []):
+        for chunk in source.first_chunks([sample[0].cells.schema.names] if sample else []):
             kept = slice(_SAMPLE_ROWS - rows)
             sample.append(replace(chunk, cells=chunk.cells[kept], positions=chunk.positions[kept]))
             rows, size = rows + len(chunk), size + chunk.cells.nbytes

@@ -64,6 +64,19 @@ def text_pieces(
     yield TextPiece(parser, b"", is_last=True)
 
 
+def text_columns(name: str, file: io.BufferedReader, options: TextOptions) -> list[str]:
+    """As `sources.columns_of`. Prose has commas too, but not as many in most lines."""
+    with contextlib.closing(cut_into_blocks(name, file, options.encoding)) as blocks:
+        start = next(blocks, b"")
+    assert isinstance(start, bytes)
+    layout = find_layout(name, start, options, [])
+    lines = filter(None, start[: 1 << 16].splitlines())
+    marks = np.array([line.count(layout.delimiter.encode()) for line in lines])
+    if 2 * np.count_nonzero(marks >= len(layout.names) - 1) <= len(marks):
+        return []
+    return layout.names if layout.header_line else [""] * len(layout.names)
+
+
 def closing_totals(chunk: Chunk) -> str:
     """Why `chunk` cannot end its file, if so: a spreadsheet's sums would pass for one more row."""
     if not chunk.delimiter:
@@ -123,6 +136,9 @@ class _Parser:
         blank = np.isin(np.frombuffer(data, np.uint8)[offsets[:-1]], list(filler))
         if blank.any():
             blank &= matches(rows, f'^[\\s"\\x1a\\x{ord(self.layout.mark):02x}]*$')
+        if self.options.keeps_empty_rows and blank.any():
+            marks = pc.count_substring(rows, self.layout.mark).to_numpy()
+            blank &= (marks != len(self.layout.names) - 1) | matches(rows, r"\x1a")
         return blank
 
     def _ragged(self, row: pyarrow.csv.InvalidRow, lines: np.ndarray) -> UserError:
@@ -150,6 +166,7 @@ class _Parser:
                 pyarrow.csv.ParseOptions(
                     delimiter=self.layout.mark,
                     quote_char=self.options.quotes is not False and '"',
+                    ignore_empty_lines=False,
                     invalid_row_handler=refuse,
                 ),
                 pyarrow.csv.ConvertOptions(

@@ -1,6 +1,5 @@
 """`recsys predict`: score rows with a trained model."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -18,7 +17,8 @@ def command(
         typer.Argument(metavar="FILE...", help="Rows with the run's columns; no label is needed."),
     ],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write here, not to standard output.")
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE", help="A path or a URL to write to."),
     ] = None,
     device: options.Device = train.Device.auto,
     header: train.Header = None,

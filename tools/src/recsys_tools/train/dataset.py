@@ -1,24 +1,28 @@
 """A run's files as a schema, rows to train on and rows to test on."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from recsys_tools.data.chunk import Note
 from recsys_tools.data.guess import guess_schema
-from recsys_tools.data.leaks import telling_columns
+from recsys_tools.data.leaks import find_leaks
 from recsys_tools.data.names import listed
 from recsys_tools.data.order import Part
 from recsys_tools.data.roles import CATEGORICAL, DENSE, IGNORE, MULTI_HOT
 from recsys_tools.data.schema import Schema
 from recsys_tools.data.sources import Source, take_sample
+from recsys_tools.data.spool import temporary_file
 from recsys_tools.errors import UserError, quoted
 from recsys_tools.train import splits
 from recsys_tools.train.reading import Input, find_sources, read_sources
 from recsys_tools.train.run_folder import Recipe
 from recsys_tools.train.settings import Settings
+
+File = TypeVar("File")
 
 
 class Dataset(NamedTuple):
@@ -33,44 +37,117 @@ def read_dataset(
     settings: Settings, resumed: Recipe | None, parent: Recipe | None, note: Note, **options: Any
 ) -> Iterator[Dataset]:
     """Read with the schema of the resumed or parent run, if any. `options` are `read_sources`'."""
-    sources = find_sources(settings.files, settings.text_options, note)
+    # A resumed run needs the rows that it began with.
+    is_old = resumed is not None and resumed.format_version < 3
+    sources = find_sources(settings.files, settings.text_options, note, is_old)
     tested: list[Source] = []
     if settings.test_files:
-        tested = find_sources(settings.test_files, settings.text_options, note)
-    if known := resumed or parent:
-        schema = replace(known.schema, allow_rounded_ids=settings.allow_rounded_ids)
-    else:
-        schema = _new_schema(sources, settings)
+        tested = find_sources(settings.test_files, settings.text_options, note, is_old)
+    if settings.files and not is_old:
+        sources, tested = _each_once(sources, note), _each_once(tested, note)
+        identities = set(map(_identity, tested))
+        is_test = [_identity(source) in identities for source in sources]
+        sources = _without_tests(sources, [source.name for source in sources], is_test, note)
+    known = resumed or parent
+    schema, fixed = (known.schema, known.schema.inputs) if known else _guess(sources, settings)
+    schema = replace(schema, allow_rounded_ids=settings.allow_rounded_ids)
     _note_schema(schema, note)
     with contextlib.ExitStack() as stack:
         read = stack.enter_context(read_sources(sources, schema, note, **options))
+        if (schema := _without_leaks(read, fixed, note)) != read.schema:
+            read = read.narrowed(schema, stack.enter_context(temporary_file()))
+        held = None
+        if tested:
+            held = stack.enter_context(read_sources(tested, schema, note, **options))
+            read = _without_copies(read, held, is_old, note)
         if resumed:
             _require_same_rows(resumed, read)
-        held = (
-            stack.enter_context(read_sources(tested, schema, note, **options)) if tested else None
-        )
         train, test = splits.parts(read, held, settings, schema.label)
-        _note_parts(train, test, sources, tested, note)
-        for name, auc in telling_columns(train, schema).items():
-            note(
-                f"warning: {quoted(name)} alone predicts the label, with an AUC of {auc:.3f}. If "
-                "it is not known until the label is, the scores mean nothing: leave it out with "
-                "--ignore"
-            )
+        where = (
+            "from --test" if held else "drawn at random" if test.random_split else "the last ones"
+        )
+        note(f"{train.rows:,} rows to train on, {test.rows:,} to test on ({where})")
         yield Dataset(schema, train, test, read.seconds)
 
 
-def _new_schema(sources: list[Source], settings: Settings) -> Schema:
+def _identity(source: Source) -> tuple[int, int]:
+    with source.naming_faults():
+        status = os.stat(source.name)
+    return status.st_dev, status.st_ino
+
+
+def _each_once(sources: list[Source], note: Note) -> list[Source]:
+    """A file that is read twice, as through a link named `latest`, would be in both splits."""
+    first: dict[tuple[int, int], Source] = {}
+    again = [each.name for each in sources if first.setdefault(_identity(each), each) is not each]
+    if again:
+        note(f"not read a second time: {listed(again, 5, 200)}")
+    return list(first.values())
+
+
+def _without_tests(
+    files: list[File], names: list[str], is_test: list[bool], note: Note
+) -> list[File]:
+    tests = listed(list(itertools.compress(names, is_test)), 5, 200)
+    if all(is_test):
+        raise UserError(
+            f"{tests}: --test has the same rows, so none is left to train on; test on other files, "
+            "or leave out --test to hold out the last rows"
+        )
+    if tests:
+        note(f"not trained on, since --test has the same rows: {tests}")
+    return [file for file, skipped in zip(files, is_test, strict=True) if not skipped]
+
+
+def _without_copies(read: Input, held: Input, is_old: bool, note: Note) -> Input:
+    """`read`, less the files that hold a test file's rows under another name or format."""
+    checksums = set(held.checksums())
+    names, is_test = [name for name, _ in read.files], [c in checksums for c in read.checksums()]
+    if not is_old:
+        return replace(read, files=_without_tests(read.files, names, is_test, note))
+    if both := listed(list(itertools.compress(names, is_test)), 3, 200):
+        note(f"warning: it has trained on {both} too, so the scores are too good; start a new run")
+    return read
+
+
+def _without_leaks(read: Input, fixed: Collection[str], note: Note) -> Schema:
+    """The schema, less the columns that give the label away and are not `fixed`."""
+    reasons = {}
+    for name, sign in find_leaks(read.spool, read.schema).items():
+        if name in fixed:
+            note(
+                f"warning: {quoted(name)} {sign}. If it is not known until the label is, the "
+                "scores mean nothing: leave it out of a new run with --ignore"
+            )
+            continue
+        reasons[name] = "gives the label away"
+        role = MULTI_HOT if name in read.schema.multi_hot else CATEGORICAL
+        note(
+            f"Left out {quoted(name)}, which gives the label away: it {sign}. If it is known "
+            f"before the label, name it in --{DENSE if name in read.schema.dense else role}"
+        )
+    schema = read.schema.without(reasons)
+    if not schema.inputs:
+        raise UserError(
+            f"{read.extent}: no column is left to learn from, since {listed(list(reasons))} gives "
+            "the label away; name it in --dense, --categorical or --multi-hot to use it anyway"
+        )
+    return schema
+
+
+def _guess(sources: list[Source], settings: Settings) -> tuple[Schema, Collection[str]]:
+    """A new run's schema, and the columns whose role the user gave."""
     flags = {
         DENSE: settings.dense,
         CATEGORICAL: settings.categorical,
         MULTI_HOT: settings.multi_hot,
         IGNORE: settings.ignore,
     }
-    schema = guess_schema(take_sample(sources), settings.label, flags)
-    return replace(
-        schema, keep_case=bool(settings.keep_case), allow_rounded_ids=settings.allow_rounded_ids
-    )
+    partitions = [source.partition for source in sources]
+    schema, chosen = guess_schema(take_sample(sources), partitions, settings.label, flags)
+    if settings.keep_case is not None:
+        schema = replace(schema, keep_case=settings.keep_case, cased=[])
+    return schema, chosen
 
 
 def _note_schema(schema: Schema, note: Note) -> None:
@@ -80,22 +157,13 @@ def _note_schema(schema: Schema, note: Note) -> None:
         "dense": schema.dense,
         "categorical": schema.categorical,
         "multi-hot": schema.multi_hot,
+        "keep case": schema.cased,
         "ignored": ignored,
     }
     note("Columns (change with --label, --dense, --categorical, --multi-hot, --ignore):")
     for role, names in roles.items():
         if names:
             note(f"  {role:<12} {listed(names, 200, 80)}")
-
-
-def _note_parts(
-    train: Part, test: Part, sources: list[Source], tested: list[Source], note: Note
-) -> None:
-    where = "from --test" if tested else "drawn at random" if test.random_split else "the last ones"
-    note(f"{train.rows:,} rows to train on, {test.rows:,} to test on ({where})")
-    trained_on = {os.path.realpath(each.name) for each in sources}
-    if both := [each.name for each in tested if os.path.realpath(each.name) in trained_on]:
-        note(f"warning: it trains on {listed(both, 3, 200)} too, so the scores are too good")
 
 
 def _require_same_rows(saved: Recipe, read: Input) -> None:

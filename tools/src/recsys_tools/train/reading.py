@@ -1,10 +1,12 @@
 """Reading a command's files into a spool, with notes on what was found."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+
+import numpy as np
 
 from recsys_tools.data import generated
 from recsys_tools.data.cache import Cache
@@ -14,8 +16,8 @@ from recsys_tools.data.encoder import Encoder
 from recsys_tools.data.folders import list_files
 from recsys_tools.data.names import listed
 from recsys_tools.data.schema import Schema
-from recsys_tools.data.sources import Source, no_rows
-from recsys_tools.data.spool import Spool, temporary_file
+from recsys_tools.data.sources import Source, columns_of, no_rows
+from recsys_tools.data.spool import BLOCK_ROWS, Segment, Spool, append, temporary_file
 from recsys_tools.progress import Progress
 from recsys_tools.train.hosts import ALONE, Hosts, encode_together
 
@@ -23,17 +25,52 @@ from recsys_tools.train.hosts import ALONE, Hosts, encode_together
 _SECONDS_BEFORE_STACK_CHECK = 30
 
 
-class Input(NamedTuple):
-    spool: Spool
-    extent: str  # Its first and last row, for messages about it as a whole.
+@dataclass(frozen=True)
+class Input:
+    """Encoded files, each of which has rows."""
+
+    schema: Schema
+    files: list[tuple[str, Encoded]]
     seconds: float
 
+    @functools.cached_property
+    def spool(self) -> Spool:
+        return Spool(self.schema.widths, [(file.path, file.segments) for _, file in self.files])
 
-def find_sources(files: Sequence[str], options: TextOptions, note: Note) -> list[Source]:
+    @property
+    def extent(self) -> str:
+        """Its first and last row, for messages about it as a whole."""
+        (name, first), (last_name, last) = self.files[0], self.files[-1]
+        end = last.last_line if last is first else f"{last_name}: {last.unit} {last.last_line}"
+        return f"{name}: {first.unit} {first.first_line} to {end}"
+
+    def checksums(self) -> list[int]:
+        """Of each file's rows, whatever its format."""
+        return [replace(self, files=[file]).spool.checksum for file in self.files]
+
+    def narrowed(self, schema: Schema, path: str) -> "Input":
+        """The same rows with the fewer columns of `schema`, copied to `path` without parsing."""
+
+        def copy(file: Encoded, segment: Segment) -> Segment:
+            blocks = np.arange(-(-segment.rows // BLOCK_ROWS))
+            rows = Spool(self.schema.widths, [(file.path, [segment])]).read(blocks)
+            return append(path, self.schema.narrow(rows, schema))
+
+        files = [
+            (name, replace(file, path=path, segments=[copy(file, each) for each in file.segments]))
+            for name, file in self.files
+        ]
+        return Input(schema, files, self.seconds)
+
+
+def find_sources(
+    files: Sequence[str], options: TextOptions, note: Note, by_name_only: bool = False
+) -> list[Source]:
     if not files:
         note("No FILE given: training on a generated click log")
         return [Source(generated.NAME, None)]
-    return [Source(path, options) for path in list_files(files, note)]
+    found = list_files(files, functools.partial(columns_of, options=options), note, by_name_only)
+    return [Source(path, options, partition) for path, partition in found]
 
 
 @contextlib.contextmanager
@@ -50,6 +87,9 @@ def read_sources(
     names = [schema.columns]
     if not labelled:
         names.append([name for name in schema.columns if name != schema.label.column])
+        names += [schema.inputs] * (len(schema.inputs) == 1)
+        for source in sources:  # Each row gets a score, so that their lines stay in step.
+            source.options = source.options and replace(source.options, keeps_empty_rows=True)
     encoding = repr((replace(schema, ignored={}, binned=[]), sources[0].options, labelled))
     with temporary_file() as temporary:
         kept = Cache(cache, encoding) if cache else None
@@ -66,15 +106,13 @@ def read_sources(
         if not (filled := [(name, file) for name, file in named if file.segments]):
             raise no_rows(sources)
         _note_findings(named, note)
-        spool = Spool(schema.widths, [(file.path, file.segments) for file in files])
+        read = Input(schema, filled, progress.seconds)
         if cache:
             found = sum(file.is_cached for file in files)
             note(f"{cache}: found the rows of {found:,} of {len(files):,} file(s) in the cache")
         if progress.seconds > 2:
-            note(f"Read {spool.rows:,} rows in {progress.seconds:.1f} s")
-        (name, first), (last_name, last) = filled[0], filled[-1]
-        end = last.last_line if last is first else f"{last_name}: {last.unit} {last.last_line}"
-        yield Input(spool, f"{name}: {first.unit} {first.first_line} to {end}", progress.seconds)
+            note(f"Read {read.spool.rows:,} rows in {progress.seconds:.1f} s")
+        yield read
 
 
 def _note_findings(files: list[tuple[str, Encoded]], note: Note) -> None:
