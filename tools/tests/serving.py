@@ -25,20 +25,24 @@ def tensors(inputs, header, rows):
         made["numbers"] = torch.tensor(cells, dtype=torch.float64)
     if "ids" in inputs:
         cells = [[[row[column]] for column in inputs["ids"]["columns"]] for row in rows]
-        made["ids"] = _padded(cells)[:, :, 0]
+        made["ids"] = padded(cells)[:, :, 0]
     if "lists" in inputs:
         columns = inputs["lists"]["columns"]
-        made["lists"] = _padded(
+        made["lists"] = padded(
             [[[*filter(None, row[c].split("|"))] for c in columns] for row in rows]
         )
     return made
 
 
-def _padded(cells):
+def padded(cells):
     lists = [items for row in cells for items in row]
-    longest = max((len(item.encode()) for items in lists for item in items), default=0)
-    padded = torch.zeros(len(lists), max(map(len, lists)), longest, dtype=torch.uint8)
-    for place, items in zip(padded, lists, strict=True):
+    longest = max((len(_encoded(item)) for items in lists for item in items), default=0)
+    result = torch.zeros(len(lists), max(map(len, lists)), longest, dtype=torch.uint8)
+    for place, items in zip(result, lists, strict=True):
         for target, item in zip(place, items, strict=False):
-            target[: len(item.encode())] = torch.tensor(list(item.encode()))
-    return padded.unflatten(0, (len(cells), -1))
+            target[: len(_encoded(item))] = torch.tensor(list(_encoded(item)))
+    return result.unflatten(0, (len(cells), -1))
+
+
+def _encoded(text):
+    return text.encode(errors="surrogateescape")

@@ -8,6 +8,9 @@ import torch
 from torch.export.passes import move_to_device_pass
 
 from recsys_tools.scoring.curves import ScoreHistogram
+from recsys_tools.scoring.inputs import describe_inputs
+from recsys_tools.scoring.program import Program
+from recsys_tools.scoring.trained import TrainedRun
 from testkit.ranks import KINDS
 
 from . import serving
@@ -20,6 +23,8 @@ ODD_ROWS = [
     ["1", "-0", "2.5", "7", "OSLO", "Red|red|big"],
     ["0", "123456789.125", "many", "exactly8", "an id of more than sixteen bytes", "ü"],
     ["1", "-3", "-0", "nine_byte", "são paulo", "|".join(map(str, range(40)))],
+    ["0", "1", "NA", " 7.0", "SA\u0303O PAULO", "['RED'| |big]"],
+    ["", "", "", "", "", ""],
 ]
 
 
@@ -68,11 +73,8 @@ def test_the_curves_are_scikit_learns():
     np.testing.assert_allclose(np.interp(rates, *histogram.roc()), expected, atol=0.005)
 
 
-def assert_exports(run, folder, device="cpu"):
-    done = recsys("export", run, folder / "model.pt2")
-    program, inputs = serving.load(folder / "model.pt2")
-    assert json.loads(done.stdout)["inputs"] == inputs
-    module, rows = move_to_device_pass(program, device).module(), ODD_ROWS + ROWS[:50]
+def assert_scores_as_predict(module, inputs, run, folder, device="cpu"):
+    rows = ODD_ROWS + ROWS[:50]
     expected = predict(run, write(folder / "rows.csv", as_text([HEADER, *rows])))
     for batch in (slice(None), slice(1), slice(1, 2), slice(2, 4)):
         tensors = serving.tensors(inputs, HEADER, rows[batch])
@@ -82,19 +84,56 @@ def assert_exports(run, folder, device="cpu"):
 
 @pytest.mark.parametrize("device", KINDS)
 def test_the_program_gives_predicts_scores_for_any_batch(run, tmp_path, device):
-    assert_exports(run, tmp_path, device)
+    done = recsys("export", run, tmp_path / "model.pt2")
+    program, inputs = serving.load(tmp_path / "model.pt2")
+    assert json.loads(done.stdout)["inputs"] == inputs
+    module = move_to_device_pass(program, device).module()
+    tensors = serving.tensors(inputs, HEADER, [["0", "1", "2", "2.6E+02", "oslo", "red"]])
+    with pytest.raises(RuntimeError, match="write out its digits"):
+        module(**{name: each.to(device) for name, each in tensors.items()})
+    assert_scores_as_predict(module, inputs, run, tmp_path, device)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [["price,views,user_id,city", "--keep-case"], ["views,user_id,city,tags"]],
-)
-def test_so_it_does_with_one_kind_of_column(log, tmp_path, options):
-    train(log, "--out", tmp_path / "run", "--batch-size", 80, "--ignore", *options)
-    assert_exports(tmp_path / "run", tmp_path)
+def test_so_it_does_with_lists_alone(log, tmp_path):
+    options = "--ignore", "price,views,user_id,city", "--keep-case", "--batch-size", 80
+    train(log, "--out", tmp_path / "run", *options)
+    run = TrainedRun(str(tmp_path / "run"))  # Not exported, which takes seconds.
+    inputs = describe_inputs(run.recipe.schema)["inputs"]
+    assert_scores_as_predict(
+        Program(run.load("cpu"), run.recipe), inputs, tmp_path / "run", tmp_path
+    )
 
 
-def test_bad_requests_are_refused_and_write_nothing(log, run, tmp_path):
+@pytest.fixture(scope="module")
+def run_of_numbers(log, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("numbers")
+    train(log, "--out", folder, "--batch-size", 80, "--ignore", "views,user_id,city,tags")
+    return folder
+
+
+def test_so_it_does_with_numbers_alone(run_of_numbers, tmp_path):
+    recsys("export", run_of_numbers, tmp_path / "model.pt2")
+    program, inputs = serving.load(tmp_path / "model.pt2")
+    assert_scores_as_predict(program.module(), inputs, run_of_numbers, tmp_path)
+    with pytest.raises(RuntimeError, match="infinite"):
+        program.module()(numbers=torch.tensor([[torch.inf]], dtype=torch.float64))
+
+
+def test_a_row_of_empty_cells_has_its_line(run, run_of_numbers, tmp_path):
+    def scores(folder, text):
+        return predict(folder, write(tmp_path / "rows.csv", text))
+
+    empty, row = ",,,,\n", as_text([ROWS[0][1:]])
+    missing, full = scores(run, "NA,NA,,,\n" + row)
+    assert scores(run, empty + row + "\n" + empty) == pytest.approx([missing, full, missing])
+    missing, full = scores(run_of_numbers, "price\nNA\n3\n")
+    assert scores(run_of_numbers, 'price\n\n""\n3\n') == pytest.approx([missing, missing, full])
+    titled = write(tmp_path / "titled.csv", "no price,,,,\n" + row)
+    assert "line 1: 'no price' could be a title or a row" in refusal("predict", run, titled)
+
+
+def test_bad_requests_are_refused_and_write_nothing(log, run_of_numbers, tmp_path):
+    run = run_of_numbers
     ones = write(tmp_path / "ones.csv", as_text([HEADER, ODD_ROWS[1]]))
     (full := tmp_path / "full.pt2").symlink_to("/dev/full")
     for arguments, message in [

@@ -21,7 +21,7 @@ def describe_inputs(schema: Schema) -> dict[str, Any]:
             "shape": ["batch", len(schema.categorical), "bytes"],
             "columns": schema.categorical,
             "values": "Each id's UTF-8 text, padded with zeros. Empty text is a missing one. For a "
-            "column that is among the numbers too, give only text that is no number.",
+            "column that is among the numbers too, the text counts only where the number is NaN.",
         },
         "lists": {
             "dtype": "uint8",
@@ -31,12 +31,12 @@ def describe_inputs(schema: Schema) -> dict[str, Any]:
             "values": "Each item as an id. Empty items pad a list, and do not count.",
         },
     }
-    case = "" if schema.keep_case else " and case-folded"
     return {
         "format_version": _VERSION,
         "inputs": {name: each for name, each in inputs.items() if each["columns"]},
-        "spelling": "An id has no spaces around it, and a whole number is its digits alone: 260 "
-        f"for 260.0. Text beyond ASCII is in Unicode's NFKC form{case}.",
+        "spelling": "As in a file. The program raises an error for an id such as 2.6E+02 or 1,234, "
+        "and for a number that is given only as text.",
         "keep_case": schema.keep_case,
+        "columns_that_keep_case": list(filter(schema.keeps_case, schema.sparse)),
         "output": {"dtype": "float32", "shape": ["batch"], "probability_of": str(schema.label)},
     }

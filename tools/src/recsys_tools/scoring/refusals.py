@@ -1,0 +1,44 @@
+"""Cells that an exported program cannot score as `predict` does, and how it says so."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum
+
+import torch
+from torch import Tensor
+
+
+class Refusal(Enum):
+    NOT_UTF_8 = "an id is not UTF-8 text, or was cut off inside a character"
+    EXPONENT = "an id is a number with an exponent; write out its digits"
+    AMBIGUOUS = "an id such as 1,234 may be a whole number or a fraction; write 1234 or 1.234"
+    IOTA = "a Greek id has an iota subscript and separate accents; give it in NFC form"
+    NUMBER_AS_TEXT = "a number is given only as text; give its value in `numbers`"
+    INFINITE = "a number is infinite or too large"
+
+
+_BY_CODE = dict(enumerate(Refusal, 1))
+
+
+@dataclass
+class Refusals:
+    """Gathers them on the device, so that the host asks once."""
+
+    code: Tensor  # 0 while there is none.
+
+    def add(self, marked: Tensor, refusal: Refusal) -> None:
+        self.code = self.code.masked_fill(marked.any(), list(Refusal).index(refusal) + 1)
+
+    def raise_any(self) -> None:
+        """On the host, since an assert on a GPU would leave it unusable."""
+        found = self.code.item()
+        for code in _BY_CODE:
+            torch._check(found != code)
+
+
+def name_refusals(program: torch.export.ExportedProgram) -> None:
+    """Give the checks of `raise_any` their messages, which tracing replaces with formulas."""
+    check = torch.ops.aten._assert_scalar.default
+    for node in program.graph.find_nodes(op="call_function", target=check):
+        if found := re.search(r"Ne\(u\d+, (\d+)\)", node.args[1]):
+            node.update_arg(1, _BY_CODE[int(found[1])].value)
