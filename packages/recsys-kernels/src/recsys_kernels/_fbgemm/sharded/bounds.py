@@ -249,13 +249,10 @@ class _FirstRows:
                 by_dtype.setdefault(tensor.dtype, []).append((table, tensor.data[0].view(-1)))
         self._groups = []  # For each dtype: the rows, their sizes, and each element's table.
         for pairs in by_dtype.values():
-            tables = torch.tensor(
-                [table for table, row in pairs for _ in range(len(row))], device="cpu"
-            )
             rows = [row for _, row in pairs]
-            self._groups.append(
-                (rows, list(map(len, rows)), tables.to(rows[0].device, non_blocking=True))
-            )
+            owners = [table for table, row in pairs for _ in range(len(row))]
+            tables = torch.tensor(owners, device="cpu").to(rows[0].device, non_blocking=True)
+            self._groups.append((rows, list(map(len, rows)), tables))
 
     def keep_unless_read(self, update: Any, ids: Tensor, checked: _Checked) -> None:
         """`update` is the lookup's node in the autograd graph."""
