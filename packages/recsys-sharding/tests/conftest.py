@@ -12,6 +12,13 @@ def gloo():
 
 
 @pytest.fixture(scope="session")
+def three():
+    """Another world size, for checkpoints."""
+    with Ranks("cpu", 3) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="session")
 def nccl():
     with Ranks("cuda", 4, prepare=share_meshes) as ranks:
         yield ranks

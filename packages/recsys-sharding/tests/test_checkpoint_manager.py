@@ -14,7 +14,6 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 
 from recsys_sharding import CheckpointManager, load_checkpoint, save_checkpoint
 from recsys_sharding._checkpoint.place import Place
-from testkit.ranks import run_once
 
 from . import kit
 
@@ -105,7 +104,7 @@ def test_training_goes_on_during_a_save_and_does_not_reach_it(ranks, tmp_path):
     ranks.run(in_the_background, tmp_path)
 
 
-def objects_on_two_ranks(kind, path):
+def objects_on_three_ranks(kind, path):
     objects = {"same": Holder(), "own": Holder(), "later": Holder()}
     with kit.logged_messages() as messages:
         assert CheckpointManager(kit.build_bags(kind, [8]), path, objects=objects).restore() == 7
@@ -117,13 +116,13 @@ def objects_on_four_ranks(kind, path):
     CheckpointManager(kit.build_bags(kind, [8]), path, objects=objects).save(np.int64(7))
 
 
-def test_on_another_number_of_ranks_only_state_that_all_shared_is_restored(gloo, tmp_path):
+def test_on_another_number_of_ranks_only_state_that_all_shared_is_restored(gloo, three, tmp_path):
     gloo.run(objects_on_four_ranks, tmp_path)
-    (values, messages), (others, _) = run_once("cpu", 2, objects_on_two_ranks, tmp_path)
+    (values, messages), (others, _), _ = three.run(objects_on_three_ranks, tmp_path)
     assert values == others == {"same": "[tensor([1., 1.]), 'a']", "own": "None", "later": "None"}
     assert messages == [
         "'later' is left as it is: the checkpoint has no state for it.",
-        "'own' is left as it is: each of 4 ranks saved its own state, and now there are 2.",
+        "'own' is left as it is: each of 4 ranks saved its own state, and now there are 3.",
     ]
 
 

@@ -16,7 +16,7 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.semi_sync import SemisyncOptimizer
 from torchrec.optim.warmup import WarmupOptimizer, WarmupPolicy, WarmupStage
 
-from recsys_sharding import load_checkpoint, save_checkpoint
+from recsys_sharding import CheckpointManager, ModelParallel2D, load_checkpoint, save_checkpoint
 from testkit.ranks import run_once
 
 from . import kit
@@ -149,21 +149,80 @@ def test_the_state_of_sharded_tables_without_a_fused_optimizer(gloo, tmp_path):
 def rates(kind, path):
     def build(rate):
         with mock.patch.object(kit, "LEARNING_RATE", rate):
-            model = kit.build(kind)
-        dense = head(model, lambda parameters: SGD(parameters, rate))
-        return model, CombinedOptimizer([model.fused_optimizer, dense])
+            model = kit.build_bags(kind, [8, 9])
+        model.module.scale = torch.nn.Parameter(torch.ones(1, device=model.device))
+        dense = keyed({"scale": model.module.scale}, lambda p: Adam(p, torch.tensor(rate)))
+        optimizer = CombinedOptimizer([model.fused_optimizer, dense])
+        return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
 
-    model, optimizer = build(0.1)
-    torch.optim.lr_scheduler.ConstantLR(optimizer, 0.25)
-    save_checkpoint(model, path, optimizer=optimizer)
-    model, optimizer = build(0.5)
-    load_checkpoint(model, path, optimizer=optimizer)
-    assert {group["lr"] for group in optimizer.param_groups} == {0.5}
-    assert not any("initial_lr" in group for group in optimizer.param_groups)
+    def train(model, optimizer, scheduler, order):
+        calls = {
+            "b": lambda: (kit.look_up(model, [[1], [2]]) * model.module.scale).sum().backward(),
+            "o": optimizer.step,
+            "z": optimizer.zero_grad,
+            "s": scheduler.step,
+            "m": model.maybe_sync,
+        }
+        for call in order * 2:
+            calls[call]()
+        return kit.flat(model), model.module.scale.item()
+
+    for order in ("zboms", "bomzs", "bomsz", "bsomz"):
+        first = model, optimizer, scheduler = build(0.1)
+        optimizer.param_groups[-1]["betas"] = (0.5, 0.6)
+        train(*first, order)
+        objects = {"scheduler": scheduler}
+        CheckpointManager(model, path / order, optimizer=optimizer, objects=objects).save(2)
+        expected = train(*first, order)
+        resumed = model, optimizer, scheduler = build(0.3)
+        objects = {"scheduler": scheduler} if order != "bomsz" else {}
+        CheckpointManager(model, path / order, optimizer=optimizer, objects=objects).restore()
+        torch.testing.assert_close(train(*resumed, order), expected)
+
+    for options in ({"strict": False}, {"weights_only": True}):
+        model, optimizer, _ = build(0.25)
+        load_checkpoint(model, path / order, optimizer=optimizer, **options)
+        assert {float(group["lr"]) for group in optimizer.param_groups} == {0.25}
+        assert kit.embedding_modules(model)[0].get_learning_rate() == 0.25
 
 
-def test_rates_stay_the_programs_own(gloo, tmp_path):
-    gloo.run(rates, tmp_path)
+def test_rates_resume_in_any_order_of_calls_and_a_warm_start_keeps_the_programs(ranks, tmp_path):
+    ranks.run(rates, tmp_path)
+
+
+def compiled(kind, path):
+    def build(seed, is_compiled):
+        torch.manual_seed(seed)
+        module = kit.Model()
+        plan = kit.make_plan(module, 2, kind)
+        if is_compiled:  # Only the names matter here.
+            module.head = torch.compile(module.head, backend="eager")
+            module = torch.compile(module, backend="eager")
+            plan.plan = {f"_orig_mod.{name}": each for name, each in plan.plan.items()}
+        model = ModelParallel2D(
+            module, device=kind, sharding_group_size=2, plan=plan, sharders=kit.make_sharders()
+        )
+        optimizer = warm(CombinedOptimizer([model.fused_optimizer, head(model)]))
+        return torch.compile(model, backend="eager") if is_compiled else model, optimizer
+
+    (model, optimizer), (other, its_optimizer) = build(0, False), build(1, True)
+    with torch.compiler.set_stance("force_eager"):
+        train(model, optimizer, [0])
+        save_checkpoint(model, path / "plain", optimizer=optimizer)
+        load_checkpoint(other, path / "plain", optimizer=its_optimizer)
+        assert train(other, its_optimizer, [1]) == train(model, optimizer, [1])
+        save_checkpoint(other, path / "compiled", optimizer=its_optimizer)
+        dcp.save({"model": other._orig_mod.state_dict()}, checkpoint_id=path / "with its names")
+        expected = train(other, its_optimizer, [2, 3])
+    load_checkpoint(model, path / "compiled", optimizer=optimizer)
+    saved = kit.whole_tensors(model.state_dict())
+    assert train(model, optimizer, [2, 3]) == expected
+    load_checkpoint(model, path / "with its names", weights_only=True)
+    torch.testing.assert_close(kit.whole_tensors(model.state_dict()), saved, rtol=0, atol=0)
+
+
+def test_compiling_changes_no_name(gloo, tmp_path):
+    gloo.run(compiled, tmp_path)
 
 
 def refusals(kind, path):

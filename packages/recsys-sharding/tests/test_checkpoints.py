@@ -10,7 +10,6 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from recsys_sharding import load_checkpoint, save_checkpoint
-from testkit.ranks import Ranks
 
 from . import kit
 
@@ -83,9 +82,8 @@ def test_it_loads_under(ranks, saved, target):
     ranks.run(load, *saved[:2], target)
 
 
-def test_it_loads_under_another_world_size_on_the_cpu(saved):
-    with Ranks("cpu", 3) as three:
-        three.run(load, *saved[:2], "another group size")
+def test_it_loads_under_another_world_size_on_the_cpu(saved, three):
+    three.run(load, *saved[:2], "another group size")
 
 
 def refusals(kind, path, expected):

@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import torchmetrics
 from packaging.version import Version
 from torch.distributed.optim import ZeroRedundancyOptimizer, _apply_optimizer_in_backward
 from torch.optim.lr_scheduler import ChainedScheduler, StepLR
@@ -17,6 +18,10 @@ from torchrec.distributed.embeddingbag import (
 )
 from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.types import ShardedTensor, ShardingStrategy
+from torchrec.metrics.auc import AUCMetricComputation
+from torchrec.metrics.ne import NEMetricComputation
+from torchrec.metrics.rec_metric import WindowBuffer
+from torchrec.modules.mc_modules import LFU_EvictionPolicy, MCHManagedCollisionModule
 from torchrec.optim.keyed import OptimizerWrapper
 
 import recsys_sharding
@@ -48,6 +53,8 @@ def of_torch():
         (torch.nn.Module(), "_forward_pre_hooks _modules _register_load_state_dict_pre_hook"),
         (weight, "tolist _version _optimizer_classes _optimizer_kwargs _in_backward_optimizers"),
         (ZeroRedundancyOptimizer([weight], torch.optim.SGD), "_overlap_with_ddp optim"),
+        (torch.nn.Module().state_dict(), "_metadata"),
+        (torch.compile(torch.nn.Module(), backend="eager"), "_orig_mod"),
         (dcp.filesystem, "_StorageInfo"),
         (torch.serialization, "_get_layout"),
         (ChainedScheduler([StepLR(torch.optim.SGD([weight]), 1)]), "_schedulers"),
@@ -98,6 +105,7 @@ def of_torchrec(kind):
             for lookup in each._lookups
         ),
         (wrapper, "_feature_table_map config emb_module fused_optimizer"),
+        (wrapper.fused_optimizer, "_emb_module"),
         (wrapper.config, "fused_params"),
         (wrapper.config.embedding_tables[0], "compute_kernel local_metadata name"),
         (
@@ -122,13 +130,42 @@ def of_fbgemm(kind):
     ]
 
 
+def of_metrics():
+    ne, auc = (
+        kind(my_rank=0, batch_size=1, n_tasks=1, window_size=8)
+        for kind in (NEMetricComputation, AUCMetricComputation)
+    )
+    total = torchmetrics.SumMetric()
+    return [
+        (total, "_cache _computed _defaults _is_synced _persistent _reductions _update_count"),
+        (torchmetrics.MetricCollection([total]), "_compute_groups_create_state_ref"),
+        (torchmetrics.MetricTracker(total), "_increment_called"),
+        (torchmetrics.wrappers.Running(total), "_num_vals_seen"),
+        (torchmetrics.regression.pearson, "_final_aggregation"),
+        (ne, "_batch_window_buffers"),
+        (WindowBuffer(1, 1), "_buffers _used_sizes _window_used_size"),
+        (auc, "_num_samples"),
+    ]
+
+
+def of_managed_collisions():
+    ids = MCHManagedCollisionModule(4, torch.device("cpu"), LFU_EvictionPolicy(), 1)
+    return [
+        (ids, "_mch_counts _mch_metadata _mch_remapped_ids_mapping _mch_sorted_raw_ids"),
+        (ids, "_output_global_offset"),
+        (ids, "_current_history_buffer_offset _current_iter _output_segments_tensor"),
+    ]
+
+
 def check_attributes(kind):
     owners = [*of_torch(), *of_torchrec(kind), *of_fbgemm(kind), *sharded_owners()]
+    owners += [*of_metrics(), *of_managed_collisions()]
     only_in_new_torch = [
         (torch._C, "_clear_storage_data_ptr_access_error_msg"),
         (dist, "all_gather_single reduce_scatter_single"),
     ]
     elsewhere = ["_STR"]  # the end of some constants' names, which the last test covers
+    elsewhere.append("_mch_")  # The start of some buffers' names.
     elsewhere += [*PREFIXES, *OURS]
     elsewhere += ["call_s3", "storage_options"]  # Of s3fs and universal-pathlib, both optional.
     if NEW_TORCH:

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.distributed import sharding_plan
 from torchrec.distributed.types import ShardingPlan
 
@@ -132,6 +132,38 @@ def test_other_optimizers_start_afresh_and_an_unsharded_model_needs_no_group(ran
     assert torch.equal(larger.state_dict()[key("rows")][:100], saved[key("rows")])
     with pytest.raises(ValueError, match="on the meta device"):
         load_checkpoint(Model(TODAY, 1), tmp_path)
+
+
+def narrowing(kind, path):
+    def build(data_type, dtype, count_type):
+        place, table = sharding_plan.row_wise(**FUSED), {"data_type": data_type}
+        model = kit.build_bags(kind, [8], 4, place, table=table)
+        model.module.scale = nn.Parameter(torch.ones(1, dtype=dtype))
+        model.module.register_buffer("count", torch.ones(1, dtype=count_type))
+        return model, torch.optim.SGD([model.module.scale], momentum=0.9)
+
+    old, old_optimizer = build(DataType.FP32, torch.float32, torch.int64)
+    new, optimizer = build(DataType.FP16, torch.float16, torch.int16)
+    old_optimizer.state[old.module.scale]["momentum_buffer"] = momentum = torch.ones(1)
+    on_one_rank = kit.local_tensors(old)[0].data[: dist.get_rank() == 2]
+    before = kit.flat(new)
+    for at, values in enumerate((on_one_rank, momentum, old.module.count)):
+        values.fill_(-70_000)
+        save_checkpoint(old, path / f"{at}", optimizer=old_optimizer)
+        with pytest.raises(ValueError, match=r"value -70000 .* torch\.(float|int)16 cannot hold"):
+            load_checkpoint(new, path / f"{at}", optimizer=optimizer, strict=bool(at))
+        assert torch.equal(kit.flat(new), before)
+        values.fill_(30_000)
+    save_checkpoint(old, path / "fits", optimizer=old_optimizer)
+    load_checkpoint(new, path / "fits", optimizer=optimizer)
+    assert torch.equal(kit.local_tensors(new)[0], kit.local_tensors(old)[0].half())
+    torch.testing.assert_close(
+        optimizer.state[new.module.scale]["momentum_buffer"], momentum.half()
+    )
+
+
+def test_a_value_that_a_narrower_type_cannot_hold_is_refused_first(gloo, tmp_path):
+    gloo.run(narrowing, tmp_path)
 
 
 def megabytes(field):

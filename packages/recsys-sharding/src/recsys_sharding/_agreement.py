@@ -37,6 +37,15 @@ def gather_on_first_rank(value: Value, group: dist.ProcessGroup | None = None) -
     return values
 
 
+def scatter(values: list[Value], source: int, group: dist.ProcessGroup | None = None) -> Value:
+    """This rank's item of the `values` of the group's rank `source`."""
+    if group is ALONE:
+        return values[0]
+    box: list[Any] = [None]
+    dist.scatter_object_list(box, values, group=group, group_src=source)
+    return box[0]
+
+
 @contextlib.contextmanager
 def failing_together(group: dist.ProcessGroup | None = None) -> Iterator[None]:
     """If the block, which runs no collective, raises on any rank, raise on all of them."""

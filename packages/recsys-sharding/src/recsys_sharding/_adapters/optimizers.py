@@ -79,6 +79,11 @@ def wrapped_optimizer(wrapper: Any) -> Any:
     return wrapper._optimizer
 
 
+def kernel_module(fused_optimizer: Any) -> Any:
+    """None for the empty optimizer of a table that this rank does not hold."""
+    return getattr(fused_optimizer, "_emb_module", None)
+
+
 def in_backward_optimizers(parameter: Tensor) -> list[Any]:
     return getattr(parameter, "_in_backward_optimizers", [])
 

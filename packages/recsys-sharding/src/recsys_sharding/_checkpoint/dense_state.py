@@ -71,14 +71,22 @@ def template(tree: OptimizerTree, weights: dict[str, Any], metadata: Metadata) -
     for name, slot in tree.slots.items():
         if name in saved:
             weight = weights[slot.parameter_name] if _is_shard(tree, slot) else None
-            state[name] = _map_tensors(functools.partial(_allocate, slot, weight), saved[name])
+            allocate = functools.partial(_allocate, slot, weight, _dtypes(slot, metadata))
+            state[name] = _map_tensors(allocate, saved[name])
     return state
 
 
-def _allocate(slot: Slot, weight: Any, saved: Tensor) -> Tensor:
+def _dtypes(slot: Slot, metadata: Metadata) -> dict[torch.dtype, torch.dtype]:
+    """State that had its parameter's type takes the type that the parameter has now."""
+    weight: Any = metadata.state_dict_metadata.get(f"model.{slot.parameter_name}")
+    return {weight.properties.dtype: slot.key.dtype} if weight else {}
+
+
+def _allocate(slot: Slot, weight: Any, dtypes: dict[Any, Any], saved: Tensor) -> Tensor:
+    dtype = dtypes.get(saved.dtype, saved.dtype) if saved.dim() else saved.dtype  # Not a count.
     if weight is not None and saved.size() == weight.size():
-        return torch.empty(slot.key.shape, dtype=saved.dtype, device=slot.key.device)
-    return torch.empty_like(saved, device="cpu")
+        return torch.zeros(slot.key.shape, dtype=dtype, device=slot.key.device)
+    return torch.empty_like(saved, dtype=dtype, device="cpu")
 
 
 def as_stored(

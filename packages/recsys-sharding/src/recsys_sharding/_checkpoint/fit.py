@@ -12,7 +12,8 @@ from torchrec.distributed.model_parallel import DistributedModelParallel
 from recsys_sharding._adapters import sharded_model
 from recsys_sharding._adapters.dcp import flatten_state_dict
 from recsys_sharding._agreement import ALONE, gather
-from recsys_sharding._checkpoint.reading import Growth
+from recsys_sharding._checkpoint.names import plain_keys
+from recsys_sharding._checkpoint.reading import Move
 from recsys_sharding._checkpoint.report import LoadReport
 
 WEIGHTS_ONLY_OFFER = "Pass weights_only=True to load the weights without any optimizer state."
@@ -23,6 +24,11 @@ _CURES = {
     "optimizer": "Pass an optimizer like the one that was saved, or leave out optimizer=.",
 }
 _KEYS_IN_A_MESSAGE = 20
+
+
+def uncompiled(model: Any) -> Any:
+    """The model that `torch.compile` was given, if this one is its result."""
+    return getattr(model, "_orig_mod", model)
 
 
 def check_model(model: Any) -> None:
@@ -43,7 +49,7 @@ class Fit:
 
     def __init__(self, index: Metadata, report: LoadReport, strict: bool, group: Any) -> None:
         self.index, self.report, self.strict, self._group = index, report, strict, group
-        self.growths: dict[str, Growth] = {}  # By the checkpoint's keys.
+        self.moves: dict[str, Move] = {}  # By the checkpoint's keys.
 
     def weights(self, weights: dict[str, Any], tables: Container[str]) -> dict[str, Any]:
         """Those of the model's values that the checkpoint fills, by its keys."""
@@ -68,20 +74,30 @@ class Fit:
                 ):
                     report.mismatched[name] = reason
                     continue
-                report.grown[name] = self.growths[key] = before[0], now[0]
+                report.grown[name] = self.moves[key] = before[0], now[0]
             wanted[key] = value
-        if report.new + list(report.mismatched) and not wanted:
+        return wanted
+
+    def require_any(self, weights: dict[str, Any], wanted: dict[str, Any]) -> None:
+        if (self.report.new or self.report.mismatched) and not wanted:
             example = next(iter(self.index.state_dict_metadata)).removeprefix("model.")
             raise ValueError(
                 f"nothing in the checkpoint fits the model: it has names such as {example!r}, and "
                 f"the model such as {next(iter(weights))!r}"
             )
-        return wanted
+
+    def leave_weights(self, names: list[str], reason: str, wanted: dict[str, Any]) -> None:
+        """Take back from `wanted` values that fit, but are of no use without others."""
+        for name in names:
+            if wanted.pop(f"model.{name}", None) is not None:
+                self.report.mismatched[name] = f"{name!r} {reason}"
+                if self.report.grown.pop(name, None) is None:
+                    self.report.loaded.remove(name)
 
     def fused_state(self, fused: Any) -> set[str]:
         """The names of this rank's tables whose state the checkpoint fills."""
         fitting = set()
-        for name, weight in fused.params.items():
+        for name, weight in plain_keys(fused.params).items():
             if name not in self.report.new and name not in self.report.mismatched:
                 if reason := self._fused_misfit(name, weight, fused.state[weight]):
                     self.leave_state(name, reason, WEIGHTS_ONLY_OFFER)
@@ -153,5 +169,5 @@ class Fit:
             if size != saved[key]:
                 if [size[0] * old, *size[1:]] != [saved[key][0] * new, *saved[key][1:]]:
                     return another_optimizer
-                self.growths[prefix + key] = old, new
+                self.moves[prefix + key] = old, new
         return None

@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 
 from recsys_sharding._agreement import failing_together, gather, rank_and_size
 from recsys_sharding._checkpoint.format import HEADER
+from recsys_sharding._checkpoint.names import plain_index
 from recsys_sharding._checkpoint.place import Place
 from recsys_sharding._checkpoint.run_layout import RUN_HEADER, run_index
 from recsys_sharding._checkpoint.unpickling import read_index
@@ -135,7 +136,7 @@ class Folder:
         else:
             pickled = self._read_small(_INDEX, names, checksums)
             with _parsing(_INDEX):
-                index = read_index(pickled)
+                index = plain_index(read_index(pickled))
             if checksums is None and f"{HEADER}.checksums" in index.state_dict_metadata:
                 raise Damage(f"{_CHECKSUMS!r} is missing")
         ends = dict.fromkeys({*(checksums or ())} - {_INDEX, _MANIFEST}, 0)

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from recsys_sharding._adapters import sharded_model
 from recsys_sharding._adapters.dcp import unflatten_state_dict
 from recsys_sharding._adapters.kernel import Kernel
+from recsys_sharding._checkpoint.names import plain
 from recsys_sharding._contracts import CountsSteps
 
 FORMAT = 1
@@ -20,7 +21,7 @@ HEADER = "recsys_sharding"
 
 
 def table_keys(kernel: Kernel) -> list[str]:
-    return [f"{kernel.path}/{name}" for name in kernel.table_names]
+    return [f"{plain(kernel.path)}/{name}" for name in kernel.table_names]
 
 
 def fused_kernels(model: Any) -> list[Kernel]:
@@ -38,7 +39,7 @@ def step_counters(model: Any) -> Iterator[tuple[list[str], CountsSteps]]:
             yield table_keys(kernel), kernel.module
     for path, module in sharded_model.unwrapped(model).named_modules():
         if isinstance(module, CountsSteps):
-            yield [path], module
+            yield [plain(path)], module
 
 
 def section_template(metadata: Metadata, section: str) -> dict[str, Any]:

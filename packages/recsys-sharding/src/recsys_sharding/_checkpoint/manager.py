@@ -52,6 +52,7 @@ class CheckpointManager:
         keep: int | None = 3,
         background: bool = False,
     ) -> None:
+        model = fit.uncompiled(model)
         with failing_together():
             fit.check_model(model)
             self._objects = dict(objects or {})

@@ -1,7 +1,7 @@
 """Finds where an optimizer keeps its state, however it is wrapped and combined."""
 
 from collections import Counter
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from torchrec.optim.keyed import (
 )
 
 from recsys_sharding._adapters import optimizers, sharded_model
+from recsys_sharding._checkpoint.names import plain
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
@@ -56,9 +57,8 @@ class OptimizerTree:
     def __init__(self, model: Any, optimizer: Any) -> None:
         self.slots: dict[str, Slot] = {}  # those of this rank
         self.groups: list[Group] = []
-        self.fused: list[FusedOptimizer] = []  # those that `optimizer` steps
-        self.sharded_names = sharded_model.sharded_parameter_names(model)
-        self._parameter_names = {id(each): name for name, each in model.named_parameters()}
+        self.sharded_names = set(map(plain, sharded_model.sharded_parameter_names(model)))
+        self._parameter_names = {id(each): plain(name) for name, each in model.named_parameters()}
         self._uses: Counter[str] = Counter()
         self._seen: set[Any] = set()
         self._visited: list[Any] = []
@@ -77,7 +77,6 @@ class OptimizerTree:
     def _visit(self, node: Any, kind: str | None = None, suffix: str = "") -> list[str]:
         """Returns the names of the dense parameters under `node`."""
         if isinstance(node, FusedOptimizer):
-            self.fused.append(node)
             self._seen.update(node.params.values())
             return []
         if isinstance(node, CombinedOptimizer):  # Its `state` is a copy of its parts'.
@@ -118,11 +117,11 @@ class OptimizerTree:
                 self._seen.add(parameter)
                 if optimizers.is_fused(parameter):  # It never gets a gradient.
                     continue
-                plain = self._name_of(parameter)
-                names.append(self._unique(plain + suffix))
-                if parameter in local and (parameter.numel() or plain not in self.sharded_names):
+                name = self._name_of(parameter)
+                names.append(self._unique(name + suffix))
+                if parameter in local and (parameter.numel() or name not in self.sharded_names):
                     is_old = inner is node and not suffix
-                    self.slots[names[-1]] = Slot(inner.state, parameter, plain, on_device, is_old)
+                    self.slots[names[-1]] = Slot(inner.state, parameter, name, on_device, is_old)
             if names:
                 self.groups.append(Group(sorted(names), group, inner))
             every_name += names
@@ -141,6 +140,17 @@ class OptimizerTree:
 def as_list(optimizer: Any) -> list[Any]:
     several = optimizer if isinstance(optimizer, Sequence) else [optimizer]
     return [each for each in several if each is not None]
+
+
+def fused_parts(optimizer: Any) -> Iterator[Any]:
+    """The fused optimizers that `optimizer` steps."""
+    for node in as_list(optimizer):
+        if isinstance(node, FusedOptimizer):
+            yield node
+        elif isinstance(node, CombinedOptimizer):
+            yield from fused_parts([part for _, part in node.optimizers])
+        elif isinstance(node, OptimizerWrapper):
+            yield from fused_parts(optimizers.wrapped_optimizer(node))
 
 
 def _check_state_is_reachable(node: Any) -> None:

@@ -3,18 +3,26 @@
 import io
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
-from recsys_sharding._adapters.dcp import Extent, file_view, local_shards
+from recsys_sharding._adapters.dcp import Extent, file_view, local_shards, unflatten_state_dict
 from recsys_sharding._checkpoint.folder import Stored
 from recsys_sharding._checkpoint.unpickling import read_value
 from recsys_sharding._checkpoint.writing import BLOCK_BYTES
 
 Growth = tuple[int, int]  # A table's rows in the checkpoint and in the model.
+# How a table's rows change places. A tensor has, for each row of this rank, the saved row or -1.
+Move = Growth | Tensor
+
+
+class _Copy(NamedTuple):
+    region: tuple[Any, ...]  # Of a block.
+    target: Tensor
+    rows: Tensor | None = None  # Those of `target` that are written, unless all are.
 
 
 def read_values(stored: Stored, keys: Iterable[str]) -> dict[str, Any]:
@@ -23,25 +31,108 @@ def read_values(stored: Stored, keys: Iterable[str]) -> dict[str, Any]:
     return {index.fqn: read_value(file.read(), repr(index.fqn)) for index, file in files}
 
 
-def fill(stored: Stored, tensors: Mapping[str, Tensor], growths: Mapping[str, Growth]) -> None:
+def read_nested(stored: Stored, keys: Iterable[str]) -> dict[str, Any]:
+    """Whole values, nested as they were saved. Tensors are on the CPU."""
+    entries: dict[str, Any] = {key: stored.index.state_dict_metadata[key] for key in keys}
+    tensors = {
+        key: torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
+        for key, entry in entries.items()
+        if isinstance(entry, TensorStorageMetadata)
+    }
+    fill(stored, tensors, {})
+    values = tensors | read_values(stored, entries.keys() - tensors)
+    return unflatten_state_dict({key: values[key] for key in entries}, stored.index.planner_data)
+
+
+def blocks(stored: Stored, key: str) -> Iterator[tuple[Any, Tensor]]:
+    """A saved tensor's blocks, each with its offsets."""
+    entry: Any = stored.index.state_dict_metadata[key]
+    for index, file in _opened(stored, (MetadataIndex(key, c.offsets) for c in entry.chunks)):
+        yield index.offset, _read_block(file)
+
+
+def fill(stored: Stored, tensors: Mapping[str, Tensor], moves: Mapping[str, Move]) -> None:
     """Overwrite this rank's shards of `tensors`, as far as the checkpoint reaches."""
-    copies: dict[MetadataIndex, list[Any]] = {}
+    if torch.cuda.is_initialized():  # A kernel may still be using tables in host memory.
+        torch.cuda.current_stream().synchronize()
+    for _, values, (_, target, rows) in _pieces(stored, tensors, moves):
+        if rows is None:
+            target.copy_(values)
+        else:
+            target[rows] = values.to(target)
+        del values
+
+
+def require_in_range(
+    stored: Stored, tensors: Mapping[str, Tensor], moves: Mapping[str, Move]
+) -> None:
+    """Raise if `fill` would overflow. It reads only the tensors whose type has narrowed."""
+    entries: dict[str, Any] = stored.index.state_dict_metadata
+    narrowed = {k: t for k, t in tensors.items() if _narrows(entries[k].properties.dtype, t.dtype)}
+    for key, values, copy in _pieces(stored, narrowed, moves):
+        require_values_fit(key.removeprefix("model."), values, copy.target.dtype)
+
+
+def require_values_fit(name: str, values: Tensor, dtype: torch.dtype) -> None:
+    if not _narrows(values.dtype, dtype):
+        return
+    if dtype.is_floating_point:
+        sizes = values.double().abs()
+        is_lost = sizes.isfinite() & (sizes > torch.finfo(dtype).max)
+    else:
+        is_lost = values.to(dtype).to(values.dtype) != values
+    if is_lost.any():
+        raise ValueError(
+            f"{name!r} has the value {values[is_lost][0].item():g} in the checkpoint, which "
+            f"{dtype} cannot hold. Keep it in {values.dtype}"
+        )
+
+
+def _narrows(saved: torch.dtype, dtype: torch.dtype) -> bool:
+    if saved.is_floating_point and dtype.is_floating_point:
+        return torch.finfo(saved).max > torch.finfo(dtype).max
+    return saved != dtype and not (saved.is_complex or dtype.is_complex)
+
+
+def _pieces(
+    stored: Stored, tensors: Mapping[str, Tensor], moves: Mapping[str, Move]
+) -> Iterator[tuple[str, Tensor, _Copy]]:
+    """Saved values, a block at a time, with their key and their place in this rank's shards."""
+    copies: dict[MetadataIndex, list[_Copy]] = {}
     for key, tensor in tensors.items():
         entry: Any = stored.index.state_dict_metadata[key]
         for offsets, shard in local_shards(tensor):
-            if key in growths and shard.numel():
-                offsets, shard = _old_rows(offsets, shard, *growths[key])
-            for chunk in entry.chunks:
-                if shared := _overlap(chunk.offsets, chunk.sizes, offsets, shard.shape):
-                    index = MetadataIndex(key, chunk.offsets)
-                    copies.setdefault(index, []).append((shared[0], shard[shared[1]]))
-    if torch.cuda.is_initialized():  # A kernel may still be using tables in host memory.
-        torch.cuda.current_stream().synchronize()
+            for chunk, copy in _copies(entry.chunks, offsets, shard, moves.get(key)):
+                copies.setdefault(MetadataIndex(key, chunk.offsets), []).append(copy)
     for index, file in _opened(stored, copies):
-        block = torch.load(file, map_location="cpu", weights_only=True)
-        for region, target in copies[index]:
-            target.copy_(block[region].detach())
+        block = _read_block(file)
+        for copy in copies[index]:
+            yield index.fqn, block[copy.region], copy
         del block
+
+
+def _copies(chunks: Any, offsets: Any, shard: Tensor, move: Move | None) -> Iterator[Any]:
+    """The chunks that fill a shard, each with its `_Copy`."""
+    if isinstance(move, Tensor):
+        saved_rows, rows = move.sort()
+        for chunk in chunks:
+            first = chunk.offsets[0]
+            bounds = saved_rows.new_tensor([first, first + chunk.sizes[0]])
+            start, end = torch.searchsorted(saved_rows, bounds).tolist()
+            shared = _overlap(chunk.offsets[1:], chunk.sizes[1:], offsets[1:], shard.shape[1:])
+            if shared and start < end:
+                region = saved_rows[start:end] - first, *shared[0]
+                yield chunk, _Copy(region, shard[(slice(None), *shared[1])], rows[start:end])
+        return
+    if move and shard.numel():
+        offsets, shard = _old_rows(offsets, shard, *move)
+    for chunk in chunks:
+        if shared := _overlap(chunk.offsets, chunk.sizes, offsets, shard.shape):
+            yield chunk, _Copy(shared[0], shard[shared[1]])
+
+
+def _read_block(file: Any) -> Tensor:
+    return torch.load(file, map_location="cpu", weights_only=True).detach()
 
 
 def _old_rows(offsets: Any, shard: Tensor, old: int, new: int) -> tuple[Any, Tensor]:

@@ -19,6 +19,7 @@ class LoadReport:
         mismatched: what has another shape there, and so kept its values, with the reason.
         dropped: what only the checkpoint has.
         state_left: optimizer state that was not loaded although its weights were, with the reason.
+        evicted: the managed-collision tables that have no row for some of their ids, and how many.
     """
 
     path: str
@@ -29,10 +30,12 @@ class LoadReport:
     mismatched: dict[str, str] = field(default_factory=dict)
     dropped: list[str] = field(default_factory=list)
     state_left: dict[str, str] = field(default_factory=dict)
+    evicted: dict[str, int] = field(default_factory=dict)
 
 
 def left_anything(report: LoadReport) -> bool:
-    return any((report.grown, report.new, report.mismatched, report.dropped, report.state_left))
+    left = report.new, report.mismatched, report.dropped, report.state_left, report.evicted
+    return any((report.grown, *left))
 
 
 def log(report: LoadReport) -> None:
@@ -44,4 +47,5 @@ def log(report: LoadReport) -> None:
         lines += [f"left as it is: {reason}" for reason in report.mismatched.values()]
         lines += [f"dropped: {name!r}" for name in report.dropped]
         lines += [f"optimizer state left: {n!r}: {why}" for n, why in report.state_left.items()]
+        lines += [f"evicted from {name!r}: {n:,} id(s)" for name, n in report.evicted.items()]
         logger.warning("%s", "\n  ".join(lines))

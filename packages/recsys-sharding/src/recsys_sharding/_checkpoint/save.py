@@ -8,9 +8,11 @@ from torchrec.distributed.model_parallel import DistributedModelParallel
 
 from recsys_sharding._adapters import environment
 from recsys_sharding._agreement import failing_together, gather, require_same
-from recsys_sharding._checkpoint import dense_state, fit, groups
+from recsys_sharding._checkpoint import dense_state, fit, groups, objects
 from recsys_sharding._checkpoint.folder import Folder
 from recsys_sharding._checkpoint.format import FORMAT, HEADER, fused_tables, step_counters
+from recsys_sharding._checkpoint.metrics import ModelMetrics
+from recsys_sharding._checkpoint.names import plain_keys
 from recsys_sharding._checkpoint.optimizer_tree import Optimizers, OptimizerTree
 from recsys_sharding._checkpoint.place import Place
 from recsys_sharding._checkpoint.shield import run_shielded
@@ -25,7 +27,7 @@ def save_checkpoint(
 
     `path` is a folder or an fsspec URL that all ranks see and that holds no checkpoint yet.
     """
-    run_shielded(lambda _: _save(model, path, optimizer))
+    run_shielded(lambda _: _save(fit.uncompiled(model), path, optimizer))
 
 
 def _save(model: Any, path: str | os.PathLike, optimizer: Optimizers) -> None:
@@ -46,14 +48,19 @@ def collect_state(model: Any, optimizer: Optimizers) -> dict[str, Any]:
     """Sync the replicas, and give views of all that a checkpoint holds of a model. Collective."""
     if environment.environment_2d(model) is not None and not isinstance(model, ModelParallel2D):
         model.sync()
-    weights = model.state_dict()  # A ModelParallel2D syncs here.
+    own_metrics = ModelMetrics(model)
+    every = plain_keys(model.state_dict())  # A ModelParallel2D syncs here.
+    weights = {name: value for name, value in every.items() if not own_metrics.owns(name)}
+    fused = model.fused_optimizer.state_dict()
     with failing_together():
         tree = OptimizerTree(model, optimizer)
         dense = dense_state.as_stored(dense_state.collect(tree), tree, model, weights)
+        of_metrics = objects.collect_model_metrics(own_metrics)
     return {
         "model": weights,
-        "fused_optimizer": model.fused_optimizer.state_dict(),
+        "fused_optimizer": fused | {"state": plain_keys(fused["state"])},
         "optimizer": dense,
+        objects.METRICS: of_metrics,
         HEADER: _header(model, tree),
     }
 
@@ -63,6 +70,7 @@ def _header(model: Any, tree: OptimizerTree) -> dict[str, Any]:
     of_tables: dict[str, dict[str, Any]] = {
         "steps": {table: kernel.optimizer_step for table, kernel in fused_tables(model)},
         "forwards": {key: module.step for keys, module in step_counters(model) for key in keys},
+        "rates": groups.describe_tables(model),
     }
     for of_one_rank in gather(of_tables):
         for key, values in of_one_rank.items():
@@ -72,6 +80,7 @@ def _header(model: Any, tree: OptimizerTree) -> dict[str, Any]:
         "checksums": "sha256",
         "steps": of_tables["steps"],
         "forwards": of_tables["forwards"],
+        "rates": json.dumps(of_tables["rates"]),
         "optimizer": tree.kinds,
         "groups": json.dumps(groups.describe(tree)),
     }

@@ -8,12 +8,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from recsys_sharding._agreement import from_first_rank, gather
-from recsys_sharding._checkpoint.groups import SCHEDULE
-from recsys_sharding._checkpoint.optimizer_tree import OptimizerTree
+from recsys_sharding._checkpoint.groups import SCHEDULE, set_options
+from recsys_sharding._checkpoint.names import plain
+from recsys_sharding._checkpoint.optimizer_tree import fused_parts
 
 _PER_GROUP = re.compile("_last_lr|lr_lambdas|(base|min|max)_(lr|momentum)s")
 
@@ -41,7 +41,8 @@ def add_other_ranks_groups(state: dict[str, Any]) -> None:
 
 
 def install(scheduler: LRScheduler, saved: dict[str, Any], model: Any) -> None:
-    by_name = {name: group for group in saved["groups"] for name in group["params"]}
+    by_name = {plain(name): group for group in saved["groups"] for name in group["params"]}
+    before = [(fused, _rates(fused)) for fused in fused_parts(scheduler.optimizer)]
     state = saved["scheduler"]
     places = list(_per_group_lists(state))
     for names, group in _named_groups(scheduler, model):
@@ -50,19 +51,21 @@ def install(scheduler: LRScheduler, saved: dict[str, Any], model: Any) -> None:
             raise ValueError(f"the saved scheduler had no parameter group with any of {names}")
         for path, owner, key in places:
             owner[key] += [found["entries"][path]] if path in found["entries"] else []
-        for key, value in found["options"].items():
-            if isinstance(group.get(key), Tensor):
-                group[key].fill_(float(value))  # a CUDA graph may hold its address
-            else:
-                group[key] = value
+        set_options(group, found["options"])
     scheduler.load_state_dict(state)
-    for fused in OptimizerTree(model, scheduler.optimizer).fused:
-        fused.step()  # All it does is pass its rate to the kernel.
+    # A checkpoint that lacks the kernels' own rates has only these.
+    for fused, rates in before:
+        if rates != _rates(fused):
+            fused.step()  # All it does is pass its rate to the kernel.
+
+
+def _rates(optimizer: Any) -> list[float]:
+    return [float(group["lr"]) for group in optimizer.param_groups]
 
 
 def _named_groups(scheduler: LRScheduler, model: Any) -> Iterator[tuple[list[str], dict[str, Any]]]:
     fused = model.fused_optimizer.params
-    names = {id(each): name for name, each in (*model.named_parameters(), *fused.items())}
+    names = {id(each): plain(name) for name, each in (*model.named_parameters(), *fused.items())}
     for at, group in enumerate(scheduler.optimizer.param_groups):
         known = sorted(names[id(each)] for each in group["params"] if id(each) in names)
         yield known or [f"group {at}"], group
