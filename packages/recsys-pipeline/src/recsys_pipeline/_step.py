@@ -19,7 +19,7 @@ from recsys_pipeline._graphs.capture import StepGraph
 from recsys_pipeline._graphs.parts import ModelParts
 from recsys_pipeline._groups import Groups
 from recsys_pipeline._input.feed import Feed, Position
-from recsys_pipeline._overlap.contents import LateChecks, tracking_versions
+from recsys_pipeline._overlap.contents import tracking_versions
 from recsys_pipeline._overlap.host_rows import RowFetcher
 from recsys_pipeline._overlap.lookahead import Lookahead
 from recsys_pipeline._overlap.prefetch import Prefetch
@@ -59,7 +59,6 @@ class StepRunner:
         self._early.update(id_transforms)
         self._id_stream = side_stream(device)
         self._row_fetcher = RowFetcher(self._id_stream)
-        self._late_checks = LateChecks()
         self._lookahead = self._new_lookahead()
         self._call_model = model if custom_model_fwd is None else custom_model_fwd
         self._graphs = None
@@ -78,6 +77,7 @@ class StepRunner:
             position.staged.hand_to(compute)
         upcoming = feed.upcoming(position, training)
         with tracking_versions():
+            self._start_prefetch(position)  # if its batch was read on demand
             if position.prefetch is not None:
                 position.prefetch.receive(compute)
             received = None
@@ -113,7 +113,6 @@ class StepRunner:
             self._groups.finish()
 
     def end_feed(self) -> None:
-        self._late_checks.collect(wait=True)
         self._row_fetcher.forget_modules()
         # Order the compute stream after the early work of batches that will not run now.
         if self._id_stream is not None:
@@ -134,7 +133,7 @@ class StepRunner:
         return Report(overlapped, reasons, *counts, dict(graphs.left_out), graphs.captures)
 
     def _new_lookahead(self) -> Lookahead:
-        return Lookahead(self._early, self._group, self._id_stream, self._late_checks)
+        return Lookahead(self._early, self._group, self._id_stream)
 
     def _start_prefetch(self, position: Position | None) -> None:
         if position is not None and position.prefetch is None:
