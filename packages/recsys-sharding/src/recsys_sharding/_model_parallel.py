@@ -99,10 +99,10 @@ class ModelParallel2D(DistributedModelParallel):
                 "the device type": device.type,
                 "sharding_group_size": sharding_group_size,
                 "use_inter_host_allreduce": layout.inter_host,
-                "average": average,
                 "fully_sharded": bool(fully_sharded),
                 "init_data_parallel": bool(init_data_parallel),
                 **sync_settings(sync_every, touched_rows, all_reduce_hook),
+                "average": average,  # After the options that it follows from.
                 **plans.describe_model(module, sharders),
                 **plans.describe_plan(plan),
                 **planner.planner_settings(module, sharders, plan, constraints, batch_size),
