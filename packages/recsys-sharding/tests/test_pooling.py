@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 import torchrec
@@ -68,8 +69,28 @@ def check_means_in_a_variable_batch(kind):
         stride_per_key_per_rank=[[len(each)] for each in bags.values()],
         inverse_indices=([*picks], torch.tensor([*picks.values()])),
     )
-    for name, rows in model(batch.to(model.device)).items():
-        assert_close(rows, tk.expected(bags[name], "MEAN")[picks[name]])
+    reordered = batch.permute([2, 0, 1])
+    reordered._inverse_indices = [*picks][::-1], torch.tensor([*picks.values()][::-1])
+    for each in (batch, reordered):
+        for name, rows in model(each.to(model.device)).items():
+            assert_close(rows, tk.expected(bags[name], "MEAN")[picks[name]])
+
+
+def check_a_later_batch_may_have_its_keys_in_another_order(kind):
+    model = tk.shard(kind, tk.Tables(["whole", "rows"], "MEAN"), fast=True)
+    bags = {"whole": BAGS[:2], "unread": BAGS[1:3], "rows": BAGS[2:]}
+
+    def batch_of(keys):
+        flat = [bag for key in keys for bag in bags[key]]
+        ids, lengths = [row for bag in flat for row in bag], [*map(len, flat)]
+        batch = torchrec.KeyedJaggedTensor(keys, torch.tensor(ids), lengths=torch.tensor(lengths))
+        return batch.to(model.device)
+
+    for keys in ([*bags], [*bags][::-1], ["rows", "whole"]):
+        for name, rows in model(batch_of(keys)).items():
+            assert_close(rows, tk.expected(bags[name], "MEAN"))
+    with pytest.raises(KeyError, match="lacks the features .'rows'."):
+        model(batch_of(["whole", "unread"]))
 
 
 def accelerated(module, sharder, places):

@@ -35,11 +35,14 @@ def prepare(module: Any, fallback: freezing.Fallback, parent: Any = None) -> Non
             is_managed = isinstance(parent, ShardedManagedCollisionEmbeddingBagCollection)
             pooling.divide_split_means(module, parent if is_managed else module)
             odd_widths.expand_plainly_if_needed(module)
+            module.input_dist = routing.KeysByName(module)
     elif isinstance(module, ShardedEmbeddingCollection):
         shardings = module._sharding_type_to_sharding.values()
         _prepare_collection(module, shardings, "embeddings", fallback)
-        if _claim(module) and module._use_index_dedup:
-            module._dedup_indices = routing.DedupInsideTables(module)
+        if _claim(module):
+            module.input_dist = routing.KeysByName(module)
+            if module._use_index_dedup:
+                module._dedup_indices = routing.DedupInsideTables(module)
     elif isinstance(module, ShardedEmbeddingBag):
         sharding = module._embedding_sharding
         _prepare_lookup(sharding, module._input_dist, module._lookup, {}, fallback)

@@ -73,7 +73,7 @@ class _MeanDivisor:
         return request
 
     def _map_columns(self, batch: KeyedJaggedTensor) -> None:
-        """As TorchRec does, take every batch's keys to be in this one's order."""
+        """Every later batch has its keys in this one's order."""
         self._outputs = outputs = self._collection._embedding_names
         places = {key: place for place, key in enumerate(batch.keys())}
         keys = [places[self._features[name]] if name in self._features else -1 for name in outputs]

@@ -98,6 +98,33 @@ class _SpreadOverBlocks:
         return moved
 
 
+class KeysByName:
+    """Stands in for `input_dist`, which takes every batch's keys to lie where the first's did."""
+
+    def __init__(self, collection: Any) -> None:
+        self._collection, self._input_dist = collection, collection.input_dist
+        self._first: tuple[list[str], list[str]] | None = None
+
+    def __call__(self, ctx: Any, features: Any) -> Any:
+        if isinstance(features, KeyedJaggedTensor):
+            inverse = features.inverse_indices_or_none()
+            keys = list(features.keys()), list(inverse[0]) if inverse else []
+            self._first = first = self._first or keys
+            if keys[0] != first[0]:
+                features = features.permute(self._places(first[0], keys[0]))
+            if inverse and first[1] and keys[1] != first[1]:
+                features, rows = copy.copy(features), inverse[1].view(len(keys[1]), -1)
+                features._inverse_indices = first[1], rows[self._places(first[1], keys[1])]
+        return self._input_dist(ctx, features)
+
+    def _places(self, wanted: list[str], keys: list[str]) -> list[int]:
+        """Where each of `wanted` is among `keys`. Any key may stand for one that no table reads."""
+        tables = self._collection._table_name_to_config.values()
+        if missing := {name for table in tables for name in table.feature_names}.difference(keys):
+            raise KeyError(f"the batch lacks the features {sorted(missing)}")
+        return [keys.index(key) if key in keys else 0 for key in wanted]
+
+
 class DedupInsideTables:
     """FBGEMM's dedup numbers all tables' rows end to end, so an id outside one table would be a row
     of another. Here it sees ids clamped to a range that every table is given room for."""
