@@ -161,7 +161,7 @@ def test_loading_runs_no_code(interrupted, tmp_path):
 @pytest.mark.parametrize("name", ["settings.json", "checkpoints/step-000000010/checkpoint.json"])
 def test_a_later_format_asks_for_an_upgrade(name, log, interrupted):
     path = interrupted / name
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     (interrupted / "checkpoints/step-000000010/checksums.json").unlink()
     assert "upgrade recsys-" in refusal("predict", interrupted, log)
 

@@ -144,14 +144,11 @@ def shard_model(
     plan = ShardingPlan({BAGS: tables})
     if group_size == ranks:
         return DistributedModelParallel(model, device=device, plan=plan, sharders=[sharder])
-    # A run of format 1 goes on as it began.
-    is_exact = execution.kernel == "triton" and job.recipe.format_version > 1
     return ModelParallel2D(
         model,
         device=device,
         sharding_group_size=group_size,
         plan=plan,
         sharders=[sharder],
-        average="gradients" if is_exact and not execution.fully_sharded else "weights",
         fully_sharded=execution.fully_sharded,
     )
