@@ -2,6 +2,7 @@
 
 import pytest
 
+from recsys_tools import memory_cap
 from recsys_tools.errors import UserError
 from recsys_tools.train.placement import Room, place_tables
 
@@ -43,3 +44,24 @@ def test_replicas_on_one_host_need_its_memory_twice():
 def test_rows_beyond_even_the_caches_records_are_refused():
     with pytest.raises(UserError, match="too many rows"):
         place(2 * GB)
+
+
+@pytest.mark.parametrize(
+    ("own", "limit", "held"),
+    [
+        ("0::/job/rank", "job/memory.max", "anon 300\nfile 600\nshmem 100\nanon_thp 50"),
+        (
+            "4:memory:/job/rank",
+            "memory/job/memory.limit_in_bytes",
+            "shmem 40\ntotal_cache 600\ntotal_rss 300\ntotal_shmem 100",
+        ),
+    ],
+)
+def test_the_room_in_a_cgroup_is_what_its_limit_leaves(own, limit, held, tmp_path, monkeypatch):
+    (file := tmp_path / limit).parent.mkdir(parents=True)
+    file.write_text("1000\n")
+    file.with_name("memory.stat").write_text(held)
+    (tmp_path / "own").write_text(own)
+    monkeypatch.setattr(memory_cap, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory_cap, "_MEMBERSHIP", tmp_path / "own")
+    assert memory_cap.available_bytes() == 600

@@ -114,6 +114,7 @@ def test_a_url_that_cannot_work_is_refused_before_any_work(s3, log, on_disk, mon
         ("s4://runs/run", "not known: s4"),
         ("memory://runs/run", "lost when the command ends"),
         ("s3:/runs/run", "write a URL as"),
+        ("runs/s3://runs/run", "write a URL as"),
         ("simplecache::s3://runs/run", "write a URL as"),
     ]:
         for words in (

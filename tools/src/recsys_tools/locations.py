@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from recsys_tools.errors import UserError, describe
 
 # One slash counts too: it is what `pathlib` leaves of a URL, here or in the script that calls us.
-_URL = re.compile(r"[A-Za-z][\w+.:-]*:(/|$)")
+_URL = re.compile(r"(^|/)[A-Za-z][\w+.:-]+:(/|$)")
 
 
 @dataclass(frozen=True)
@@ -87,10 +87,12 @@ def locate(name: str | Path) -> Location:
     """The place that the user named. A URL's driver must be installed, and its bucket exist."""
     if not (text := str(name)):
         raise UserError("a path is empty; the current folder is '.'")
-    if not _URL.match(text):
-        return Path(text).absolute() if _URL.match(str(Path(text))) else Path(text)
-    if "::" in text or not re.match(r"[^:]+://.", text):
-        raise UserError(f"{text}: write a URL as s3://bucket/folder, or a local path as ./{text}")
+    if not _URL.search(text):
+        return Path(text)
+    if "::" in text or not re.match(r"[^:/]+://.", text):
+        raise UserError(
+            f"{text}: write a URL as s3://bucket/folder. Rename a local folder that ends in a colon"
+        )
     from fsspec.implementations.local import LocalFileSystem
     from fsspec.implementations.memory import MemoryFileSystem
 
@@ -111,8 +113,8 @@ def locate(name: str | Path) -> Location:
 
 
 def require_local(name: str | Path | None, what: str) -> None:
-    if name is not None and _URL.match(str(name)):
-        raise UserError(f"{what} takes a local path, not a URL such as {name}; mount the store")
+    if name is not None and _URL.search(str(name)):
+        raise UserError(f"{what} takes a local path, not a URL: {name}")
 
 
 def absolute(location: Location) -> str:

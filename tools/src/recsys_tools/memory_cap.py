@@ -10,6 +10,8 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 _MEMINFO = Path("/proc/meminfo")
 _CGROUPS = Path("/sys/fs/cgroup")
 _NO_LIMIT = 2**60  # Version 1 of cgroups writes "none" as a number above this.
+# What a cgroup cannot give back, unlike its file cache. Versions 2 and 1 name it apart.
+_HELD = {"memory.max": "anon|shmem", "memory.limit_in_bytes": "total_rss|total_shmem"}
 _ULIMITS = {"-v": (resource.RLIMIT_AS, "address space"), "-d": (resource.RLIMIT_DATA, "data")}
 
 _OUT_OF_MEMORY = re.compile(
@@ -37,9 +39,15 @@ def caps() -> list[Cap]:
 
 
 def available_bytes() -> int:
-    """What this host could give without swapping, and at most its cgroup's limit."""
+    """What this host could give without swapping, and at most what its cgroups have left."""
     (kibibytes,) = re.findall(r"MemAvailable:\s*(\d+)", _MEMINFO.read_text())
-    return min([1024 * int(kibibytes), *(cap.size for cap in _cgroup_limit())])
+    left = [1024 * int(kibibytes)]
+    for limit, file in _cgroup_limits():
+        held = re.findall(
+            rf"(?m)^(?:{_HELD[file.name]}) (\d+)", _read(file.with_name("memory.stat"))
+        )
+        left.append(max(limit - sum(map(int, held)), 0))
+    return min(left)
 
 
 def cap_behind(failure: str) -> Cap | None:
@@ -62,8 +70,8 @@ def _ulimits() -> Iterator[Cap]:
             yield Cap(size, f"a limit on its {what}", cure, f"ulimit {flag} unlimited")
 
 
-def _cgroup_limit() -> Iterator[Cap]:
-    """The smallest limit of this process's cgroup and those above it, if there is one."""
+def _cgroup_limits() -> list[tuple[int, Path]]:
+    """The limits of this process's cgroup and those above it, each with its file."""
     limits = []
     for line in _read(_MEMBERSHIP).splitlines():
         _, controllers, group = line.split(":", 2)
@@ -76,7 +84,12 @@ def _cgroup_limit() -> Iterator[Cap]:
         own = Path(group.lstrip("/"))
         files = [root / folder / name for folder in (own, *own.parents)]
         limits += [(int(text), file) for file in files if (text := _read(file)).isdigit()]
-    size, file = min(limits, default=(_NO_LIMIT, None))
+    return limits
+
+
+def _cgroup_limit() -> Iterator[Cap]:
+    """The smallest of them, if there is one."""
+    size, file = min(_cgroup_limits(), default=(_NO_LIMIT, None))
     if size < _NO_LIMIT:
         cure = (
             "Give the container or job more (--memory for Docker, --mem for Slurm, "
