@@ -125,5 +125,3 @@ def test_a_half_trained_model_never_stands_in_for_the_finished_one(copy):
     (copy / "first/results.json").unlink()
     assert "has not finished" in refusal(*uses[0].split())
     assert not (copy / "m.pt2").exists()
-    assert "unfinished: using step 2" in recsys(*uses[0].split(), "--unfinished").stderr
-    assert (copy / "m.pt2").exists()

@@ -90,8 +90,6 @@ def test_every_command_works_on_s3_as_on_a_disk(s3, log, on_disk, tmp_path):
     assert list(map(float, s3.cat_file(f"{run}/scores").split())) == expected
     assert evaluate(run, log, "--plot", "s3://runs/a.svg") == evaluate(on_disk, log)
     assert b"</svg>" in s3.cat_file("runs/a.svg")
-    assert recsys("export", run, "s3://runs/model.pt2").exit_code == 0
-    assert b"inputs.json" in s3.cat_file("runs/model.pt2")
 
     result = train(log, "--from", run, "--out", "s3://runs/next")
     assert result["log_loss"] == train(log, "--from", f"file://{on_disk}")["log_loss"]
@@ -104,6 +102,12 @@ def test_every_command_works_on_s3_as_on_a_disk(s3, log, on_disk, tmp_path):
     assert "is a file" in refusal("train", log, "--out", "s3://runs/a.svg")
     assert "is a folder" in refusal("predict", run, log, "-o", run)
     assert "part of the run" in refusal("predict", on_disk, log, "-o", f"{run}/checkpoints/x/y")
+
+    s3.rm_file(f"{run}/checkpoints/step-000000004/.metadata")
+    assert "damaged or missing" in refusal("export", run, "s3://runs/model.pt2")
+    assert not s3.exists("runs/model.pt2")
+    assert "using step 2" in recsys("export", run, "s3://runs/model.pt2", "--unfinished").stderr
+    assert b"inputs.json" in s3.cat_file("runs/model.pt2")
 
 
 def test_a_url_that_cannot_work_is_refused_before_any_work(s3, log, on_disk, monkeypatch):
