@@ -103,8 +103,10 @@ def locate(name: str | Path) -> Location:
                 return Path(key)
             if isinstance(store, MemoryFileSystem):
                 raise OSError("it would be lost when the command ends")
-            with contextlib.suppress(PermissionError):  # A role may have rights to a prefix alone.
-                store.info(re.sub(r"(?<=[^/])/.*", "", key))
+            # `exists` also denies a store that fails, and a bucket of which we may see only a part.
+            if not store.exists(bucket := re.sub(r"(?<=[^/])/.*", "", key)):
+                with contextlib.suppress(PermissionError):
+                    store.ls(bucket)
     except FileNotFoundError:
         raise UserError(f"{url}: no such bucket; check its name, or create it first") from None
     except OSError as error:
