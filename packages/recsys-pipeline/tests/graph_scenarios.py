@@ -26,6 +26,7 @@ from testkit.training import (
     rank,
 )
 
+from .order_scenarios import OnDemand
 from .overlap_scenarios import Hashing, train_both
 
 
@@ -37,6 +38,12 @@ def run_both_from_one_seed(setup, kind, batches, **options):
     torch.manual_seed(1)
     assert_same(outputs, plain.train(batches) + plain.evaluate(batches))
     return pipeline.report()
+
+
+def check_batches_that_are_read_on_demand_replay_too(setup):
+    pipeline, _, plain = setup.pair()
+    assert_same(pipeline.train(OnDemand(make_batches(6))), plain.train(make_batches(6)))
+    assert pipeline.report().graph_replays == 3
 
 
 def check_replays_train_and_evaluate_like_a_plain_loop(setup):

@@ -179,6 +179,25 @@ def test_a_loader_whose_state_fails_still_trains():
         loader.state_dict()
 
 
+def test_a_state_that_cannot_be_pickled():
+    class Local(nodes.IterableWrapper):
+        def get_state(self):
+            return {**super().get_state(), "function": lambda: None}
+
+    node = Local(numbered(COUNT))
+    list(itertools.islice(echoing().train(node), 2))
+    assert node.state_dict()["_num_yielded"] == 2
+
+
+def test_epochs_of_a_loader_that_is_out_of_sight():
+    def two_hidden_epochs(loader):
+        return itertools.chain.from_iterable({1: loader, 2: loader}.values())
+
+    ours, plain = shuffled(), shuffled()
+    expected = trace(two_hidden_epochs(plain), plain)
+    assert trace(echoing().train(two_hidden_epochs(ours)), ours) == expected
+
+
 def test_a_state_from_before_the_loader_was_reached_is_refused():
     loader = shuffled()
     days = {"first": numbered(1), "second": loader}

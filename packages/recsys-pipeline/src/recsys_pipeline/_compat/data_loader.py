@@ -7,7 +7,7 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_torchdatas(cls: type, name: str) -> bool:
+def _is_torchdatas(cls: Any, name: str) -> bool:
     return any(
         base.__name__ == name and base.__module__.startswith("torchdata.") for base in cls.__mro__
     )

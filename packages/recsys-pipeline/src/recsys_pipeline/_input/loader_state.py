@@ -123,7 +123,7 @@ class LoaderStates:
         self._loaders: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
         self._used: dict[Any, _Snapshot] = {}
         self._latest = self._used
-        self._is_reading = False
+        self._is_reading = self.has_failed = False
         self._lock = threading.RLock()
 
     def __bool__(self) -> bool:
@@ -147,15 +147,16 @@ class LoaderStates:
     def note(self, is_needed: bool) -> Callable[[], None]:
         """Save the states if that `is_needed`. Call the result once the last read is used."""
         snapshots = {}
-        for key, loader in self._loaders.items() if self._loaders else ():
+        for key, loader in self._loaders.items():
             patch = vars(loader).get("state_dict")
             is_ours = isinstance(patch, _StateDict)
             if is_needed and data_loader.has_started(loader) is not False:
                 if not is_ours or patch.states is not self:
                     patch = _StateDict(loader, self)
-                # A state that cannot be had or pickled goes into no checkpoint either.
-                with contextlib.suppress(Exception):
+                try:
                     snapshots[key] = _Snapshot(patch)
+                except Exception:  # That is for whoever asks for the state to hear of.
+                    self.has_failed = True
             elif is_ours:
                 patch.states = self
         self._latest = snapshots

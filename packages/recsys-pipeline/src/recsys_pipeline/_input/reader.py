@@ -60,7 +60,8 @@ class Reader:
 
     @property
     def may_read_ahead(self) -> bool:
-        return self.shows_rewinds and not self._has_own_place and not self._has_unstarted
+        lacks_state = self._has_unstarted or self._states.has_failed
+        return self.shows_rewinds and not self._has_own_place and not lacks_state
 
     def was_rewound(self) -> bool:
         """Since `start` or the last read, if it `shows_rewinds`."""
@@ -149,13 +150,13 @@ def _is_pythons(cls: type) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_stateful(cls: type) -> bool:
+def _is_stateful(cls: Any) -> bool:
     is_data = hasattr(cls, "__iter__") or hasattr(cls, "__next__")
     return is_data and callable(getattr(cls, "state_dict", None)) and not issubclass(cls, nn.Module)
 
 
 @functools.lru_cache(maxsize=1024)
-def _may_lead_to_loader(cls: type) -> bool:
+def _may_lead_to_loader(cls: Any) -> bool:
     holders = (Reader, list, tuple, types.CellType, types.MethodType)
     return cls in holders or hasattr(cls, "__next__") or _is_stateful(cls)
 
