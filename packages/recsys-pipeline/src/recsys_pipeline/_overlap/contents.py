@@ -88,13 +88,6 @@ class WriteWatch:
         return self._unwritten
 
 
-class LateChecks:
-    """Goes with its last use, in `_step.py`."""
-
-    def collect(self, wait: bool) -> None:
-        pass
-
-
 def tracking_versions() -> contextlib.AbstractContextManager[Any]:
     """Batches outlive a caller's inference mode, and their in-place changes must be visible."""
     inference = torch.is_inference_mode_enabled()

@@ -45,7 +45,6 @@ class Lookahead:
         modules: dict[str, nn.Module],
         group: dist.ProcessGroup | None,
         stream: torch.cuda.Stream | None,
-        late_checks: object = None,
     ) -> None:
         self.calls: dict[str, Call] = {}
         self.as_written: list[nn.Module] = []  # In the last forward, in place of an early result.
