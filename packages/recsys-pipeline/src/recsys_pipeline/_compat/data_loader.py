@@ -7,14 +7,17 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_torchdatas(cls: Any, name: str) -> bool:
-    return any(
-        base.__name__ == name and base.__module__.startswith("torchdata.") for base in cls.__mro__
-    )
+def _torchdata_bases(cls: type) -> list[str]:
+    return [base.__name__ for base in cls.__mro__ if base.__module__.startswith("torchdata.")]
+
+
+def _is_torchdatas(value: object, name: str) -> bool:
+    cls: type = type(value)
+    return name in _torchdata_bases(cls)
 
 
 def is_node(iterator: Any) -> bool:
-    return _is_torchdatas(type(iterator), "BaseNode")
+    return _is_torchdatas(iterator, "BaseNode")
 
 
 def rewinding_methods(iterator: Any) -> list[str]:
@@ -31,9 +34,9 @@ def has_started(loader: Any) -> bool | None:
     """
     if rewinding_methods(loader):
         return True
-    if _is_torchdatas(type(loader), "StatefulDataLoader"):
+    if _is_torchdatas(loader, "StatefulDataLoader"):
         return loader._iterator is not None
-    return loader._it is not None if _is_torchdatas(type(loader), "Loader") else None
+    return loader._it is not None if _is_torchdatas(loader, "Loader") else None
 
 
 def has_workers(loader: Any) -> bool:

@@ -111,7 +111,7 @@ class Reader:
             return
         self._has_unstarted = False
         for loader in found:
-            if _is_stateful(type(loader)):
+            if _is_stateful(loader.__class__):
                 started = data_loader.has_started(loader)
                 self._has_own_place |= started is None
                 self._has_unstarted |= started is False
@@ -123,13 +123,14 @@ def _loaders_behind(root: Any) -> list[Any]:
     found, pending, seen = [], [root], {id(root)}
     while pending:
         part = pending.pop()
-        is_stateful = _is_stateful(type(part))
+        is_stateful = _is_stateful(part.__class__)
         if is_stateful or isinstance(part, Reader):
             found.append(part)
         if data_loader.rewinding_methods(part) and (is_stateful or data_loader.has_workers(part)):
             continue  # Its own state covers its parts, or they are copies that never move.
         for each in _parts_of(part):
-            if _may_lead_to_loader(type(each)) and id(each) not in seen:
+            cls: type = type(each)  # A proxy's `__class__` would run its code.
+            if _may_lead_to_loader(cls) and id(each) not in seen:
                 seen.add(id(each))
                 pending.append(each)
     return found
@@ -150,13 +151,13 @@ def _is_pythons(cls: type) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_stateful(cls: Any) -> bool:
+def _is_stateful(cls: type) -> bool:
     is_data = hasattr(cls, "__iter__") or hasattr(cls, "__next__")
     return is_data and callable(getattr(cls, "state_dict", None)) and not issubclass(cls, nn.Module)
 
 
 @functools.lru_cache(maxsize=1024)
-def _may_lead_to_loader(cls: Any) -> bool:
+def _may_lead_to_loader(cls: type) -> bool:
     holders = (Reader, list, tuple, types.CellType, types.MethodType)
     return cls in holders or hasattr(cls, "__next__") or _is_stateful(cls)
 
