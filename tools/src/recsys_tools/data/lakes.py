@@ -17,8 +17,8 @@ from recsys_tools.data.chunk import Partition
 from recsys_tools.errors import UserError, describe
 
 _OTHER_TABLES = {
-    "an Iceberg": "metadata/*.metadata.json*",
-    "a Hudi": ".hoodie/*",
+    "an Iceberg": "metadata/[v0-9]*.metadata.json*",
+    "a Hudi": ".hoodie",
     "a Paimon": "snapshot/snapshot-[0-9]*",
 }
 _EXPORT = "write its current rows to a folder of plain Parquet files, and name that"

@@ -75,9 +75,13 @@ def _values(rows: Rows, schema: Schema) -> Iterator[tuple[str, np.ndarray, bool]
 
 def _marked_share(values: np.ndarray, is_event: np.ndarray, defaults: int, is_named: bool) -> float:
     """The share of events that have values which other rows hardly ever have. 0 if by chance."""
+    some = values[_evenly(np.flatnonzero(~is_event), _RANKED_OF_A_CLASS)]
+    distinct, counts = np.unique(some, return_counts=True)
+    commonest = np.argsort(-counts, kind="stable")[:defaults]
+    if 2 * counts[commonest].sum() < len(some):  # As in most columns, which this spares a pass.
+        return 0
     events, others = values[is_event], values[~is_event]
-    distinct, counts = np.unique(_evenly(others, _RANKED_OF_A_CLASS), return_counts=True)
-    for usual in distinct[np.argsort(-counts, kind="stable")[:defaults]]:
+    for usual in distinct[commonest]:
         events, others = events[events != usual], others[others != usual]
         if not len(events):
             break
