@@ -61,6 +61,12 @@ def test_rows_in_a_format_that_cannot_be_read_are_not_passed_over(name, tmp_path
         read(tmp_path)
 
 
+def test_a_run_may_be_kept_among_its_data(logs, tmp_path):
+    for name in ("settings.json", "tbe_stats.jsonl", "checkpoints/1", "tensorboard/events.0"):
+        write(logs / name, '{"a": 1}')
+    assert read(logs)[1] == rows_of(tmp_path, 0, 1, 2)
+
+
 def test_no_spelling_or_copy_of_a_test_file_is_trained_on(logs, tmp_path):
     (tmp_path / "soft").symlink_to(logs / "new")
     os.link(logs / "new/c.csv", tmp_path / "hard")

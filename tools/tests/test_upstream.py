@@ -27,7 +27,9 @@ def check_attributes(kind):
         (workload.kernels[0], "_forward_hooks"),
         (_python_dispatch, "TorchDispatchMode"),
         (operator, "namespace name is_view"),
-        (torch, "_C"),
+        (torch, "_C _check"),
+        (torch.ops.aten, "_assert_scalar"),
+        (torch.ops.higher_order, "cond"),
         (torch.cuda, "_sleep"),
         (record_writer, "RecordWriter"),
         (event_pb2.Event(), "wall_time step file_version summary session_log"),
@@ -35,7 +37,7 @@ def check_attributes(kind):
     only_with_cuda = "_cuda_clearCublasWorkspaces"
     if torch.version.cuda:
         owners.append((torch._C, only_with_cuda))
-    assert_upstream_has(recsys_tools, owners, elsewhere=[only_with_cuda])
+    assert_upstream_has(recsys_tools, owners, elsewhere=[only_with_cuda, "_delta_log", "_sidecars"])
     # `bench sync` times the tracking of rows by taking these hooks away.
     assert all(kernel._forward_hooks for kernel in workload.kernels)
 

@@ -24,6 +24,7 @@ _NEVER_DATA = re.compile(
     r"^(readme|licen[cs]e)(\.|$)|~$"
     r"|\.(md|bak|old|orig|te?mp|part|partial|crdownload|inprogress|_copying_)$"
 )
+_OF_A_RUN = {"settings.json", "results.json", "tbe_stats.jsonl", "checkpoints", "tensorboard"}
 
 
 def list_files(
@@ -68,14 +69,13 @@ def _folder_files(folder: str, columns_of: ColumnsOf | None, note: Note) -> list
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         if (first := visited.setdefault(os.path.realpath(parent), parent)) != parent:
             raise UserError(f"{parent} and {first} are the same folder; name the files to read")
-        if (
-            parent != folder
-            and "settings.json" in names
-            and {".lock", "checkpoints"} & {*names, *folders}
-        ):
-            others.append(parent)  # The folder of a run.
-            folders.clear()
-            continue
+        if "settings.json" in names and {".lock", "checkpoints"} & {*names, *folders}:
+            # A run's folder. One that is named may hold the data too, as after `train . --out .`.
+            for entries in (folders, names):
+                entries[:] = [
+                    name for name in entries if parent == folder and name not in _OF_A_RUN
+                ]
+            others += [parent] * (parent != folder)
         for name in folders[:]:
             if _is_hidden(name) and not (columns_of and re.match("_.*=", name)):
                 folders.remove(name)
