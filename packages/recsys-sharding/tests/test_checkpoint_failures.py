@@ -105,8 +105,8 @@ def stopping_everywhere(kind, path, s3_options):
     return outcomes, Place(path).names()
 
 
-def test_a_save_may_stop_before_any_change(gloo, store):
-    for outcomes, names in gloo.run(stopping_everywhere, *store):
+def test_a_save_may_stop_before_any_change(three, store):
+    for outcomes, names in three.run(stopping_everywhere, *store):
         assert outcomes.count(False) >= 6
         assert outcomes.count(True) == 3
         assert names == {"step-000000050"}

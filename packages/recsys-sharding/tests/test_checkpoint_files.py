@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from recsys_sharding import CheckpointManager, load_checkpoint, save_checkpoint
+from recsys_sharding._adapters.serialization import user_allows_a_container
 from recsys_sharding._checkpoint import reading, writing
 from testkit.pickles import MakesFolder
 from testkit.ranks import run_once
@@ -160,7 +161,8 @@ def with_code(kind, path):
         load_checkpoint(model, path / "trusted", optimizer=optimizer)
     assert optimizer.state[model.module.scale]["projector"] == range(3)
 
-    # torch's own reader refuses these containers, whatever is allowed.
+    assert not user_allows_a_container()  # So by default, torch's reader alone decides.
+    # It refuses these containers, whatever is allowed.
     value = collections.deque([collections.defaultdict(int, a=torch.ones(1))])
     for name, items in (("containers", value), ("hidden", (value, MakesFolder(path / "ran")))):
         optimizer.state[model.module.scale]["projector"] = items

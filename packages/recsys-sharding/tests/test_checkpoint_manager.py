@@ -105,7 +105,8 @@ def test_training_goes_on_during_a_save_and_does_not_reach_it(ranks, tmp_path):
 
 
 def objects_on_three_ranks(kind, path):
-    objects = {"same": Holder(), "own": Holder(), "later": Holder()}
+    objects = {"same": Holder(), "own": Holder(), "later": Holder(), "loader": Holder()}
+    objects["loader"].sampler = torch.utils.data.DistributedSampler(range(12))
     with kit.logged_messages() as messages:
         assert CheckpointManager(kit.build_bags(kind, [8]), path, objects=objects).restore() == 7
     return {name: str(each.value) for name, each in objects.items()}, messages
@@ -113,15 +114,18 @@ def objects_on_three_ranks(kind, path):
 
 def objects_on_four_ranks(kind, path):
     objects = {"same": Holder([torch.ones(2), "a"]), "own": Holder(dist.get_rank() // 3)}
+    objects["loader"] = Holder(2)
     CheckpointManager(kit.build_bags(kind, [8]), path, objects=objects).save(np.int64(7))
 
 
 def test_on_another_number_of_ranks_only_state_that_all_shared_is_restored(gloo, three, tmp_path):
     gloo.run(objects_on_four_ranks, tmp_path)
     (values, messages), (others, _), _ = three.run(objects_on_three_ranks, tmp_path)
-    assert values == others == {"same": "[tensor([1., 1.]), 'a']", "own": "None", "later": "None"}
+    left = dict.fromkeys(("own", "later", "loader"), "None")
+    assert values == others == {"same": "[tensor([1., 1.]), 'a']", **left}
     assert messages == [
         "'later' is left as it is: the checkpoint has no state for it.",
+        "'loader' is left as it is: each of 4 ranks saved its own state, and now there are 3.",
         "'own' is left as it is: each of 4 ranks saved its own state, and now there are 3.",
     ]
 

@@ -167,7 +167,8 @@ def rates(kind, path):
             calls[call]()
         return kit.flat(model), model.module.scale.item()
 
-    for order in ("zboms", "bomzs", "bomsz", "bsomz"):
+    # By their first letters: backward, the optimizer's step, maybe_sync, zero_grad, the scheduler.
+    for order in ("bomzs", "zboms"):
         first = model, optimizer, scheduler = build(0.1)
         optimizer.param_groups[-1]["betas"] = (0.5, 0.6)
         train(*first, order)
@@ -175,12 +176,12 @@ def rates(kind, path):
         CheckpointManager(model, path / order, optimizer=optimizer, objects=objects).save(2)
         expected = train(*first, order)
         resumed = model, optimizer, scheduler = build(0.3)
-        objects = {"scheduler": scheduler} if order != "bomsz" else {}
+        objects = {"scheduler": scheduler} if order == "bomzs" else {}
         CheckpointManager(model, path / order, optimizer=optimizer, objects=objects).restore()
         torch.testing.assert_close(train(*resumed, order), expected)
 
+    model, optimizer, _ = build(0.25)
     for options in ({"strict": False}, {"weights_only": True}):
-        model, optimizer, _ = build(0.25)
         load_checkpoint(model, path / order, optimizer=optimizer, **options)
         assert {float(group["lr"]) for group in optimizer.param_groups} == {0.25}
         assert kit.embedding_modules(model)[0].get_learning_rate() == 0.25

@@ -55,6 +55,7 @@ def of_torch():
         (ZeroRedundancyOptimizer([weight], torch.optim.SGD), "_overlap_with_ddp optim"),
         (torch.nn.Module().state_dict(), "_metadata"),
         (torch.compile(torch.nn.Module(), backend="eager"), "_orig_mod"),
+        (torch.utils.data.DataLoader([]), "batch_sampler sampler"),
         (dcp.filesystem, "_StorageInfo"),
         (torch.serialization, "_get_layout"),
         (ChainedScheduler([StepLR(torch.optim.SGD([weight]), 1)]), "_schedulers"),

@@ -90,7 +90,7 @@ def deal(module: nn.Module, saved: list[State], ranks: int) -> list[State]:
 
 
 def install(module: nn.Module, state: State) -> None:
-    """Also for a module without metrics."""
+    """Load a state whose names are plain into any module, with or without metrics."""
     own_names = {plain(name): name for name in module.state_dict()}
     values = {own_names.get(name, name): value for name, value in state.items()}
     parts = []

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DistributedSampler
 
 from recsys_sharding._agreement import (
     failing_together,
@@ -75,7 +76,7 @@ def read(objects: Mapping[str, Any], stored: Stored) -> dict[str, Any]:
             reason = "the checkpoint has no state for it"
         elif all(gather(metrics.has_metrics(each))):
             states[name] = _share(each, repr(name), list(range(saved_ranks)), read_rank, None)
-        elif saved_ranks == ranks or _ranks_agree(read_rank, saved_ranks):
+        elif saved_ranks == ranks or (not _is_split(each) and _ranks_agree(read_rank, saved_ranks)):
             with failing_together():
                 states[name] = read_rank(rank if saved_ranks == ranks else 0)
         else:
@@ -113,6 +114,13 @@ def install(objects: Mapping[str, Any], states: dict[str, Any], model: Any) -> N
                 metrics.install(objects[name], state)
             else:
                 objects[name].load_state_dict(state)
+
+
+def _is_split(each: Any) -> bool:
+    """Whether it is a loader or sampler whose position, though equal on all ranks, counts in
+    this rank's part of the data. On more ranks that position would skip rows."""
+    parts = each, getattr(each, "batch_sampler", None)
+    return any(isinstance(getattr(part, "sampler", part), DistributedSampler) for part in parts)
 
 
 def _is_modules(each: Any, state: Any) -> bool:

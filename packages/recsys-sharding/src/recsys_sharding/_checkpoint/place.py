@@ -98,7 +98,8 @@ class Place:
         if not hasattr(self._files, "call_s3"):
             return
         bucket, prefix, _ = self._files.split_path(self._locate("_"))
-        prefix, start = prefix.removesuffix("_"), {}
+        prefix = prefix.removesuffix("_")
+        start: dict[str, str] = {}
         try:
             while True:
                 page = self._files.call_s3(

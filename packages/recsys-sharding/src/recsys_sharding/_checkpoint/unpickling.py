@@ -5,13 +5,12 @@ import pathlib
 import pickle
 import re
 import types
-from collections import deque
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint.metadata import Metadata
 
-from recsys_sharding._adapters.serialization import allowed_by_user, find_allowed
+from recsys_sharding._adapters.serialization import find_allowed, user_allows_a_container
 
 _RECORDS = {
     "torch": "Size",
@@ -59,8 +58,7 @@ def read_value(saved: bytes, what: str, on_cpu: bool = False) -> Any:
             return torch.load(io.BytesIO(saved), move, weights_only=True)
         except pickle.UnpicklingError:
             # torch's reader cannot fill a container such as a defaultdict, even an allowed one.
-            classes = (each for each in allowed_by_user().values() if isinstance(each, type))
-            if not any(issubclass(each, dict | list | deque) for each in classes):
+            if not user_allows_a_container():
                 raise
         reader = types.SimpleNamespace(__name__=__name__, Unpickler=_AllowedOnly)
         return torch.load(io.BytesIO(saved), move, reader, weights_only=False)
