@@ -3,10 +3,11 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import BinaryIO
 
 from recsys_tools.errors import UserError, describe
-from recsys_tools.locations import Url, locate, replacing
+from recsys_tools.locations import locate, replacing
 
 
 @contextlib.contextmanager
@@ -16,17 +17,14 @@ def open_output(name: str | None) -> Iterator[BinaryIO]:
         if path is None:
             yield sys.stdout.buffer
             sys.stdout.buffer.flush()
-            return
-        if path.is_dir():
+        elif path.is_dir():
             raise UserError(f"{path} is a folder; name a file to write")
-        if isinstance(path, Url):
-            opened = replacing(path)
-        elif path.exists() and not path.is_file():  # A pipe or a device cannot be renamed over.
-            opened = open(path, "wb")  # noqa: SIM115
+        elif isinstance(path, Path) and path.exists() and not path.is_file():
+            with open(path, "wb") as file:  # A pipe or a device cannot be renamed over.
+                yield file
         else:
-            opened = replacing(path.resolve())
-        with opened as file:
-            yield file
+            with replacing(path.resolve() if isinstance(path, Path) else path) as file:
+                yield file
     except BrokenPipeError:
         raise  # As under `| head`: typer ends quietly.
     except OSError as error:

@@ -27,7 +27,7 @@ class Checkpoints:
         if job.folder is None:
             return
         if isinstance(path := job.folder.checkpoints, Path):
-            for name in (".partial", ".discarded"):  # What a killed run of 0.1.0 left.
+            for name in (".partial", ".discarded"):  # What a killed run of format 1 left.
                 shutil.rmtree(path / name, ignore_errors=True)
         size = 4 * sum(job.recipe.features.table_rows) * job.recipe.settings.embedding_dim
         has_room = all(2 * size < room.on_host for room in placement.measure_rooms(model.device))

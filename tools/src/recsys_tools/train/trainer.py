@@ -69,8 +69,8 @@ def train(job: Job, execution: Execution, logs: Logs | None) -> dict[str, Any]:
         with tracker:
             for step, losses in enumerate(groups, first_step + 1):
                 decay_learning_rate(step)
-                saving = step % save_every == 0 or step == steps
-                tracker.add(step, losses, check_now=saving and logs is not None)
+                saving = logs is not None and (step % save_every == 0 or step == steps)
+                tracker.add(step, losses, check_now=saving)
                 if saving and logs:
                     logs.collect_statistics()
                     checkpoints.save(step)
