@@ -40,6 +40,8 @@ def sharded_owners():
     return [
         (bags, "_embedding_bag_configs _embedding_shardings _input_dists _lookups"),
         (bags, "_embedding_dims _embedding_names _has_mean_pooling_callback"),
+        (bags, "_table_name_to_config"),
+        (sequences, "_table_name_to_config"),
         (bags._embedding_shardings[0], "_grouped_embedding_configs _pg _world_size"),
         (by_host._embedding_shardings[0], "_grouped_embedding_configs_per_node _local_size _pg"),
         (by_host._embedding_shardings[0].create_input_dist(), "_feature_block_sizes_tensor"),

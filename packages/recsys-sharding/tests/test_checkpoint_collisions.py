@@ -41,8 +41,9 @@ def sharded(kind, rows):
     torch.manual_seed(rows + dist.get_rank())
     module, size = unsharded(rows, "meta"), dist.get_world_size()
     sharder = ManagedCollisionEmbeddingBagCollectionSharder(kit.make_sharders()[0])
+    per_host = torch.cuda.device_count() if kind == "cuda" else size
     plan = sharding_plan.construct_module_sharding_plan(
-        module.tables, {"t": sharding_plan.row_wise()}, sharder, size, size, kind
+        module.tables, {"t": sharding_plan.row_wise()}, sharder, per_host, size, kind
     )
     plan["t"].compute_kernel = "fused"
     return DistributedModelParallel(
@@ -54,7 +55,7 @@ def vectors(module, ids=IDS):
     batch = KeyedJaggedTensor(["a"], ids, lengths=torch.ones_like(ids))
     # FBGEMM cannot reset the momentum of a new id's row on a CPU.
     with mock.patch.object(FusedTables, "reset_embedding_weight_momentum"):
-        return module.tables(batch.to(next(module.buffers()).device))[0]["a"]
+        return module.tables(batch.to(getattr(module.tables, "_device", "cpu")))[0]["a"]
 
 
 def train(model):

@@ -89,7 +89,7 @@ def check_a_later_batch_may_have_its_keys_in_another_order(kind):
     for keys in ([*bags], [*bags][::-1], ["rows", "whole"]):
         for name, rows in model(batch_of(keys)).items():
             assert_close(rows, tk.expected(bags[name], "MEAN"))
-    with pytest.raises(KeyError, match="lacks the features .'rows'."):
+    with pytest.raises(KeyError, match=r"lacks the features .'rows'."):
         model(batch_of(["whole", "unread"]))
 
 
