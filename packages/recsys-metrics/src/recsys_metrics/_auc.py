@@ -10,8 +10,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from recsys_metrics import _zoom as zoom
-from recsys_metrics._evaluation.entries import Entry, overridden
+from recsys_metrics._evaluation.entries import Entry
 from recsys_metrics._evaluation.sync import Sync
+from recsys_metrics._overrides import overridden
 from recsys_metrics._torchmetrics.packing import is_default_gather
 
 _MIN_BINS, _MAX_BINS = 64, 2**24

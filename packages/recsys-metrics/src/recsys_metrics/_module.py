@@ -16,10 +16,11 @@ from torchrec.metrics.rec_metric import RecMetricList
 
 from recsys_metrics._compute import PendingMetrics, compute_all
 from recsys_metrics._deferred import Updater
-from recsys_metrics._evaluation.entries import Entry, detached, overridden
+from recsys_metrics._evaluation.entries import Entry, detached
 from recsys_metrics._evaluation.evaluation import Evaluation
 from recsys_metrics._evaluation.sync import Sync
 from recsys_metrics._exchange.rendezvous import all_ranks_come
+from recsys_metrics._overrides import overridden
 from recsys_metrics._task_metric import TaskMetric
 from recsys_metrics._torchmetrics.lifecycle import enter_synced
 from recsys_metrics._torchmetrics.packing import is_distributed

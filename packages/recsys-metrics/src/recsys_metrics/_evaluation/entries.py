@@ -1,18 +1,15 @@
 """The things that users ask a value of: a torchmetrics metric or collection, or a RecMetric."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from recsys_metrics._overrides import overridden
 from recsys_metrics._torchmetrics.lifecycle import unsynced_compute
 from recsys_metrics._torchmetrics.packing import PLAIN_RULES, Rules, find_metrics
 
 Overrides = list[tuple[object, dict[str, Any]]]
-
-_ABSENT = object()
 
 
 class Entry:
@@ -45,25 +42,6 @@ class Entry:
 def plain_entry(module: Any, metric: nn.Module, label: str) -> Entry:
     """`module` gives the value, from a torchmetrics metric or collection."""
     return Entry(module, *find_metrics(metric, label, PLAIN_RULES))
-
-
-@contextmanager
-def overridden(overrides: Iterable[tuple[object, dict[str, Any]]]) -> Iterator[None]:
-    """Set instance attributes for a while, without the cost of `nn.Module.__setattr__`."""
-    saved = []
-    try:
-        for owner, values in overrides:
-            attributes = vars(owner)
-            saved.append((attributes, {name: attributes.get(name, _ABSENT) for name in values}))
-            attributes.update(values)
-        yield
-    finally:
-        for attributes, values in reversed(saved):
-            for name, value in values.items():
-                if value is _ABSENT:
-                    del attributes[name]
-                else:
-                    attributes[name] = value
 
 
 def detached(value: Any) -> Any:

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from recsys_metrics._evaluation.entries import Entry, detached, overridden
+from recsys_metrics._evaluation.entries import Entry, detached
 from recsys_metrics._evaluation.sync import Sync
 from recsys_metrics._exchange.layout import MetricMismatchError
+from recsys_metrics._overrides import overridden
 from recsys_metrics._torchmetrics.lifecycle import forget_value, unsynced_compute
 from recsys_metrics._torchmetrics.packing import is_distributed
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_sum
 
-from recsys_metrics._evaluation.entries import overridden
+from recsys_metrics._overrides import overridden
 from recsys_metrics._torchmetrics.lifecycle import count_updates
 
 _MOST_REPEATS = 1000

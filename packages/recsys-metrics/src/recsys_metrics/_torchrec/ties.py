@@ -18,7 +18,7 @@ from torchrec.metrics.metrics_namespace import MetricName, MetricPrefix
 from torchrec.metrics.rec_metric import MetricComputationReport, RecMetric
 
 from recsys_metrics import _ranking as ranking
-from recsys_metrics._evaluation.entries import overridden
+from recsys_metrics._overrides import overridden
 from recsys_metrics._torchrec.rec_metric import computations
 
 Formula = Callable[[Tensor, Tensor, Tensor], Tensor]  # of one task's scores, labels and weights
