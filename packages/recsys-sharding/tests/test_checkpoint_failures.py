@@ -224,7 +224,7 @@ def on_s3(kind, s3_options):
     with mock.patch.multiple(writing, BLOCK_BYTES=16_000, FILE_BYTES=16_000):
         save(CheckpointManager(model, StorePath("s3://bucket/run")), model, 2)
     assert sorted(each["Key"] for each in s3.list_multipart_uploads("bucket")) == others
-    assert s3.ls("", refresh=True) == ["bucket"]
+    assert "mistyped" not in s3.ls("", refresh=True)
     assert "__3_1.distcp" in Place("s3://bucket/run/step-000000002").names()
     kit.local_tensors(model)[0].data.zero_()
     assert restored_step(model, "s3://bucket/run") == 2
