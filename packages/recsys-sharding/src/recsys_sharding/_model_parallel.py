@@ -151,7 +151,7 @@ class ModelParallel2D(DistributedModelParallel):
         state_dicts.bind_state_to_the_world(self, mesh.get_local_rank("replicate") == 0)
         self._mesh = mesh
         self._group_plan = plan
-        self._reduce_hook = all_reduce_hook
+        self._reduce_hook: AllReduceHook | None = all_reduce_hook
         self._said_that_saving_syncs = False
         self._fused = _SyncingOptimizer(super().fused_optimizer.optimizers, self._before_save)
         for _, sharded in sharded_model.sharded_modules(self.module):

@@ -169,7 +169,7 @@ class RowExchange:
         by_weights = set(range(len(counts))) - gradients.tables
         crowded = {t for t in by_weights if counts[t] * PACKING_COST > self._sizes[t]}
         dense = union.unlisted & by_weights | union.written | crowded
-        pieces = []
+        pieces: list[Piece] = []
         for run in self._runs:
             if run.tables.start in gradients.tables:
                 pieces += self._pieces(run, dense, union.rows, [0] * len(cuts))
