@@ -14,6 +14,8 @@ import typer
 
 from recsys_tools import doctor, memory_cap
 
+from .test_versions import read
+
 ROOT = Path(__file__).parents[2]
 NO_DRIVER = "raise OSError('libcuda.so.1: cannot open shared object file')"
 
@@ -302,11 +304,10 @@ def test_in_the_checkout_the_advice_repeats_the_command_with_the_cuda_build(mach
 
 def test_the_table_of_pairs_spans_the_pinned_stacks():
     pairs = list(doctor.FBGEMM_FOR_TORCH.items())
-    lines = (ROOT / "pyproject.toml").read_text().splitlines()
+    groups = read(ROOT)["dependency-groups"]
     for group, (torch, fbgemm) in (("floor", pairs[0]), ("current", pairs[-1])):
-        [pins] = [line for line in lines if line.startswith(f"{group} = ")]
-        assert f'"torch=={torch}.' in pins
-        assert f'"fbgemm-gpu-cpu=={fbgemm}.0"' in pins
+        assert any(pin.startswith(f"torch=={torch}.") for pin in groups[group])
+        assert f"fbgemm-gpu-cpu=={fbgemm}.0" in groups[group]
 
 
 @pytest.mark.gpu

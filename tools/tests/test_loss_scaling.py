@@ -30,6 +30,10 @@ SGD = fused_params(optimizer="exact_sgd", learning_rate=RATE)
 
 
 class Tiny(exact.Model):
+    def __init__(self):
+        super().__init__()
+        self.top[1] = nn.Tanh()  # Rounding may put a ReLU's input on either side of 0.
+
     def forward(self, batch):
         loss, output = super().forward(batch)
         return loss * TINY, output
@@ -64,7 +68,7 @@ def assert_trained_to(loop, expected):
     found, initial = exact.whole_state(loop.model, False), exact.unsharded(Tiny).state_dict()
     for name, value in expected.items():
         error, change = (found[name] - value).norm(), (value - initial[name]).norm()
-        assert error < 0.1 * change, (name, error, change)
+        assert error < 0.02 * change, (name, error, change)
 
 
 def start_high(scaler):
@@ -77,11 +81,11 @@ def check_the_pipeline_scales_and_skips_on_any_kernels_and_in_a_graph(setup):
     for accumulate, layout in ((1, {}), (1, mixed), (3, {"size": 1})):
         ours = build(setup, **layout)
         pipeline = exact.pipeline_of(ours, setup, autocast=torch.float16, accumulate=accumulate)
-        start_high(pipeline._steps.scaler)
+        start_high(pipeline.scaler)
         list(pipeline.train(batches))
         assert_trained_to(ours, expected_state(batches, accumulate))
         # Halved twice, and doubled after four updates in a row.
-        assert pipeline._steps.scaler.get_scale() == 2.0 ** (29 if accumulate == 1 else 28)
+        assert pipeline.scaler.get_scale() == 2.0 ** (29 if accumulate == 1 else 28)
         report = pipeline.report()
         assert report.graph_replays >= 6
         assert report.lookups_in_graph == (layout is not mixed)
@@ -91,13 +95,13 @@ def check_the_callers_own_autocast_is_scaled_and_a_clamp_keeps_its_limit(setup):
     clamp = {"gradient_clipping": True, "max_gradient": 0.002 * TINY}
     ours, plain = (build(setup, fused=SGD | clamp) for _ in range(2))
     pipeline, batches = exact.pipeline_of(ours, setup), with_overflows(7, [5])
-    start_high(pipeline._steps.scaler)
+    start_high(pipeline.scaler)
     with torch.autocast(setup.device.type, torch.float16):
         list(pipeline.train(batches))
     plain.train(batches[:5] + batches[6:])
     assert_trained_to(ours, exact.whole_state(plain.model, False))
     with pytest.raises(ValueError, match="gradient_clipping=True"):
-        pipeline._steps.scaler.step(defer_updates(ours.model))
+        pipeline.scaler.step(defer_updates(ours.model))
 
 
 def check_a_grad_scaler_steps_and_skips_deferred_tables_on_all_ranks(setup):

@@ -56,11 +56,13 @@ def build(kind, stock, fully_sharded, optimizer):
     return stock_collection(module, sharding_strategy=strategy, **shared)
 
 
-def make_batch(step):
+def make_batch(step, model):
     generator = torch.Generator().manual_seed(100 * step + dist.get_rank())
     lengths = torch.randint(4, (len(ROWS), BATCH), generator=generator)
+    # A few are out of range, but not for a stock model, in which they would train row 0.
+    beyond = 50 * isinstance(model, ModelParallel2D)
     ids = [
-        torch.randint(rows + 50, (count,), generator=generator)  # a few are out of range
+        torch.randint(rows + beyond, (count,), generator=generator)
         for rows, count in zip(ROWS.values(), lengths.sum(1).tolist(), strict=True)
     ]
     return KeyedJaggedTensor(list(ROWS), torch.cat(ids), lengths=lengths.view(-1))
@@ -72,7 +74,7 @@ def train(model, syncs, evaluate):
     results, stats = [], []
     for step, sync in enumerate([None, syncs[0], syncs[-1], None, syncs[-1]]):
         dense.zero_grad()
-        loss = model(make_batch(step).to(model.device))
+        loss = model(make_batch(step, model).to(model.device))
         loss.backward()
         dense.step()
         results.append(loss)
@@ -80,7 +82,7 @@ def train(model, syncs, evaluate):
             stats.append(sync())
         if sync and evaluate:
             with torch.no_grad():
-                results.append(model.eval()(make_batch(9).to(model.device)))
+                results.append(model.eval()(make_batch(9, model).to(model.device)))
             model.train()
     for lookup in model.module.bags._lookups:
         for kernel in (wrapper.emb_module for wrapper in lookup._emb_modules):

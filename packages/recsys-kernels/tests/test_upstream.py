@@ -65,7 +65,7 @@ def torchrec_owners():
     ):
         (lookup,) = vars(module)["_lookups"]
         (group,) = (each for each in lookup.modules() if hasattr(each, "_config"))
-        yield module, "_lookups _env _device"
+        yield module, "_lookups _env _device _table_name_to_config"
         yield module, "_model_parallel_name_to_sharded_tensor _model_parallel_name_to_dtensor"
         yield module._env, "process_group"
         yield group._config.embedding_tables[0], "local_metadata"

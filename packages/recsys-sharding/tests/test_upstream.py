@@ -80,6 +80,7 @@ def of_torchrec(kind):
         torch.nn.EmbeddingBag(8, 4, mode="sum", device="meta"), sharders=[EmbeddingBagSharder()]
     )
     collections = "_env _lookups _model_parallel_name_to_sharded_tensor module_sharding_plan"
+    collections += " _table_name_to_config"
     wrapper = first_wrapper(stock)
     pending = VariableBatchEmbeddingBagCollectionAwaitable([], *[None] * 7)
     return [
