@@ -35,6 +35,8 @@ OTHER_RANGES = {
         [3e4 + torch.rand(ROWS - 3), torch.tensor([-1, 1e-9, 1e30])]
     ),
     "with zeros": lambda: (1e5 * torch.randn(ROWS)).relu(),
+    "distant clusters": lambda: 100 + 400 * torch.randint(3, (ROWS,)) + 1e-3 * torch.randn(ROWS),
+    "with a mask value": lambda: (5e3 + torch.randn(ROWS)).where(torch.rand(ROWS) < 0.8, 1e30),
     "huge ties": lambda: 1e4 * torch.randint(-2, 3, (ROWS,)),
 }
 EVERY_RANGE = SCORES | OTHER_RANGES
@@ -76,7 +78,8 @@ def test_infinite_scores_are_ranked_and_tie():
 
 
 def test_the_bound_is_reached_when_bins_hide_the_order():
-    metric = auc_of([0.2, 0.2000001, 0.6, 0.6000001], [0, 1, 0, 1], report_error_bound=True)
+    scores = [0.25, 0.2500001, 0.5, 0.5000002]
+    metric = auc_of(scores, [0, 1, 0, 1], report_error_bound=True)
     with pytest.warns(RuntimeWarning, match="off by 0.25"):
         assert metric.compute() == {"auc": 0.5, "error_bound": 0.25}
 
@@ -116,7 +119,7 @@ def test_a_state_dict_that_is_filled_in_place_gives_its_own_value_or_none():
     ("columns", "cause"),
     [
         (([0.1, 0.9, math.nan], [0, 1, 1]), "1 rows had a NaN"),
-        (([2e3, 2e3 + 1e-3, 2e6, 2e6 + 1], [0, 1, 0, 1]), "narrow clusters"),
+        (([2.0**12, 2.0**12 + 1e-3, 2.0**13, 2.0**13 + 2e-3], [0, 1, 0, 1]), "narrow clusters"),
         (([0.1, 0.9, 0.5], [0, 1, -1]), "a label outside"),
         (([0.1, 0.9, 0.5], [0, 1, 2], [1, 1, 1]), "a label outside"),
         (([0.1, 0.9, 0.5], [0, 1, math.nan]), "a label outside"),

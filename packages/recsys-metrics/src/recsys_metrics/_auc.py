@@ -177,8 +177,10 @@ class BinnedAUC(Metric):
             levels = self.levels.cpu() / totals[:, None]
             # They lack the rows of a state that was loaded without them.
             if ((levels[:, 0].sum(1) - 1).abs() < 1e-9).all():
-                estimates = [(auc, bound), *(_area(*level) for level in zoom.unwrapped(levels))]
-                auc, bound = min(estimates, key=lambda estimate: estimate[1])
+                zoomed = [_area(*level) for level in zoom.unwrapped(levels)]
+                (coarse, unknown), (right, wrong) = zoomed[0], zoom.ordered_pairs(levels)
+                clustered = coarse + (right - wrong) / 2, max(unknown - (right + wrong) / 2, 0.0)
+                auc, bound = min((auc, bound), *zoomed, clustered, key=lambda estimate: estimate[1])
                 hidden = bound - float(zoom.tied_share(levels)) / 2
         if min(hidden, _area(shares[:, [0, -1]])[1]) > 0.05:
             return self._no_estimate(

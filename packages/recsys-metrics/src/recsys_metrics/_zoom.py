@@ -17,6 +17,7 @@ from torch import Tensor
 _STEP = 5
 _FACTOR = 2**_STEP
 _INFINITY_BITS = 0x7FF << 52
+_CLUSTER = 0.02  # A cell with a smaller share may well weigh what another does by chance.
 
 
 def make_levels(num_bins: int) -> Tensor:
@@ -58,6 +59,44 @@ def unwrapped(shares: Tensor) -> Iterator[tuple[Tensor, float]]:
             inside, start = (sums[covered:] - sums[:-covered]).max(0)
             starts[index] = (starts[index] + int(start)) * _FACTOR
             misplaced += max(float(sums[-1] - inside), 0.0)
+
+
+def ordered_pairs(shares: Tensor) -> tuple[float, float]:
+    """Of the pairs that share a cell of the coarsest level, the shares that the finer ones show to
+    be in the right order and in the wrong one.
+
+    Unlike `unwrapped`, it follows any number of clusters. Each cell of known weight owns the finer
+    cells in which its rows may lie. If those weigh no more than it does, no other rows have wrapped
+    into them, so their weights are known too.
+    """
+    width, pairs = _width(shares), shares.new_zeros(2)
+    for is_negative, side in enumerate(shares.split(width, 2)[:2]):
+        *finer, known = side.unbind(1)
+        cells = owners = torch.arange(width)
+        for level in reversed(finer):
+            is_mixed = known.all(0)[owners]
+            cells = (cells[is_mixed, None] * _FACTOR + torch.arange(_FACTOR)).flatten()
+            is_used = level.any(0)[cells % width]
+            cells, owners = cells[is_used], owners[is_mixed].repeat_interleave(_FACTOR)[is_used]
+            if len(cells) > 4 * width:  # The level is full.
+                break
+            # A cluster that has not split yet is told from others by its weight.
+            is_whole = _is_zero(level[:, cells % width] - known[:, owners])
+            wholes = torch.bincount(owners[is_whole], minlength=known.shape[1])
+            is_kept = is_whole | ((wholes != 1) | (known.sum(0) < _CLUSTER))[owners]
+            cells, owners = cells[is_kept], owners[is_kept]
+            mass, firsts = level[:, cells % width], torch.searchsorted(owners, owners)
+            is_known = _is_zero(known.index_add(1, owners, -mass))[owners]
+            before = mass.cumsum(1) - mass
+            found = ((before - before[:, firsts]) * mass.flip(0))[:, is_known].sum(1)
+            pairs += found.flip(0) if is_negative else found
+            known = mass.where(is_known, known[:, owners])
+            owners = torch.arange(len(cells)).where(is_known, firsts)
+    return float(pairs[0]), float(pairs[1])
+
+
+def _is_zero(shares: Tensor) -> Tensor:
+    return shares.abs().sum(0) < 1e-10
 
 
 def _width(levels: Tensor) -> int:
