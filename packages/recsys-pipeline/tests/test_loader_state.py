@@ -152,6 +152,27 @@ def test_the_longer_rank_resumes_at_its_leftover_batches():
     assert run_once("cpu", 2, resume_uneven_ranks) == [[0, 1, 2], [3, 4]]
 
 
+def test_a_loader_behind_a_closure():
+    loader = shuffled()
+    iterator = iter(loader)
+    next(echoing().train(next_one() for next_one in itertools.repeat(lambda: next(iterator))))
+    assert loader.state_dict()["_num_yielded"] == 1
+
+
+def test_a_thread_over_a_wrapper_has_the_state_of_an_epochs_start():
+    class Wrapper:
+        def __iter__(self):
+            yield from self.loader
+
+    wrapper = Wrapper()
+    wrapper.loader = shuffled()
+    list(wrapper)
+    expected = state_of(wrapper.loader)
+    with DataLoadingThread("cpu", wrapper, queue_size=COUNT + 1) as thread:
+        thread.join()
+        assert state_of(wrapper.loader) == expected
+
+
 def test_a_stateful_data_set_in_a_plain_data_loader():
     dataset = Continuing()
     list(itertools.islice(echoing().train(DataLoader(dataset, None)), 2))

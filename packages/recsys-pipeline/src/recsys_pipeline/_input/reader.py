@@ -53,6 +53,11 @@ class Reader:
         self._keeps_states = True
         if not hasattr(iterator, "state_dict"):
             self._find_loaders(iterable)
+        if isinstance(iterator, types.GeneratorType) and iterator is not iterable:
+            # A wrapper's `__iter__` shows its loader only once it has read from it.
+            for _, part in _batch.attributes(iterable):
+                if _is_stateful(type(part)):  # type: ignore[arg-type]
+                    self._find_loaders(part)
 
     @property
     def shows_rewinds(self) -> bool:
@@ -158,7 +163,7 @@ def _is_stateful(cls: type) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _may_lead_to_loader(cls: type) -> bool:
-    holders = (Reader, list, tuple, types.CellType, types.MethodType)
+    holders = (Reader, list, tuple, types.CellType, types.FunctionType, types.MethodType)
     return cls in holders or hasattr(cls, "__next__") or _is_stateful(cls)
 
 
@@ -167,6 +172,8 @@ def _parts_of(holder: Any) -> list[Any]:
     if isinstance(holder, (list, tuple)):
         few = holder if len(holder) <= _MOST_LOADERS else ()
         return [each for each in few if not isinstance(each, (list, tuple))]
+    if isinstance(holder, types.FunctionType):
+        return list(holder.__closure__ or ())
     if _is_pythons(type(holder)):
         return gc.get_referents(holder)
     return [part for _, part in _batch.attributes(holder)] if hasattr(holder, "__next__") else []
