@@ -225,6 +225,18 @@ def check_a_deferred_step_averages_and_a_sync_leaves_it_to_its_owner(setup):
     exact.assert_same_state(ours, plain)
 
 
+def check_a_deferred_step_applies_a_pass_that_only_another_replica_has_had(setup):
+    ours = exact.build(setup, 1, fused=fused_params(optimizer="exact_sgd", learning_rate=1))
+    updates, weight = defer_updates(ours.model), ours.model.module.bags.embedding_bags["a"].weight
+    expected = weight[5].detach() - 1 / dist.get_world_size()
+    ids = KeyedJaggedTensor(list("abc"), torch.tensor([5]), lengths=torch.tensor([1, 0, 0]))
+    ours.model.sync()
+    if kit.rank() == 0:
+        ours.model.module.bags(ids.to(setup.device))["a"].sum().backward()
+    updates.step()
+    torch.testing.assert_close(weight[5], expected)
+
+
 def check_replicas_round_alike_and_hear_of_a_table_that_is_written_to(setup):
     torch.manual_seed(kit.rank())
     ours = exact.build(setup, 1, precision=DataType.FP16, **GRADIENTS)
@@ -270,12 +282,19 @@ def check_it_moves_no_more_bytes_than_averaging_weights(setup):
         assert all(g <= most * w for w, g in zip(*moved.values(), strict=True)), (optimizer, moved)
 
 
-def check_it_follows_torchrecs_gradient_division(setup):
-    with mock.patch.object(comm_ops, "GRADIENT_DIVISION", False):
-        ours, plain = exact.build(setup, group_size(), **GRADIENTS), exact.build(setup, ours=False)
-        ours.train(kit.make_batches(2), after_step=ours.model.sync)
-        plain.train(kit.make_batches(2))
-    exact.assert_same_state(ours, plain)
+def check_the_gradient_has_the_size_that_it_has_in_1d_at_the_clamp_and_the_step(setup):
+    fused = {"gradient_clipping": True, "max_gradient": 0.002}
+    for divides in (True, False):
+        with mock.patch.object(comm_ops, "GRADIENT_DIVISION", divides):
+            loops = exact.build(setup, group_size(), fused=fused), exact.build(setup, fused=fused)
+            norms = []
+            for loop in loops:
+                updates = defer_updates(loop.model)
+                loop.train(kit.make_batches(2), after_step=getattr(loop.model, "sync", None))
+                norms.append(updates.grad_norm())
+                updates.step()
+        torch.testing.assert_close(*norms)
+        exact.assert_same_state(*loops)
 
 
 def check_what_it_cannot_do_is_refused_on_every_rank(setup):

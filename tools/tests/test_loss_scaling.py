@@ -1,6 +1,7 @@
 """float16 training equals plain PyTorch's with a `GradScaler`, skipped updates included."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -178,6 +179,29 @@ def test_every_kind_of_parameter_is_unscaled_once(kind):
     with pytest.raises(FloatingPointError, match="at any loss scale"):
         list(pipeline.train(torch.full((50,), torch.nan)))
     assert model.weight == 0.625
+
+
+def test_gradients_that_the_caller_adds_up_keep_their_size():
+    model = Weighted(TableBatchedEmbeddingBags)
+    model.bias = nn.Parameter(torch.ones(1))
+    pipeline = TrainPipeline(model, None, "cpu", autocast=torch.float16)
+    list(pipeline.train(torch.tensor([1.0, 2.0])))
+    with model.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        list(pipeline.train(torch.ones(1)))
+    assert model.bias.grad == 3
+
+
+def test_the_pipeline_leaves_a_step_that_the_callers_scaler_has_skipped():
+    model, scaler = Weighted(TableBatchedEmbeddingBags), torch.amp.GradScaler("cpu")
+    tables = defer_updates(model)
+    optimizer = SimpleNamespace(
+        zero_grad=tables.zero_grad, step=lambda: (scaler.step(tables), scaler.update())
+    )
+    pipeline = TrainPipeline(
+        model, optimizer, "cpu", custom_model_fwd=lambda batch: model(scaler.scale(batch))
+    )
+    list(pipeline.train(torch.tensor([torch.inf, 0.125])))
+    assert model.table.split_embedding_weights()[0][0, 0] == 0.875
 
 
 def test_autocast_cannot_change_inside_a_group():

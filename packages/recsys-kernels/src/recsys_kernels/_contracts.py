@@ -57,8 +57,14 @@ class NamingReporter(Protocol):
 class ReplicaAverage(Protocol):
     """Averages held gradients over the replicas of a 2D model, as recsys-sharding does."""
 
+    replicas: int
+
+    @property
+    def divides(self) -> bool:
+        """Whether TorchRec divides a gradient by its group's ranks. If not, the replicas add up."""
+
     def compute(self) -> None:
-        """Make each held gradient the replicas' mean, and set its `is_averaged`. Collective."""
+        """Make each held gradient the replicas' mean, unless that is done. Collective."""
 
     def catch_up(self) -> None:
         """Apply the gradients that wait for a sync, unless they are to accumulate. Collective."""

@@ -87,6 +87,8 @@ class Groups:
     def abandon_batch(self) -> None:
         if not self._batches:
             self._while_open.close()
+            if self._is_scaled:
+                self._scale_gradients(1 / self.loss_scale.factor)
 
     def end_batch(self, bypassed: Any, has_stepped: bool) -> None:
         """A CUDA graph may have `bypassed` a DDP without averaging, or stepped the optimizer."""
@@ -134,7 +136,8 @@ class Groups:
         if not has_stepped:
             self.optimization.run()
         for held in self._held:
-            if not held.is_applied:  # The optimizer may wrap the result of `defer_updates`.
+            # The optimizer may wrap the result of `defer_updates`.
+            if not (held.is_applied or held.is_scalers):
                 held.step()
 
     def _open(self, is_float16: bool) -> None:
@@ -144,6 +147,8 @@ class Groups:
         self.optimization.why_outside = _CHECKS_OVERFLOW if is_float16 else self._why_outside
         if is_float16:
             self._while_open.enter_context(self.loss_scale.scaling())
+            # Those of another optimizer, which may be adding up several updates' gradients.
+            self._scale_gradients(self.loss_scale.factor)
         elif self._defers:
             self._while_open.enter_context(self._tables.holding())
         # Claimed just now, or by `defer_updates`.
@@ -156,6 +161,10 @@ class Groups:
         for name, module in _model.named_modules(self._model):
             if not name or isinstance(module, ShardedModule):
                 self._while_open.enter_context(module.register_state_dict_pre_hook(_Refusal()))
+
+    def _scale_gradients(self, factor: Tensor) -> None:
+        if grads := [local_values(each.grad) for each in self._having_gradients()]:  # type: ignore[arg-type]
+            torch._foreach_mul_(grads, factor)
 
     def _having_gradients(self) -> list[nn.Parameter]:
         every = list(self._parameters)

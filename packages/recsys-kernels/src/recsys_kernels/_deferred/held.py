@@ -47,6 +47,7 @@ class HeldGradient:
         self._pile.clear()
         self.passes = 0  # Backward passes that it holds.
         self.is_applied = self._was_applied = False  # Since the last pass, and since any.
+        self.is_scalers = False  # Whether a `GradScaler` has seen it, and so may skip its step.
         self._by_row: Gradient | None = None  # From `sum_by_row`, in place of the pile.
         self._sorted: Gradient | None = None
         self._factors: list[Tensor | float] = []
@@ -59,7 +60,9 @@ class HeldGradient:
             self.average.catch_up()
 
     def clamp(self, grad: Tensor, limit: float) -> Tensor:
-        """Clamp an output's gradient as if the loss were not scaled. An overflow stays visible."""
+        """Clamp an output's gradient as with one replica and no loss scale. An overflow stays."""
+        if self.average is not None and self.average.divides:
+            limit *= self.average.replicas
         if self.loss_scale is None:
             return grad.clamp(-limit, limit)
         bound = limit * self.loss_scale
@@ -112,7 +115,8 @@ class HeldGradient:
         module = self._module()
         storage = module._storage()
         with self._engine.on_device():
-            scalars = self._with_scale(self._engine.begin_step(storage, module._rates()))
+            scalars = self._engine.begin_step(storage, module._rates())
+            self._with_scale(scalars, self._gain())
             if not self.claims:
                 scalars[:_RATES] = self.rates()
             if (gradient := self._gradient()) is not None:
@@ -133,7 +137,7 @@ class HeldGradient:
                 return self._mean_over(replicas).square().sum() / count
             if (gradient := self._gradient()) is None:
                 return torch.zeros((), dtype=torch.float32, device=self._engine.device)
-            return self._engine.reducer.squared_norm(gradient, self._scalars()) / count
+            return self._engine.reducer.squared_norm(gradient, self._scalars(self._gain())) / count
 
     def rows(self) -> Tensor:
         """Each held id's row among all the module's rows, or their number if it reads none."""
@@ -157,7 +161,7 @@ class HeldGradient:
 
     def _average(self) -> None:
         self._check_capture()
-        if self.average is not None and not self.is_averaged:
+        if self.average is not None and self.claims:
             self.average.compute()
 
     def _mean_over(self, replicas: Any) -> Tensor:
@@ -176,12 +180,16 @@ class HeldGradient:
             self._sorted = self._engine.reducer.sort(joined)
         return self._sorted
 
-    def _scalars(self) -> Tensor:
-        device = self._engine.device
-        return self._with_scale(torch.zeros(SCALARS, dtype=torch.float32, device=device))
+    def _gain(self) -> int:
+        """What turns the replicas' mean into the gradient of 1D sharding."""
+        return 1 if self.average is None or self.average.divides else self.average.replicas
 
-    def _with_scale(self, scalars: Tensor) -> Tensor:
-        scalars[SCALE].fill_(math.prod(self._factors))
+    def _scalars(self, gain: int = 1) -> Tensor:
+        device = self._engine.device
+        return self._with_scale(torch.zeros(SCALARS, dtype=torch.float32, device=device), gain)
+
+    def _with_scale(self, scalars: Tensor, gain: int) -> Tensor:
+        scalars[SCALE].fill_(math.prod(self._factors, start=gain))
         return scalars
 
     def _check_capture(self) -> None:

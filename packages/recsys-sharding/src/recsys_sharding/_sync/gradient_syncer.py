@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from torchrec.distributed.comm_ops import get_gradient_division
 
 from recsys_sharding._adapters.collectives import AllReduceHook
 from recsys_sharding._adapters.kernel import Kernel
@@ -32,10 +33,15 @@ class GradientSyncer(Syncer):
         replicated = [kernel for kernel in kernels if kernel.env.replica_pg.size() > 1]
         super().__init__(replicated, device, 1, touched_rows, current_hook, seed)
         self._kernels, self._accumulates = kernels, accumulates
+        self.replicas = replicated[0].env.replica_pg.size() if replicated else 1
         self._is_checked = not accumulates
         self._moved: SyncStats | None = None  # By `compute`, since the last sync.
         for kernel in kernels:
             kernel.module.average_gradient = self
+
+    @property
+    def divides(self) -> bool:
+        return bool(get_gradient_division())
 
     @property
     def has_waiting_update(self) -> bool:
@@ -51,6 +57,9 @@ class GradientSyncer(Syncer):
 
     def compute(self) -> None:
         """Average the held gradients, for an owner's step or norm. Collective."""
+        # After a sync, `is_averaged` does not tell whether another replica has had a pass since.
+        if self._moved is not None and all(held.is_averaged for held in self._held()):
+            return
         self._moved = (self._moved or SyncStats()) + self._exchange(True, is_last=True)[0]
 
     def catch_up(self) -> None:

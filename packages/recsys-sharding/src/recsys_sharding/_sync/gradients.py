@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 from torch import Tensor
-from torchrec.distributed.comm_ops import get_gradient_division
 
 from recsys_sharding._all_reduce import Piece
 from recsys_sharding._sync.watch import Watch
@@ -60,6 +59,4 @@ class HeldGradients:
             counts = [cuts[table + 1] - cuts[table] for table in watch.tables]
             sums = held.sum_by_row(own_rows - watch.own_rows.start, counts)
             held.seed = noise.getrandbits(63)
-            if not get_gradient_division():  # Then 1D sharding adds the ranks' gradients up.
-                held.scale(group.size())
             yield Piece(sums)
