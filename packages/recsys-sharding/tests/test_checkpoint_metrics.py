@@ -140,6 +140,15 @@ def odd_ones(kind, path):
     load_checkpoint(model, path / "among the weights")
     assert total.compute() == 5
 
+    wrapper = tm.wrappers.MinMaxMetric(tm.SumMetric())  # It has no state, but caches its value.
+    manager = CheckpointManager(model, path / "wrapper", objects={"wrapper": wrapper})
+    wrapper.update(1)
+    manager.save(1)
+    wrapper.update(1)
+    assert wrapper.compute()["raw"] == 8
+    manager.restore()
+    assert wrapper.compute()["raw"] == 4
+
     model.module.last = Unmergeable()
     model.module.last.update([torch.tensor(1.0 + rank)], None)
     save_checkpoint(model, path / "unmergeable")

@@ -64,7 +64,7 @@ class MetricView:
 
     def finish_load(self, states: Mapping[str, Any], counters: Any, queues: Any) -> None:
         """Set what `load_state_dict` does not."""
-        if self.defaults:
+        if "_computed" in vars(self.module):  # One with no state of its own caches its value too.
             vars(self.module).update(_computed=None, _cache=None, _is_synced=False)
         for name, value in states.items():
             if not self.module._persistent[name]:
