@@ -221,6 +221,12 @@ def compiled(kind, path):
     load_checkpoint(model, path / "with its names", weights_only=True)
     torch.testing.assert_close(kit.whole_tensors(model.state_dict()), saved, rtol=0, atol=0)
 
+    kernels = kit.embedding_modules(model)
+    for name in ("bags", "seq"):  # Compiled after the fused optimizer has taken their names.
+        setattr(model.module, name, torch.compile(getattr(model.module, name), backend="eager"))
+    load_checkpoint(model, path / "compiled")
+    assert {int(each.iter) for each in kernels if hasattr(each, "iter")} == {2}
+
 
 def test_compiling_changes_no_name(gloo, tmp_path):
     gloo.run(compiled, tmp_path)

@@ -67,10 +67,6 @@ class Kernel:
     def feature_tables(self) -> list[int]:
         return list(self._wrapper._feature_table_map)
 
-    def holds(self, parameter_name: str) -> bool:
-        endings = tuple(f".{table}.weight" for table in self.table_names)
-        return parameter_name.startswith(self.path) and parameter_name.endswith(endings)
-
     def tensors(self) -> list[list[Tensor]]:
         """For each table, views of its weights and then of each optimizer state, a row a row."""
         weights = self.module.split_embedding_weights()

@@ -193,6 +193,6 @@ class _OptimizerState:
         steps = self._header.get("steps", {})
         for kernel in fused_kernels(self._model):
             # One count serves all its tables. With no state loaded, the old count would be wrong.
-            names = self._model.fused_optimizer.params
-            if any(kernel.holds(name) for name in names if plain(name) in self._tables):
+            path, endings = plain(kernel.path), tuple(f".{t}.weight" for t in kernel.table_names)
+            if any(name.startswith(path) and name.endswith(endings) for name in self._tables):
                 kernel.optimizer_step = max(steps.get(key, 0) for key in table_keys(kernel))
