@@ -213,7 +213,8 @@ def on_s3(kind, s3_options):
     for call in (restored_step, load_checkpoint, save_checkpoint):
         with pytest.raises(FileNotFoundError, match="no bucket 'mistyped'"):
             call(model, "s3://mistyped/run")
-        for path in (pathlib.Path("s3://bucket/run"), pathlib.Path("s3://bucket/run").absolute()):
+        url = pathlib.Path("s3://bucket/run")
+        for path in (url, url.absolute(), pathlib.Path("unknown://bucket/run")):
             with pytest.raises(ValueError, match="Pass the URL as a string"):
                 call(model, path)
     others = ["other/step-000000001/__0_0.distcp", "run/step-000000001/notes"]

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fsspec import available_protocols
+from fsspec import available_protocols, registry
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
@@ -131,8 +131,8 @@ class Place:
 
 def _refuse_a_broken_url(path: str) -> None:
     """pathlib merges slashes, so `hdfs://host/a` and `hdfs:///host/a` cannot be told apart."""
-    for protocol in re.findall(r"(?:^|/|::)(\w+):(?=/)", path):
-        if protocol in available_protocols():
+    for before, protocol in re.findall(r"(^|/|::)(\w[\w+-]+):(?=/)", path):
+        if not before or protocol in {*available_protocols(), *registry}:
             raise ValueError(
                 f"{path!r} is a URL that has lost a slash, as in a pathlib.Path, and would be a "
                 f"local folder. Pass the URL as a string, '{protocol}://...'. If a local folder "
