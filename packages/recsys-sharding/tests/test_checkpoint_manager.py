@@ -1,6 +1,7 @@
 """A managed run equals an unbroken one, and keeps the checkpoints that it should."""
 
 import os
+import shutil
 import threading
 from unittest import mock
 
@@ -156,6 +157,7 @@ def beside_other_folders(kind, path):
         save_checkpoint(model, run / name)
     if dist.get_rank() == 0:
         (run / "step-000000003").symlink_to(path / "archive/step-000000003")
+        shutil.copytree(path / "archive/step-000000003", run / "step-000000000")
     dist.barrier()
     before = set(path.rglob("*"))
     manager = CheckpointManager(model, run, keep=1)

@@ -185,7 +185,7 @@ class StepFolder(Folder):
 
     def __init__(self, parent: Place, name: str) -> None:
         super().__init__(parent / name)
-        self._parent, self._outer_marker = parent, name + OUTER_MARKER
+        self._parent, self._name, self._outer_marker = parent, name, name + OUTER_MARKER
 
     def is_a_managers(self) -> bool:
         """Whether a manager wrote it here. Either of two files says so, as one may be damaged."""
@@ -194,6 +194,10 @@ class StepFolder(Folder):
         names = self.place.names()
         if _MARKER in names:
             return True
+        with contextlib.suppress(Damage), _parsing(_MANIFEST):
+            checksums = json.loads(self._read_small(_CHECKSUMS, names, None))
+            step = json.loads(self._read_small(_MANIFEST, names, checksums))["step"]
+            return self._name == name_of_step(step)  # Or else the user has renamed it.
         for name, key in ((_CHECKSUMS, _MANIFEST), (_MANIFEST, "format_version")):
             with contextlib.suppress(Damage), _parsing(name):
                 if name in names and key in json.loads(self.place.read(name)):
@@ -209,6 +213,10 @@ class StepFolder(Folder):
         self._parent.write(self._outer_marker, b"")
         yield
         self._parent.remove(self._outer_marker)
+
+
+def name_of_step(step: int) -> str:
+    return f"step-{step:09d}"
 
 
 def _own(names: set[str]) -> list[str]:

@@ -5,7 +5,13 @@ import re
 from typing import Any
 
 from recsys_sharding._agreement import from_first_rank
-from recsys_sharding._checkpoint.folder import OUTER_MARKER, Damage, StepFolder, Stored
+from recsys_sharding._checkpoint.folder import (
+    OUTER_MARKER,
+    Damage,
+    StepFolder,
+    Stored,
+    name_of_step,
+)
 from recsys_sharding._checkpoint.place import Place
 
 logger = logging.getLogger("recsys_sharding")
@@ -23,7 +29,7 @@ class Series:
         self._damaged: set[str] = set()
 
     def folder_of(self, step: int) -> StepFolder:
-        return self._folder(_name_of(step))
+        return self._folder(name_of_step(step))
 
     def newest_whole(self, group: Any) -> Stored | None:
         """None if nothing was ever saved. Raises if all that was is damaged."""
@@ -66,7 +72,7 @@ class Series:
 
     def keep_newest(self, count: int | None, saved_step: int) -> None:
         """A damaged checkpoint goes only now that a later save has worked."""
-        self._damaged.discard(_name_of(saved_step))
+        self._damaged.discard(name_of_step(saved_step))
         steps = [name for _, name in self._steps() if count or name in self._damaged]
         names = list(filter(_OURS.fullmatch, steps))
         ours = [name for name in names if self._folder(name).is_a_managers()]
@@ -105,7 +111,3 @@ class Series:
 
     def _folder(self, name: str) -> StepFolder:
         return StepFolder(self._place, name)
-
-
-def _name_of(step: int) -> str:
-    return f"step-{step:09d}"
