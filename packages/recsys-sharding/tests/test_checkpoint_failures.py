@@ -223,7 +223,7 @@ def on_s3(kind, s3_options):
         for key in ("run/step-000000001/__3_0.distcp", *others):
             s3.call_s3("create_multipart_upload", Bucket="bucket", Key=key)
     with mock.patch.multiple(writing, BLOCK_BYTES=16_000, FILE_BYTES=16_000):
-        save(CheckpointManager(model, StorePath("s3://bucket/run")), model, 2)
+        save(CheckpointManager(model, StorePath("s3://bucket//run")), model, 2)
     assert sorted(each["Key"] for each in s3.list_multipart_uploads("bucket")) == others
     assert "mistyped" not in s3.ls("", refresh=True)
     assert "__3_1.distcp" in Place("s3://bucket/run/step-000000002").names()

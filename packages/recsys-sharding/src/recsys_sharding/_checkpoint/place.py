@@ -24,6 +24,8 @@ class Place:
         self.path = str(path) if "://" in str(path) else os.fsdecode(path)
         if "://" in self.path:
             self._files, self._root = url_to_fs(self.path, **getattr(path, "storage_options", {}))
+            # s3fs writes a key that starts with a slash, but cannot list it.
+            self._root = re.sub("^([^/:]+)/+", r"\1/", self._root)
         else:
             _refuse_a_broken_url(self.path)
             self._files, self._root = LocalFileSystem(), os.path.abspath(self.path)
