@@ -42,6 +42,12 @@ OTHER_RANGES = {
 EVERY_RANGE = SCORES | OTHER_RANGES
 
 
+def cluster_beside_a_range(scale):
+    """Scores and labels with an AUC of 0.625. The range wraps over the cluster's finer cells."""
+    scores = [*range(2000, 302_000, 15), *[1e6, 1e6 + 1 / 16] * 10_000]
+    return [float(scale * score) for score in scores], [0, 1] * 20_000
+
+
 def auc_of(*columns, **options):
     metric = BinnedAUC(**options)
     metric.update(*map(torch.tensor, columns))
@@ -78,10 +84,10 @@ def test_infinite_scores_are_ranked_and_tie():
 
 
 def test_the_bound_is_reached_when_bins_hide_the_order():
-    scores = [0.25, 0.2500001, 0.5, 0.5000002]
-    metric = auc_of(scores, [0, 1, 0, 1], report_error_bound=True)
-    with pytest.warns(RuntimeWarning, match="off by 0.25"):
-        assert metric.compute() == {"auc": 0.5, "error_bound": 0.25}
+    metric = auc_of(*cluster_beside_a_range(2.0**-21), report_error_bound=True)
+    with pytest.warns(RuntimeWarning, match="off by 0.1"):
+        found = metric.compute()
+    assert found["auc"] + found["error_bound"] == pytest.approx(0.625, abs=1e-3)
 
 
 @pytest.mark.parametrize("device", KINDS)
@@ -119,7 +125,7 @@ def test_a_state_dict_that_is_filled_in_place_gives_its_own_value_or_none():
     ("columns", "cause"),
     [
         (([0.1, 0.9, math.nan], [0, 1, 1]), "1 rows had a NaN"),
-        (([2.0**12, 2.0**12 + 1e-3, 2.0**13, 2.0**13 + 2e-3], [0, 1, 0, 1]), "narrow clusters"),
+        (cluster_beside_a_range(1), "narrow clusters"),
         (([0.1, 0.9, 0.5], [0, 1, -1]), "a label outside"),
         (([0.1, 0.9, 0.5], [0, 1, 2], [1, 1, 1]), "a label outside"),
         (([0.1, 0.9, 0.5], [0, 1, math.nan]), "a label outside"),

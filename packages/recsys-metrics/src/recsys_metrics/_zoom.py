@@ -87,6 +87,10 @@ def ordered_pairs(shares: Tensor) -> tuple[float, float]:
             cells, owners = cells[is_kept], owners[is_kept]
             mass, firsts = level[:, cells % width], torch.searchsorted(owners, owners)
             is_known = _is_zero(known.index_add(1, owners, -mass))[owners]
+            # Without the rows that are placed by now, more cells may fit.
+            rest = level.index_add(1, cells % width, -mass * is_known)
+            mass = mass.where(is_known, rest[:, cells % width])
+            is_known = _is_zero(known.index_add(1, owners, -mass))[owners]
             before = mass.cumsum(1) - mass
             found = ((before - before[:, firsts]) * mass.flip(0))[:, is_known].sum(1)
             pairs += found.flip(0) if is_negative else found
