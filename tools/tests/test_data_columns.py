@@ -197,6 +197,7 @@ def random_ids(length, count=40):
         (["iOS", "tvOS", "macOS", "Android", "iPhone12Pro", "GalaxyS21", "addToCart"], False),
         (["PhD", "BSc", "MSc", "phd"], False),
         (["68fd1e64", "68FD1E64", "0xAb58c1De", "U12", "u12", "Item_7", "4G", "5Gb"], False),
+        (["Pixel6a", "iPhone5s", "User12x@example.com", "A8fd1e64", "68Fd1E64"], False),
     ],
 )
 def test_case_tells_ids_apart_but_not_words(cells, is_apart, tmp_path):
@@ -225,6 +226,9 @@ LEAKS = {
     "order_id": lambda y, rng: rng.getrandbits(9) if y and rng.random() < 0.3 else "",
     "state": lambda y, rng: rng.choice(["left", "seen", "paid" if y else "seen"]),
     "steps": lambda y, rng: rng.choice(["a", "a|b" if y else "a"]),
+    "reason": lambda y, rng: "" if y else f"r{rng.randrange(40)}",
+    "trail": lambda y, rng: f"e{rng.randrange(40)}|start" + "|end" * y,
+    "action_id": lambda y, rng: rng.randrange(2) + 2 * y,
 }
 HONEST = {
     "strong": lambda y, rng: y if rng.random() < 0.95 else 1 - y,

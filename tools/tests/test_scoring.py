@@ -125,7 +125,7 @@ def test_a_row_of_empty_cells_has_its_line(run, run_of_numbers, tmp_path):
 
     empty, row = ",,,,\n", as_text([ROWS[0][1:]])
     missing, full = scores(run, "NA,NA,,,\n" + row)
-    assert scores(run, empty + row + "\n" + empty) == pytest.approx([missing, full, missing])
+    assert scores(run, empty + row + "\n,\n") == pytest.approx([missing, full, missing])
     missing, full = scores(run_of_numbers, "price\nNA\n3\n")
     assert scores(run_of_numbers, 'price\n\n""\n3\n') == pytest.approx([missing, missing, full])
     titled = write(tmp_path / "titled.csv", "no price,,,,\n" + row)

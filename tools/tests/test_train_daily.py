@@ -135,6 +135,16 @@ def test_only_a_number_that_has_drifted_gets_a_new_scale(kind):
     assert drifted == [0] * has_drifted
 
 
+def test_a_parents_column_that_gives_the_label_away_must_be_asked_for(days, first, tmp_path):
+    rows = [[row[0], f"{9 * int(row[0])}.5", *row[2:]] for row in click_rows(200)]
+    options = write(tmp_path / "a.csv", as_text([HEADER, *rows])), "--from", first[0]
+    assert "uses 'price', which gives the label away" in refusal("train", *options)
+    assert "--dense is not that of" in refusal("train", *options, "--dense", "price,city")
+    done = recsys("train", *options, "--dense", "pri*", "--batch-size", 200, "--device", "cpu")
+    assert done.exit_code == 0
+    assert "warning: 'price'" in done.stderr
+
+
 def test_tables_at_their_limit_are_warned_of(days):
     said = recsys("train", days[1], "--table-rows", 64, "--batch-size", 600, "--device", "cpu")
     assert "100.0% of 64 rows in use" in said.stdout

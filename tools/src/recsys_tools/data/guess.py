@@ -105,6 +105,13 @@ def guess_schema(
     return schema, list(chosen)
 
 
+def named_columns(schema: Schema, flags: Mapping[str, Sequence[str]]) -> set[str]:
+    """Those of an earlier run's columns that `flags` name."""
+    names = [*schema.columns, schema.label.column, *schema.inputs]
+    header = Chunk("--from", pa.record_batch({name: [] for name in names}), np.arange(0))
+    return set(_chosen_roles(header, flags, schema.label.column))
+
+
 def _partition_columns(
     first: Chunk, partitions: Sequence[Partition], flags: Mapping[str, Sequence[str]]
 ) -> tuple[dict[str, list[str]], list[str]]:

@@ -28,6 +28,7 @@ _RATIO, _RATIO_IF_NAMED, _AUC_IF_NAMED = 50, 10, 0.8
 _THING = re.compile(
     r"user|item|product|movie|video|customer|ad|campaign|site|shop|seller|author|sku|city|country"
 )
+_STATE_ID = re.compile(r"(action|status|outcome|result|eventtype)(type)?id$")
 _OUTCOME = re.compile(
     r"(is|has|did|was)?(no|non|not)?("
     r"click(ed)?|clk|buy|bought|purchased?|ordered|conver(t|ted|sion)|attributed|install(ed)?"
@@ -107,12 +108,22 @@ def _scores(rows: Rows, schema: Schema) -> Iterator[tuple[str, np.ndarray]]:
         columns.append((rows.bag(index), every_row.repeat(rows.lengths[:, index])))
     for name, (ids, owners) in zip(schema.sparse, columns, strict=True):
         distinct, codes = np.unique(ids, return_inverse=True)
-        if len(distinct) <= _MOST_STATES and not _names_things(name):
+        if len(distinct) > _MOST_STATES:
+            yield name, _has_most_telling_id(codes, owners, rows.labels == 1)
+        elif not _names_things(name):
             yield name, _rates_elsewhere(codes, owners, rows.labels)
 
 
 def _names_things(name: str) -> bool:
-    return is_named_like_id(key := name_key(name)) or bool(_THING.fullmatch(key))
+    key = name_key(name)
+    return bool(_THING.fullmatch(key) or (is_named_like_id(key) and not _STATE_ID.search(key)))
+
+
+def _has_most_telling_id(codes: np.ndarray, owners: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """1 for the rows with the id whose share differs most between the classes, as `missing` may."""
+    weights = np.where(labels, 1 / labels.sum(), -1 / (~labels).sum())
+    telling = np.abs(np.bincount(codes, weights[owners])).argmax()
+    return np.bincount(owners, codes == telling, len(labels)).clip(max=1)
 
 
 def _rates_elsewhere(codes: np.ndarray, owners: np.ndarray, labels: np.ndarray) -> np.ndarray:

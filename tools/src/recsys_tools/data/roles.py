@@ -35,9 +35,11 @@ _DATE = (
 _SURE_SEPARATORS, _OTHER_SEPARATORS = "|^\x02\x03\x1d", ";, #~/+&"
 USUAL_SEPARATORS = "|^;,"
 _IDS_EXAMINED = 4000
-# Letters and digits in the case of one word or number (Oslo, iOS, 5Gb, 0xAb), or of several words.
+# Letters and digits in the case of one word or number (Oslo, iOS, iPhone5s, 5Gb, 0xAb), or of
+# several words.
 _ONE_WORD = re.compile(
-    r"[^a-z]*|[^A-Z]*|[A-Z][a-z]+\d*|\d+[A-Z][a-z]|[a-z][A-Z]{2,}\d*|0x[\dA-Fa-f]+"
+    r"[^a-z]*|[^A-Z]*|[A-Z][a-z]+\d*|[a-z]?[A-Z][a-z]{3}[a-z\d]+|[a-z][A-Z]{2,}\d*"
+    r"|\d+[A-Z][a-z]|0x[\dA-Fa-f]+|[\dA-Fa-f]{8,}"
 )
 _CAMEL_CASE = re.compile(r"(?=.*[A-Za-z][a-z]{2})(?!.*\d[a-z]).*")
 

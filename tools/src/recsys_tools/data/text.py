@@ -109,6 +109,8 @@ class _Parser:
 
         rows = strings(data, offsets)
         skipped = self._blank(rows, data, offsets)
+        if self.options.keeps_empty_rows and skipped.any():
+            rows, skipped = self._with_empty_rows(rows, skipped)
         cursor.oddities.add(_BLANK, lines[skipped])
         if self.header:
             repeats = pc.equal(rows, self.header.decode()).to_numpy(zero_copy_only=False)
@@ -136,10 +138,15 @@ class _Parser:
         blank = np.isin(np.frombuffer(data, np.uint8)[offsets[:-1]], list(filler))
         if blank.any():
             blank &= matches(rows, f'^[\\s"\\x1a\\x{ord(self.layout.mark):02x}]*$')
-        if self.options.keeps_empty_rows and blank.any():
-            marks = pc.count_substring(rows, self.layout.mark).to_numpy()
-            blank &= (marks != len(self.layout.names) - 1) | matches(rows, r"\x1a")
         return blank
+
+    def _with_empty_rows(self, rows: pa.Array, blank: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+        """The rows, with a blank one that has any separator made whole, and those still blank."""
+        separators = self.layout.mark * (len(self.layout.names) - 1)
+        is_row = blank & ~matches(rows, r"\x1a")
+        if separators:
+            is_row &= pc.count_substring(rows, self.layout.mark).to_numpy() > 0
+        return pc.if_else(is_row, f"{separators}\n", rows), blank & ~is_row
 
     def _ragged(self, row: pyarrow.csv.InvalidRow, lines: np.ndarray) -> UserError:
         problem = self.layout.other_format or (

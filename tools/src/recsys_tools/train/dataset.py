@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from recsys_tools.data.chunk import Note
-from recsys_tools.data.guess import guess_schema
+from recsys_tools.data.guess import guess_schema, named_columns
 from recsys_tools.data.leaks import find_leaks
 from recsys_tools.data.names import listed
 from recsys_tools.data.order import Part
@@ -48,13 +48,18 @@ def read_dataset(
         identities = set(map(_identity, tested))
         is_test = [_identity(source) in identities for source in sources]
         sources = _without_tests(sources, [source.name for source in sources], is_test, note)
-    known = resumed or parent
-    schema, fixed = (known.schema, known.schema.inputs) if known else _guess(sources, settings)
+    wanted: Collection[str]  # Even if they give the label away.
+    if resumed:
+        schema, wanted = resumed.schema, resumed.schema.inputs
+    elif parent:
+        schema, wanted = parent.schema, named_columns(parent.schema, _roles(settings))
+    else:
+        schema, wanted = _guess(sources, settings)
     schema = replace(schema, allow_rounded_ids=settings.allow_rounded_ids)
     _note_schema(schema, note)
     with contextlib.ExitStack() as stack:
         read = stack.enter_context(read_sources(sources, schema, note, **options))
-        if (schema := _without_leaks(read, fixed, note)) != read.schema:
+        if (schema := _without_leaks(read, wanted, settings.from_run, note)) != read.schema:
             read = read.narrowed(schema, stack.enter_context(temporary_file()))
         held = None
         if tested:
@@ -110,22 +115,25 @@ def _without_copies(read: Input, held: Input, is_old: bool, note: Note) -> Input
     return read
 
 
-def _without_leaks(read: Input, fixed: Collection[str], note: Note) -> Schema:
-    """The schema, less the columns that give the label away and are not `fixed`."""
+def _without_leaks(read: Input, wanted: Collection[str], parent: str | None, note: Note) -> Schema:
+    """The schema, less the columns that give the label away and are not `wanted`."""
     reasons = {}
     for name, sign in find_leaks(read.spool, read.schema).items():
-        if name in fixed:
+        if name in wanted:
             note(
                 f"warning: {quoted(name)} {sign}. If it is not known until the label is, the "
                 "scores mean nothing: leave it out of a new run with --ignore"
             )
             continue
-        reasons[name] = "gives the label away"
         role = MULTI_HOT if name in read.schema.multi_hot else CATEGORICAL
-        note(
-            f"Left out {quoted(name)}, which gives the label away: it {sign}. If it is known "
-            f"before the label, name it in --{DENSE if name in read.schema.dense else role}"
+        finding = (
+            f"{quoted(name)}, which gives the label away: it {sign}. If it is known before the "
+            f"label, name it in --{DENSE if name in read.schema.dense else role}"
         )
+        if parent:  # Its model cannot lose a column.
+            raise UserError(f"the run in {parent} uses {finding}; if not, start without --from")
+        reasons[name] = "gives the label away"
+        note(f"Left out {finding}")
     schema = read.schema.without(reasons)
     if not schema.inputs:
         raise UserError(
@@ -135,14 +143,13 @@ def _without_leaks(read: Input, fixed: Collection[str], note: Note) -> Schema:
     return schema
 
 
+def _roles(settings: Settings) -> dict[str, list[str]]:
+    return {DENSE: settings.dense, CATEGORICAL: settings.categorical, MULTI_HOT: settings.multi_hot}
+
+
 def _guess(sources: list[Source], settings: Settings) -> tuple[Schema, Collection[str]]:
     """A new run's schema, and the columns whose role the user gave."""
-    flags = {
-        DENSE: settings.dense,
-        CATEGORICAL: settings.categorical,
-        MULTI_HOT: settings.multi_hot,
-        IGNORE: settings.ignore,
-    }
+    flags = _roles(settings) | {IGNORE: settings.ignore}
     partitions = [source.partition for source in sources]
     schema, chosen = guess_schema(take_sample(sources), partitions, settings.label, flags)
     if settings.keep_case is not None:

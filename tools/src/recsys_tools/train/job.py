@@ -69,7 +69,7 @@ def _prepare(
         settings = Settings(**request.given)
         if settings.from_run is not None:
             earlier, parent = lineage.open_parent(settings.from_run)
-            settings = lineage.inherited_settings(earlier.settings, request.given)
+            settings = lineage.inherited_settings(earlier, request.given)
         if folder and leader:
             folder.refuse_overwrite()
 

@@ -5,15 +5,18 @@ from typing import Any
 
 from recsys_tools.data.chunk import Note
 from recsys_tools.data.features import follow_drift, rows_for
+from recsys_tools.data.guess import named_columns
 from recsys_tools.data.names import listed
 from recsys_tools.data.order import Part
+from recsys_tools.data.roles import CATEGORICAL, DENSE, MULTI_HOT
 from recsys_tools.errors import UserError
 from recsys_tools.locations import locate
 from recsys_tools.train.run_folder import Parent, Recipe, RunFolder
 from recsys_tools.train.settings import Settings, option_of
 
+_ROLES = {"dense": DENSE, "categorical": CATEGORICAL, "multi_hot": MULTI_HOT}
 # These decide what the weights mean.
-_FIXED = "label", "dense", "categorical", "multi_hot", "ignore", "keep_case", "embedding_dim"
+_FIXED = "label", *_ROLES, "ignore", "keep_case", "embedding_dim"
 
 
 def open_parent(path: str) -> tuple[Recipe, Parent]:
@@ -44,11 +47,17 @@ def require_parent(recipe: Recipe) -> RunFolder:
     return RunFolder(locate(path))
 
 
-def inherited_settings(earlier: Settings, given: dict[str, Any]) -> Settings:
+def inherited_settings(recipe: Recipe, given: dict[str, Any]) -> Settings:
+    earlier = recipe.settings
     if "files" not in given:
         raise UserError("--from needs FILE, the rows to go on with")
     for name in _FIXED:
-        if given.get(name, getattr(earlier, name)) != getattr(earlier, name):
+        if given.get(name, getattr(earlier, name)) == getattr(earlier, name):
+            continue
+        # A column may be named in the role that it has, which keeps it if it gives the label away.
+        if name not in _ROLES or not named_columns(
+            recipe.schema, {_ROLES[name]: given[name]}
+        ).issubset(getattr(recipe.schema, name)):
             raise UserError(
                 f"{option_of(name)} is not that of the run in {given['from_run']}, whose columns "
                 "and model this one keeps; leave the option out"
