@@ -19,7 +19,8 @@ from recsys_tools.train.run_folder import RunFolder
 from .click_files import HEADER, as_text, click_rows, write
 from .recsys_command import evaluate, finish, predict, recsys, refusal, start, train
 
-OPTIONS = "--batch-size", 50, "--checkpoint-every", 2, "--table-rows", 64  # Four steps.
+# Four steps, and only a number's table, since a program that hashes ids takes seconds to export.
+OPTIONS = "--batch-size", 50, "--checkpoint-every", 2, "--ignore", "views,user_id,city,tags"
 
 
 def hurry(assign):
@@ -80,7 +81,7 @@ def losses(folder):
 
 def test_every_command_works_on_s3_as_on_a_disk(s3, log, on_disk, tmp_path):
     run, expected = "s3://runs/day [0]", predict(on_disk, log)
-    train(log, *OPTIONS, "--out", f"{run}/")
+    train(log, *OPTIONS, "--out", "s3://runs//day [0]/")
     s3.download("runs/", str(tmp_path), recursive=True)
     copy = tmp_path / "day [0]"
     assert set(os.listdir(copy)) == set(os.listdir(on_disk)) - {".lock"}
@@ -182,6 +183,7 @@ def test_restarted_hosts_resume_their_own_run_without_being_told(s3, log, on_dis
     agent = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     environment = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
     command = ["train", log, *OPTIONS, "--out", "s3://runs/hosts", "--device", "cpu"]
+    command += ["--sharding-group-size", 1]  # So that each host has a table to report on.
 
     def attempt(restarts, dies):
         hosts = [

@@ -96,7 +96,8 @@ def locate(name: str | Path) -> Location:
     from fsspec.implementations.local import LocalFileSystem
     from fsspec.implementations.memory import MemoryFileSystem
 
-    url = Url(text.rstrip("/"))
+    # A doubled slash, as from "$PREFIX/run", means what it does in a path.
+    url = Url(re.sub(r"(?<=[^:/])//+", "/", text).rstrip("/"))
     try:
         with url.store() as (store, key):
             if isinstance(store, LocalFileSystem):

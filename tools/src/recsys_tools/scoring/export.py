@@ -9,6 +9,7 @@ import typer
 from recsys_tools.errors import UserError, one_line_errors, say
 from recsys_tools.scoring import options
 from recsys_tools.scoring.output import open_output
+from recsys_tools.stack import importing
 
 
 def command(
@@ -38,6 +39,7 @@ def command(
             from recsys_tools.scoring.program import save_program
 
             description = json.dumps(describe_inputs(run.recipe.schema), indent=1)
-            save_program(model, run.recipe, file, {"inputs.json": description})
+            with importing():  # Tracing too makes many objects that last, and little garbage.
+                save_program(model, run.recipe, file, {"inputs.json": description})
     say(f"Wrote {output}, with this as its extra file inputs.json:")
     print(description)
