@@ -107,7 +107,7 @@ def guess_schema(
 
 def named_columns(schema: Schema, flags: Mapping[str, Sequence[str]]) -> set[str]:
     """Those of an earlier run's columns that `flags` name."""
-    names = [*schema.columns, schema.label.column, *schema.inputs]
+    names = [*schema.columns, schema.label.column, *schema.inputs, *schema.ignored]
     header = Chunk("--from", pa.record_batch({name: [] for name in names}), np.arange(0))
     return set(_chosen_roles(header, flags, schema.label.column))
 
