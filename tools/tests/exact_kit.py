@@ -1,5 +1,7 @@
 """One model under any layout, from the same weights, and what an exact update must equal."""
 
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 from torch.distributed._shard.sharded_tensor import ShardedTensor
@@ -9,6 +11,7 @@ from torchrec.distributed import DistributedModelParallel
 from recsys_kernels import accelerate
 from recsys_pipeline import TrainPipeline
 from recsys_sharding import ModelParallel2D
+from recsys_sharding._sync.syncer import Syncer
 from testkit import training as kit
 
 
@@ -73,7 +76,8 @@ def _parts(value):
 
 def whole_state(model, with_optimizer=True):
     """Every tensor, gathered. It asserts that all copies of a part have the same bits."""
-    state = dict(model.state_dict())
+    with mock.patch.object(Syncer, "sync_differences"):  # It would average copies that differ.
+        state = dict(model.state_dict())
     for name, of_table in model.fused_optimizer.state_dict()["state"].items():
         if with_optimizer:
             state |= {f"{name}.{key}": value for key, value in of_table.items()}

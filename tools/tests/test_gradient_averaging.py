@@ -197,6 +197,7 @@ def check_a_save_keeps_rows_and_state_that_one_replica_wrote_through_data(setup)
             momentum.local_tensor().data[3] = world
         expected[weight][7] *= (world - 2) / world
         expected[f"{state}.b.momentum1"][3] = 1
+        ours.model.state_dict()
         torch.testing.assert_close(exact.whole_state(ours.model), expected)
 
 

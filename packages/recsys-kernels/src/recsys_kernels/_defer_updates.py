@@ -43,7 +43,7 @@ class DeferredUpdates:
         factor = self._squared_norm([None] * len(self._held)).mul_(0).add_(1)
         for held in self._held:
             held.scale(factor)
-            held.is_scalers = True
+            held.has_scaler = True
         stand_in = torch.empty_like(factor)
         stand_in.grad = factor
         return [{"params": [stand_in]}]

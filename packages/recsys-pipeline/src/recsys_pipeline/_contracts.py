@@ -38,7 +38,7 @@ class HeldGradient(Protocol):
 
     claims: int  # While there are any, backward adds to it and updates nothing.
     is_applied: bool  # Since the last pass.
-    is_scalers: bool  # Whether a `GradScaler` of the user's has stepped or skipped it.
+    has_scaler: bool  # Whether a `GradScaler` of the user's has stepped or skipped it.
     loss_scale: Tensor | None  # What the losses of the coming passes are multiplied by.
 
     @property

@@ -137,7 +137,7 @@ class Groups:
             self.optimization.run()
         for held in self._held:
             # The optimizer may wrap the result of `defer_updates`.
-            if not (held.is_applied or held.is_scalers):
+            if not (held.is_applied or held.has_scaler):
                 held.step()
 
     def _open(self, is_float16: bool) -> None:

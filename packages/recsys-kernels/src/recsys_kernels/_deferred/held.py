@@ -47,7 +47,7 @@ class HeldGradient:
         self._pile.clear()
         self.passes = 0  # Backward passes that it holds.
         self.is_applied = self._was_applied = False  # Since the last pass, and since any.
-        self.is_scalers = False  # Whether a `GradScaler` has seen it, and so may skip its step.
+        self.has_scaler = False  # Whether a `GradScaler` has seen it, and so may skip its step.
         self._by_row: Gradient | None = None  # From `sum_by_row`, in place of the pile.
         self._sorted: Gradient | None = None
         self._factors: list[Tensor | float] = []
