@@ -8,19 +8,16 @@ import torch
 from torch import Tensor, nn
 from torchrec.modules.mc_modules import ManagedCollisionModule, MCHManagedCollisionModule
 
+from recsys_sharding._adapters.sharded_model import modules_of_type
+
 # The buffers of the sorted kind. A shard's last slot, and its last row, stand for unknown ids.
 IDS, ROWS, SEGMENTS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping", "_output_segments_tensor"
 FREE = torch.iinfo(torch.int64).max
 _BESIDE_A_TABLE = re.compile(r"(.*)_managed_collision_collection\._managed_collision_modules\.(.*)")
 
 
-def find_maps(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
-    """A sharded module's `named_modules` hides them."""
-    if isinstance(module, ManagedCollisionModule):
-        yield path, module
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from find_maps(child, f"{path}.{name}" if path else name)
+def find_maps(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    return modules_of_type(ManagedCollisionModule, module)
 
 
 def weight_names(path: str) -> list[str]:

@@ -35,13 +35,17 @@ def unwrapped(model: Any) -> nn.Module:
     return model.module if isinstance(model, DistributedModelParallel) else model
 
 
-def sharded_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each sharded module under `module`; their own `named_modules` hides the nested ones."""
-    if isinstance(module, ShardedModule):
+def sharded_modules(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    return modules_of_type(ShardedModule, module)
+
+
+def modules_of_type(kind: type, module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each one under `module`, with its path. A sharded module's `named_modules` hides some."""
+    if isinstance(module, kind):
         yield path, module
     for name, child in module._modules.items():
         if child is not None:
-            yield from sharded_modules(child, f"{path}.{name}" if path else name)
+            yield from modules_of_type(kind, child, f"{path}.{name}" if path else name)
 
 
 def find_kernels(model: Any) -> list[Kernel]:
