@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import importlib.util
 
 import pytest
 
@@ -14,15 +15,17 @@ each_package = pytest.mark.parametrize("package", PACKAGES, ids=lambda package: 
 def modules_of(package):
     """Each module's name, and the dotted names that it imports."""
     modules = {}
-    for path in package.rglob("*.py"):
+    for path in [*package.rglob("*.py"), *package.glob("_common/**/*.py")]:
         name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
         imported = modules[name.removesuffix(".__init__")] = set()
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 imported.update(alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                assert not node.level, f"{path} has a relative import"
-                imported.update(f"{node.module}.{alias.name}" for alias in node.names)
+                assert bool(node.level) <= ("_common" in name), f"{path} has a relative import"
+                relative = "." * node.level + (node.module or "")
+                source = importlib.util.resolve_name(relative, name.rpartition(".")[0])
+                imported.update(f"{source}.{alias.name}" for alias in node.names)
     return modules
 
 

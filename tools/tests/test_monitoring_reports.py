@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from recsys_kernels import TableBatchedEmbeddingBags
-from recsys_kernels._contracts import BatchedReporter, Reporter
+from recsys_kernels._common.contracts import BatchedReporter, Reporter
 from recsys_kernels._engine import Engine
 from recsys_kernels._stats import StepReporter
 from recsys_monitoring import StatsReporterConfig

@@ -16,10 +16,10 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
 
 from recsys_kernels import TableBatchedEmbeddingBags, accelerate
-from recsys_kernels._contracts import NamingReporter
+from recsys_kernels._common.contracts import NamingReporter
 from recsys_monitoring import StatsReporterConfig, set_statistics_step
 from recsys_sharding import ModelParallel2D, fused_params, load_checkpoint, save_checkpoint
-from recsys_sharding._contracts import CountsSteps
+from recsys_sharding._common.contracts import CountsSteps
 from testkit.ranks import run_once
 
 from .test_monitoring_end_to_end import DEVICES, make_module, train

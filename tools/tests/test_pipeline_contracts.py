@@ -10,9 +10,9 @@ from torch import nn
 import recsys_sharding
 from recsys_kernels import TableBatchedEmbeddingBags, accelerate
 from recsys_monitoring import StatsReporterConfig
-from recsys_pipeline import TrainPipeline, _contracts, _model
+from recsys_pipeline import TrainPipeline, _model
+from recsys_pipeline._common import contracts
 from recsys_sharding import ModelParallel2D
-from recsys_sharding import _contracts as sharding_contracts
 from testkit import training as kit
 from testkit.ranks import run_once
 
@@ -41,14 +41,14 @@ def standalone(**options):
 
 @pytest.mark.parametrize("provider", [ModelParallel2D, recsys_sharding.ReplicaSync])
 def test_sharding_offers_replica_syncs(provider):
-    assert_takes_the_calls_of(_contracts.ReplicaSync, provider)
-    assert_takes_the_calls_of(_contracts.EarlySync, provider)
+    assert_takes_the_calls_of(contracts.ReplicaSync, provider)
+    assert_takes_the_calls_of(contracts.EarlySync, provider)
 
 
-@pytest.mark.parametrize("protocol", [_contracts.HeldGradient, sharding_contracts.HeldGradient])
 @pytest.mark.parametrize("make", [accelerated, standalone])
-def test_the_kernels_hold_gradients_for_the_pipeline_and_for_sharding(make, protocol):
-    held = _contracts.held_gradient(module := make())
+def test_the_kernels_hold_gradients_for_the_pipeline_and_for_sharding(make):
+    protocol = contracts.HeldGradient
+    held = contracts.held_gradient(module := make())
     assert held is module.held_gradient()
     assert_takes_the_calls_of(protocol, type(held))
     assert all(hasattr(held, name) for name in (*protocol.__annotations__, "is_on"))
@@ -56,14 +56,14 @@ def test_the_kernels_hold_gradients_for_the_pipeline_and_for_sharding(make, prot
 
 @pytest.mark.parametrize("make", [accelerated, standalone])
 def test_the_kernels_are_replayable_and_count_replays(make):
-    assert _contracts.is_replayable(make())
+    assert contracts.is_replayable(make())
     assert make().step_counter() is None
     events = []
     config = StatsReporterConfig(3, [events.append])
     module = make(stats_reporter_config=config)
     counter = module.step_counter()
-    assert_takes_the_calls_of(_contracts.ReplayableLookup, type(module))
-    assert_takes_the_calls_of(_contracts.StepCounter, type(counter))
+    assert_takes_the_calls_of(contracts.ReplayableLookup, type(module))
+    assert_takes_the_calls_of(contracts.StepCounter, type(counter))
     module(*BATCH)
     with counter.uncounted():
         module(*BATCH)
@@ -82,7 +82,7 @@ def test_any_other_forward_is_not_replayable():
     patched = standalone()
     patched.forward = lambda *_: None
     others = Scaled(SPECS), patched, fbgemm.SplitTableBatchedEmbeddingBagsCodegen(SPECS)
-    assert not any(map(_contracts.is_replayable, others))
+    assert not any(map(contracts.is_replayable, others))
 
 
 class Weighted2D(ModelParallel2D):

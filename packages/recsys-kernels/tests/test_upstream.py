@@ -29,7 +29,6 @@ from recsys_kernels import TableBatchedEmbeddingBags, accelerate
 from recsys_kernels._optimizers import sgd
 from recsys_kernels._options import table
 from testkit.ranks import run_once
-from testkit.sharded import PREFIXES, sharded_owners
 from testkit.upstream import assert_upstream_has
 
 from .test_fbgemm import Stock, build
@@ -111,8 +110,8 @@ def torch_and_triton_owners():
 def check_the_stack(kind):
     owners = [*torchrec_owners(), *fbgemm_owners(), *torch_and_triton_owners()]
     suffixes = ["_offsets", "_placements", "_uvm"]
-    elsewhere = [*suffixes, *PREFIXES, "replica_pg", "frozen_tables"]  # Of 2D alone, and ours.
-    assert_upstream_has(recsys_kernels, owners + sharded_owners(), elsewhere)
+    elsewhere = [*suffixes, "replica_pg", "frozen_tables"]  # Of 2D alone, and ours.
+    assert_upstream_has(recsys_kernels, owners, elsewhere)
 
 
 def test_the_installed_stack_has_all_that_we_read():

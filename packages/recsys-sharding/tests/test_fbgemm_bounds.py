@@ -18,7 +18,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     WeightDecayMode,
 )
 
-from recsys_sharding._adapters.sharded import bounds
+from recsys_sharding._common.sharded import bounds
 
 ROWS, WIDTH, FEATURE_TABLES = [5, 9, 7], 4, [0, 1, 1, 2]
 # Two bags a feature. Of the rows 0, the first table's is read in the first batch alone, the

@@ -26,7 +26,6 @@ from torchrec.optim.keyed import OptimizerWrapper
 
 import recsys_sharding
 from recsys_sharding._adapters.optimizers import fused_param_defaults
-from testkit.sharded import PREFIXES, sharded_owners
 from testkit.upstream import assert_upstream_has
 
 from . import kit
@@ -160,7 +159,7 @@ def of_managed_collisions():
 
 
 def check_attributes(kind):
-    owners = [*of_torch(), *of_torchrec(kind), *of_fbgemm(kind), *sharded_owners()]
+    owners = [*of_torch(), *of_torchrec(kind), *of_fbgemm(kind)]
     owners += [*of_metrics(), *of_managed_collisions()]
     only_in_new_torch = [
         (torch._C, "_clear_storage_data_ptr_access_error_msg"),
@@ -168,7 +167,7 @@ def check_attributes(kind):
     ]
     elsewhere = ["_STR"]  # the end of some constants' names, which the last test covers
     elsewhere.append("_mch_")  # The start of some buffers' names.
-    elsewhere += [*PREFIXES, *OURS]
+    elsewhere += [*OURS]
     elsewhere += ["call_s3", "storage_options"]  # Of s3fs and universal-pathlib, both optional.
     if NEW_TORCH:
         owners += only_in_new_torch

@@ -37,9 +37,9 @@ def accelerate(model: nn.Module) -> Report:
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
     # The rest of the package works without FBGEMM.
+    from recsys_kernels._common.sharded.prepare import prepare
     from recsys_kernels._fbgemm.cached_state import follow_host_tables
     from recsys_kernels._fbgemm.groups import find_groups
-    from recsys_kernels._fbgemm.sharded.prepare import prepare
     from recsys_kernels._fbgemm.switch import switch
 
     switched: dict[str, None] = {}

@@ -10,9 +10,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from recsys_metrics import _zoom as zoom
+from recsys_metrics._common.patching import overriding
 from recsys_metrics._evaluation.entries import Entry
 from recsys_metrics._evaluation.sync import Sync
-from recsys_metrics._overrides import overridden
 from recsys_metrics._torchmetrics.packing import is_default_gather
 
 _MIN_BINS, _MAX_BINS = 64, 2**24
@@ -198,7 +198,7 @@ class BinnedAUC(Metric):
         if not is_default_gather(dist_sync_fn):
             return super()._sync_dist(dist_sync_fn, process_group)
         label = type(self).__name__
-        with overridden([(self, {"process_group": process_group or self.process_group})]):
+        with overriding([(self, {"process_group": process_group or self.process_group})]):
             states = Sync([Entry(self, {label: self}, packable=True)], None, listen=True).finish()
         vars(self).update(states[label])
 

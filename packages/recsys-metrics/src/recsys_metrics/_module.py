@@ -14,13 +14,13 @@ from torchrec.metrics.metrics_config import RecTaskInfo
 from torchrec.metrics.metrics_namespace import compose_customized_metric_key
 from torchrec.metrics.rec_metric import RecMetricList
 
+from recsys_metrics._common.patching import overriding
 from recsys_metrics._compute import PendingMetrics, compute_all
 from recsys_metrics._deferred import Updater
 from recsys_metrics._evaluation.entries import Entry, detached
 from recsys_metrics._evaluation.evaluation import Evaluation
 from recsys_metrics._evaluation.sync import Sync
 from recsys_metrics._exchange.rendezvous import all_ranks_come
-from recsys_metrics._overrides import overridden
 from recsys_metrics._task_metric import TaskMetric
 from recsys_metrics._torchmetrics.lifecycle import enter_synced
 from recsys_metrics._torchmetrics.packing import is_distributed
@@ -100,7 +100,7 @@ class PackedMetricModule(RecMetricModule):
             correct(metrics)
             self._updater = Updater(metrics)
         is_usual = type(self.rec_metrics).update is RecMetricList.update
-        with overridden([(self.rec_metrics, {"update": self._updater.update})] * is_usual):
+        with overriding([(self.rec_metrics, {"update": self._updater.update})] * is_usual):
             super().update(model_out, **kwargs)
         self._agreed_batches += 1
 

@@ -11,9 +11,9 @@ from torchrec.distributed.types import ShardedModule
 
 from recsys_pipeline import _model
 from recsys_pipeline._agreement import agreement_among
+from recsys_pipeline._common.contracts import HeldGradient, ReplicaSync
 from recsys_pipeline._compat import ddp, tables
 from recsys_pipeline._compat.optimizers import zero_grad
-from recsys_pipeline._contracts import HeldGradient, ReplicaSync
 from recsys_pipeline._graphs.update import Optimization
 from recsys_pipeline._loss_scale import LossScale, local_values
 from recsys_pipeline._tables import Tables

@@ -12,16 +12,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.model_parallel import DistributedModelParallel, DMPCollection
 from torchrec.distributed.types import ShardedModule
 
-from recsys_pipeline._compat import (
-    nn_modules,
-    process_groups,
-    sharded,
-)
-from recsys_pipeline._contracts import (
+from recsys_pipeline._common.contracts import (
     ReplicaSync,
     as_replica_sync,
     forward_owner,
     is_transparent_wrapper,
+)
+from recsys_pipeline._compat import (
+    nn_modules,
+    process_groups,
+    sharded,
 )
 
 _PARALLEL_BASES = (DistributedModelParallel, DistributedDataParallel)

@@ -13,7 +13,7 @@ from torchrec.distributed.types import ShardedModule
 
 from recsys_monitoring import one_time_logger
 from recsys_pipeline import _model
-from recsys_pipeline._contracts import ReplicaSync, as_early_sync
+from recsys_pipeline._common.contracts import ReplicaSync, as_early_sync
 from recsys_pipeline._graphs.cache import GraphCache
 from recsys_pipeline._graphs.capture import StepGraph
 from recsys_pipeline._graphs.parts import ModelParts

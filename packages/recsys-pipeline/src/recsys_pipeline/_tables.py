@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from recsys_pipeline import _model
 from recsys_pipeline._agreement import agreement_among
+from recsys_pipeline._common.contracts import HeldGradient, held_gradient
 from recsys_pipeline._compat import optimizers, tables
-from recsys_pipeline._contracts import HeldGradient, held_gradient
 
 
 class Tables:

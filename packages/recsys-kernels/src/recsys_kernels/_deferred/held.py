@@ -1,6 +1,7 @@
 """One module's gradient, between its backward passes and its step."""
 
 import contextlib
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from recsys_kernels._backend import SCALARS, SCALE, Gradient
-from recsys_kernels._contracts import ReplicaAverage
+from recsys_kernels._common.contracts import ReplicaAverage
 from recsys_kernels._deferred.pile import Pile
 from recsys_kernels._options import Rates
 
@@ -32,7 +33,7 @@ class HeldGradient:
         # Weak, since a cycle would keep the tables until a collection.
         self._module: Callable[[], Any] = weakref.ref(module)
         self._pile = Pile(self._engine.geometry.share_shift)
-        self._recorded: list[tuple[Sequence[Gradient], Tensor | None]] | None = None
+        self._recorded: list[Callable[[], None]] | None = None
         self.zero_grad()
 
     @property
@@ -71,7 +72,7 @@ class HeldGradient:
     def add(self, parts: Sequence[Gradient], scalars: Tensor | None = None) -> None:
         """Hold one backward pass. `scalars` are those that its forward saved."""
         if self._recorded is not None:
-            self._recorded.append((parts, scalars))
+            self._recorded.append(functools.partial(self.add, parts, scalars))
             return
         self._check_capture()
         self.before_pass()
@@ -87,8 +88,8 @@ class HeldGradient:
         self.is_applied = self.is_averaged = False
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[list[Any]]:
-        """For a CUDA graph's capture: `add`'s arguments go to the list, to follow each replay."""
+    def recording(self) -> Iterator[list[Callable[[], None]]]:
+        """Wrap a CUDA graph's capture. Call each function of its list after every replay."""
         self._recorded = []
         try:
             yield self._recorded

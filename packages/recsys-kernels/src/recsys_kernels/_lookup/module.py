@@ -13,7 +13,7 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from recsys_kernels._backend import Saved, Storage
 from recsys_kernels._batch import Shape, check_tensors, flatten_sizes
-from recsys_kernels._contracts import Reporter
+from recsys_kernels._common.contracts import Reporter
 from recsys_kernels._deferred.held import HeldGradient
 from recsys_kernels._engine import Engine
 from recsys_kernels._lookup import operators

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from recsys_kernels._backend import BAD_IDS, COUNTS
 from recsys_kernels._batch import Shape
-from recsys_kernels._contracts import BatchedReporter, NamingReporter, Reporter
+from recsys_kernels._common.contracts import BatchedReporter, NamingReporter, Reporter
 from recsys_kernels._engine import Engine
 from recsys_kernels._stats.in_flight import Pending, deliver_all, deliver_ready, pending
 from recsys_kernels._stats.probe import BACKWARD_TIME, FORWARD_TIME, StepProbe

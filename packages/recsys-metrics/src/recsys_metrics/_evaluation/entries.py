@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from recsys_metrics._overrides import overridden
+from recsys_metrics._common.patching import overriding
 from recsys_metrics._torchmetrics.lifecycle import unsynced_compute
 from recsys_metrics._torchmetrics.packing import PLAIN_RULES, Rules, find_metrics
 
@@ -35,7 +35,7 @@ class Entry:
 
     def compute_local(self) -> Any:
         members = self.members.values()
-        with overridden((metric, unsynced_compute(metric)) for metric in members):
+        with overriding((metric, unsynced_compute(metric)) for metric in members):
             return detached(self.module.compute())
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from recsys_metrics._common.patching import overriding
 from recsys_metrics._evaluation.entries import Entry, detached
 from recsys_metrics._evaluation.sync import Sync
 from recsys_metrics._exchange.layout import MetricMismatchError
-from recsys_metrics._overrides import overridden
 from recsys_metrics._torchmetrics.lifecycle import forget_value, unsynced_compute
 from recsys_metrics._torchmetrics.packing import is_distributed
 
@@ -53,14 +53,14 @@ class Evaluation:
                 (metric, states[label] | self._unsynced[label])
                 for label, metric in entry.members.items()
             ]
-            with overridden([*synced, *overrides]):
+            with overriding([*synced, *overrides]):
                 self._ready[entry] = entry.compute()
         return [self._ready[entry] for entry in self._entries]
 
 
 def _compute_unpacked(entry: Entry, group: dist.ProcessGroup | None) -> Any:
     members = entry.members.values()
-    with overridden(
+    with overriding(
         (metric, {"process_group": metric.process_group or group}) for metric in members
     ):
         value = detached(entry.compute())

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_sum
 
-from recsys_metrics._overrides import overridden
+from recsys_metrics._common.patching import overriding
 from recsys_metrics._torchmetrics.lifecycle import count_updates
 
 _MOST_REPEATS = 1000
@@ -85,7 +85,7 @@ def _terms(metric: Metric, scores: Tensor, labels: Tensor) -> dict[str, Tensor]:
         name: scores.new_zeros(default.shape, dtype=default.dtype)  # type: ignore[union-attr]
         for name, default in metric._defaults.items()
     }
-    with overridden([(metric, zeros)]):
+    with overriding([(metric, zeros)]):
         type(metric).update(metric, scores, labels)
         return {name: getattr(metric, name) for name in zeros}
 

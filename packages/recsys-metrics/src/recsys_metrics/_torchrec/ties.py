@@ -18,7 +18,7 @@ from torchrec.metrics.metrics_namespace import MetricName, MetricPrefix
 from torchrec.metrics.rec_metric import MetricComputationReport, RecMetric
 
 from recsys_metrics import _ranking as ranking
-from recsys_metrics._overrides import overridden
+from recsys_metrics._common.patching import overriding
 from recsys_metrics._torchrec.rec_metric import computations
 
 Formula = Callable[[Tensor, Tensor, Tensor], Tensor]  # of one task's scores, labels and weights
@@ -104,7 +104,7 @@ def _compute_rauc(part: Any) -> Reports:
 
 def _compute_auprc(part: Any) -> Reports:
     """TorchRec's ties are right here, but it takes other ranks' placeholder rows for a group."""
-    with overridden([(part, {"_grouped_auprc": False})]):
+    with overriding([(part, {"_grouped_auprc": False})]):
         reports = type(part)._compute(part)
     return reports + _grouped_report(MetricName.GROUPED_AUPRC, auprc._compute_auprc_helper, part)
 

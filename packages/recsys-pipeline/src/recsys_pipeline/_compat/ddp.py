@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from recsys_pipeline._patching import overriding
+from recsys_pipeline._common.patching import overriding
 
 
 def reduces_nothing(ddp: Any) -> bool:
@@ -17,7 +17,7 @@ def reduces_nothing(ddp: Any) -> bool:
 
 def without_all_reduce(ddps: list[Any]) -> overriding:
     """`no_sync()` on each, without the cost of setting a module's attribute."""
-    return overriding("require_backward_grad_sync", [(ddp, False) for ddp in ddps])
+    return overriding((ddp, {"require_backward_grad_sync": False}) for ddp in ddps)
 
 
 def why_needed(ddp: Any, accumulates: bool) -> str | None:

@@ -14,8 +14,8 @@ from torchrec.distributed.embedding_types import KJTList
 from torchrec.distributed.types import Awaitable, NoWait, ShardedModule
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+from recsys_pipeline._common.patching import overriding
 from recsys_pipeline._compat.nn_modules import children
-from recsys_pipeline._patching import overriding
 
 # Starts an all-to-all of rows that hold a number for each rank. Its result waits for them.
 SendSizes = Callable[[dist.ProcessGroup, list[list[int]]], Callable[[], list[list[int]]]]
@@ -41,14 +41,15 @@ def sending_sizes_with(
     send: SendSizes, exchanges: Sequence[KJTAllToAll]
 ) -> contextlib.AbstractContextManager[None]:
     """TorchRec sends sizes through the GPU, so the host would wait for the step before."""
-    forwards = [(each, functools.partial(_start, each, send)) for each in exchanges]
-    return overriding("forward", forwards)
+    return overriding(
+        (each, {"forward": functools.partial(_start, each, send)}) for each in exchanges
+    )
 
 
 def unlabelled(modules: Sequence[nn.Module]) -> overriding:
     """TorchRec labels each all-to-all for the profiler, which takes time even when none runs."""
     is_wanted = torch.autograd.profiler._is_profiler_enabled
-    return overriding("_module_fqn", [] if is_wanted else [(each, None) for each in modules])
+    return overriding([] if is_wanted else [(each, {"_module_fqn": None}) for each in modules])
 
 
 def kept_ids(request: Any) -> KJTList | None:

@@ -16,7 +16,7 @@ from torchrec.optim.fused import EmptyFusedOptimizer, FusedOptimizer
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper, OptimizerWrapper
 from torchrec.optim.warmup import WarmupOptimizer
 
-from recsys_pipeline._patching import overriding
+from recsys_pipeline._common.patching import overriding
 
 Clipper = GradientClippingOptimizer
 FUSABLE = (SGD, Adagrad, Adam, AdamW)
@@ -118,7 +118,7 @@ def clip(clipper: Any, parameters: Sequence[Tensor]) -> Tensor | None:
 @contextlib.contextmanager
 def having_clipped(norms: dict[Any, Tensor | None]) -> Iterator[None]:
     """The clippers in `norms` leave gradients alone, and then report those norms."""
-    with overriding("_clipping", [(clipper, GradientClipping.NONE) for clipper in norms]):
+    with overriding((clipper, {"_clipping": GradientClipping.NONE}) for clipper in norms):
         yield
     for clipper, norm in norms.items():
         if norm is not None:

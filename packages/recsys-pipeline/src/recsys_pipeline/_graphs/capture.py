@@ -14,8 +14,13 @@ from torch import Tensor
 
 from recsys_pipeline import _batch
 from recsys_pipeline._batch import Kind
+from recsys_pipeline._common.contracts import (
+    ReplayableLookup,
+    StepCounter,
+    held_gradient,
+    host_rows,
+)
 from recsys_pipeline._compat import sharded
-from recsys_pipeline._contracts import ReplayableLookup, StepCounter, held_gradient, host_rows
 from recsys_pipeline._graphs.copying import Copy, copy_all
 from recsys_pipeline._graphs.embeddings import StaticEmbeddings
 from recsys_pipeline._graphs.gradients import Gradients
@@ -104,11 +109,11 @@ class StepGraph:
         with contextlib.ExitStack() as capture:
             for counter in dict.fromkeys(self._counters):
                 capture.enter_context(counter.uncounted())
-            self._held_passes = {
-                held: capture.enter_context(held.recording())
+            self._held_passes = [
+                capture.enter_context(held.recording())
                 for held in dict.fromkeys(map(held_gradient, modules))
                 if held is not None and held.is_on
-            }
+            ]
             aliases = capture.enter_context(aliased(modules))
             self._graph = capture.enter_context(recorder.capturing(self.has_collectives))
             loss, output = self._forward(parts, shape, anchor)
@@ -175,9 +180,9 @@ class StepGraph:
             counter.count_replayed_step()
         for kernel in self._kernels:
             kernel.after_replay()
-        for held, passes in self._held_passes.items():
-            for each in passes:
-                held.add(*each)
+        for passes in self._held_passes:
+            for add_pass in passes:
+                add_pass()
         output, self._grads = self._copy_out()
         if not self.scope.gradients:
             trained += zip(self.gradients.parameters, self._grads, strict=True)

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
-from recsys_pipeline._compat import nn_modules, sharded
-from recsys_pipeline._contracts import (
+from recsys_pipeline._common.contracts import (
     ReplayableLookup,
     StepCounter,
     held_gradient,
     is_replayable,
     is_replayable_hook,
 )
+from recsys_pipeline._compat import nn_modules, sharded
 
 _requires_grad = operator.attrgetter("requires_grad")
 

@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.types import ShardedModule
 
 from recsys_pipeline import _model
+from recsys_pipeline._common.patching import overriding
 from recsys_pipeline._compat import ddp, nn_modules, optimizers, torch_core
-from recsys_pipeline._patching import overriding
 
 
 class ModelParts:
@@ -112,5 +112,5 @@ class ModelParts:
         if skips_ddp and self.ddp is not None:
             replaced = self.ddp
             ddp.send_buffers(self.ddp, training)
-        with overriding("forward", [(replaced, lambda _: replay())]):
+        with overriding([(replaced, {"forward": lambda _: replay()})]):
             return self._model(batch)

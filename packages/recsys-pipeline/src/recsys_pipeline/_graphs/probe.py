@@ -15,11 +15,11 @@ from torch import nn
 from torchrec.distributed.types import Awaitable, ShardedModule
 
 from recsys_pipeline import _batch
+from recsys_pipeline._common.patching import overriding
 from recsys_pipeline._compat import nn_modules, torch_core
 from recsys_pipeline._graphs import index_backward
 from recsys_pipeline._graphs.embeddings import ResultForm, form_of
 from recsys_pipeline._graphs.snapshot import Snapshot
-from recsys_pipeline._patching import overriding
 
 _LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 _one_probe_at_a_time = threading.RLock()
@@ -50,8 +50,8 @@ class Probe(torch_core.TorchDispatchMode):
         calls = [(module, functools.partial(self._unwatched, module)) for module in skipped]
         with (
             self._awaitables,
-            overriding("forward", [(root, functools.partial(self._watch, root.forward))]),
-            overriding(nn_modules.WHOLE_CALL, calls),
+            overriding([(root, {"forward": functools.partial(self._watch, root.forward)})]),
+            overriding((module, {nn_modules.WHOLE_CALL: call}) for module, call in calls),
         ):
             yield
         self.finished, self._unread = True, {}
@@ -110,7 +110,7 @@ class Probe(torch_core.TorchDispatchMode):
             self.lookups.append(None)
             if isinstance(result, Awaitable):
                 wait = functools.partial(note, result.wait)
-                self._awaitables.enter_context(overriding("wait", [(result, wait)]))
+                self._awaitables.enter_context(overriding([(result, {"wait": wait})]))
             else:
                 note(lambda: result)
         return result

@@ -7,7 +7,7 @@ third. A change to the model's Python state starts that again.
 import itertools
 from typing import Any, NoReturn
 
-from recsys_pipeline._contracts import StepCounter
+from recsys_pipeline._common.contracts import StepCounter
 from recsys_pipeline._graphs import shapes, static_ids
 from recsys_pipeline._graphs.capture import GRADIENTS, OPTIMIZER
 from recsys_pipeline._graphs.kernels import Kernels

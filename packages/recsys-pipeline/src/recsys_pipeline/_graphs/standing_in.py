@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from recsys_pipeline import _batch
 from recsys_pipeline._batch import Kind
+from recsys_pipeline._common.patching import overriding
 from recsys_pipeline._compat import kjts, nn_modules
 from recsys_pipeline._graphs.copying import Copy
 from recsys_pipeline._graphs.recording import Uncapturable
 from recsys_pipeline._overlap.calls import Call
 from recsys_pipeline._overlap.prefetch import Prefetch
-from recsys_pipeline._patching import overriding
 
 DIFFERENT_CALLS = "forward calls its sharded modules differently from step to step"
 
@@ -53,9 +53,12 @@ class StaticBatch:
             return look_up(call) if call.is_lookup else self._transformed[call.name]
 
         modules = dict.fromkeys(call.module for call in expected)
-        answers = [(module, functools.partial(answer, module)) for module in modules]
+        answers = [
+            (module, {nn_modules.WHOLE_CALL: functools.partial(answer, module)})
+            for module in modules
+        ]
         try:
-            with overriding(nn_modules.WHOLE_CALL, answers):
+            with overriding(answers):
                 result = root.forward(self._batch)
         except kjts.IdsWereRead:
             reason = "forward reads ids, whose number varies, outside a sharded module"

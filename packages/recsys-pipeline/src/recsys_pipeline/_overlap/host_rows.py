@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from recsys_pipeline._common.contracts import HostTables, host_rows
 from recsys_pipeline._compat import sharded
-from recsys_pipeline._contracts import HostTables, host_rows
 from recsys_pipeline._overlap.prefetch import Prefetch
 from recsys_pipeline._streams import on_stream
 

@@ -19,6 +19,7 @@ from torchrec.distributed.types import ShardedModule
 from recsys_pipeline import _batch
 from recsys_pipeline._agreement import agreement_among
 from recsys_pipeline._batch import Kind
+from recsys_pipeline._common.patching import overriding
 from recsys_pipeline._compat import (
     input_dist,
     kjts,
@@ -28,7 +29,6 @@ from recsys_pipeline._overlap import no_samples
 from recsys_pipeline._overlap.calls import Call, Ref
 from recsys_pipeline._overlap.contents import CHANGED, Contents, WriteWatch
 from recsys_pipeline._overlap.prefetch import Prefetch
-from recsys_pipeline._patching import overriding
 from recsys_pipeline._streams import Staged
 
 # After this many wasted all-to-alls in a row, a call is no longer overlapped.
@@ -81,7 +81,7 @@ class Lookahead:
             for name, module in self._modules.items()
         ]
         try:
-            with overriding("forward", forwards):
+            with overriding((module, {"forward": call}) for module, call in forwards):
                 yield step.watch_inputs
         finally:
             step.writes.pause()

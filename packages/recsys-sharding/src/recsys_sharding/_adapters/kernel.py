@@ -14,7 +14,7 @@ from torch import Tensor
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
-from recsys_sharding._contracts import CountsSteps, HeldGradient, HostRows
+from recsys_sharding._common.contracts import CountsSteps, HeldGradient, HostRows
 
 _AVERAGEABLE = (torch.float32, torch.float16, torch.bfloat16)
 _PLAIN = (ShardedEmbeddingBagCollection, ShardedEmbeddingCollection)

@@ -7,8 +7,8 @@ from torch import nn
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBag
 
 from recsys_sharding._adapters.frozen import keep_frozen_rows
-from recsys_sharding._adapters.sharded.prepare import prepare
 from recsys_sharding._adapters.sharded_model import sharded_modules
+from recsys_sharding._common.sharded.prepare import prepare
 
 _FREEZABLE = ("fused", "fused_uvm", "dense")
 

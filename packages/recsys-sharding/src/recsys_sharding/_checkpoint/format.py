@@ -14,7 +14,7 @@ from recsys_sharding._adapters import sharded_model
 from recsys_sharding._adapters.dcp import unflatten_state_dict
 from recsys_sharding._adapters.kernel import Kernel
 from recsys_sharding._checkpoint.names import plain
-from recsys_sharding._contracts import CountsSteps
+from recsys_sharding._common.contracts import CountsSteps
 
 FORMAT = 1
 HEADER = "recsys_sharding"

@@ -10,7 +10,7 @@ from torch import Tensor
 from recsys_sharding._adapters import storage
 from recsys_sharding._adapters.kernel import Kernel
 from recsys_sharding._all_reduce import Piece
-from recsys_sharding._contracts import HostRows
+from recsys_sharding._common.contracts import HostRows
 
 
 @dataclass

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from recsys_sharding._adapters import storage
 from recsys_sharding._adapters.kernel import Kernel
-from recsys_sharding._contracts import HeldGradient
+from recsys_sharding._common.contracts import HeldGradient
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""What the `sharded` folder, which two packages hold, reads of TorchRec's private parts."""
+"""What `common/` reads of the private parts of TorchRec and FBGEMM."""
 
 import torch
 import torch.distributed as dist
@@ -12,8 +12,14 @@ from torchrec.distributed.embeddingbag import (
 )
 from torchrec.distributed.types import ShardingEnv
 
+from recsys_tools import _common
+from testkit.ranks import run_once
+from testkit.upstream import assert_upstream_has
+
 # The start of the names of a collection's buffers, which a number ends.
 PREFIXES = ["_hash_size_cumsum_tensor_"]
+# What one of our packages looks for on another's objects.
+OURS = "expecting_ids frozen_tables held_gradient host_rows is_replayable maybe_sync"
 
 
 def _shard(module, sharder, place):
@@ -26,8 +32,7 @@ def _shard(module, sharder, place):
     return sharder.shard(module, plan, env, torch.device("cpu"))
 
 
-def sharded_owners():
-    """Pairs for `assert_upstream_has`. Collective."""
+def owners():
     shape, rows = (40, 8, "t"), sharding_plan.row_wise(compute_kernel="fused")
     pooled = torchrec.EmbeddingBagCollection([torchrec.EmbeddingBagConfig(*shape)])
     unpooled = torchrec.EmbeddingCollection([torchrec.EmbeddingConfig(*shape, feature_names=["f"])])
@@ -57,4 +62,16 @@ def sharded_owners():
         (sequences, "_dedup_indices _sharding_type_to_sharding _use_index_dedup"),
         (sequences, f"{PREFIXES[0]}0"),
         (lone, "_embedding_sharding _input_dist _lookup"),
+        (bags, "_env _modules"),
+        (bags._lookups[0]._emb_modules[0].emb_module, "split_optimizer_states table_names"),
     ]
+
+
+def check_the_stack(kind):
+    assert_upstream_has(
+        _common, owners(), [*PREFIXES, *OURS.split(), "replica_pg"]
+    )  # The last is of 2D.
+
+
+def test_the_installed_stack_has_all_that_we_read():
+    run_once("cpu", 1, check_the_stack)  # Sharding needs a process group.

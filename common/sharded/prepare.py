@@ -9,13 +9,14 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     DenseTableBatchedEmbeddingBagsCodegen,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
-from torch.nn.parallel import DistributedDataParallel
+from torch import nn
 from torchrec.distributed.batched_embedding_kernel import BaseBatchedEmbeddingBag
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBag, ShardedEmbeddingBagCollection
 from torchrec.distributed.mc_embeddingbag import ShardedManagedCollisionEmbeddingBagCollection
 
-from recsys_kernels._fbgemm.sharded import (
+from ..tables import walk, without_ddp, wrappers_of
+from . import (
     bounds,
     freezing,
     odd_widths,
@@ -27,8 +28,16 @@ from recsys_kernels._fbgemm.sharded import (
 _KERNELS = (SplitTableBatchedEmbeddingBagsCodegen, DenseTableBatchedEmbeddingBagsCodegen)
 
 
-def prepare(module: Any, fallback: freezing.Fallback, parent: Any = None) -> None:
-    """No rank waits for another, and the form of what ranks send each other stays as it was."""
+def prepare(model: nn.Module, fallback: freezing.Fallback) -> None:
+    """Patch each sharded module of `model` that neither package has patched yet.
+
+    No rank waits for another, and the form of what ranks send each other stays as it was.
+    """
+    for node in walk(model):
+        _prepare_module(node.module, fallback, node.parent and node.parent.module)
+
+
+def _prepare_module(module: Any, fallback: freezing.Fallback, parent: nn.Module | None) -> None:
     if isinstance(module, ShardedEmbeddingBagCollection):
         _prepare_collection(module, module._embedding_shardings, "embedding_bags", fallback)
         if _claim(module):
@@ -46,9 +55,6 @@ def prepare(module: Any, fallback: freezing.Fallback, parent: Any = None) -> Non
     elif isinstance(module, ShardedEmbeddingBag):
         sharding = module._embedding_sharding
         _prepare_lookup(sharding, module._input_dist, module._lookup, {}, fallback)
-    elif module is not None:
-        for child in module._modules.values():
-            prepare(child, fallback, module)
 
 
 def _claim(module: Any) -> bool:
@@ -70,11 +76,11 @@ def _prepare_collection(
 def _prepare_lookup(
     sharding: Any, sender: Any, wrapped: Any, weights: dict[str, Any], fallback: freezing.Fallback
 ) -> None:
-    lookup = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
+    lookup = without_ddp(wrapped)
     if not _claim(lookup):  # Resharding makes new ones.
         return
     routing.correct_row_split(sharding, sender, lookup)
-    for group in lookup._emb_modules:
+    for group in wrappers_of(lookup):
         if not isinstance(getattr(group, "emb_module", None), _KERNELS):
             continue
         # A cast to int32 ahead of the bounds check would make rows of some ids that are none.
