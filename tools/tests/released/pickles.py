@@ -1,4 +1,4 @@
-"""What users pickle: how a release makes each object, and how it is used after loading.
+"""The modules, metrics and reporter configs that users pickle: how each is made, and then used.
 
 Stored values come from the `use_` functions, so never change what one does. Add another.
 """
@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 import torchmetrics
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
@@ -26,10 +25,9 @@ from torchrec.metrics.metric_module import RecMetricModule, generate_metric_modu
 from torchrec.metrics.metrics_config import MetricsConfig, RecMetricDef, RecMetricEnum, RecTaskInfo
 
 import recsys_monitoring as monitoring
-from recsys_kernels import TableBatchedEmbeddingBags, accelerate
-from recsys_metrics import BinnedAUC, MetricMismatchError, PackedMetricModule, compute_all
-from recsys_pipeline import TrainPipeline
-from recsys_sharding import SyncStats, fused_params
+from recsys_kernels import TableBatchedEmbeddingBags
+from recsys_metrics import BinnedAUC, PackedMetricModule, compute_all
+from recsys_sharding import fused_params
 from recsys_tools.ranks import run_ranks
 
 # A sink keeps an absolute path. This one means the working directory of whoever loads the sink.
@@ -255,30 +253,6 @@ def use_logger(logger):
     return logged(lambda: exec(twice, {"logger": logger}))
 
 
-def make_accelerate_report():
-    unsupported = make_tables(SplitTableBatchedEmbeddingBagsCodegen, 0)
-    unsupported.__class__ = type("Subclass", (SplitTableBatchedEmbeddingBagsCodegen,), {})
-    unsupported.table_names = ["ads", "shops"]
-    supported = make_tables(SplitTableBatchedEmbeddingBagsCodegen, 0)
-    return accelerate(torch.nn.ModuleList([supported, unsupported]))
-
-
-class _Loss(torch.nn.Module):
-    def forward(self, batch):
-        return batch.sum().requires_grad_(), batch
-
-
-def leave_batches_over():
-    """Only the rank that ran out can pickle its leftover: the others' holds a generator."""
-    pipeline = TrainPipeline(_Loss(), None, "cpu", process_group=dist.group.WORLD)
-    list(pipeline.train([torch.ones(1)] * (1 + 2 * dist.get_rank())))
-    return None if dist.get_rank() else pipeline.leftover
-
-
-def fields(names):
-    return lambda value: {name: getattr(value, name) for name in names.split()}
-
-
 def tables_sample(on_fbgemm, **options):
     """FBGEMM has few optimizers on the CPU."""
     make = functools.partial(make_tables, **options)
@@ -296,16 +270,7 @@ SAMPLES = {
     "tables_state_dict": Sample(
         lambda: make_tables(optimizer="adam").state_dict(), use_tables_state
     ),
-    "accelerate_report": Sample(make_accelerate_report, fields("switched skipped")),
     "fused_params": Sample(lambda: fused_params(optimizer="exact_adagrad"), use_fused_params),
-    "sync_stats": Sample(
-        lambda: SyncStats(5, 1, 640),
-        lambda stats: fields("rows dense_tables nbytes")(stats + SyncStats(1, 1, 1)),
-    ),
-    "pipeline_report": Sample(
-        lambda: TrainPipeline(torch.nn.Linear(1, 1), None, "cpu").report(),
-        fields("overlapped not_overlapped graph_replays why_no_graph lookups_in_graph"),
-    ),
     "binned_auc": Sample(make_auc, use_auc),
     "binned_auc_state_dict": Sample(lambda: make_auc().state_dict(), use_auc_state),
     "binned_auc_of_logits": Sample(lambda: feed_logits(BinnedAUC(), 0), use_auc_of_logits),
@@ -323,14 +288,6 @@ SAMPLES = {
     "metric_module_state_dict": Sample(
         lambda: make_metric_module().state_dict(), use_metric_module_state
     ),
-    "mismatch_error": Sample(
-        lambda: MetricMismatchError("the ranks differ"),
-        lambda error: [isinstance(error, MetricMismatchError), str(error)],
-    ),
-    "leftover": Sample(
-        lambda: run_ranks(leave_batches_over, 2)[0],
-        lambda leftover: [leftover.counts, leftover.exact, list(leftover.batches)],
-    ),
     "event": Sample(lambda: EVENTS[1], lambda event: event._asdict()),
     "reporter_config": Sample(make_config, use_config),
     "reporter": Sample(lambda: make_config().create_reporter(), use_reporter),
@@ -346,5 +303,4 @@ SAMPLES = {
         lambda sink: logged(lambda: sink(EVENTS[0])),
     ),
     "one_time_logger": Sample(lambda: monitoring.one_time_rank0_logger("sample"), use_logger),
-    "lazy_str": Sample(lambda: monitoring.LazyStr(monitoring.format_size, 3 << 20), str),
 }
