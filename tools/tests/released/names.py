@@ -10,13 +10,17 @@ import dataclasses
 import enum
 import importlib
 import inspect
+import json
+import re
 import sys
 import typing
+from pathlib import Path
 
 import typer
 
 from recsys_tools.__main__ import app
 
+RELEASED_NAMES = Path(__file__).with_name("names.json")
 LIBRARIES = ("kernels", "metrics", "monitoring", "pipeline", "sharding")
 _OUTSIDE_ALL = {"recsys_metrics": ["PackedMetricModule"]}
 _OPERATORS = {"__add__", "__call__", "__enter__", "__exit__", "__iter__", "__next__", "__str__"}
@@ -38,6 +42,34 @@ def list_names(*, inherited):
         else:
             listing.update(_function(name, value, inherited))
     return dict(sorted(listing.items()))
+
+
+def documented(listing, root):
+    """The part of `listing` that `--help`, or code on a user page under `root`, shows."""
+    pages = [*root.glob("README.md"), *root.glob("packages/*/**/*.md"), *root.glob("tools/**/*.md")]
+    pages = [page for page in pages if page.name not in ("internals.md", "CHANGELOG.md")]
+    code = [span for page in pages for span in re.findall(r"(?s)(`+)(.+?)\1", page.read_text())]
+    shown = {word for _, text in code for word in re.findall(r"\w+", text)} | _OPERATORS
+
+    def shown_parameters(parameters):
+        for kind, name, *default in parameters:
+            if name in shown or kind in _VARIADIC:
+                yield [kind, name, *default]
+            elif kind in _POSITIONAL:  # It still takes up a position.
+                yield ["positional_only", name, *default]
+
+    kept = {}
+    for name, parameters in listing.items():
+        if name.split()[0] == "recsys":
+            kept[name] = parameters
+        elif shown.issuperset(re.findall(r"\w+", name.partition(" is a ")[0])):
+            kept[name] = parameters and list(shown_parameters(parameters))
+    return kept
+
+
+def store_names(listing):
+    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in listing.items())
+    RELEASED_NAMES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def breaks(released, today):

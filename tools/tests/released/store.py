@@ -1,8 +1,10 @@
-"""Stores the names and samples of a release in a new folder here. Run it on the floor stack:
+"""Stores a release's samples in a new folder here, and its documented names in `names.json`.
+
+Run it on the floor stack:
 
     python -m tools.tests.released.store FOLDER_NAME
 
-Never make a folder anew: it stands for the programs and files that users keep.
+Never make a folder anew: it stands for the files that users keep.
 """
 
 import json
@@ -14,19 +16,18 @@ from pathlib import Path
 
 from recsys_monitoring import JsonLinesSink
 from recsys_tools.ranks import run_ranks
+from testkit import ROOT
 
 from . import checkpoint, job_state
 from .compare import assert_holds
-from .names import list_names
+from .names import documented, list_names, store_names
 from .pickles import EVENTS, SAMPLES, working_in
 from .runs import write_runs
 
 
 def store(release):
     release.mkdir()
-    names = list_names(inherited=False)
-    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in names.items())
-    (release / "names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    store_names(documented(list_names(inherited=False), ROOT))
     with tempfile.TemporaryDirectory() as folder, working_in(folder):
         write_samples()
         with tarfile.open(release / "samples.tar.xz", "w:xz") as archive:

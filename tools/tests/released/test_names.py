@@ -1,29 +1,24 @@
-"""A program written against a release keeps working: its names are added to, never changed."""
+"""A program that follows the latest release's user docs keeps working."""
 
 import json
-from pathlib import Path
 
 import pytest
 
-from .names import _parameters, breaks, list_names
+from .names import RELEASED_NAMES, _parameters, breaks, documented, list_names
 
-LISTINGS = sorted(Path(__file__).parent.glob("*/names.json"))
-# `None` averages gradients where it can. `average="weights"` gives the earlier default.
-AVERAGE = "recsys_sharding.ModelParallel2D: the default of average was 'weights'"
-INTENDED = {
-    # A benchmark's default workload follows real jobs. `--fixed` gives the one that it had.
-    "0.1.0": ["recsys bench pipeline: the default of --ragged was False"],
-    # The fingerprints were an undocumented state, which no state dict held.
-    "cb4a087": ["recsys_metrics.BinnedAUC.fingerprints is gone", AVERAGE],
-}
+# Deliberate breaks since that release. Each has its upgrade step in a changelog.
+INTENDED = ["recsys_sharding.ModelParallel2D: the default of average was 'weights'"]
 
 
-def test_every_released_name_is_kept():
-    assert LISTINGS
-    today = list_names(inherited=True)
-    for listing in LISTINGS:
-        release = listing.parent.name
-        assert breaks(json.loads(listing.read_text()), today) == INTENDED.get(release, []), release
+def test_every_documented_name_of_the_latest_release_is_kept():
+    assert breaks(json.loads(RELEASED_NAMES.read_text()), list_names(inherited=True)) == INTENDED
+
+
+def test_only_names_that_a_page_shows_in_code_are_checked(tmp_path):
+    (tmp_path / "README.md").write_text("Call `lib.f(b=1)`, and not hidden.")
+    listing = {"lib.f": _parameters(lambda a, b, *, c: None), "lib.hidden": None}
+    shown = [["positional_only", "a"], ["positional_or_keyword", "b"]]
+    assert documented(listing, tmp_path) == {"lib.f": shown}
 
 
 def changes(released, today):
