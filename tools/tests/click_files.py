@@ -68,7 +68,7 @@ def read(*files, cache=None, **settings):
         items = iter(rows.bag(bag).tolist())
         columns[f"bag{bag}"] = [list(itertools.islice(items, n)) for n in rows.lengths[:, bag]]
     by_row = zip(*columns.values(), strict=True)
-    return job.recipe.schema, [dict(zip(columns, row, strict=True)) for row in by_row]
+    return job.record.schema, [dict(zip(columns, row, strict=True)) for row in by_row]
 
 
 @contextlib.contextmanager

@@ -44,7 +44,7 @@ def cut_small(request, monkeypatch):
 
 def checksum(*files):
     with prepare_job(Request({"files": list(map(str, files))})) as job:
-        return job.recipe.checksum
+        return job.record.checksum
 
 
 @pytest.mark.parametrize("way", SAVED_AS)

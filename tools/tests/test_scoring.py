@@ -98,9 +98,9 @@ def test_so_it_does_with_lists_alone(log, tmp_path):
     options = "--ignore", "price,views,user_id,city", "--keep-case", "--batch-size", 80
     train(log, "--out", tmp_path / "run", *options)
     run = TrainedRun(str(tmp_path / "run"))  # Not exported, which takes seconds.
-    inputs = describe_inputs(run.recipe.schema)["inputs"]
+    inputs = describe_inputs(run.record.schema)["inputs"]
     assert_scores_as_predict(
-        Program(run.load("cpu"), run.recipe), inputs, tmp_path / "run", tmp_path
+        Program(run.load("cpu"), run.record), inputs, tmp_path / "run", tmp_path
     )
 
 

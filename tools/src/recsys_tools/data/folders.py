@@ -32,7 +32,7 @@ def list_files(
 ) -> list[tuple[str, Partition]]:
     """Files in the order given, with each folder replaced by its data files in natural order.
 
-    Runs of formats 1 and 2 chose their files `by_name_only`.
+    With `by_name_only`, neither the content of a file nor the log of a Delta table is consulted.
     """
     files, tables = [], LakeTables()
     for path in paths:

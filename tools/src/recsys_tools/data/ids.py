@@ -92,7 +92,7 @@ def canonical(
 def split_lists(column: pa.Array, separator: str) -> tuple[pa.Array, np.ndarray]:
     """The items of a list column or of text such as `a|b` or `[1, 2]`, and the row of each.
 
-    Text is split at any character of `separator`. Run folders of format 1 leave it empty for `|,;`.
+    Text is split at any character of `separator`.
     """
     if is_list(column):
         lengths = pc.list_value_length(column).fill_null(0).to_numpy()
@@ -102,7 +102,7 @@ def split_lists(column: pa.Array, separator: str) -> tuple[pa.Array, np.ndarray]
         if len(separator) == 1:
             lists = pc.split_pattern(text, separator)
         else:
-            lists = pc.split_pattern_regex(text, f"[{re.escape(separator or '|,;')}]")
+            lists = pc.split_pattern_regex(text, f"[{re.escape(separator)}]")
         lengths = pc.list_value_length(lists).to_numpy()
         items = pc.utf8_trim(lists.flatten(), PADDING + QUOTES)
     present = pc.not_equal(items.fill_null(""), "")

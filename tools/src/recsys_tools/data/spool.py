@@ -125,8 +125,8 @@ class Spool:
         items = after_table + self._rows[segments] + words[after_table + rows]
         return table, words[stretches(items, table[:, -self.widths.bags :].sum(axis=1))]
 
-    def format_1_checksum(self) -> int:
-        """The one that run folders of that format hold."""
+    def crc32(self) -> int:
+        """Return a CRC-32 of all rows, which the oldest runs store in place of `checksum`."""
         checksum = 0
         for block in range(len(self.block_edges()) - 1):
             rows = self.read(np.array([block]))

@@ -46,7 +46,7 @@ def command(
         rows = run.read(files, text, allow_rounded_ids, labelled=True, output=plot)
         image = stack.enter_context(open_output(plot)) if plot else None
         read = stack.enter_context(rows)
-        require_both_classes(read, run.recipe.schema.label, "testing")
+        require_both_classes(read, run.record.schema.label, "testing")
         model = run.load(device.value)
 
         from recsys_tools.scoring.curves import ScoreHistogram

@@ -38,8 +38,8 @@ def command(
             from recsys_tools.scoring.inputs import describe_inputs
             from recsys_tools.scoring.program import save_program
 
-            description = json.dumps(describe_inputs(run.recipe.schema), indent=1)
+            description = json.dumps(describe_inputs(run.record.schema), indent=1)
             with importing():  # Tracing too makes many objects that last, and little garbage.
-                save_program(model, run.recipe, file, {"inputs.json": description})
+                save_program(model, run.record, file, {"inputs.json": description})
     say(f"Wrote {output}, with this as its extra file inputs.json:")
     print(description)

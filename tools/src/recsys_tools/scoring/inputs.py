@@ -27,7 +27,7 @@ def describe_inputs(schema: Schema) -> dict[str, Any]:
             "dtype": "uint8",
             "shape": ["batch", len(schema.multi_hot), "items", "bytes"],
             "columns": schema.multi_hot,
-            "separators": [separator or "|,;" for separator in schema.separators],
+            "separators": schema.separators,
             "values": "Each item as an id. Empty items pad a list, and do not count.",
         },
     }

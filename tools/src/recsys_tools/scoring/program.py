@@ -12,15 +12,15 @@ from recsys_tools.data.features import BINS, BINS_PER_DEVIATION, LIMIT
 from recsys_tools.scoring.hashing import Hasher
 from recsys_tools.scoring.refusals import Refusal, Refusals, name_refusals
 from recsys_tools.train.model import ClickModel, table_sizes
-from recsys_tools.train.run_folder import Recipe
+from recsys_tools.train.record import RunRecord
 
 
 class Program(nn.Module):
-    def __init__(self, model: ClickModel, recipe: Recipe) -> None:
+    def __init__(self, model: ClickModel, record: RunRecord) -> None:
         super().__init__()
-        self.model, self._schema, self._tables = model, recipe.schema, list(table_sizes(recipe))
+        self.model, self._schema, self._tables = model, record.schema, list(table_sizes(record))
         self.hasher = (
-            Hasher(recipe.schema, recipe.settings.decimal) if recipe.schema.sparse else None
+            Hasher(record.schema, record.settings.decimal) if record.schema.sparse else None
         )
 
     def forward(self, numbers: Any = None, ids: Any = None, lists: Any = None) -> Tensor:
@@ -57,8 +57,10 @@ class Program(nn.Module):
         return bins.nan_to_num(BINS - 1).long()
 
 
-def save_program(model: ClickModel, recipe: Recipe, file: BinaryIO, extras: dict[str, str]) -> None:
-    widths, batch, free = recipe.schema.widths, torch.export.Dim("batch"), torch.export.Dim.DYNAMIC
+def save_program(
+    model: ClickModel, record: RunRecord, file: BinaryIO, extras: dict[str, str]
+) -> None:
+    widths, batch, free = record.schema.widths, torch.export.Dim("batch"), torch.export.Dim.DYNAMIC
     inputs: dict[str, Any] = {
         "numbers": (torch.zeros(3, widths.dense, dtype=torch.float64), {0: batch}),
         "ids": (torch.zeros(3, widths.ids, 19, dtype=torch.uint8), {0: batch, 2: free}),
@@ -69,7 +71,7 @@ def save_program(model: ClickModel, recipe: Recipe, file: BinaryIO, extras: dict
     }
     examples = {name: example for name, (example, _) in inputs.items() if example.numel()}
     shapes = {name: inputs[name][1] for name in examples}
-    module = Program(model, recipe).requires_grad_(False)
+    module = Program(model, record).requires_grad_(False)
     program = torch.export.export(module, (), examples, dynamic_shapes=shapes)
     name_refusals(program)
     # Tracing runs a branch twice, and loading would warn of each size that is left from one run.

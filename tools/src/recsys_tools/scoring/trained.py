@@ -29,7 +29,7 @@ class TrainedRun:
 
     def __init__(self, name: str) -> None:
         self._folder = RunFolder(locate(name))
-        self.recipe = self._folder.read_recipe()
+        self.record = self._folder.read_record()
         self.last_step = (self._folder.read_results() or {}).get("steps")  # None until it ends.
         if not self._folder.has_checkpoints():
             raise UserError(f"{name} has no checkpoint yet; continue its run with --resume")
@@ -39,7 +39,7 @@ class TrainedRun:
         refuse_part_of_a_run(output := locate(name))
         if not isinstance(output, Path) or not os.path.isfile(output):
             return
-        settings, inputs = self.recipe.settings, list(sources)
+        settings, inputs = self.record.settings, list(sources)
         for path in (*settings.files, *settings.test_files):
             with suppress(UserError):  # They may have moved.
                 inputs += find_sources([path], settings.text_options, lambda note: None)
@@ -60,10 +60,10 @@ class TrainedRun:
     ) -> AbstractContextManager[Input]:
         """`text` has the text options that replace the run's, unless they are None."""
         given = {name: value for name, value in text.items() if value is not None}
-        sources = find_sources(files, replace(self.recipe.settings.text_options, **given), say)
+        sources = find_sources(files, replace(self.record.settings.text_options, **given), say)
         if output is not None:
             self.check_output(output, sources)
-        schema = self.recipe.schema
+        schema = self.record.schema
         schema = replace(schema, allow_rounded_ids=True) if allows_rounded else schema
         return read_sources(sources, schema, say, labelled=labelled)
 
@@ -77,7 +77,7 @@ class TrainedRun:
         from recsys_tools.train.model import ClickModel
 
         try:
-            model = ClickModel(self.recipe, torch.device(device_type)).to(device_type).eval()
+            model = ClickModel(self.record, torch.device(device_type)).to(device_type).eval()
         except torch.OutOfMemoryError:
             raise UserError("the tables do not fit the GPU; pass --device cpu") from None
         with loading():
@@ -99,7 +99,7 @@ class TrainedRun:
         from recsys_tools.train.model import Batch
 
         device = model.means.device
-        for batch in Batcher(self.recipe, device)(Part(spool, True, 1).shares(_BATCH_SIZE)):
+        for batch in Batcher(self.record, device)(Part(spool, True, 1).shares(_BATCH_SIZE)):
             with torch.no_grad():
                 _, output = model(Batch(*(part.to(device) for part in batch)))
             yield output[:, output[2] > 0]

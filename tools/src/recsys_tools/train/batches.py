@@ -11,13 +11,13 @@ from recsys_tools.data.order import Share
 from recsys_tools.data.rows import Rows, stretches
 from recsys_tools.data.workers import ahead
 from recsys_tools.train.model import Batch, table_sizes
-from recsys_tools.train.run_folder import Recipe
+from recsys_tools.train.record import RunRecord
 
 
 class Batcher:
-    def __init__(self, recipe: Recipe, device: torch.device, ranks: int = 1) -> None:
-        tables, schema = table_sizes(recipe), recipe.schema
-        self._features, self._device, self._ranks = recipe.features, device, ranks
+    def __init__(self, record: RunRecord, device: torch.device, ranks: int = 1) -> None:
+        tables, schema = table_sizes(record), record.schema
+        self._features, self._device, self._ranks = record.features, device, ranks
         self._binned = [schema.dense.index(name) for name in schema.binned]
         self._keys, self._table_rows = list(tables), np.array(list(tables.values()), np.uint32)
 

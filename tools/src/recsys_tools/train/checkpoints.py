@@ -3,9 +3,7 @@
 import contextlib
 import errno
 import logging
-import shutil
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,13 +24,10 @@ class Checkpoints:
         self._manager = None
         if job.folder is None:
             return
-        if isinstance(path := job.folder.checkpoints, Path):
-            for name in (".partial", ".discarded"):  # What a killed run of format 1 left.
-                shutil.rmtree(path / name, ignore_errors=True)
-        size = 4 * sum(job.recipe.features.table_rows) * job.recipe.settings.embedding_dim
+        size = 4 * sum(job.record.features.table_rows) * job.record.settings.embedding_dim
         has_room = all(2 * size < room.on_host for room in placement.measure_rooms(model.device))
         self._manager = CheckpointManager(
-            model, str(path), optimizer=optimizer, keep=_KEPT, background=has_room
+            model, str(job.folder.checkpoints), optimizer=optimizer, keep=_KEPT, background=has_room
         )
 
     def restore(self) -> int:

@@ -19,7 +19,7 @@ from recsys_tools.data.spool import temporary_file
 from recsys_tools.errors import UserError, quoted
 from recsys_tools.train import splits
 from recsys_tools.train.reading import Input, find_sources, read_sources
-from recsys_tools.train.run_folder import Recipe
+from recsys_tools.train.record import RunRecord
 from recsys_tools.train.settings import Settings
 
 File = TypeVar("File")
@@ -34,16 +34,20 @@ class Dataset(NamedTuple):
 
 @contextlib.contextmanager
 def read_dataset(
-    settings: Settings, resumed: Recipe | None, parent: Recipe | None, note: Note, **options: Any
+    settings: Settings,
+    resumed: RunRecord | None,
+    parent: RunRecord | None,
+    note: Note,
+    **options: Any,
 ) -> Iterator[Dataset]:
     """Read with the schema of the resumed or parent run, if any. `options` are `read_sources`'."""
     # A resumed run needs the rows that it began with.
-    is_old = resumed is not None and resumed.format_version < 3
-    sources = find_sources(settings.files, settings.text_options, note, is_old)
+    by_name = resumed is not None and resumed.selects_files_by_name
+    sources = find_sources(settings.files, settings.text_options, note, by_name)
     tested: list[Source] = []
     if settings.test_files:
-        tested = find_sources(settings.test_files, settings.text_options, note, is_old)
-    if settings.files and not is_old:
+        tested = find_sources(settings.test_files, settings.text_options, note, by_name)
+    if settings.files and not by_name:
         sources, tested = _each_once(sources, note), _each_once(tested, note)
         identities = set(map(_identity, tested))
         is_test = [_identity(source) in identities for source in sources]
@@ -64,7 +68,7 @@ def read_dataset(
         held = None
         if tested:
             held = stack.enter_context(read_sources(tested, schema, note, **options))
-            read = _without_copies(read, held, is_old, note)
+            read = _without_copies(read, held, by_name, note)
         if resumed:
             _require_same_rows(resumed, read)
         train, test = splits.parts(read, held, settings, schema.label)
@@ -104,11 +108,11 @@ def _without_tests(
     return [file for file, skipped in zip(files, is_test, strict=True) if not skipped]
 
 
-def _without_copies(read: Input, held: Input, is_old: bool, note: Note) -> Input:
+def _without_copies(read: Input, held: Input, by_name: bool, note: Note) -> Input:
     """`read`, less the files that hold a test file's rows under another name or format."""
     checksums = set(held.checksums())
     names, is_test = [name for name, _ in read.files], [c in checksums for c in read.checksums()]
-    if not is_old:
+    if not by_name:
         return replace(read, files=_without_tests(read.files, names, is_test, note))
     if both := listed(list(itertools.compress(names, is_test)), 3, 200):
         note(f"warning: it has trained on {both} too, so the scores are too good; start a new run")
@@ -173,9 +177,9 @@ def _note_schema(schema: Schema, note: Note) -> None:
             note(f"  {role:<12} {listed(names, 200, 80)}")
 
 
-def _require_same_rows(saved: Recipe, read: Input) -> None:
+def _require_same_rows(saved: RunRecord, read: Input) -> None:
     spool = read.spool
-    checksum = spool.format_1_checksum() if saved.format_version == 1 else spool.checksum
+    checksum = spool.crc32() if saved.checksum_kind == "crc32" else spool.checksum
     if (spool.rows, checksum) != (saved.rows, saved.checksum):
         raise UserError(
             f"{read.extent}: these {spool.rows:,} rows are not the {saved.rows:,} that the run "

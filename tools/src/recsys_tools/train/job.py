@@ -16,7 +16,8 @@ from recsys_tools.locations import absolute, locate
 from recsys_tools.train import lineage
 from recsys_tools.train.dataset import read_dataset
 from recsys_tools.train.hosts import ALONE, Hosts
-from recsys_tools.train.run_folder import Recipe, RunFolder
+from recsys_tools.train.record import RunRecord
+from recsys_tools.train.run_folder import RunFolder
 from recsys_tools.train.settings import Request, Settings, option_of
 
 # One pass over a small file still needs some hundreds of steps to learn from it.
@@ -27,7 +28,7 @@ _WANTED_STEPS = 500
 class Job:
     """What each rank needs."""
 
-    recipe: Recipe
+    record: RunRecord
     train: Part
     test: Part
     folder: RunFolder | None
@@ -59,7 +60,7 @@ def _prepare(
     if folder and request.resume and folder.has_run():
         if leader:
             stack.enter_context(folder.locked())
-        saved = folder.read_recipe()
+        saved = folder.read_record()
         settings = _resumed_settings(saved, request, folder)
         if "from_run" in request.given:
             _require_same_parent(saved, settings)
@@ -78,29 +79,31 @@ def _prepare(
         read_dataset(settings, saved, earlier, note, **options)
     )
     if saved is None:
-        recipe = _new_recipe(settings, schema, train, test)
+        record = _new_record(settings, schema, train, test)
     elif saved.test_checksum in (None, test.spool.checksum):
-        recipe = replace(saved, settings=settings)
+        record = replace(saved, settings=settings)
     else:
         raise UserError(
             "the rows of --test are not those that the run started with; give it the same ones, "
             f"and test on others with `recsys evaluate {out} FILE`"
         )
     if earlier and parent:
-        recipe = lineage.going_on(recipe, earlier, parent, train, note)
-    if folder and leader and not saved:
+        record = lineage.going_on(record, earlier, parent, train, note)
+    if folder and leader and saved:
+        folder.remove_scratch_folders()
+    elif folder and leader:
         stack.enter_context(folder.locked())
         folder.refuse_overwrite()
-        folder.write_recipe(recipe)
+        folder.write_record(record)
         try:
             check_stack()
         except SystemExit:
-            folder.remove_recipe()  # Or the mended command would find a run in its way.
+            folder.remove_record()  # Or the mended command would find a run in its way.
             raise
-    return Job(recipe, train, test, folder, request.resume, seconds)
+    return Job(record, train, test, folder, request.resume, seconds)
 
 
-def _resumed_settings(saved: Recipe, request: Request, folder: RunFolder) -> Settings:
+def _resumed_settings(saved: RunRecord, request: Request, folder: RunFolder) -> Settings:
     # Files may have moved or been converted; their rows are compared once they are read.
     may_change = ["files", *(field.name for field in fields(TextOptions))]
     may_change += [name for name in ("test_files", "from_run") if getattr(saved.settings, name)]
@@ -115,19 +118,18 @@ def _resumed_settings(saved: Recipe, request: Request, folder: RunFolder) -> Set
         raise UserError(
             f"the run in {folder.path} has --test; leave out --split and --test-fraction"
         )
-    # Runs of format 1 took no quote for a stray one.
-    earlier: dict[str, Any] = {"quotes": True} if saved.format_version == 1 else {}
+    earlier: dict[str, Any] = {"quotes": True} if saved.strict_quotes else {}
     return replace(saved.settings, **earlier | request.given)
 
 
-def _require_same_parent(saved: Recipe, settings: Settings) -> None:
+def _require_same_parent(saved: RunRecord, settings: Settings) -> None:
     """A scheduler repeats the whole command, though the parent may have been deleted since."""
     parent = RunFolder(locate(str(settings.from_run)))
     if parent.has_run() or absolute(parent.path) != saved.settings.from_run:
         lineage.require_parent(replace(saved, settings=settings))
 
 
-def _new_recipe(settings: Settings, schema: Schema, train: Part, test: Part) -> Recipe:
+def _new_record(settings: Settings, schema: Schema, train: Part, test: Part) -> RunRecord:
     wanted = train.rows / _WANTED_STEPS / settings.accumulate
     batch_size = min(max(2 ** round(math.log2(wanted)), 32), 4096)
     settings = replace(
@@ -140,4 +142,4 @@ def _new_recipe(settings: Settings, schema: Schema, train: Part, test: Part) -> 
     features = fit_features(train, settings.table_rows)
     tested = test.spool.checksum if settings.test_files else None
     rows = train.spool.rows, train.spool.checksum
-    return Recipe(settings, schema, features, *rows, test_checksum=tested)
+    return RunRecord(settings, schema, features, *rows, test_checksum=tested)

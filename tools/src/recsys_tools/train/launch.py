@@ -168,9 +168,9 @@ def _disagreement(jobs: list[Job | UserError]) -> str | None:
     for job in jobs:
         if isinstance(job, UserError):
             return str(job)
-        settings = replace(job.recipe.settings, files=[], test_files=[], from_run=None)
-        rows = job.recipe.rows, job.recipe.checksum, job.test.spool.checksum
-        seen.add(repr((settings, rows, job.recipe.parent, job.folder)))
+        settings = replace(job.record.settings, files=[], test_files=[], from_run=None)
+        rows = job.record.rows, job.record.checksum, job.test.spool.checksum
+        seen.add(repr((settings, rows, job.record.parent, job.folder)))
     if len(seen) > 1:
         return "the hosts read different rows or options; each needs the same"
     return None

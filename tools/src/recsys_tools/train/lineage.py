@@ -11,7 +11,8 @@ from recsys_tools.data.order import Part
 from recsys_tools.data.roles import CATEGORICAL, DENSE, MULTI_HOT
 from recsys_tools.errors import UserError
 from recsys_tools.locations import locate
-from recsys_tools.train.run_folder import Parent, Recipe, RunFolder
+from recsys_tools.train.record import Parent, RunRecord
+from recsys_tools.train.run_folder import RunFolder
 from recsys_tools.train.settings import Settings, option_of
 
 _ROLES = {"dense": DENSE, "categorical": CATEGORICAL, "multi_hot": MULTI_HOT}
@@ -19,18 +20,18 @@ _ROLES = {"dense": DENSE, "categorical": CATEGORICAL, "multi_hot": MULTI_HOT}
 _FIXED = "label", *_ROLES, "ignore", "keep_case", "embedding_dim"
 
 
-def open_parent(path: str) -> tuple[Recipe, Parent]:
+def open_parent(path: str) -> tuple[RunRecord, Parent]:
     folder = RunFolder(locate(path))
-    recipe, results = folder.read_recipe(), folder.read_results()
+    record, results = folder.read_record(), folder.read_results()
     if results is None:
         raise UserError(f"the run in {path} has not finished; first run --out {path} --resume")
     tables = results.get("tables", {})
-    return recipe, Parent(recipe.checksum, results["steps"], tables, folder.fingerprint())
+    return record, Parent(record.checksum, results["steps"], tables, folder.fingerprint())
 
 
-def require_parent(recipe: Recipe) -> RunFolder:
-    """The folder of `recipe`'s --from, which must still hold the run that it began from."""
-    path, parent = recipe.settings.from_run, recipe.parent
+def require_parent(record: RunRecord) -> RunFolder:
+    """The folder of `record`'s --from, which must still hold the run that it began from."""
+    path, parent = record.settings.from_run, record.parent
     assert path is not None
     assert parent is not None
     found = open_parent(path)[1]
@@ -47,8 +48,8 @@ def require_parent(recipe: Recipe) -> RunFolder:
     return RunFolder(locate(path))
 
 
-def inherited_settings(recipe: Recipe, given: dict[str, Any]) -> Settings:
-    earlier = recipe.settings
+def inherited_settings(record: RunRecord, given: dict[str, Any]) -> Settings:
+    earlier = record.settings
     if "files" not in given:
         raise UserError("--from needs FILE, the rows to go on with")
     for name in _FIXED:
@@ -56,8 +57,8 @@ def inherited_settings(recipe: Recipe, given: dict[str, Any]) -> Settings:
             continue
         # A column may be named in the role that it has, which keeps it if it gives the label away.
         if name not in _ROLES or not named_columns(
-            recipe.schema, {_ROLES[name]: given[name]}
-        ).issubset(getattr(recipe.schema, name)):
+            record.schema, {_ROLES[name]: given[name]}
+        ).issubset(getattr(record.schema, name)):
             raise UserError(
                 f"{option_of(name)} is not that of the run in {given['from_run']}, whose columns "
                 "and model this one keeps; leave the option out"
@@ -65,27 +66,35 @@ def inherited_settings(recipe: Recipe, given: dict[str, Any]) -> Settings:
     return replace(replace(earlier, test_files=[]), **given)
 
 
-def going_on(recipe: Recipe, earlier: Recipe, parent: Parent, train: Part, note: Note) -> Recipe:
-    """`recipe`, which fits today's rows, with the parent's model, and its scales where they fit.
+def going_on(
+    record: RunRecord, earlier: RunRecord, parent: Parent, train: Part, note: Note
+) -> RunRecord:
+    """`record`, which fits today's rows, with the parent's model, and its scales where they fit.
 
     A table doubles until it has room for the ids so far or for today's, whichever are more.
     """
     sizes, notes = [], []
-    columns = earlier.schema.sparse, earlier.features.table_rows, recipe.features.table_rows
+    columns = earlier.schema.sparse, earlier.features.table_rows, record.features.table_rows
     for column, before, for_today in zip(*columns, strict=True):
         rows = before
         if column in parent.tables:  # Or its ids would be counted among the copied rows.
             wanted = max(for_today, rows_for(parent.tables[column]["ids"]))
-            while rows < wanted and 2 * rows <= recipe.settings.table_rows:
+            while rows < wanted and 2 * rows <= record.settings.table_rows:
                 rows *= 2
         sizes.append(rows)
         notes += [f"{column} ({before:,} to {rows:,} rows)"] * (rows > before)
-    note(f"Going on from {recipe.settings.from_run}")
+    note(f"Going on from {record.settings.from_run}")
     if notes:
         note(f"Tables that grow: {listed(notes, 200, 120)}")
-    features, drifted = follow_drift(earlier.features, recipe.features, train)
+    features, drifted = follow_drift(earlier.features, record.features, train)
     if drifted:
         names = [earlier.schema.dense[column] for column in drifted]
         note(f"Numbers that have drifted, and are scaled to the new rows: {listed(names, 200, 80)}")
     features = replace(features, table_rows=sizes)
-    return replace(recipe, features=features, model_version=earlier.model_version, parent=parent)
+    return replace(
+        record,
+        features=features,
+        has_shortcuts=earlier.has_shortcuts,
+        adagrad_eps=earlier.adagrad_eps,
+        parent=parent,
+    )

@@ -11,7 +11,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 from torchrec.models.dlrm import DLRM, OverArch
 
 from recsys_tools.data.features import BINS, LIMIT
-from recsys_tools.train.run_folder import Recipe
+from recsys_tools.train.record import RunRecord
 
 BAGS = "dlrm.sparse_arch.embedding_bag_collection"
 _TOP = [128, 64, 1]
@@ -31,9 +31,9 @@ class ClickModel(nn.Module):
     means: Tensor
     deviations: Tensor
 
-    def __init__(self, recipe: Recipe, table_device: torch.device) -> None:
+    def __init__(self, record: RunRecord, table_device: torch.device) -> None:
         super().__init__()
-        settings, features = recipe.settings, recipe.features
+        settings, features = record.settings, record.features
         self._has_numbers = bool(features.means)
         for name in ("means", "deviations"):
             values = torch.tensor(getattr(features, name), dtype=torch.float64)
@@ -47,15 +47,15 @@ class ClickModel(nn.Module):
                 pooling=PoolingType.MEAN,
                 init_fn=functools.partial(_initialise, seed=settings.seed * 65_537 + index),
             )
-            for index, (name, rows) in enumerate(table_sizes(recipe).items())
+            for index, (name, rows) in enumerate(table_sizes(record).items())
         ]
         bags = EmbeddingBagCollection(tables, device=table_device)
         torch.manual_seed(settings.seed)
-        inputs, width = max(2 * len(recipe.schema.dense), 1), settings.embedding_dim
+        inputs, width = max(2 * len(record.schema.dense), 1), settings.embedding_dim
         self.dlrm = DLRM(bags, inputs, [64, width], _TOP)
         # DLRM's top sees ids only through products of pairs, which one pass over a small file
-        # learns worse than logistic regression does. Runs of format 1 have DLRM alone.
-        self.linear = nn.Linear(inputs, 1, bias=False) if recipe.model_version > 1 else None
+        # learns worse than logistic regression does.
+        self.linear = nn.Linear(inputs, 1, bias=False) if record.has_shortcuts else None
         if self.linear is not None:
             nn.init.zeros_(self.linear.weight)
             vectors = len(tables) + 1
@@ -91,10 +91,10 @@ class ClickModel(nn.Module):
         return torch.cat([scaled, numbers.isnan().float()], 1)
 
 
-def table_sizes(recipe: Recipe) -> dict[str, int]:
+def table_sizes(record: RunRecord) -> dict[str, int]:
     """Rows by table name. Names are checkpoint keys, so their spelling must not change."""
-    schema, sizes = recipe.schema, {}
-    columns = [*zip(schema.sparse, recipe.features.table_rows, strict=True)]
+    schema, sizes = record.schema, {}
+    columns = [*zip(schema.sparse, record.features.table_rows, strict=True)]
     for column, rows in [*((column, BINS) for column in schema.binned), *columns]:
         # The prefix keeps a column called "type" or "items" from clashing with a module's method.
         name = "t_" + re.sub(r"\W+", "_", column)[:80]

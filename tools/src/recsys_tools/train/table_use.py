@@ -11,15 +11,15 @@ from recsys_tools.errors import UserError
 from recsys_tools.train.checkpoints import loading
 from recsys_tools.train.lineage import require_parent
 from recsys_tools.train.model import BAGS, table_sizes
-from recsys_tools.train.run_folder import Recipe
+from recsys_tools.train.record import RunRecord
 
 
-def load_parent(recipe: Recipe, model: Any, optimizer: torch.optim.Optimizer) -> None:
+def load_parent(record: RunRecord, model: Any, optimizer: torch.optim.Optimizer) -> None:
     """Every rank calls it. An id's row is its hash modulo the rows, so a table that has doubled
     holds its old rows twice over, and every id finds its vector."""
-    path, parent = recipe.settings.from_run, recipe.parent
+    path, parent = record.settings.from_run, record.parent
     assert parent is not None
-    last = str(require_parent(recipe).checkpoints / f"step-{parent.steps:09d}")
+    last = str(require_parent(record).checkpoints / f"step-{parent.steps:09d}")
     try:
         with loading(is_quiet=True):
             report = load_checkpoint(model, last, optimizer=optimizer, strict=False)
@@ -37,10 +37,10 @@ def load_parent(recipe: Recipe, model: Any, optimizer: torch.optim.Optimizer) ->
         model.load_state_dict(weights)
 
 
-def measure(recipe: Recipe, model: Any) -> dict[str, dict[str, Any]]:
+def measure(record: RunRecord, model: Any) -> dict[str, dict[str, Any]]:
     """Each id column's rows, the share that is trained, and its ids so far. Collective."""
-    states, schema = model.fused_optimizer.state_dict()["state"], recipe.schema
-    sizes = list(table_sizes(recipe).items())[len(schema.binned) :][: len(schema.sparse)]
+    states, schema = model.fused_optimizer.state_dict()["state"], record.schema
+    sizes = list(table_sizes(record).items())[len(schema.binned) :][: len(schema.sparse)]
     # One to spare, so that a model without ids has something to reduce.
     trained = torch.zeros(len(sizes) + 1, dtype=torch.int64, device=model.device)
     for at, (table, _) in enumerate(sizes):
@@ -48,7 +48,7 @@ def measure(recipe: Recipe, model: Any) -> dict[str, dict[str, Any]]:
             for shard in sums.local_shards():  # Adagrad's sum is 0 until a row is trained.
                 trained[at] = shard.tensor.count_nonzero()
     dist.all_reduce(trained, dist.ReduceOp.MAX)
-    tables, earlier = {}, recipe.parent.tables if recipe.parent else {}
+    tables, earlier = {}, record.parent.tables if record.parent else {}
     for column, (_, rows), count in zip(schema.sparse, sizes, trained.tolist(), strict=False):
         before = earlier.get(column, {"ids": 0, "full": 0})
         # Each new id leaves a row free with the chance 1 - 1 / rows.

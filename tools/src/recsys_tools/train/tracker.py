@@ -30,7 +30,7 @@ class Tracker:
         earlier = (job.folder and job.folder.read_results()) or {}
         self.samples_per_second = earlier.get("samples_per_second", 0.0)  # If no step is left.
         self._steps = steps
-        self._step_rows = job.train.rows * job.recipe.settings.epochs / steps
+        self._step_rows = job.train.rows * job.record.settings.epochs / steps
         self._warm_step = first_step + min(_WARM_UP_STEPS, (steps - first_step) // 2)
         self._clock_step = first_step
         self._losses: list[torch.Tensor] = []

@@ -29,7 +29,7 @@ from recsys_tools.train.tracker import Tracker, steps_between_reports
 
 def train(job: Job, execution: Execution, logs: Logs | None) -> dict[str, Any]:
     """Train, save and test. Every rank of the default process group calls this."""
-    settings, rank, ranks = job.recipe.settings, dist.get_rank(), dist.get_world_size()
+    settings, rank, ranks = job.record.settings, dist.get_rank(), dist.get_world_size()
     on_gpu = execution.device == "cuda"
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     execution.check_accumulate(accumulate := settings.accumulate)
@@ -52,14 +52,14 @@ def train(job: Job, execution: Execution, logs: Logs | None) -> dict[str, Any]:
 
     checkpoints = Checkpoints(job, model, optimizer)
     first_step = checkpoints.restore()
-    if job.recipe.parent and not first_step:
-        table_use.load_parent(job.recipe, model, optimizer)
+    if job.record.parent and not first_step:
+        table_use.load_parent(job.record, model, optimizer)
     decay_learning_rate(first_step)
     set_statistics_step(model, first_step * accumulate)
     tracker = Tracker(job, logs, first_step, steps)
 
     pipeline = TrainPipeline(model, optimizer, device, cuda_graphs=on_gpu, accumulate=accumulate)
-    batcher = Batcher(job.recipe, device, ranks)
+    batcher = Batcher(job.record, device, ranks)
     save_every = execution.checkpoint_every or -(-steps // 5)
     shares = job.train.shares(
         settings.step_rows, rank, ranks, settings.epochs, first_step, accumulate
@@ -74,7 +74,7 @@ def train(job: Job, execution: Execution, logs: Logs | None) -> dict[str, Any]:
                 if saving and logs:
                     logs.collect_statistics()
                     checkpoints.save(step)
-        tables = table_use.measure(job.recipe, model)
+        tables = table_use.measure(job.record, model)
         shares = job.test.shares(settings.batch_size, rank, ranks)
         scores = quality.measure(pipeline.evaluate(batcher(shares)), device)
     finally:
@@ -107,9 +107,9 @@ def shard_model(
 ) -> DistributedModelParallel:
     ranks = dist.get_world_size()
     group_size = execution.sharding_group_size or ranks
-    model = ClickModel(job.recipe, table_device=torch.device("meta"))
-    settings, rooms = job.recipe.settings, placement.measure_rooms(device)
-    shape = table_sizes(job.recipe), settings.embedding_dim
+    model = ClickModel(job.record, table_device=torch.device("meta"))
+    settings, rooms = job.record.settings, placement.measure_rooms(device)
+    shape = table_sizes(job.record), settings.embedding_dim
     places = placement.place_tables(*shape, group_size, rooms, not execution.fully_sharded)
     if places.notice and dist.get_rank() == 0:
         say(places.notice)
@@ -118,9 +118,7 @@ def shard_model(
             optimizer="exact_rowwise_adagrad",
             learning_rate=settings.embedding_learning_rate,
             # A rare id's first small gradients then move it a little, not a whole step.
-            eps=0.05 / min(settings.step_rows, job.train.rows)
-            if job.recipe.model_version > 1
-            else 1e-8,
+            eps=job.record.adagrad_eps or 0.05 / min(settings.step_rows, job.train.rows),
             stats_reporter_config=stats,
             cache_load_factor=places.cache_share,
             uvm_host_mapped=True,  # Pinned memory, where FBGEMM's default is CUDA's managed.

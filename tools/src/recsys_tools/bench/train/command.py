@@ -89,9 +89,9 @@ def _measure(
     gpu = f"{machine.gpus(1)}, " if kind == "cuda" else ""
     return {
         "machine": f"{gpu}{machine.cores()}, {machine.versions()}",
-        "rows": job.recipe.rows,
+        "rows": job.record.rows,
         "batch_size": batch_size,
-        "rows_read_per_second": job.recipe.rows / job.reading_seconds,
+        "rows_read_per_second": job.record.rows / job.reading_seconds,
         "samples_per_second": ours,
         "stock_samples_per_second": stock,
         "speedup": ours / stock,

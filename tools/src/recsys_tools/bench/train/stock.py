@@ -51,12 +51,12 @@ def stock_samples_per_second(job: Job, kind: str, steps: int) -> float:
     for _ in range(steps):
         next(stock)
     synchronize(kind)
-    step_rows = job.train.rows / job.train.steps(job.recipe.settings.batch_size)
+    step_rows = job.train.rows / job.train.steps(job.record.settings.batch_size)
     return steps * step_rows / (time.perf_counter() - start)
 
 
 def _losses(job: Job, device: torch.device, is_ours: bool) -> Iterator[torch.Tensor]:
-    settings = job.recipe.settings
+    settings = job.record.settings
     model = shard_model(job, Execution(), device, None)
     dense = make_dense_optimizer(model, settings.learning_rate)
     optimizer = CombinedOptimizer([model.fused_optimizer, dense])
@@ -66,6 +66,6 @@ def _losses(job: Job, device: torch.device, is_ours: bool) -> Iterator[torch.Ten
     else:
         pipeline = TrainPipelineSparseDist(model, optimizer, device)
     shares = job.train.shares(settings.batch_size, epochs=2**30)
-    batches = itertools.starmap(_Batch, Batcher(job.recipe, device)(shares))
+    batches = itertools.starmap(_Batch, Batcher(job.record, device)(shares))
     while True:
         yield pipeline.progress(batches)
