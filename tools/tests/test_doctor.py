@@ -13,6 +13,7 @@ import pytest
 import typer
 
 from recsys_tools import doctor, memory_cap
+from recsys_tools.doctor.advice import FBGEMM_FOR_TORCH
 
 from .test_versions import read
 
@@ -52,11 +53,12 @@ class Machine:
         program.chmod(0o755)
 
     def run(self, call, prelude=""):
-        paths = [self.folder, Path(doctor.__file__).parents[1], Path(typer.__file__).parents[1]]
+        paths = [self.folder, Path(doctor.__file__).parents[2], Path(typer.__file__).parents[1]]
         script = (
+            "import pathlib, sys\n"
             "from recsys_tools import doctor\n"
-            "doctor._checkout_of_environment = lambda: None\n"
-            f"doctor._has_driver = lambda: {(self.folder / 'nvidia-smi').exists()}\n"
+            "doctor.advice._checkout_of_environment = lambda: None\n"
+            f"doctor.checks._has_driver = lambda: {(self.folder / 'nvidia-smi').exists()}\n"
             f"{prelude}\ndoctor.{call}"
         )
         result = subprocess.run(
@@ -158,16 +160,16 @@ def test_a_torch_that_fails_to_import(machine):
     assert installs(advice)[0] == "torch==2.14.*"
 
 
-def test_the_doctor_outlives_an_import_that_crashes(machine):
+def test_the_doctor_survives_an_import_that_crashes(machine):
     machine.fbgemm("1.9.0", "cpu", "import os; os.kill(os.getpid(), 9)")
     status, report = machine.run("command()")
     assert status == 1
     assert "FBGEMM fails to import (the process ended: Killed)" in report
 
 
-def test_the_doctor_outlives_an_import_that_hangs(machine):
+def test_the_doctor_survives_an_import_that_hangs(machine):
     machine.package("torchrec", "1.9.2", "import time; time.sleep(50)")
-    status, report = machine.run("command()", "doctor._TIMEOUT_SECONDS = 2")
+    status, report = machine.run("command()", "doctor.checks._TIMEOUT_SECONDS = 2")
     assert status == 1
     assert "fails to import (the process ended: no answer within 2 s)" in report
 
@@ -179,12 +181,11 @@ def try_gpu(machine, fbgemm="pass", kernel="pass"):
     machine.fbgemm("1.9.0", "cuda")
     trials = f"""
 import os
-from recsys_tools import gpu_trial
+from recsys_tools.doctor import checks
 def operator(): {fbgemm}
 def kernel(): {kernel}
-gpu_trial.describe_card = lambda: dict(card="Tesla T4", capability="7.5")
-gpu_trial._run_fbgemm = operator
-gpu_trial.TRIALS = dict(zip(gpu_trial.TRIALS, (operator, kernel)))
+checks._card_and_capability = lambda: ("Tesla T4", "7.5")
+checks._run_fbgemm, checks._run_kernel = operator, kernel
 """
     machine.package("torchrec", "1.9.2", trials)
     return machine.run("command()")
@@ -204,14 +205,14 @@ def test_a_card_that_fbgemm_has_no_code_for(machine):
     assert report.strip().endswith("-DTORCH_CUDA_ARCH_LIST=7.5")
 
 
-def test_the_doctor_outlives_a_kernel_that_crashes(machine):
+def test_the_doctor_survives_a_kernel_that_crashes(machine):
     status, report = try_gpu(machine, kernel="os.abort()")
     assert status == 1
     assert "recsys-kernels fails on the Tesla T4 (the process ended: Aborted)" in report
 
 
 @pytest.mark.parametrize(
-    ("setting", "cause", "cure"),
+    ("setting", "cause", "remedy"),
     [
         ("os.environ['PATH'] = ''", "There is no C compiler", "install gcc"),
         ("pass", "CC names the C compiler '/absent/cc'", "unset CC"),
@@ -219,8 +220,8 @@ def test_the_doctor_outlives_a_kernel_that_crashes(machine):
     ],
     ids=["compiler", "CC", "header"],
 )
-def test_what_the_real_triton_needs_to_build_its_launcher(machine, setting, cause, cure):
-    if cure == "unset CC":
+def test_what_the_real_triton_needs_to_build_its_launcher(machine, setting, cause, remedy):
+    if remedy == "unset CC":
         machine.environment["CC"] = "/absent/cc"
     build = (
         f"import site, sysconfig; site.addsitedir({sysconfig.get_path('purelib')!r}); "
@@ -231,7 +232,7 @@ def test_what_the_real_triton_needs_to_build_its_launcher(machine, setting, caus
     status, report = try_gpu(machine, kernel=build)
     assert status == 1
     assert cause in report
-    assert cure in report.strip().splitlines()[-1]
+    assert remedy in report.strip().splitlines()[-1]
 
 
 def test_the_real_stack_under_an_address_space_limit():
@@ -273,7 +274,7 @@ def test_a_kill_is_traced_to_a_limit_above_the_cgroup(machine, membership, root,
     (groups / root / "job/step" / name).write_text(f"{none}\n")
     machine.package("torchrec", "1.9.2", "import os; os.kill(os.getpid(), 9)")
     prelude = (
-        f"doctor.memory_cap._CGROUPS = doctor.Path({str(groups)!r})\n"
+        f"doctor.memory_cap._CGROUPS = pathlib.Path({str(groups)!r})\n"
         "doctor.memory_cap._MEMBERSHIP = doctor.memory_cap._CGROUPS / 'own'"
     )
     assert "capped" not in machine.run("command()", prelude)[1]
@@ -285,7 +286,7 @@ def test_a_kill_is_traced_to_a_limit_above_the_cgroup(machine, membership, root,
 
 
 def test_missing_packages(machine):
-    status, report = machine.run("command()", "doctor._package_folder = lambda module: None")
+    status, report = machine.run("command()", "doctor.checks._package_folder = lambda module: None")
     assert status == 1
     assert "Not installed: torch, FBGEMM, TorchRec" in report
     assert installs(report) == ["torch==2.14.*", "torchrec==1.9.*", "fbgemm-gpu-cpu==1.9.*"]
@@ -295,15 +296,15 @@ def test_in_the_checkout_the_advice_repeats_the_command_with_the_cuda_build(mach
     machine.add_gpu()
     machine.torch("2.14.1", sees_gpu=True)
     prelude = (
-        "doctor._checkout_of_environment = doctor.Path.cwd\n"
-        "doctor.sys.argv = ['recsys', 'train', 'my clicks.tsv']"
+        "doctor.advice._checkout_of_environment = pathlib.Path.cwd\n"
+        "sys.argv = ['recsys', 'train', 'my clicks.tsv']"
     )
     _, advice = machine.run("require_working_stack('auto')", prelude)
     assert "uv run --with fbgemm-gpu==1.9.0 recsys train 'my clicks.tsv'\n" in advice
 
 
 def test_the_table_of_pairs_spans_the_pinned_stacks():
-    pairs = list(doctor.FBGEMM_FOR_TORCH.items())
+    pairs = list(FBGEMM_FOR_TORCH.items())
     groups = read(ROOT)["dependency-groups"]
     for group, (torch, fbgemm) in (("floor", pairs[0]), ("current", pairs[-1])):
         assert any(pin.startswith(f"torch=={torch}.") for pin in groups[group])

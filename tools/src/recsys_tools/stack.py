@@ -1,4 +1,4 @@
-"""Starts torch, FBGEMM and TorchRec in a process of the command."""
+"""Start torch, FBGEMM and TorchRec in one of the command's processes."""
 
 import contextlib
 import gc
@@ -12,8 +12,12 @@ from recsys_tools.doctor import require_working_stack
 
 
 def start_torch(device: str) -> str:
-    """Import the stack, or exit with the doctor's advice. Returns "cpu" or "cuda"."""
-    # Or a graph with collectives holds up the side streams. CUDA reads it when it starts.
+    """Import the stack, or exit with the doctor's advice.
+
+    `device` is "auto", "cpu" or "cuda". Returns the device type to use: "cpu" or "cuda".
+    """
+    # With fewer hardware queues, a CUDA graph with collectives blocks the side streams. CUDA reads
+    # the variable when it starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     with importing():
         require_working_stack(device)
@@ -25,8 +29,11 @@ def start_torch(device: str) -> str:
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """The stack's million objects last for good. Looking for garbage among them takes seconds:
-    during the imports, in pauses of the training loop, and at the exit."""
+    """Pause garbage collection in the block. If it imports anything, freeze the live objects.
+
+    The stack's imports make a million objects that are never freed. Scanning them would take
+    seconds: during the imports, in pauses of the training loop, and at exit.
+    """
     modules, was_collecting = len(sys.modules), gc.isenabled()
     gc.disable()
     try:
@@ -39,7 +46,7 @@ def importing() -> Iterator[None]:
 
 
 def _hide_third_party_notices() -> None:
-    """Deprecations and advice that a user of this command cannot act on. Errors still show."""
+    """Hide deprecations and advice that the command's user cannot act on. Errors still show."""
     libraries = ("torch", "torchrec", "torchmetrics", "fbgemm_gpu", "triton")
     warnings.filterwarnings("ignore", module=rf"({'|'.join(libraries)})(\.|$)")
     for category in (DeprecationWarning, FutureWarning):
