@@ -5,7 +5,7 @@ tables, and a wrapper holds one TBE. This file imports neither TorchRec nor FBGE
 with only recsys-kernels' own module does not need.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -101,7 +101,7 @@ def without_ddp(lookup: nn.Module) -> nn.Module:
     return lookup.module if isinstance(lookup, DistributedDataParallel) else lookup
 
 
-def wrappers_of(lookup: nn.Module) -> Iterable[Any]:
+def wrappers_of(lookup: nn.Module) -> Collection[Any]:
     """A lookup's wrappers, in the order of its features. Any other module has none."""
     # This runs several times a step, and `nn.Module.__getattr__` is slow.
     wrappers = lookup._modules.get("_emb_modules")

@@ -1,4 +1,4 @@
-"""What TorchRec's sharded modules lack: padding, frozen tables, and results that no plan changes.
+"""Patches for TorchRec's sharded modules: padding, frozen tables, and equal results under any plan.
 
 `accelerate` and `ModelParallel2D` both call `prepare`. The first to reach a module patches it.
 """

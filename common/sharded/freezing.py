@@ -1,11 +1,10 @@
 """Makes `requires_grad` of a sharded table's weight freeze and unfreeze that table.
 
-A fused kernel spares the tables whose positions are in its `frozen_tables`. A dense one needs
-nothing: optimizers pass over a parameter whose `grad` is None.
+A fused TBE does not update the tables whose indices are in its `frozen_tables`. A dense TBE needs
+no such list, because optimizers skip a parameter whose `grad` is None.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     DenseTableBatchedEmbeddingBagsCodegen,
@@ -13,18 +12,22 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from torch import Tensor
 from torchrec.distributed.composable.table_batched_embedding_slice import TableBatchedEmbeddingSlice
 
-# Called with a fused kernel that has no `frozen_tables`, and the name of the table to freeze.
-# It gives the kernel that attribute, or says why it cannot.
-Fallback = Callable[[Any, str], None]
+from .bounds import FbgemmTBE
+
+# Called with a fused TBE that has no `frozen_tables`, and the name of the table to freeze.
+# It gives the TBE that attribute, or tells the user why it cannot.
+Fallback = Callable[[FbgemmTBE, str], None]
 
 _SLICE_GRAD = vars(TableBatchedEmbeddingSlice)["grad"]
 
 
 class TableWeight(TableBatchedEmbeddingSlice):
-    """TorchRec's view of one table. Torch's own flag will not do: nothing reads it, and on a CPU
-    it cannot be set."""
+    """TorchRec's view of one table, with a `requires_grad` that takes effect.
 
-    table: tuple[str, Any, frozenset[int], Fallback]  # Name, kernel, and positions in the kernel.
+    No TBE reads torch's own flag, and on a CPU it cannot be set.
+    """
+
+    table: tuple[str, FbgemmTBE, frozenset[int], Fallback]  # Its name, TBE and indices there.
     is_frozen = False
 
     @property
@@ -35,16 +38,16 @@ class TableWeight(TableBatchedEmbeddingSlice):
     def requires_grad(self, trains: bool) -> None:
         if bool(trains) != self.is_frozen:
             return
-        name, kernel, positions, fallback = self.table
-        if isinstance(kernel, DenseTableBatchedEmbeddingBagsCodegen):
+        name, tbe, indices, fallback = self.table
+        if isinstance(tbe, DenseTableBatchedEmbeddingBagsCodegen):
             if trains and (gathered_while_frozen := _SLICE_GRAD.fget(self)) is not None:
                 gathered_while_frozen.zero_()
         else:
-            if not hasattr(kernel, "frozen_tables"):
-                fallback(kernel, name)
-            if (frozen := getattr(kernel, "frozen_tables", None)) is None:
+            if not hasattr(tbe, "frozen_tables"):
+                fallback(tbe, name)
+            if (frozen := getattr(tbe, "frozen_tables", None)) is None:
                 return
-            kernel.frozen_tables = frozen - positions if trains else frozen | positions
+            tbe.frozen_tables = frozen - indices if trains else frozen | indices
         self.is_frozen = not trains
 
     def requires_grad_(self, requires_grad: bool = True) -> "TableWeight":
@@ -61,10 +64,17 @@ class TableWeight(TableBatchedEmbeddingSlice):
 
 
 def make_freezable(
-    weight: Any, name: str, kernel: Any, names: list[str], fallback: Fallback
+    weight: TableBatchedEmbeddingSlice,
+    name: str,
+    tbe: FbgemmTBE,
+    names: list[str],
+    fallback: Fallback,
 ) -> None:
-    """`names` are the kernel's tables. Column-wise shards of one table share a name."""
+    """Turn the weight of table `name` into a `TableWeight`.
+
+    `names` are the TBE's tables, among which the column-wise shards of one table share a name.
+    """
     if type(weight) is TableBatchedEmbeddingSlice:
         weight.__class__ = TableWeight  # In place, since optimizers may hold it already.
-        positions = frozenset(at for at, each in enumerate(names) if each == name)
-        weight.table = name, kernel, positions, fallback
+        indices = frozenset(index for index, other in enumerate(names) if other == name)
+        weight.table = name, tbe, indices, fallback

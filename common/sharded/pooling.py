@@ -8,16 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchrec import KeyedJaggedTensor
+from torchrec.distributed.embedding_kernel import BaseEmbedding
+from torchrec.distributed.embeddingbag import (
+    EmbeddingBagCollectionContext,
+    ShardedEmbeddingBagCollection,
+)
+from torchrec.distributed.types import Awaitable, ShardedModule
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 _SPLIT_BY_ROWS = ("row_wise", "table_row_wise", "grid_shard")
 
 
-def ignore_weights_if_unweighted(group: Any) -> None:
-    """`group` is TorchRec's wrapper of a kernel, which passes on any weights that a batch has."""
-    if not (group.config.is_weighted or group.config.has_feature_processor):
-        group.forward = functools.partial(_without_weights, group.forward)
+def ignore_weights_if_unweighted(wrapper: BaseEmbedding) -> None:
+    """Keep a batch's per-sample weights from unweighted tables. TorchRec passes them to any TBE."""
+    if not (wrapper.config.is_weighted or wrapper.config.has_feature_processor):
+        wrapper.forward = functools.partial(_without_weights, wrapper.forward)
 
 
 def _without_weights(
@@ -30,8 +36,12 @@ def _without_weights(
     return forward(features, *args, **kwargs)
 
 
-def divide_split_means(collection: Any, owner: Any) -> None:
-    """`owner` is the module whose `input_dist` is given the collection's batches."""
+def divide_split_means(collection: ShardedEmbeddingBagCollection, owner: ShardedModule) -> None:
+    """Make mean pooling right for tables that are split by rows.
+
+    `owner` is the module whose `input_dist` receives the batches: the collection itself, or the
+    managed-collision module around it.
+    """
     configs = collection._embedding_bag_configs
     features = {
         output: feature
@@ -46,20 +56,25 @@ def divide_split_means(collection: Any, owner: Any) -> None:
 
 
 class _MeanDivisor:
-    """Stands in for `input_dist`, and gives the context a divisor for each column of the output.
+    """Replaces `input_dist`, and gives the context a divisor for each column of the output.
 
     A mean over split rows is a sum that is divided afterwards. TorchRec's own divisor leaves out
-    grid tables, takes in tables whose rows are not split, and is a weighted bag's sum of weights.
+    grid tables, includes tables whose rows are not split, and is a weighted bag's sum of weights.
     """
 
     def __init__(
-        self, collection: Any, input_dist: Callable[..., Any], features: dict[str, str]
+        self,
+        collection: ShardedEmbeddingBagCollection,
+        input_dist: Callable[..., Awaitable],
+        features: dict[str, str],
     ) -> None:
-        """`features` has the feature of each output that is to be divided."""
+        """`features` maps the name of each output that is to be divided to its feature."""
         self._collection, self._input_dist, self._features = collection, input_dist, features
         self._outputs: list[str] | None = None
 
-    def __call__(self, ctx: Any, features: Any) -> Any:
+    def __call__(
+        self, ctx: EmbeddingBagCollectionContext, features: KeyedJaggedTensor
+    ) -> Awaitable:
         self._collection._has_mean_pooling_callback = False
         try:
             request = self._input_dist(ctx, features)
@@ -73,10 +88,12 @@ class _MeanDivisor:
         return request
 
     def _map_columns(self, batch: KeyedJaggedTensor) -> None:
-        """Every later batch has its keys in this one's order."""
+        """Find each output column's key. Every later batch has its keys in this one's order."""
         self._outputs = outputs = self._collection._embedding_names
-        places = {key: place for place, key in enumerate(batch.keys())}
-        keys = [places[self._features[name]] if name in self._features else -1 for name in outputs]
+        positions = {key: index for index, key in enumerate(batch.keys())}
+        keys = [
+            positions[self._features[name]] if name in self._features else -1 for name in outputs
+        ]
         widths = torch.tensor(self._collection._embedding_dims, device="cpu")
         columns = torch.tensor(keys, device="cpu").repeat_interleave(widths).to(batch.device())
         self._keys = columns.clamp(min=0)
@@ -85,14 +102,14 @@ class _MeanDivisor:
 
 
 def _lengths_by_sample(batch: KeyedJaggedTensor) -> Tensor:
-    """`[samples, keys]`. In a variable batch, samples share bags."""
+    """Return bag lengths as `[samples, keys]`. In a variable batch, samples share bags."""
     keys, lengths = batch.keys(), batch.lengths()
     if not batch.variable_stride_per_key():
         return lengths.view(len(keys), batch.stride()).T
     names, bags = batch.inverse_indices()
-    places = {name: place for place, name in enumerate(names)}
+    positions = {name: index for index, name in enumerate(names)}
     # A key that no table reads may have no inverse indices.
-    rows = [places.get(key, 0) for key in keys]
+    rows = [positions.get(key, 0) for key in keys]
     firsts = batch.lengths_offset_per_key()[:-1]
     where = torch.tensor([rows, firsts], device="cpu").to(lengths.device, non_blocking=True)
     picked = bags.view(len(names), -1)[where[0]] + where[1, :, None]

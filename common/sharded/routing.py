@@ -1,6 +1,6 @@
-"""Brings each id to its kernel as what it was: a row, padding (-1), or an id outside its table.
+"""Patches the input dist, so that a row, padding (-1) or out-of-range id arrives as just that.
 
-A split by rows reads an id as unsigned, and sends one that is past all its blocks to shard
+Row-wise sharding reads an id as unsigned, and sends one that is past all its blocks to shard
 `id % shards` as `id // shards`. That is past the shard's block too, so it needs no repair.
 """
 
@@ -13,15 +13,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from torchrec import KeyedJaggedTensor
+from torchrec.distributed.embedding import EmbeddingCollectionContext, ShardedEmbeddingCollection
+from torchrec.distributed.embedding_sharding import EmbeddingSharding
+from torchrec.distributed.embedding_types import ShardedEmbeddingTable
 from torchrec.distributed.sharding.grid_sharding import BaseGridEmbeddingSharding
-from torchrec.distributed.sharding.rw_sharding import BaseRwEmbeddingSharding
+from torchrec.distributed.sharding.rw_sharding import BaseRwEmbeddingSharding, RwSparseFeaturesDist
 from torchrec.distributed.sharding.twrw_sharding import BaseTwRwEmbeddingSharding
+from torchrec.distributed.types import Awaitable, ShardedModule
+from torchrec.streamable import Multistreamable
+
+from ..tables import wrappers_of
 
 _PADDING = -1
 
 
-def correct_row_split(sharding: Any, sender: nn.Module | None, lookup: Any) -> None:
-    """`sender` is the sharding's input dist, which a collection makes at its first batch."""
+def correct_row_split(
+    sharding: EmbeddingSharding, sender: nn.Module | None, lookup: nn.Module
+) -> None:
+    """Make a sharding that splits rows keep padding, and route to shards of unequal sizes.
+
+    `sender` is the sharding's input dist. A collection has none until its first batch.
+    """
     if isinstance(sharding, BaseRwEmbeddingSharding):
         shards, groups = sharding._world_size, sharding._grouped_embedding_configs
     elif isinstance(sharding, BaseTwRwEmbeddingSharding | BaseGridEmbeddingSharding):
@@ -29,19 +41,24 @@ def correct_row_split(sharding: Any, sender: nn.Module | None, lookup: Any) -> N
         groups = [group for host in sharding._grouped_embedding_configs_per_node for group in host]
     else:
         return
-    if shards > 1 and len(lookup._emb_modules):
+    if shards > 1 and wrappers_of(lookup):
         lookup.register_forward_pre_hook(_RestorePadding(sharding._pg.rank() % shards, shards))
     tables = [
-        each for group in groups for each in group.embedding_tables for _ in each.feature_names
+        table for group in groups for table in group.embedding_tables for _ in table.feature_names
     ]
-    if uneven := {at: sizes for at, each in enumerate(tables) if (sizes := _uneven_sizes(each))}:
-        sharding.create_input_dist = functools.partial(_create, sharding.create_input_dist, uneven)
+    if uneven := {i: sizes for i, table in enumerate(tables) if (sizes := _uneven_sizes(table))}:
+        sharding.create_input_dist = functools.partial(
+            _create_sender, sharding.create_input_dist, uneven
+        )
         if sender is not None:
             _SpreadOverBlocks(sender, uneven)
 
 
 class _RestorePadding:
-    """Turns what a split by rows made of -1 back into -1. No other id arrives as that number."""
+    """A lookup's hook that restores the -1 that row-wise sharding turned into a large number.
+
+    No other id arrives as that number.
+    """
 
     is_replayable = True  # recsys-pipeline may put it in a CUDA graph.
 
@@ -52,7 +69,7 @@ class _RestorePadding:
             if unsigned % shards == shard
         }
 
-    def __call__(self, _lookup: Any, args: tuple[KeyedJaggedTensor]) -> None:
+    def __call__(self, _lookup: nn.Module, args: tuple[KeyedJaggedTensor]) -> None:
         self.restore_padding(args[0].values())
 
     def restore_padding(self, ids: Tensor) -> None:
@@ -60,8 +77,8 @@ class _RestorePadding:
             ids.masked_fill_(ids == self._arrives_as[ids.dtype], _PADDING)
 
 
-def _uneven_sizes(table: Any) -> list[int] | None:
-    """The rows of each shard, unless they are the equal blocks by which TorchRec routes ids."""
+def _uneven_sizes(table: ShardedEmbeddingTable) -> list[int] | None:
+    """Return each shard's rows, or None if they are the equal blocks that TorchRec routes by."""
     if table.use_virtual_table or table.num_embeddings_post_pruning is not None:
         return None  # Their ids are not row numbers.
     column, shards = table.local_metadata.shard_offsets[1], table.global_metadata.shards_metadata
@@ -71,16 +88,21 @@ def _uneven_sizes(table: Any) -> list[int] | None:
     return None if sizes == even else sizes
 
 
-def _create(create: Callable[..., Any], uneven: dict[int, list[int]], /, **options: Any) -> Any:
+def _create_sender(
+    create: Callable[..., nn.Module], uneven: dict[int, list[int]], /, **options: Any
+) -> nn.Module:
     _SpreadOverBlocks(sender := create(**options), uneven)
     return sender
 
 
 class _SpreadOverBlocks:
-    """Routes to shards of any sizes: each gets a block as long as the longest, and its ids are
-    moved up to that block. `uneven` has the sizes, by the position of their feature."""
+    """An input dist's hook that routes ids to shards of unequal sizes.
 
-    def __init__(self, sender: Any, uneven: dict[int, list[int]]) -> None:
+    Each shard gets a block as long as the longest shard, and its ids are shifted into that block.
+    `uneven` maps a feature's index to the sizes of its shards.
+    """
+
+    def __init__(self, sender: RwSparseFeaturesDist, uneven: dict[int, list[int]]) -> None:
         blocks, self._moves = sender._feature_block_sizes_tensor, {}
         for feature, sizes in uneven.items():
             blocks[feature] = max(sizes)
@@ -88,7 +110,7 @@ class _SpreadOverBlocks:
             self._moves[feature] = rows.cumsum(0), pad((max(sizes) - rows).cumsum(0), (1, 0))
         sender.register_forward_pre_hook(self)
 
-    def __call__(self, _sender: Any, args: tuple[KeyedJaggedTensor]) -> KeyedJaggedTensor:
+    def __call__(self, _sender: nn.Module, args: tuple[KeyedJaggedTensor]) -> KeyedJaggedTensor:
         moved = copy.copy(args[0])
         moved._values = moved.values().clone()
         by_feature = moved.values().split(moved.length_per_key())
@@ -99,26 +121,26 @@ class _SpreadOverBlocks:
 
 
 class KeysByName:
-    """Stands in for `input_dist`, which takes every batch's keys to lie where the first's did."""
+    """Replaces `input_dist`, and orders each batch's keys like the first's, as TorchRec needs."""
 
-    def __init__(self, collection: Any) -> None:
+    def __init__(self, collection: ShardedModule) -> None:
         self._collection, self._input_dist = collection, collection.input_dist
         self._first: tuple[list[str], list[str]] | None = None
 
-    def __call__(self, ctx: Any, features: Any) -> Any:
+    def __call__(self, ctx: Multistreamable, features: KeyedJaggedTensor) -> Awaitable:
         if isinstance(features, KeyedJaggedTensor):
             inverse = features.inverse_indices_or_none()
             keys = list(features.keys()), list(inverse[0]) if inverse else []
             self._first = first = self._first or keys
             if keys[0] != first[0]:
-                features = features.permute(self._places(first[0], keys[0]))
+                features = features.permute(self._indices(first[0], keys[0]))
             if inverse and first[1] and keys[1] != first[1]:
                 features, rows = copy.copy(features), inverse[1].view(len(keys[1]), -1)
-                features._inverse_indices = first[1], rows[self._places(first[1], keys[1])]
+                features._inverse_indices = first[1], rows[self._indices(first[1], keys[1])]
         return self._input_dist(ctx, features)
 
-    def _places(self, wanted: list[str], keys: list[str]) -> list[int]:
-        """Where each of `wanted` is among `keys`. Any key may stand for one that no table reads."""
+    def _indices(self, wanted: list[str], keys: list[str]) -> list[int]:
+        """Find each of `wanted` in `keys`. Key 0 replaces a missing one that no table reads."""
         tables = self._collection._table_name_to_config.values()
         if missing := {name for table in tables for name in table.feature_names}.difference(keys):
             raise KeyError(f"the batch lacks the features {sorted(missing)}")
@@ -126,18 +148,23 @@ class KeysByName:
 
 
 class DedupInsideTables:
-    """FBGEMM's dedup numbers all tables' rows end to end, so an id outside one table would be a row
-    of another. Here it sees ids clamped to a range that every table is given room for."""
+    """Replaces `_dedup_indices`, and keeps out-of-range ids from becoming another table's rows.
+
+    FBGEMM's dedup numbers all tables' rows end to end. So ids are clamped to one range first, and
+    every table's span of those numbers is widened to that range.
+    """
 
     _LOWEST = _PADDING - 1
 
-    def __init__(self, collection: Any) -> None:
+    def __init__(self, collection: ShardedEmbeddingCollection) -> None:
         self._collection = collection
         self._highest: list[int] = []  # For each type of sharding.
 
-    def __call__(self, ctx: Any, splits: list[KeyedJaggedTensor]) -> list[KeyedJaggedTensor]:
+    def __call__(
+        self, ctx: EmbeddingCollectionContext, splits: list[KeyedJaggedTensor]
+    ) -> list[KeyedJaggedTensor]:
         if not self._highest:  # The sizes exist from the first batch on.
-            self._highest = [self._make_room(split) for split in range(len(splits))]
+            self._highest = [self._widen_tables(split) for split in range(len(splits))]
         shifted = [
             KeyedJaggedTensor(
                 ids.keys(),
@@ -153,11 +180,11 @@ class DedupInsideTables:
             ids.values().add_(self._LOWEST)
         return distinct
 
-    def _make_room(self, split: int) -> int:
-        """Return the first id that is outside all the split's tables."""
+    def _widen_tables(self, split: int) -> int:
+        """Give the split's tables equal spans, and return the first id outside all of them."""
         name = f"_hash_size_cumsum_tensor_{split}"
         sizes = getattr(self._collection, name).diff()  # 0 for a feature that shares the next's.
         highest = int(sizes.max())
-        room = (sizes > 0) * (highest + 1 - self._LOWEST)
-        setattr(self._collection, name, pad(room.cumsum(0), (1, 0)))
+        spans = (sizes > 0) * (highest + 1 - self._LOWEST)
+        setattr(self._collection, name, pad(spans.cumsum(0), (1, 0)))
         return highest

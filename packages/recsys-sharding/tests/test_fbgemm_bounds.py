@@ -166,3 +166,17 @@ def test_a_prefetch_is_given_the_ids_that_the_forward_looks_up():
         kernel.prefetch(ids, offsets)
     assert fbgemms.call_args.args[1].tolist() == [4, 2, 8, 0]
     assert torch.equal(ids, tensors(BATCHES[1], "cpu")[0])
+
+
+def test_backward_reads_no_memory_past_the_offsets_of_an_empty_last_shard():
+    specs = [(rows, WIDTH, EmbeddingLocation.HOST, ComputeDevice.CPU) for rows in (5, 0)]
+    tbe = SplitTableBatchedEmbeddingBagsCodegen(specs, learning_rate=1.0)
+    tbe.hash_size_cumsum = torch.tensor([0, 5, 5, 2**40])[:-1]  # What the heap may hold next.
+    config = SimpleNamespace(fused_params={})
+    bounds.guard_if_fbgemm(
+        SimpleNamespace(emb_module=tbe, _feature_table_map=[0, 1], config=config)
+    )
+    expected = tbe.split_embedding_weights()[0].clone()
+    expected[3] -= 1
+    tbe(*tensors([[3], []], "cpu")).sum().backward()
+    torch.testing.assert_close(tbe.split_embedding_weights()[0], expected)
