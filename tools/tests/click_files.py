@@ -8,7 +8,7 @@ import random
 import numpy as np
 
 from recsys_tools.data import spool
-from recsys_tools.data.rows import Rows
+from recsys_tools.data.spool import Rows
 from recsys_tools.train.job import prepare_job
 from recsys_tools.train.settings import Request
 

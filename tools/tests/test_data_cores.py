@@ -9,7 +9,7 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 
-from recsys_tools.data import encoder, lines, parquet, workers
+from recsys_tools.data import encoder, lines, sources, workers
 from recsys_tools.data.schema import Schema
 from recsys_tools.errors import UserError
 from recsys_tools.train.job import prepare_job
@@ -36,8 +36,8 @@ def cut_small(request, monkeypatch):
         monkeypatch.setattr(workers, "cores", lambda: request.param)
         monkeypatch.setattr(encoder, "_BYTES_PER_WORKER", 1)
         monkeypatch.setattr(lines, "BLOCK_BYTES", 9000)
-        monkeypatch.setattr(parquet, "_CHUNK_ROWS", 100)
-        monkeypatch.setattr("recsys_tools.data.sources._SAMPLE_ROWS", 200)
+        monkeypatch.setattr(sources, "_CHUNK_ROWS", 100)
+        monkeypatch.setattr(sources, "_SAMPLE_ROWS", 200)
 
     return cut
 

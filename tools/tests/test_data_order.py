@@ -3,7 +3,7 @@
 import pytest
 
 from recsys_tools.data import order
-from recsys_tools.data.order import Part
+from recsys_tools.data.order import Split
 
 from .click_files import numbered_spool
 
@@ -15,7 +15,7 @@ def several_windows(monkeypatch):
 
 def steps_of(part, *arguments, **options):
     steps = []
-    for rows, is_real, _ in part.shares(*arguments, **options):
+    for rows, is_real, _ in part.rank_rows(*arguments, **options):
         numbers = rows.ids[:, 0]
         assert rows.bag(0).tolist() == numbers.repeat(numbers % 3).tolist()
         by_step = zip(numbers.reshape(is_real.shape), is_real, strict=True)
@@ -31,7 +31,7 @@ def test_each_row_is_used_once(rows, batch_size, ranks, random_split):
     used = []
     with numbered_spool(rows) as numbers:
         for test in (False, True):
-            part = Part(numbers, test, 0.2, random_split)
+            part = Split(numbers, test, 0.2, random_split)
             by_rank = [steps_of(part, batch_size, rank, ranks) for rank in range(ranks)]
             assert {len(steps) for steps in by_rank} == {part.steps(batch_size)}
             assert max(len(step) for steps in by_rank for step in steps) <= -(-batch_size // ranks)
@@ -47,7 +47,7 @@ def test_each_row_is_used_once(rows, batch_size, ranks, random_split):
 
 def test_epochs_differ_and_any_step_can_be_the_first():
     with numbered_spool(6000) as numbers:
-        part = Part(numbers, False, 0.2)
+        part = Split(numbers, False, 0.2)
         steps = steps_of(part, 256, epochs=2)
         assert len(steps) == part.steps(256, 2)
         rows = [row for step in steps for row in step]

@@ -8,8 +8,7 @@ import torch
 from torch.export.passes import move_to_device_pass
 
 from recsys_tools.scoring.curves import ScoreHistogram
-from recsys_tools.scoring.inputs import describe_inputs
-from recsys_tools.scoring.program import Program
+from recsys_tools.scoring.program import Program, describe_inputs
 from recsys_tools.scoring.trained import TrainedRun
 from testkit.ranks import KINDS
 

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pytest
 import torch
 
-from recsys_tools.data.chunk import Chunk, Oddities
+from recsys_tools.data.chunks import Chunk, Oddities
 from recsys_tools.data.labels import Label
 from recsys_tools.data.schema import Schema
-from recsys_tools.scoring.hashing import Hasher
 from recsys_tools.scoring.refusals import Refusal, Refusals
+from recsys_tools.scoring.torch_ids import Hasher
 
 from .serving import padded
 

@@ -8,9 +8,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from recsys_tools.data import spool
-from recsys_tools.data.features import fit_features, follow_drift
-from recsys_tools.data.order import Part
-from recsys_tools.data.rows import Rows
+from recsys_tools.data.features import fit_features, rescale_drifted
+from recsys_tools.data.order import Split
+from recsys_tools.data.spool import Rows
 from recsys_tools.train import placement
 from testkit.ranks import KINDS
 
@@ -127,9 +127,9 @@ def test_only_a_number_that_has_drifted_gets_a_new_scale(kind):
         features = []
         for make in makers:
             rows = Rows.of(z > 0, np.float32(make(z))[None], np.empty((0, 1000)), [])
-            part = Part(spool.Spool(rows.widths, [(path, [spool.append(path, rows)])]), False, 0)
+            part = Split(spool.Spool(rows.widths, [(path, [spool.append(path, rows)])]), False, 0)
             features.append(fit_features(part, 64))
-        scaled, drifted = follow_drift(*features, part)
+        scaled, drifted = rescale_drifted(*features, part)
     wanted = features[has_drifted]
     assert (scaled.means, scaled.deviations) == (wanted.means, wanted.deviations)
     assert drifted == [0] * has_drifted

@@ -3,7 +3,7 @@
 import typer
 
 from recsys_tools import bench, doctor
-from recsys_tools.scoring import evaluate, export, predict
+from recsys_tools.scoring import commands as scoring
 from recsys_tools.train import command as train
 from recsys_tools.train.arguments import Command
 
@@ -14,9 +14,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command("train", cls=Command)(train.command)
-app.command("predict")(predict.command)
-app.command("evaluate")(evaluate.command)
-app.command("export")(export.command)
+app.command("predict")(scoring.predict)
+app.command("evaluate")(scoring.evaluate)
+app.command("export")(scoring.export)
 app.command("doctor")(doctor.command)
 app.add_typer(bench.app, name="bench")
 

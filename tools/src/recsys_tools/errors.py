@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 
 class UserError(Exception):
@@ -14,6 +14,12 @@ def quoted(text: object, limit: int = 40) -> str:
     """A user's value, short enough for a one-line message."""
     text = str(text)
     return repr(text if len(text) <= limit else text[:limit] + "...")
+
+
+def listed(names: Sequence[str], limit: int = 12, width: int = 40) -> str:
+    """Join `names` for a message: at most `limit` of them, each cut to `width` characters."""
+    shown = ", ".join(name[:width] + "..." * (len(name) > width) for name in names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 
 
 def describe(error: BaseException) -> str:

@@ -5,13 +5,13 @@ import logging
 import os
 import warnings
 
-from recsys_tools.stack import importing
+from recsys_tools.stack import gc_paused
 
 # A process forked after CUDA has started cannot even ask whether there is a GPU, as Adam does.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 logging.disable(logging.WARNING)
 try:
-    with importing(), warnings.catch_warnings():
+    with gc_paused(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for _name in ("torch", "torch._dynamo", "torchrec", "torchrec.metrics.metric_module"):
             importlib.import_module(_name)

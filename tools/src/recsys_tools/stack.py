@@ -19,7 +19,7 @@ def start_torch(device: str) -> str:
     # With fewer hardware queues, a CUDA graph with collectives blocks the side streams. CUDA reads
     # the variable when it starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-    with importing():
+    with gc_paused():
         require_working_stack(device)
     import torch
 
@@ -28,7 +28,7 @@ def start_torch(device: str) -> str:
 
 
 @contextlib.contextmanager
-def importing() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Pause garbage collection in the block. If it imports anything, freeze the live objects.
 
     The stack's imports make a million objects that are never freed. Scanning them would take

@@ -20,8 +20,8 @@ from typing import Any
 
 from recsys_tools import stored
 from recsys_tools.data import spool
-from recsys_tools.data.chunk import Partition
-from recsys_tools.data.encoded import Encoded
+from recsys_tools.data.chunks import Partition
+from recsys_tools.data.spool import EncodedFile
 from recsys_tools.errors import UserError, describe
 
 # Raise it when the same file and options would give other rows, or segments change their layout.
@@ -36,8 +36,8 @@ class Cache:
     encoding: str  # All that decides the rows, apart from a file's bytes and its partition.
 
     def find_or_make(
-        self, name: str, partition: Partition, parse: Callable[[str], Encoded], threads: int
-    ) -> Encoded:
+        self, name: str, partition: Partition, parse: Callable[[str], EncodedFile], threads: int
+    ) -> EncodedFile:
         """`parse` writes the rows to the path that it is given."""
         stamp = _stamp(name)
         key = _digest(
@@ -64,8 +64,8 @@ class Cache:
                 raise
         return replace(encoded, cache_damage=damage)
 
-    def _load(self, key: str, threads: int) -> Encoded:
-        encoded = Encoded.from_json(self._read(f"{key}.json"))
+    def _load(self, key: str, threads: int) -> EncodedFile:
+        encoded = EncodedFile.from_json(self._read(f"{key}.json"))
         path = str(self.folder / Path(encoded.path).name)
 
         def is_whole(segment: spool.Segment) -> bool:

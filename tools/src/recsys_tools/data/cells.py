@@ -1,8 +1,16 @@
 """Arrow columns of any type, seen as text, lists or raw bytes."""
 
+import contextlib
+import math
+import re
+import unicodedata
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from recsys_tools.data.chunks import CellError, Chunk
+from recsys_tools.errors import quoted
 
 
 def is_text(column: pa.Array) -> bool:
@@ -61,3 +69,150 @@ def matches(text: pa.Array, pattern: str) -> np.ndarray:
 
 def _bytes_as_text(value: bytes | None) -> str | None:
     return None if value is None else value.decode(errors="backslashreplace")
+
+
+POINT_BY_DEFAULT, UNKNOWN = "", "?"
+
+# What `parse_numbers` gives for cells that it cannot read. A missing value is NaN.
+NOT_A_NUMBER, AMBIGUOUS = math.inf, -math.inf
+
+MISSING_WORDS = "na", "n.a", "na.", "n.a.", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"
+# A word for it, or marks alone, such as a dash. A row of # is a number too wide for its column.
+_MISSING = re.compile("|".join([*map(re.escape, MISSING_WORDS), r"[^\w#]*"]))
+TRUTH = {"true": "1", "false": "0"}
+_PATTERNS = {
+    point: rf"[-+]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group} '’][0-9]{{3}})+)(?:[{point}][0-9]*)?"  # noqa: RUF001
+    rf"|[{point}][0-9]+)(?:[eE][-+]?[0-9]+)?"
+    for point, group in (".,", ",.")
+}
+_COMPILED = {point: re.compile(pattern) for point, pattern in _PATTERNS.items()}
+
+
+def is_missing(text: str) -> bool:
+    return bool(_MISSING.fullmatch(text.strip().lower()))
+
+
+def is_number(text: str) -> bool:
+    return bool(readings(_undecorated(text)))
+
+
+def readings(text: str) -> dict[str, str]:
+    """For each decimal mark under which `text` is a number, that number in Python's spelling."""
+    return {
+        point: re.sub(rf"[^-+0-9eE{point}]", "", text).replace(",", ".")
+        for point, pattern in _COMPILED.items()
+        if pattern.fullmatch(text)
+    }
+
+
+def parse_number(text: str, decimal: str) -> float:
+    if is_missing(text):
+        return math.nan
+    values = {point: float(plain) for point, plain in readings(_undecorated(text)).items()}
+    if decimal in _PATTERNS:
+        return values.get(decimal, NOT_A_NUMBER)
+    if len(set(values.values())) > 1:
+        return values["."] if decimal == POINT_BY_DEFAULT and "," not in text else AMBIGUOUS
+    return next(iter(values.values()), NOT_A_NUMBER)
+
+
+def parse_numbers(column: pa.Array, decimal: str) -> np.ndarray:
+    kind = column.type
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        return _floats(column)
+    if pa.types.is_temporal(kind):
+        return _floats(column.view(pa.int32() if kind.bit_width == 32 else pa.int64()))
+    text = plain = as_text(column)
+    if decimal not in (",", UNKNOWN) or b"." not in text_bytes(text)[0]:
+        if decimal == ",":
+            plain = pc.replace_substring(text, ",", ".")
+        with contextlib.suppress(pa.ArrowInvalid):
+            plain = empty_as_null(plain)
+            _floats(plain[:64])  # A failing cast is slow, so try a few cells first.
+            return _floats(plain)
+    text = text.fill_null("")
+    fraction = r"(\.[0-9]+)?" if decimal in (".", POINT_BY_DEFAULT) else ""
+    is_plain = matches(text, f"^-?[0-9]+{fraction}$")
+    coded = text.filter(~is_plain).dictionary_encode()
+    others = [parse_number(cell, decimal) for cell in coded.dictionary.to_pylist()]
+    values = np.empty(len(text))
+    values[is_plain] = _floats(text.filter(is_plain))
+    values[~is_plain] = np.array(others, np.float64)[coded.indices.to_numpy()]
+    return values
+
+
+def checked_numbers(
+    column: pa.Array, decimal: str, advice: str, allows_words: bool = False
+) -> np.ndarray:
+    """Float64 values with NaN where one is missing. Raises for the first unusable cell."""
+    values = parse_numbers(column, decimal)
+    unusable = np.abs(values) > np.finfo(np.float32).max
+    if allows_words:
+        values = np.where(unusable & (values != AMBIGUOUS), NOT_A_NUMBER, values)
+        unusable = values == AMBIGUOUS
+    if not unusable.any():
+        return values
+    row = int(unusable.argmax())
+    cell = str(column[row].as_py())
+    spellings = readings(_undecorated(cell))
+    if values[row] == AMBIGUOUS and len(set(spellings.values())) > 1:
+        reason = f"could be {spellings['.']} or {spellings[',']}; pass --decimal . or --decimal ,"
+    elif decimal in _PATTERNS and spellings and decimal not in spellings:
+        reason = f"is not a number with {decimal!r} as the decimal mark, like the others"
+    elif spellings or "inf" in cell.lower():
+        reason = f"is infinite or too large{advice}"
+    else:
+        reason = f"is not a number{advice}"
+    raise CellError(row, f"{quoted(cell)} {reason}")
+
+
+def find_decimal_marks(chunk: Chunk, given: str | None) -> dict[str, str]:
+    """Each column's mark: the one its own numbers show, or else the one the other columns share."""
+    if given:
+        return dict.fromkeys(chunk.names, given)
+    shown, doubtful = {}, {}
+    for name, column in zip(chunk.names, chunk.cells.columns, strict=True):
+        if is_text(column) and (mark := _shown_mark(as_text(column))):
+            shown[name] = mark
+        elif is_text(column) and _points_may_group(as_text(column)):
+            doubtful[name] = UNKNOWN
+    marks = set(shown.values())
+    undecided = UNKNOWN if chunk.delimiter == ";" else POINT_BY_DEFAULT
+    # Where commas separate cells, one quoted "1,5" says little about other columns' 1.234.
+    shared = marks.pop() if len(marks) == 1 and (chunk.delimiter != "," or "." in marks) else None
+    return {name: shown.get(name, shared or doubtful.get(name, undecided)) for name in chunk.names}
+
+
+def _points_may_group(text: pa.Array) -> bool:
+    """As in 17 and 2.382. A program that rounds to three decimals would have written 17.000."""
+    return b"." in text_bytes(text)[0] and bool(
+        pc.any(pc.match_substring_regex(text, r"^\s*-?[0-9]{1,3}\s*$")).as_py()
+    )
+
+
+def _shown_mark(text: pa.Array) -> str | None:
+    data = text_bytes(text)[0]
+    if b"." not in data and b"," not in data:
+        return None
+    text = pc.utf8_trim(pc.replace_substring_regex(text, r"\p{Zs}", " "), " $€£¥%()-")
+    with_digits = pc.sum(pc.match_substring_regex(text, "[0-9]")).as_py()
+    valid = {
+        point: pc.sum(pc.match_substring_regex(text, f"^{pattern}$")).as_py()
+        for point, pattern in _PATTERNS.items()
+    }
+    if valid["."] == valid[","] or max(valid.values()) < 0.9 * with_digits:
+        return None
+    return "." if valid["."] > valid[","] else ","
+
+
+def _undecorated(text: str) -> str:
+    """Without padding, a currency or percent sign, or an accountant's way of writing minus."""
+    text = unicodedata.normalize("NFKC", text).replace("−", "-").strip(" \t\0%")
+    text = re.sub(r"^(-?)[$€£¥] ?| ?[$€£¥]$", r"\1", text)
+    if negative := re.fullmatch(r"\((.+)\)|(.+)-", text):
+        return "-" + (negative[1] or negative[2])
+    return TRUTH.get(text.lower(), text)
+
+
+def _floats(column: pa.Array) -> np.ndarray:
+    return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)

@@ -15,11 +15,10 @@ from dataclasses import dataclass
 
 from recsys_tools.data import spool, workers
 from recsys_tools.data.cache import Cache
-from recsys_tools.data.chunk import Cursor, Piece
-from recsys_tools.data.encoded import Encoded
-from recsys_tools.data.names import name_key
+from recsys_tools.data.chunks import Cursor, Piece, name_key
 from recsys_tools.data.schema import Schema
 from recsys_tools.data.sources import Names, Source
+from recsys_tools.data.spool import EncodedFile
 from recsys_tools.data.text import closing_totals
 from recsys_tools.errors import UserError
 
@@ -49,7 +48,7 @@ class Encoder:
 
     def encode(
         self, sources: Sequence[Source], report: Callable[[int], None] = lambda rows: None
-    ) -> Iterator[Encoded]:
+    ) -> Iterator[EncodedFile]:
         """Each source in turn, or its first fault. `report` hears how many rows are done."""
         sizes = [source.size for source in sources]
         is_piped = any(source.is_pipe for source in sources)
@@ -78,8 +77,8 @@ class Encoder:
                 report(_rows_done.value)
                 yield file.result()
 
-    def _file(self, source: Source, help_: _Help) -> Encoded:
-        with source.naming_faults():
+    def _file(self, source: Source, help_: _Help) -> EncodedFile:
+        with source.naming_os_errors():
             if self.cache is None or source.size is None:
                 return self._parse(source, help_, self.temporary)
             parse = functools.partial(self._parse, source, help_)
@@ -87,15 +86,15 @@ class Encoder:
             partition = {k: v for k, v in source.partition.items() if name_key(k) in keys}
             return self.cache.find_or_make(source.name, partition, parse, help_.count)
 
-    def _parse(self, source: Source, help_: _Help, path: str) -> Encoded:
-        def start(piece: Piece) -> Future[tuple[Encoded, Cursor]] | None:
+    def _parse(self, source: Source, help_: _Help, path: str) -> EncodedFile:
+        def start(piece: Piece) -> Future[tuple[EncodedFile, Cursor]] | None:
             if help_.pool is None:
                 return None
             return workers.submit_through_file(help_.pool, self._piece, piece, Cursor(), path)
 
         pieces = source.pieces(self.known_names, 2 * help_.count)
         depth = 2 * help_.count if help_.pool else 0
-        whole, line, unfinished = Encoded(path), 1, b""
+        whole, line, unfinished = EncodedFile(path), 1, b""
         for piece, guess in workers.started_ahead(start, pieces, depth):
             if help_.stopped and help_.stopped.is_set():
                 raise UserError(f"{source.name}: reading was stopped")
@@ -109,12 +108,12 @@ class Encoder:
             raise UserError(f"{source.name}: line {whole.last_line}: {whole.cannot_end}")
         return whole
 
-    def _piece(self, piece: Piece, cursor: Cursor, path: str) -> tuple[Encoded, Cursor]:
-        encoded = Encoded(path, oddities=cursor.oddities)
+    def _piece(self, piece: Piece, cursor: Cursor, path: str) -> tuple[EncodedFile, Cursor]:
+        encoded = EncodedFile(path, oddities=cursor.oddities)
         for chunk in piece.chunks(cursor):
             rows = self.schema.encode(chunk, cursor.oddities, self.labelled)
             first, last = int(chunk.positions[0]), int(chunk.positions[-1])
-            part = Encoded(path, [spool.append(path, rows)], unit=chunk.unit)
+            part = EncodedFile(path, [spool.append(path, rows)], unit=chunk.unit)
             part.first_line, part.last_line, part.cannot_end = first, last, closing_totals(chunk)
             encoded.extend(part)
             _rows_done.value += len(rows)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from recsys_tools.data.order import Part
+from recsys_tools.data.order import Split
 
 _SAMPLE_BLOCKS = 512
 # About one id in this many shares its row with another, until a table reaches its limit.
@@ -12,7 +12,7 @@ _ROWS_PER_ID = 16
 _FEWEST_ROWS = 8192  # so that a few dozen codes are unlikely to share any
 _BITMAP_SIZE = 1 << 20
 # A number's logarithm is standardised, and kept within so many deviations.
-LIMIT = 6
+MAX_DEVIATIONS = 6
 BINS, BINS_PER_DEVIATION = 64, 3
 # A model has seen few values beyond so many deviations. If a share of a number's values has moved
 # there, it has drifted.
@@ -36,7 +36,7 @@ class Features:
         return (_logarithm(dense[:, columns]) - means) / deviations
 
 
-def fit_features(train: Part, max_table_rows: int) -> Features:
+def fit_features(train: Split, max_table_rows: int) -> Features:
     """From blocks spread over the training rows, so that time and memory have a bound."""
     moments = origin = seen = None
     positives = count = 0
@@ -62,12 +62,14 @@ def fit_features(train: Part, max_table_rows: int) -> Features:
     return Features(
         means=(origin + mean).tolist(),
         deviations=np.where(deviation > 1e-9, deviation, 1).tolist(),
-        table_rows=[min(rows_for(ids), max_table_rows) for ids in -_BITMAP_SIZE * np.log(empty)],
+        table_rows=[
+            min(table_rows_for(ids), max_table_rows) for ids in -_BITMAP_SIZE * np.log(empty)
+        ],
         positive_rate=(positives + 0.5) / (count + 1),
     )
 
 
-def follow_drift(earlier: Features, today: Features, train: Part) -> tuple[Features, list[int]]:
+def rescale_drifted(earlier: Features, today: Features, train: Split) -> tuple[Features, list[int]]:
     """`earlier`, with `today`'s scale for each number that has drifted, and those columns.
 
     What a model has learned of such a number's high and low values then applies to today's.
@@ -101,11 +103,13 @@ def _entropy(bins: np.ndarray) -> float:
 
 
 def _bins(scaled: np.ndarray) -> np.ndarray:
-    bins = np.rint((scaled.clip(-LIMIT, LIMIT) + LIMIT) * BINS_PER_DEVIATION)
+    bins = np.rint(
+        (scaled.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS) + MAX_DEVIATIONS) * BINS_PER_DEVIATION
+    )
     return np.nan_to_num(bins, nan=BINS - 1).astype(np.uint32)
 
 
-def rows_for(ids: float) -> int:
+def table_rows_for(ids: float) -> int:
     return 1 << int(np.ceil(np.log2(max(ids * _ROWS_PER_ID, _FEWEST_ROWS))))
 
 

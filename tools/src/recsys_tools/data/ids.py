@@ -13,9 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys_tools.data.cells import as_text, is_list, text_bytes
-from recsys_tools.data.chunk import CellError
-from recsys_tools.data.numbers import readings
+from recsys_tools.data.cells import as_text, is_list, readings, text_bytes
+from recsys_tools.data.chunks import CellError
 from recsys_tools.errors import quoted
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)

@@ -10,12 +10,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys_tools.data.cells import as_text, is_text
-from recsys_tools.data.chunk import CellError, Chunk
+from recsys_tools.data.cells import (
+    as_text,
+    checked_numbers,
+    is_number,
+    is_text,
+    parse_number,
+    parse_numbers,
+)
+from recsys_tools.data.chunks import LABEL_NAMES, CellError, Chunk, find_name, name_key
 from recsys_tools.data.ids import canonical
-from recsys_tools.data.names import LABEL_NAMES, find_name, listed, name_key
-from recsys_tools.data.numbers import checked_numbers, is_number, parse_number, parse_numbers
-from recsys_tools.errors import UserError, quoted
+from recsys_tools.errors import UserError, listed, quoted
 
 _TESTS = {
     ">=": operator.ge,

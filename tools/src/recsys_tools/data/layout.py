@@ -10,10 +10,15 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recsys_tools.data.chunk import TextOptions
+from recsys_tools.data.cells import is_missing, is_number
+from recsys_tools.data.chunks import (
+    CRITEO_CATEGORICAL,
+    CRITEO_DENSE,
+    LABEL_NAMES,
+    TextOptions,
+    name_key,
+)
 from recsys_tools.data.lines import MAX_LINE_BYTES
-from recsys_tools.data.names import CRITEO_CATEGORICAL, CRITEO_DENSE, LABEL_NAMES, name_key
-from recsys_tools.data.numbers import is_missing, is_number
 from recsys_tools.errors import UserError, quoted
 
 # In order of preference: a comma is often a decimal mark and a bar often joins a list.

@@ -10,12 +10,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from recsys_tools.data.names import name_key
-from recsys_tools.data.order import Part
+from recsys_tools.data.chunks import name_key
+from recsys_tools.data.order import Split
 from recsys_tools.data.roles import is_named_like_id
-from recsys_tools.data.rows import Rows
 from recsys_tools.data.schema import Schema
-from recsys_tools.data.spool import Spool
+from recsys_tools.data.spool import Rows, Spool
 
 _SAMPLED_VALUES, _RANKED_OF_A_CLASS, _FEWEST_OF_A_CLASS = 1 << 22, 4000, 10
 _ALMOST_PERFECT = 0.98
@@ -41,7 +40,7 @@ _OUTCOME = re.compile(
 
 def find_leaks(spool: Spool, schema: Schema) -> dict[str, str]:
     """The columns that give the label away, each with what shows it, from rows all over `spool`."""
-    rows = Part(spool, False, 0).spread(_SAMPLED_VALUES)
+    rows = Split(spool, False, 0).spread(_SAMPLED_VALUES)
     labels = rows.labels == 1
     classes = np.flatnonzero(labels), np.flatnonzero(~labels)
     if min(map(len, classes)) < _FEWEST_OF_A_CLASS:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from recsys_tools.data.workers import ahead
+from recsys_tools.data.workers import prefetched
 from recsys_tools.errors import UserError
 
 BLOCK_BYTES = 4 << 20
@@ -75,7 +75,7 @@ def cut_into_blocks(
     start = file.peek(_SNIFFED_BYTES)
     is_plain = not _compression(start) and _detect_encoding(start, encoding)[0] == "utf-8"
     if not (is_plain and file.seekable() and (size := _first_stretch(file))):
-        blocks = ahead(_blocks(file)) if _compression(start) else _blocks(file)
+        blocks = prefetched(_blocks(file)) if _compression(start) else _blocks(file)
         yield from _whole_lines(path, _text_of(blocks, encoding), 1)
         return
     yield b"".join(_whole_lines(path, _text_of(iter([file.read(size)]), encoding), 1))

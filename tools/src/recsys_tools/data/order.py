@@ -12,9 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from recsys_tools.data.ids import mix
-from recsys_tools.data.rows import Rows
-from recsys_tools.data.spool import BLOCK_ROWS, Spool
-from recsys_tools.data.workers import ahead
+from recsys_tools.data.spool import BLOCK_ROWS, Rows, Spool
+from recsys_tools.data.workers import prefetched
 
 # Rows are shuffled within a window of randomly drawn blocks. Two windows are in memory.
 _WINDOW_BLOCKS, _WINDOW_VALUES = 256, 12_000_000
@@ -22,21 +21,21 @@ _SHARES_PER_WINDOW = 4
 _SAMPLED_VALUES = 1 << 20
 
 
-class Share(NamedTuple):
+class RankRows(NamedTuple):
     """One rank's rows for some steps. Each step has as many, so some are repeats that fill it."""
 
     rows: Rows
     is_real: np.ndarray  # [steps, rows in a step]
     step_rows: np.ndarray  # [steps]: the real rows of all ranks
 
-    def in_parts(self, parts: int) -> "Share":
+    def in_parts(self, parts: int) -> "RankRows":
         """Each step as several, whose mean loss is its own."""
         is_real = self.is_real.reshape(len(self.is_real) * parts, -1)
-        return Share(self.rows, is_real, (self.step_rows / parts).repeat(parts))
+        return RankRows(self.rows, is_real, (self.step_rows / parts).repeat(parts))
 
 
 @dataclass(frozen=True)
-class Part:
+class Split:
     """The training rows or the test rows of a spool."""
 
     spool: Spool
@@ -68,7 +67,7 @@ class Part:
     def steps(self, batch_size: int, epochs: int = 1) -> int:
         return sum(steps for _, steps in self._windows(batch_size, epochs))
 
-    def shares(
+    def rank_rows(
         self,
         batch_size: int,
         rank: int = 0,
@@ -76,17 +75,19 @@ class Part:
         epochs: int = 1,
         first_step: int = 0,
         parts: int = 1,
-    ) -> Iterator[Share]:
+    ) -> Iterator[RankRows]:
         """This rank's rows: training rows shuffled, test rows in file order."""
         size = -(-min(batch_size, self.spool.rows) // (ranks * parts)) * parts
-        for rows, order, edges in ahead(self._shuffled(batch_size, epochs, first_step)):
+        for rows, order, edges in prefetched(self._shuffled(batch_size, epochs, first_step)):
             steps = -(-(len(edges) - 1) // _SHARES_PER_WINDOW)
             for first in range(0, len(edges) - 1, steps):
                 own = edges[first : first + steps + 1, None]
                 places = own[:-1] + rank + ranks * np.arange(size)
                 is_real = places < own[1:]
                 chosen = order[np.where(is_real, places, own[:-1])]
-                yield Share(rows.take(chosen.ravel()), is_real, np.diff(own[:, 0])).in_parts(parts)
+                yield RankRows(rows.take(chosen.ravel()), is_real, np.diff(own[:, 0])).in_parts(
+                    parts
+                )
 
     def _shuffled(
         self, batch_size: int, epochs: int, first_step: int

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from recsys_tools.data.cells import is_list
-from recsys_tools.data.chunk import CellError, Chunk, Oddities
+from recsys_tools.data.cells import NOT_A_NUMBER, checked_numbers, is_list
+from recsys_tools.data.chunks import CellError, Chunk, Oddities
 from recsys_tools.data.ids import canonical, hash_numbers, hash_text, split_lists
 from recsys_tools.data.labels import Label
-from recsys_tools.data.numbers import NOT_A_NUMBER, checked_numbers
-from recsys_tools.data.rows import Rows, Widths
+from recsys_tools.data.spool import Rows, Widths
 from recsys_tools.errors import UserError, quoted
 
 

@@ -96,7 +96,7 @@ def started_ahead(
     yield from pending
 
 
-def ahead(items: Iterator[Item]) -> Iterator[Item]:
+def prefetched(items: Iterator[Item]) -> Iterator[Item]:
     """The same items, each made in a thread while the one before it is in use."""
     with ThreadPoolExecutor(1) as thread:
         coming: Future[Any] = thread.submit(next, items, _END)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from recsys_tools.data.order import Part
+from recsys_tools.data.order import Split
 from recsys_tools.data.sources import Source
 from recsys_tools.data.spool import Spool
 from recsys_tools.errors import UserError, say
@@ -99,7 +99,7 @@ class TrainedRun:
         from recsys_tools.train.model import Batch
 
         device = model.means.device
-        for batch in Batcher(self.record, device)(Part(spool, True, 1).shares(_BATCH_SIZE)):
+        for batch in Batcher(self.record, device)(Split(spool, True, 1).rank_rows(_BATCH_SIZE)):
             with torch.no_grad():
                 _, output = model(Batch(*(part.to(device) for part in batch)))
             yield output[:, output[2] > 0]

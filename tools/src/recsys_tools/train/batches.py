@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torchrec import KeyedJaggedTensor
 
-from recsys_tools.data.order import Share
-from recsys_tools.data.rows import Rows, stretches
-from recsys_tools.data.workers import ahead
+from recsys_tools.data.order import RankRows
+from recsys_tools.data.spool import Rows, concatenated_ranges
+from recsys_tools.data.workers import prefetched
 from recsys_tools.train.model import Batch, table_sizes
 from recsys_tools.train.record import RunRecord
 
@@ -21,10 +21,10 @@ class Batcher:
         self._binned = [schema.dense.index(name) for name in schema.binned]
         self._keys, self._table_rows = list(tables), np.array(list(tables.values()), np.uint32)
 
-    def __call__(self, shares: Iterator[Share]) -> Iterator[Batch]:
-        return itertools.chain.from_iterable(ahead(map(self._batches, ahead(shares))))
+    def __call__(self, shares: Iterator[RankRows]) -> Iterator[Batch]:
+        return itertools.chain.from_iterable(prefetched(map(self._batches, prefetched(shares))))
 
-    def _batches(self, share: Share) -> list[Batch]:
+    def _batches(self, share: RankRows) -> list[Batch]:
         rows, (steps, size) = share.rows, share.is_real.shape
         # Gradients are averaged over ranks, so these weights give the mean over a step's rows.
         weights = share.is_real * (self._ranks / share.step_rows[:, None])
@@ -49,7 +49,7 @@ class Batcher:
         if rows.widths.bags:
             lengths[:, singles:] = by_step(rows.lengths)
             counts = lengths.sum(axis=2)
-            items = rows.items[stretches(by_step(rows.starts), lengths[:, singles:])]
+            items = rows.items[concatenated_ranges(by_step(rows.starts), lengths[:, singles:])]
             items %= np.tile(self._table_rows[singles:], steps).repeat(counts[:, singles:].ravel())
             bags = np.split(items, counts[:-1, singles:].sum(axis=1).cumsum())
             pairs = zip(values.reshape(steps, -1), bags, strict=True)

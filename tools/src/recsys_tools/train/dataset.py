@@ -7,16 +7,21 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-from recsys_tools.data.chunk import Note
-from recsys_tools.data.guess import guess_schema, named_columns
+from recsys_tools.data.chunks import Note
 from recsys_tools.data.leaks import find_leaks
-from recsys_tools.data.names import listed
-from recsys_tools.data.order import Part
-from recsys_tools.data.roles import CATEGORICAL, DENSE, IGNORE, MULTI_HOT
+from recsys_tools.data.order import Split
+from recsys_tools.data.roles import (
+    CATEGORICAL,
+    DENSE,
+    IGNORE,
+    MULTI_HOT,
+    guess_schema,
+    named_columns,
+)
 from recsys_tools.data.schema import Schema
 from recsys_tools.data.sources import Source, take_sample
 from recsys_tools.data.spool import temporary_file
-from recsys_tools.errors import UserError, quoted
+from recsys_tools.errors import UserError, listed, quoted
 from recsys_tools.train import splits
 from recsys_tools.train.reading import Input, find_sources, read_sources
 from recsys_tools.train.record import RunRecord
@@ -27,8 +32,8 @@ File = TypeVar("File")
 
 class Dataset(NamedTuple):
     schema: Schema
-    train: Part
-    test: Part
+    train: Split
+    test: Split
     seconds: float  # Of reading the training files.
 
 
@@ -80,7 +85,7 @@ def read_dataset(
 
 
 def _identity(source: Source) -> tuple[int, int]:
-    with source.naming_faults():
+    with source.naming_os_errors():
         status = os.stat(source.name)
     return status.st_dev, status.st_ino
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from recsys_tools.data import spool
-from recsys_tools.data.encoded import Encoded
 from recsys_tools.data.encoder import Encoder
 from recsys_tools.data.sources import Source
+from recsys_tools.data.spool import EncodedFile
 from recsys_tools.errors import UserError
 
 _COMPARED_BYTES = 1 << 20
@@ -56,13 +56,13 @@ def encode_together(
     encoder: Encoder,
     encoding: str,
     report: Callable[[int], None],
-) -> list[Encoded]:
+) -> list[EncodedFile]:
     """Every source, with its rows where this host can read them."""
     if hosts.count == 1 or not _have_the_same_files(hosts, sources, encoder, encoding):
         return list(encoder.encode(sources, report))
     owners = _owners([source.size or 0 for source in sources], hosts.count)
     own = [source for source, owner in zip(sources, owners, strict=True) if owner == hosts.index]
-    results: list[Encoded | UserError] = []
+    results: list[EncodedFile | UserError] = []
     try:
         for file in encoder.encode(own, report):
             results.append(file)
@@ -96,7 +96,7 @@ def _have_the_same_files(
 def _fingerprint(source: Source) -> tuple[int, ...] | None:
     if (size := source.size) is None:
         return None
-    with source.naming_faults(), open(source.name, "rb", buffering=0) as file:
+    with source.naming_os_errors(), open(source.name, "rb", buffering=0) as file:
         starts = (0, size // 2, max(size - _COMPARED_BYTES, 0))
         return size, *(zlib.crc32(os.pread(file.fileno(), _COMPARED_BYTES, at)) for at in starts)
 
@@ -110,10 +110,12 @@ def _owners(sizes: list[int], hosts: int) -> list[int]:
     return owners
 
 
-def _with_copies(hosts: Hosts, files: list[Encoded], owners: list[int], path: str) -> list[Encoded]:
+def _with_copies(
+    hosts: Hosts, files: list[EncodedFile], owners: list[int], path: str
+) -> list[EncodedFile]:
     """Send this host's segments to the others, and append theirs to `path`."""
     copies = [replace(file, path=path, segments=list(file.segments)) for file in files]
-    queues: list[list[tuple[Encoded, int]]] = [[] for _ in range(hosts.count)]
+    queues: list[list[tuple[EncodedFile, int]]] = [[] for _ in range(hosts.count)]
     for file, owner in zip(copies, owners, strict=True):
         queues[owner] += [(file, index) for index in range(len(file.segments))]
     for first in range(0, max(map(len, queues)), _SEGMENTS_AT_ONCE):

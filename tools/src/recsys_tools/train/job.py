@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from recsys_tools.data.chunk import Note, TextOptions
+from recsys_tools.data.chunks import Note, TextOptions
 from recsys_tools.data.features import fit_features
-from recsys_tools.data.order import Part
+from recsys_tools.data.order import Split
 from recsys_tools.data.schema import Schema
 from recsys_tools.errors import UserError, say
 from recsys_tools.locations import absolute, locate
@@ -29,8 +29,8 @@ class Job:
     """What each rank needs."""
 
     record: RunRecord
-    train: Part
-    test: Part
+    train: Split
+    test: Split
     folder: RunFolder | None
     resumes: bool
     reading_seconds: float
@@ -129,7 +129,7 @@ def _require_same_parent(saved: RunRecord, settings: Settings) -> None:
         lineage.require_parent(replace(saved, settings=settings))
 
 
-def _new_record(settings: Settings, schema: Schema, train: Part, test: Part) -> RunRecord:
+def _new_record(settings: Settings, schema: Schema, train: Split, test: Split) -> RunRecord:
     wanted = train.rows / _WANTED_STEPS / settings.accumulate
     batch_size = min(max(2 ** round(math.log2(wanted)), 32), 4096)
     settings = replace(

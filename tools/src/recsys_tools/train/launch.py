@@ -13,7 +13,7 @@ from recsys_tools import torchrun
 from recsys_tools.errors import UserError, say
 from recsys_tools.locations import locate
 from recsys_tools.ranks import backend_for, passing_on_user_errors, run_ranks
-from recsys_tools.stack import importing, start_torch
+from recsys_tools.stack import gc_paused, start_torch
 from recsys_tools.train.hosts import Hosts
 from recsys_tools.train.job import Job, prepare_job
 from recsys_tools.train.run_folder import RunFolder
@@ -44,7 +44,7 @@ def launch(request: Request, execution: Execution) -> Result | None:
 
 def _train(job: Job, execution: Execution) -> Result:
     start_torch(execution.device)
-    with importing():
+    with gc_paused():
         import torch.distributed as dist
 
         from recsys_tools.train.logs import open_logs

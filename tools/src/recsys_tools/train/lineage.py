@@ -3,13 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from recsys_tools.data.chunk import Note
-from recsys_tools.data.features import follow_drift, rows_for
-from recsys_tools.data.guess import named_columns
-from recsys_tools.data.names import listed
-from recsys_tools.data.order import Part
-from recsys_tools.data.roles import CATEGORICAL, DENSE, MULTI_HOT
-from recsys_tools.errors import UserError
+from recsys_tools.data.chunks import Note
+from recsys_tools.data.features import rescale_drifted, table_rows_for
+from recsys_tools.data.order import Split
+from recsys_tools.data.roles import CATEGORICAL, DENSE, MULTI_HOT, named_columns
+from recsys_tools.errors import UserError, listed
 from recsys_tools.locations import locate
 from recsys_tools.train.record import Parent, RunRecord
 from recsys_tools.train.run_folder import RunFolder
@@ -67,7 +65,7 @@ def inherited_settings(record: RunRecord, given: dict[str, Any]) -> Settings:
 
 
 def going_on(
-    record: RunRecord, earlier: RunRecord, parent: Parent, train: Part, note: Note
+    record: RunRecord, earlier: RunRecord, parent: Parent, train: Split, note: Note
 ) -> RunRecord:
     """`record`, which fits today's rows, with the parent's model, and its scales where they fit.
 
@@ -78,7 +76,7 @@ def going_on(
     for column, before, for_today in zip(*columns, strict=True):
         rows = before
         if column in parent.tables:  # Or its ids would be counted among the copied rows.
-            wanted = max(for_today, rows_for(parent.tables[column]["ids"]))
+            wanted = max(for_today, table_rows_for(parent.tables[column]["ids"]))
             while rows < wanted and 2 * rows <= record.settings.table_rows:
                 rows *= 2
         sizes.append(rows)
@@ -86,7 +84,7 @@ def going_on(
     note(f"Going on from {record.settings.from_run}")
     if notes:
         note(f"Tables that grow: {listed(notes, 200, 120)}")
-    features, drifted = follow_drift(earlier.features, record.features, train)
+    features, drifted = rescale_drifted(earlier.features, record.features, train)
     if drifted:
         names = [earlier.schema.dense[column] for column in drifted]
         note(f"Numbers that have drifted, and are scaled to the new rows: {listed(names, 200, 80)}")

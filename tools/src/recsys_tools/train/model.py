@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
 from torchrec.models.dlrm import DLRM, OverArch
 
-from recsys_tools.data.features import BINS, LIMIT
+from recsys_tools.data.features import BINS, MAX_DEVIATIONS
 from recsys_tools.train.record import RunRecord
 
 BAGS = "dlrm.sparse_arch.embedding_bag_collection"
@@ -87,7 +87,8 @@ class ClickModel(nn.Module):
         if not self._has_numbers:  # DLRM needs an input of each kind.
             return nn.functional.pad(numbers, (0, 1), value=1.0)
         logs = numbers.sign() * numbers.double().abs().log1p()
-        scaled = ((logs - self.means) / self.deviations).clamp(-LIMIT, LIMIT).nan_to_num(0).float()
+        scaled = ((logs - self.means) / self.deviations).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+        scaled = scaled.nan_to_num(0).float()
         return torch.cat([scaled, numbers.isnan().float()], 1)
 
 

@@ -11,8 +11,7 @@ import torch.distributed as dist
 
 from recsys_monitoring import format_size
 from recsys_tools import memory_cap
-from recsys_tools.data.names import listed
-from recsys_tools.errors import UserError
+from recsys_tools.errors import UserError, listed
 
 # The rest of a GPU is left for the dense model and the batches.
 _SHARE_FOR_TABLES = 0.8

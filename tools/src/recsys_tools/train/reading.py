@@ -8,16 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from recsys_tools.data import generated
 from recsys_tools.data.cache import Cache
-from recsys_tools.data.chunk import Note, TextOptions
-from recsys_tools.data.encoded import Encoded
+from recsys_tools.data.chunks import Note, TextOptions
 from recsys_tools.data.encoder import Encoder
 from recsys_tools.data.folders import list_files
-from recsys_tools.data.names import listed
 from recsys_tools.data.schema import Schema
-from recsys_tools.data.sources import Source, columns_of, no_rows
-from recsys_tools.data.spool import BLOCK_ROWS, Segment, Spool, append, temporary_file
+from recsys_tools.data.sources import GENERATED_LOG, Source, columns_of, no_rows_error
+from recsys_tools.data.spool import BLOCK_ROWS, EncodedFile, Segment, Spool, append, temporary_file
+from recsys_tools.errors import listed
 from recsys_tools.progress import Progress
 from recsys_tools.train.hosts import ALONE, Hosts, encode_together
 
@@ -30,7 +28,7 @@ class Input:
     """Encoded files, each of which has rows."""
 
     schema: Schema
-    files: list[tuple[str, Encoded]]
+    files: list[tuple[str, EncodedFile]]
     seconds: float
 
     @functools.cached_property
@@ -51,7 +49,7 @@ class Input:
     def narrowed(self, schema: Schema, path: str) -> "Input":
         """The same rows with the fewer columns of `schema`, copied to `path` without parsing."""
 
-        def copy(file: Encoded, segment: Segment) -> Segment:
+        def copy(file: EncodedFile, segment: Segment) -> Segment:
             blocks = np.arange(-(-segment.rows // BLOCK_ROWS))
             rows = Spool(self.schema.widths, [(file.path, [segment])]).read(blocks)
             return append(path, self.schema.narrow(rows, schema))
@@ -68,7 +66,7 @@ def find_sources(
 ) -> list[Source]:
     if not files:
         note("No FILE given: training on a generated click log")
-        return [Source(generated.NAME, None)]
+        return [Source(GENERATED_LOG, None)]
     found = list_files(files, functools.partial(columns_of, options=options), note, by_name_only)
     return [Source(path, options, partition) for path, partition in found]
 
@@ -104,7 +102,7 @@ def read_sources(
             files = encode_together(hosts, sources, encoder, encoding, report)
         named = [(source.name, file) for source, file in zip(sources, files, strict=True)]
         if not (filled := [(name, file) for name, file in named if file.segments]):
-            raise no_rows(sources)
+            raise no_rows_error(sources)
         _note_findings(named, note)
         read = Input(schema, filled, progress.seconds)
         if cache:
@@ -115,7 +113,7 @@ def read_sources(
         yield read
 
 
-def _note_findings(files: list[tuple[str, Encoded]], note: Note) -> None:
+def _note_findings(files: list[tuple[str, EncodedFile]], note: Note) -> None:
     for name, file in files:
         if file.cache_damage:
             note(f"{name}: parsed again, since its cached rows were damaged ({file.cache_damage})")

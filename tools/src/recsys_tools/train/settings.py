@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from recsys_tools.data.chunk import TextOptions
+from recsys_tools.data.chunks import TextOptions
 from recsys_tools.errors import UserError
 
 

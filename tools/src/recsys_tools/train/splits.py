@@ -1,19 +1,23 @@
 """The rows to train on and the rows to test on, each with both classes of the label."""
 
 from recsys_tools.data.labels import Label
-from recsys_tools.data.order import Part
+from recsys_tools.data.order import Split
 from recsys_tools.errors import UserError
 from recsys_tools.train.reading import Input
 from recsys_tools.train.settings import Settings
 
 
-def parts(read: Input, tested: Input | None, settings: Settings, label: Label) -> tuple[Part, Part]:
+def parts(
+    read: Input, tested: Input | None, settings: Settings, label: Label
+) -> tuple[Split, Split]:
     require_both_classes(read, label, "training")
     if tested:
         require_both_classes(tested, label, "testing")
-        return Part(read.spool, False, 0, seed=settings.seed), Part(tested.spool, True, 1)
+        return Split(read.spool, False, 0, seed=settings.seed), Split(tested.spool, True, 1)
     train, test = (
-        Part(read.spool, is_test, settings.test_fraction, settings.split == "random", settings.seed)
+        Split(
+            read.spool, is_test, settings.test_fraction, settings.split == "random", settings.seed
+        )
         for is_test in (False, True)
     )
     for name, part in (("training", train), ("test", test)):
@@ -36,7 +40,7 @@ def require_both_classes(read: Input, label: Label, purpose: str) -> None:
         )
 
 
-def _has_both_classes(part: Part) -> bool:
+def _has_both_classes(part: Split) -> bool:
     seen: set[int] = set()
     for rows in part.sample():
         seen |= {int(rows.labels.min()), int(rows.labels.max())}

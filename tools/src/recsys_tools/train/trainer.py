@@ -61,7 +61,7 @@ def train(job: Job, execution: Execution, logs: Logs | None) -> dict[str, Any]:
     pipeline = TrainPipeline(model, optimizer, device, cuda_graphs=on_gpu, accumulate=accumulate)
     batcher = Batcher(job.record, device, ranks)
     save_every = execution.checkpoint_every or -(-steps // 5)
-    shares = job.train.shares(
+    shares = job.train.rank_rows(
         settings.step_rows, rank, ranks, settings.epochs, first_step, accumulate
     )
     groups = zip(*[pipeline.train(batcher(shares))] * accumulate, strict=True)
@@ -75,7 +75,7 @@ def train(job: Job, execution: Execution, logs: Logs | None) -> dict[str, Any]:
                     logs.collect_statistics()
                     checkpoints.save(step)
         tables = table_use.measure(job.record, model)
-        shares = job.test.shares(settings.batch_size, rank, ranks)
+        shares = job.test.rank_rows(settings.batch_size, rank, ranks)
         scores = quality.measure(pipeline.evaluate(batcher(shares)), device)
     finally:
         checkpoints.wait()

@@ -65,7 +65,7 @@ def _losses(job: Job, device: torch.device, is_ours: bool) -> Iterator[torch.Ten
         pipeline: Any = TrainPipeline(model, optimizer, device, cuda_graphs=device.type == "cuda")
     else:
         pipeline = TrainPipelineSparseDist(model, optimizer, device)
-    shares = job.train.shares(settings.batch_size, epochs=2**30)
+    shares = job.train.rank_rows(settings.batch_size, epochs=2**30)
     batches = itertools.starmap(_Batch, Batcher(job.record, device)(shares))
     while True:
         yield pipeline.progress(batches)

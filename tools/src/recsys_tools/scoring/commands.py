@@ -1,0 +1,155 @@
+"""The options that these commands share."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+import typer
+
+from recsys_tools.errors import UserError, describe, one_line_errors, say
+from recsys_tools.locations import locate, replacing
+from recsys_tools.stack import gc_paused
+from recsys_tools.train import command as train
+
+Run = Annotated[str, typer.Argument(metavar="DIR", help="The --out folder or URL of a run.")]
+Device = Annotated[train.Device, typer.Option(help="auto takes a GPU if there is one.")]
+
+
+def predict(
+    folder: Run,
+    files: Annotated[
+        list[str],
+        typer.Argument(metavar="FILE...", help="Rows with the run's columns; no label is needed."),
+    ],
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE", help="A path or a URL to write to."),
+    ] = None,
+    device: Device = train.Device.auto,
+    header: train.Header = None,
+    delimiter: train.Delimiter = None,
+    decimal: train.Decimal = None,
+    encoding: train.Encoding = None,
+    quotes: train.Quotes = None,
+    allow_rounded_ids: train.AllowRoundedIds = None,
+) -> None:
+    """Write each row's probability of a positive label: one a line, in the rows' order."""
+    from recsys_tools.scoring.trained import TrainedRun
+
+    with one_line_errors():
+        text = train.text_options(header, delimiter, decimal, encoding, quotes)
+        run = TrainedRun(folder)
+        rows = run.read(files, text, allow_rounded_ids, labelled=False, output=output)
+        # All rows are checked before any score is written, so that output is whole or absent.
+        with open_output(output) as file, rows as read:
+            for logits, _, _ in run.outputs(run.load(device.value), read.spool):
+                scores = logits.double().sigmoid().tolist()
+                file.write("".join(f"{score:.7g}\n" for score in scores).encode())
+        if output:
+            say(f"Wrote {read.spool.rows:,} scores to {output}")
+
+
+_IMAGES = ".png", ".svg", ".pdf"
+
+
+def evaluate(
+    folder: Run,
+    files: Annotated[
+        list[str], typer.Argument(metavar="FILE...", help="Rows with the run's columns and label.")
+    ],
+    plot: Annotated[
+        str | None,
+        typer.Option(metavar="IMAGE", help="Draw the ROC and calibration curves: PNG, SVG or PDF."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    device: Device = train.Device.auto,
+    header: train.Header = None,
+    delimiter: train.Delimiter = None,
+    decimal: train.Decimal = None,
+    encoding: train.Encoding = None,
+    quotes: train.Quotes = None,
+    allow_rounded_ids: train.AllowRoundedIds = None,
+) -> None:
+    """Give a run's AUC, log loss and calibration on labelled rows."""
+    from recsys_tools.scoring.trained import TrainedRun
+    from recsys_tools.train.splits import require_both_classes
+
+    with one_line_errors(), contextlib.ExitStack() as stack:
+        suffix = Path(plot or "").suffix.lower()
+        if plot is not None and suffix not in _IMAGES:
+            raise UserError(f"--plot takes a name that ends in {', '.join(_IMAGES)}, not {plot}")
+        text = train.text_options(header, delimiter, decimal, encoding, quotes)
+        run = TrainedRun(folder)
+        rows = run.read(files, text, allow_rounded_ids, labelled=True, output=plot)
+        image = stack.enter_context(open_output(plot)) if plot else None
+        read = stack.enter_context(rows)
+        require_both_classes(read, run.record.schema.label, "testing")
+        model = run.load(device.value)
+
+        from recsys_tools.scoring.curves import ScoreHistogram
+        from recsys_tools.train.quality import measure
+
+        outputs, histogram = run.outputs(model, read.spool), ScoreHistogram()
+        scores = measure(map(histogram.add, outputs) if plot else outputs, model.means.device)
+        if plot and image:
+            histogram.draw(image, suffix[1:], scores)
+    if plot:
+        say(f"Drew the curves to {plot}")
+    lines = [*train.score_lines(scores), f"{'Rows':<19} {scores['test_rows']:,}"]
+    print(json.dumps(scores) if as_json else "\n".join(lines))
+
+
+def export(
+    folder: Run,
+    output: Annotated[str, typer.Argument(metavar="OUT", help="The file to write: NAME.pt2.")],
+    unfinished: Annotated[
+        bool, typer.Option("--unfinished", help="Take the newest intact checkpoint of any step.")
+    ] = False,
+) -> None:
+    """Write a torch.export program for any batch size, and print the description of its inputs."""
+    from recsys_tools.scoring.trained import TrainedRun
+
+    with one_line_errors():
+        if Path(output).suffix != ".pt2":
+            raise UserError(f"torch.export.load reads a file that ends in .pt2, not {output}")
+        run = TrainedRun(folder)
+        if run.last_step is None and not unfinished:
+            raise UserError(
+                f"the run in {folder} has not finished; continue it with `recsys train --out "
+                f"{folder} --resume`, or pass --unfinished to export a half-trained model"
+            )
+        run.check_output(output)
+        with open_output(output) as file:
+            model = run.load("cpu", any_step=unfinished)
+
+            from recsys_tools.scoring.program import describe_inputs, save_program
+
+            description = json.dumps(describe_inputs(run.record.schema), indent=1)
+            with gc_paused():  # Tracing too makes many objects that last, and little garbage.
+                save_program(model, run.record, file, {"inputs.json": description})
+    say(f"Wrote {output}, with this as its extra file inputs.json:")
+    print(description)
+
+
+@contextlib.contextmanager
+def open_output(name: str | None) -> Iterator[BinaryIO]:
+    path = None if name is None else locate(name)
+    try:
+        if path is None:
+            yield sys.stdout.buffer
+            sys.stdout.buffer.flush()
+        elif path.is_dir():
+            raise UserError(f"{path} is a folder; name a file to write")
+        elif isinstance(path, Path) and path.exists() and not path.is_file():
+            with open(path, "wb") as file:  # A pipe or a device cannot be renamed over.
+                yield file
+        else:
+            with replacing(path.resolve() if isinstance(path, Path) else path) as file:
+                yield file
+    except BrokenPipeError:
+        raise  # As under `| head`: typer ends quietly.
+    except OSError as error:
+        raise UserError(f"{path or 'standard output'}: cannot write: {describe(error)}") from None
