@@ -274,8 +274,9 @@ def test_a_kill_is_traced_to_a_limit_above_the_cgroup(machine, membership, root,
     (groups / root / "job/step" / name).write_text(f"{none}\n")
     machine.package("torchrec", "1.9.2", "import os; os.kill(os.getpid(), 9)")
     prelude = (
-        f"doctor.memory_cap._CGROUPS = pathlib.Path({str(groups)!r})\n"
-        "doctor.memory_cap._MEMBERSHIP = doctor.memory_cap._CGROUPS / 'own'"
+        "from recsys_tools._common import memory\n"
+        f"memory._CGROUPS = memory.Path({str(groups)!r})\n"
+        "memory._MEMBERSHIP = memory._CGROUPS / 'own'"
     )
     assert "capped" not in machine.run("command()", prelude)[1]
     (groups / root / "job" / name).write_text(f"{2**29}\n")

@@ -3,6 +3,7 @@
 import pytest
 
 from recsys_tools import memory_cap
+from recsys_tools._common import memory
 from recsys_tools.errors import UserError
 from recsys_tools.train.placement import Room, place_tables
 
@@ -62,6 +63,6 @@ def test_the_room_in_a_cgroup_is_what_its_limit_leaves(own, limit, held, tmp_pat
     file.write_text("1000\n")
     file.with_name("memory.stat").write_text(held)
     (tmp_path / "own").write_text(own)
-    monkeypatch.setattr(memory_cap, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(memory_cap, "_MEMBERSHIP", tmp_path / "own")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "own")
     assert memory_cap.available_bytes() == 600

@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from recsys_kernels import TableBatchedEmbeddingBags, _memory_limits
+from recsys_kernels import TableBatchedEmbeddingBags
+from recsys_kernels._common import memory
 
 from .kit import triton_on_cpu
 
@@ -14,7 +15,7 @@ V1, V2 = "7:cpu:/other\n4:memory,hugetlb:/job/step\n0::/\n", "0::/job/step\n"
 
 
 def build(device="cpu"):
-    """Its weights and Adagrad's sums take 4 MiB."""
+    """Build a module whose host table and Adagrad state take 4 MiB together."""
     with triton_on_cpu():
         specs = [(MIB // 16, 8, "managed", "cpu")]
         return TableBatchedEmbeddingBags(specs, optimizer="exact_adagrad", device=device)
@@ -22,8 +23,9 @@ def build(device="cpu"):
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
-    monkeypatch.setattr(_memory_limits, "_PROC", tmp_path)
-    monkeypatch.setattr(_memory_limits, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "self/cgroup")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
     monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
 
     def write(files):
@@ -49,7 +51,7 @@ def host(tmp_path, monkeypatch):
     ],
     ids=["v2", "v2 parent", "v2 container", "v1 parent", "v1 container"],
 )
-def test_a_cgroup_must_hold_every_local_ranks_tables(host, monkeypatch, membership, others, limit):
+def test_a_cgroup_must_fit_every_local_ranks_tables(host, monkeypatch, membership, others, limit):
     host({"self/cgroup": membership, **others, limit: 4 * MIB - 1})
     with pytest.raises(MemoryError, match="GiB, and the cgroup"):
         build()
@@ -87,7 +89,7 @@ def test_memory_in_use_counts_and_the_file_cache_does_not(host, files, name, con
         build()
 
 
-def test_the_host_must_hold_every_local_ranks_tables(host, monkeypatch):
+def test_the_host_must_fit_every_local_ranks_tables(host, monkeypatch):
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(total // (4 * MIB) + 1))
     with pytest.raises(MemoryError, match="ranks, and this host has"):

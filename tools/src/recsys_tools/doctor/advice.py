@@ -156,7 +156,7 @@ def _memory_problem(failure: str, error_text: str) -> Problem | None:
     if (cap := memory_cap.cap_behind(error_text)) is None:
         return None
     cause = f"{failure}, most likely because this process's memory is capped at {cap}."
-    return Problem(f"{cause} {cap.cure}:", cap.command)
+    return Problem(f"{cause} {cap.remedy}:", cap.command)
 
 
 def _install_command(stack: Stack, reinstall: str | None = None) -> str:
