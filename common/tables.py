@@ -5,12 +5,14 @@ tables, and a wrapper holds one TBE. This file imports neither TorchRec nor FBGE
 with only recsys-kernels' own module does not need.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+from .contracts import held_gradient
 
 
 class Node(NamedTuple):
@@ -94,6 +96,23 @@ def find_table_groups(model: nn.Module) -> list[TableGroup]:
         elif hasattr(type(node.module), "split_optimizer_states"):
             groups.append(TableGroup(node.module, node.path))
     return [each for each in groups if each.wrapper is not None or id(each.tbe) not in wrapped]
+
+
+def add_squared_norms(
+    total: Tensor, groups: Iterable[TableGroup], ranks: dist.ProcessGroup | None, *, of_mean: bool
+) -> Tensor:
+    """Add the squared 2-norms of the groups' held gradients to `total`, and sum it over `ranks`.
+
+    Collective. `total` is a float32 scalar, which is changed in place and returned. With `of_mean`,
+    the norm is that of the 2D replicas' mean gradient, which costs replicas that average their
+    weights an exchange of gradients. Without it, only the result's finiteness has a meaning.
+    """
+    for group in groups:
+        if (held := held_gradient(group.tbe)) is not None:
+            total += held.squared_norm(group.replica_group if of_mean else None).to(total.device)
+    if ranks is not None and ranks.size() > 1:
+        dist.all_reduce(total, group=ranks)
+    return total
 
 
 def without_ddp(lookup: nn.Module) -> nn.Module:
