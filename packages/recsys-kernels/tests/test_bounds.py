@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from recsys_kernels import _engine
-from recsys_kernels._triton.forward import bounds
+from recsys_kernels._triton import bounds
 from testkit import ROOT
 
 from .kit import (

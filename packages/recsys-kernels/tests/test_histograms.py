@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from recsys_kernels._triton import count_matrix, tiles
+from recsys_kernels._triton import histogram, tiles
 from recsys_kernels._triton.backward.sort import KeySorter
 
 from .kit import CUDA, Pair, as_array, batch_of, make_module, on_triton
@@ -74,7 +74,7 @@ def test_unread_rows_are_left_alone_and_rows_with_no_gradient_are_not(backend):
 @pytest.mark.parametrize("extra", [0, 1, 3001])
 def test_counts_on_both_sides_of_what_bfloat16_holds(backend, extra):
     pair = Pair(backend, [(3, 8)], pooling_mode="mean" if extra > 1 else "sum")
-    pair.step(batch_of([[1] * (count_matrix.LARGEST_EXACT_COUNT.value + extra) + [2], [0, 1]]))
+    pair.step(batch_of([[1] * (histogram.LARGEST_EXACT_COUNT.value + extra) + [2], [0, 1]]))
 
 
 @on_triton

@@ -9,19 +9,39 @@ A row that has none is read and written at home, so no result depends on which r
 tables', in units of 16 bytes, and then the width of its rows' slots.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from recsys_kernels._geometry import Location
-from recsys_kernels._triton.kinds import Mask, Pointer, Tile
-from recsys_kernels._triton.layout import aligned
+from recsys_kernels._triton.language import Mask, OptionalPointer, Pointer, Scalar, Tile, aligned
+from recsys_kernels._triton.plan import MEMORY_SHIFT, Page
 
 # The memories are the `Location`s, and then the slots of each location on the host.
 TO_SLOTS = tl.constexpr(len(Location) - 1)
-MEMORY_SHIFT = tl.constexpr(56)
 UNIT_BYTES = tl.constexpr(16)
 WEIGHTS, MOMENTUM1, MOMENTUM2, _LINE, _RECORD = map(tl.constexpr, range(5))
 _WITHIN = tl.constexpr((1 << MEMORY_SHIFT.value) - 1)
+PAGE = tl.constexpr(len(Page._fields))
+ELEMENT_BASE = tl.constexpr(Page._fields.index("element_base"))
+_ROW_BASE = tl.constexpr(Page._fields.index("row_base"))
+PAGE_DIM = tl.constexpr(Page._fields.index("dim"))
+PAGE_TABLE = tl.constexpr(Page._fields.index("table"))
+
+
+class Tables(NamedTuple):
+    """What an update reads and writes, as one kernel argument. The host fills it with tensors."""
+
+    weights: Pointer
+    momentum1: OptionalPointer
+    momentum2: OptionalPointer
+    page_table: OptionalPointer
+    page_shift: Scalar
+    scalars: Pointer  # `Saved.scalars`
+    seed: OptionalPointer  # For stochastic rounding.
+    places: OptionalPointer = None  # With tables in host memory; see `addresses.py`.
+    memories: OptionalPointer = None
 
 
 @triton.jit
@@ -71,3 +91,39 @@ def current_address(
         tl.store(places + key, place | 1, (place & 1) == 0)
     first, line = slots_of(memories, home, TRAITS)
     return tl.where(place >= 0, first + (place >> 1).to(tl.int64) * line, home)
+
+
+@triton.jit
+def row_dim(tables: Tables, key: Tile, live: Mask, TRAITS: tl.constexpr) -> Tile:
+    if TRAITS.dim:
+        dim = TRAITS.dim
+    else:
+        page = tables.page_table + (key >> tables.page_shift) * PAGE
+        dim = aligned(tl.load(page + PAGE_DIM, live, 0).to(tl.int32), TRAITS)
+    return dim
+
+
+@triton.jit
+def home_of(
+    tables: Tables, key: Tile, dim: Tile, live: Mask, TRAITS: tl.constexpr
+) -> tuple[Tile, Tile]:
+    """A row's first element in its table, and its number among all rows."""
+    row = key.to(tl.int64)
+    element = row * dim
+    if TRAITS.on_host or not TRAITS.dim:
+        page = tables.page_table + (key >> tables.page_shift) * PAGE
+        element += aligned(tl.load(page + ELEMENT_BASE, live, 0), TRAITS)
+        row += tl.load(page + _ROW_BASE, live, 0)
+    return element, row
+
+
+@triton.jit
+def locate(
+    tables: Tables, key: Tile, dim: Tile, live: Mask, TRAITS: tl.constexpr, WRITES: tl.constexpr
+) -> tuple[Tile, Tile]:
+    """The same, but in its slot if it has one."""
+    element, row = home_of(tables, key, dim, live, TRAITS)
+    if TRAITS.on_host:
+        places, memories = tables.places, tables.memories
+        element = current_address(places, memories, key, element, live, TRAITS, WRITES)
+    return element, row

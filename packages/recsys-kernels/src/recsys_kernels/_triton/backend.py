@@ -12,26 +12,26 @@ from recsys_kernels._batch import Shape, VariableLayout, variable_layout
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._options import Options
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.backward.histogram import gradient_from_counts, update_from_counts
+from recsys_kernels._triton.addresses import Tables
+from recsys_kernels._triton.backward.gradients import Gradients, positions_of, row_products
 from recsys_kernels._triton.backward.reduce import reduce_and_update
-from recsys_kernels._triton.backward.rounding import rounding_seed
 from recsys_kernels._triton.backward.sort import KeySorter
-from recsys_kernels._triton.backward.sources import Gradients, positions_of
-from recsys_kernels._triton.backward.update import Tables
-from recsys_kernels._triton.backward.weight_grad import row_products
-from recsys_kernels._triton.faults import shared_alarm
-from recsys_kernels._triton.forward.bounds import (
+from recsys_kernels._triton.backward.update import rounding_seed
+from recsys_kernels._triton.bounds import (
     begin_forward,
     check_sequence_ids,
     room_for_offsets,
+    shared_alarm,
 )
-from recsys_kernels._triton.forward.histogram import count_and_pool
-from recsys_kernels._triton.forward.pool import pool
-from recsys_kernels._triton.forward.sequence import copy_rows
-from recsys_kernels._triton.frozen import FrozenTables
+from recsys_kernels._triton.forward import copy_rows, pool
+from recsys_kernels._triton.histogram import (
+    count_and_pool,
+    gradient_from_counts,
+    update_from_counts,
+)
 from recsys_kernels._triton.host.demand import Ids
 from recsys_kernels._triton.host.tables import HostTables, tables_of
-from recsys_kernels._triton.plan import Route, make_plan
+from recsys_kernels._triton.plan import FrozenTables, Route, make_plan
 from recsys_kernels._triton.reducer import TritonReducer
 from recsys_kernels._triton.statistics import IdCounter
 

@@ -5,25 +5,29 @@ key is the row's number among all rows. With several, tables are ordered by widt
 each class is one stretch of the sorted keys. Keys are then like virtual addresses: they are cut
 into equal pages, each table starts on a new one, and a page table says where a key's row lies. So
 it is with one width too, if some tables are in host memory.
+
+Keeps a backward away from frozen tables, by changing what its kernels are given.
 """
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._options import Options
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.addresses import MEMORY_SHIFT
-from recsys_kernels._triton.count_matrix import BIN_ALIGN
-from recsys_kernels._triton.records import Record
+from recsys_kernels._triton.records import FEATURE, ROWS, Record
 
 _PAGES = 4096
+MEMORY_SHIFT = tl.constexpr(56)
+# Bins are padded so that a bag's counts start on a 32-byte sector.
+BIN_ALIGN = tl.constexpr(8)
 
 
 class Page(NamedTuple):
@@ -286,3 +290,36 @@ def _starts(sizes: Iterable[int]) -> list[int]:
 
 def _padded(rows: int) -> int:
     return tiles.ceil_div(rows, BIN_ALIGN.value) * BIN_ALIGN.value
+
+
+class FrozenTables:
+    """A frozen table's ids get `no_key`, as padding does, and its counts belong to no rows."""
+
+    def __init__(self, plan: Plan, geometry: Geometry, tables: frozenset[int]) -> None:
+        records = [Record(*fields) for fields in plan.all_features.records.tolist()]
+        is_frozen = [table in tables for table in geometry.feature_tables]
+        spans = {(r.first_key, r.first_key + r.rows) for r in records if is_frozen[r.feature]}
+        edges = sorted(edge for span in spans for edge in span)
+        device = plan.all_features.records.device
+        self._edges = torch.tensor(edges, dtype=plan.key_dtype, device=device)
+        self._no_key = plan.no_key
+        by_feature = torch.tensor(is_frozen, device=device)
+        self._histograms = {
+            id(route): _without_rows(route.histogram, by_feature)
+            for route in plan.routes
+            if route.histogram
+        }
+
+    def keys(self, keys: Tensor) -> Tensor:
+        """A key lies in a frozen table if it is past an odd number of edges."""
+        edges_passed = torch.bucketize(keys, self._edges, right=True, out_int32=True)
+        return keys.masked_fill((edges_passed & 1).bool(), self._no_key)
+
+    def histogram(self, route: Route) -> HistogramPlan:
+        return self._histograms[id(route)]
+
+
+def _without_rows(histogram: HistogramPlan, is_frozen: Tensor) -> HistogramPlan:
+    records = histogram.records.clone()
+    records[:, ROWS.value].masked_fill_(is_frozen[records[:, FEATURE.value]], 0)
+    return replace(histogram, records=records)

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar, Tile
-from recsys_kernels._triton.layout import aligned
+from recsys_kernels._triton.language import OptionalPointer, Pointer, Scalar, Tile, aligned
 
 
 class Record(NamedTuple):

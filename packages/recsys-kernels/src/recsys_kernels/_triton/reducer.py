@@ -12,11 +12,11 @@ from recsys_kernels._backend import Gradient, Storage
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._optimizers import Rule, keep_gradient, keep_square
 from recsys_kernels._triton import tiles
+from recsys_kernels._triton.addresses import Tables
+from recsys_kernels._triton.backward.gradients import Gradients, positions_of
 from recsys_kernels._triton.backward.reduce import reduce_and_update
-from recsys_kernels._triton.backward.rounding import rounding_seed
 from recsys_kernels._triton.backward.sort import KeySorter
-from recsys_kernels._triton.backward.sources import Gradients, positions_of
-from recsys_kernels._triton.backward.update import Tables
+from recsys_kernels._triton.backward.update import rounding_seed
 from recsys_kernels._triton.host.tables import HostTables, tables_of
 from recsys_kernels._triton.plan import Page, Plan, ReducePass
 

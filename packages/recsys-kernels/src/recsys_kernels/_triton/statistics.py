@@ -14,9 +14,8 @@ from torch import Tensor
 
 from recsys_kernels._backend import BAD_IDS, COUNTS, DISTINCT_ROWS, IDS
 from recsys_kernels._batch import Shape
-from recsys_kernels._triton.bitmap import set_bits
-from recsys_kernels._triton.faults import check_ids
-from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar, Tile
+from recsys_kernels._triton.bounds import check_ids
+from recsys_kernels._triton.language import OptionalPointer, Pointer, Scalar, Tile, set_bits
 from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.plan import Plan
 from recsys_kernels._triton.records import FIRST_KEY, RECORD, ROWS, feature_ids

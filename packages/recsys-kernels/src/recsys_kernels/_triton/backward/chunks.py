@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.kinds import Pointer, Scalar, Tile
+from recsys_kernels._triton.language import Pointer, Scalar, Tile
 
 
 class SortedKeys(NamedTuple):

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from recsys_kernels._optimizers import Rule
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.backward.fix_up import fix_up
-from recsys_kernels._triton.backward.merge import merge_heads
-from recsys_kernels._triton.backward.sources import Gradients
-from recsys_kernels._triton.backward.update import Tables
+from recsys_kernels._triton.addresses import Tables
+from recsys_kernels._triton.backward.fix_up import fix_up, merge_heads
+from recsys_kernels._triton.backward.gradients import Gradients
 from recsys_kernels._triton.backward.walk import walk_windows
 from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.plan import Plan, ReducePass

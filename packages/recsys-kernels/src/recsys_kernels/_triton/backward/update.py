@@ -2,10 +2,13 @@
 
 Keys and masks are columns, `[rows, 1]`, so that they broadcast over a tile. A row is `live` if it
 is to be updated: the others only fill the tile.
+
+Stochastic rounding of float32 to a 16-bit table's type.
 """
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -15,36 +18,24 @@ from recsys_kernels._triton.addresses import (
     MOMENTUM1,
     MOMENTUM2,
     WEIGHTS,
-    current_address,
+    Tables,
+    home_of,
+    locate,
     offset_of,
+    row_dim,
 )
-from recsys_kernels._triton.backward.rounding import round_stochastically, rounding_noise
-from recsys_kernels._triton.kinds import Mask, OptionalPointer, Pointer, Scalar, Tile, Unrolled
-from recsys_kernels._triton.layout import aligned
-from recsys_kernels._triton.plan import Page
+from recsys_kernels._triton.language import (
+    Mask,
+    OptionalPointer,
+    Scalar,
+    Tile,
+    Unrolled,
+    aligned,
+)
 
 # All of `Hyper` but the last, which belongs to the row.
 _NUMBERS = tl.constexpr(len(Hyper._fields) - 1)
 _SCALE = tl.constexpr(SCALE)
-PAGE = tl.constexpr(len(Page._fields))
-ELEMENT_BASE = tl.constexpr(Page._fields.index("element_base"))
-_ROW_BASE = tl.constexpr(Page._fields.index("row_base"))
-PAGE_DIM = tl.constexpr(Page._fields.index("dim"))
-PAGE_TABLE = tl.constexpr(Page._fields.index("table"))
-
-
-class Tables(NamedTuple):
-    """What an update reads and writes, as one kernel argument. The host fills it with tensors."""
-
-    weights: Pointer
-    momentum1: OptionalPointer
-    momentum2: OptionalPointer
-    page_table: OptionalPointer
-    page_shift: Scalar
-    scalars: Pointer  # `Saved.scalars`
-    seed: OptionalPointer  # For stochastic rounding.
-    places: OptionalPointer = None  # With tables in host memory; see `addresses.py`.
-    memories: OptionalPointer = None
 
 
 class Settings(NamedTuple):
@@ -87,42 +78,6 @@ class LoadedRows(NamedTuple):
     elements: Elements
     states: RowStates
     settings: Settings
-
-
-@triton.jit
-def row_dim(tables: Tables, key: Tile, live: Mask, TRAITS: tl.constexpr) -> Tile:
-    if TRAITS.dim:
-        dim = TRAITS.dim
-    else:
-        page = tables.page_table + (key >> tables.page_shift) * PAGE
-        dim = aligned(tl.load(page + PAGE_DIM, live, 0).to(tl.int32), TRAITS)
-    return dim
-
-
-@triton.jit
-def home_of(
-    tables: Tables, key: Tile, dim: Tile, live: Mask, TRAITS: tl.constexpr
-) -> tuple[Tile, Tile]:
-    """A row's first element in its table, and its number among all rows."""
-    row = key.to(tl.int64)
-    element = row * dim
-    if TRAITS.on_host or not TRAITS.dim:
-        page = tables.page_table + (key >> tables.page_shift) * PAGE
-        element += aligned(tl.load(page + ELEMENT_BASE, live, 0), TRAITS)
-        row += tl.load(page + _ROW_BASE, live, 0)
-    return element, row
-
-
-@triton.jit
-def locate(
-    tables: Tables, key: Tile, dim: Tile, live: Mask, TRAITS: tl.constexpr, WRITES: tl.constexpr
-) -> tuple[Tile, Tile]:
-    """The same, but in its slot if it has one."""
-    element, row = home_of(tables, key, dim, live, TRAITS)
-    if TRAITS.on_host:
-        places, memories = tables.places, tables.memories
-        element = current_address(places, memories, key, element, live, TRAITS, WRITES)
-    return element, row
 
 
 @triton.jit
@@ -272,3 +227,39 @@ def update_rows(
     tl.debug_barrier()  # Every warp has a row's state before one of them stores it.
     states = update_elements(tables, settings, rows, columns, old, states, gradient, RULE, TRAITS)
     store_row_states(tables, row, rows.live, states, TRAITS)
+
+
+def rounding_seed(beside: torch.Tensor, seed: int | None = None) -> torch.Tensor:
+    """Unless given, it is drawn on the device from torch's generator, which a replay advances."""
+    room = beside.new_empty(1, dtype=torch.int64)
+    return room.random_() if seed is None else room.fill_(seed)
+
+
+@triton.jit
+def _mix(x: Tile) -> Tile:
+    x = (x ^ (x >> 16)) * 0x7FEB352D
+    x = (x ^ (x >> 15)) * 0x46CA68B5
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def rounding_noise(seed: Scalar, key: Tile, columns: Tile) -> Tile:
+    """32 random bits an element, the high ones best. Rows and columns are hashed apart, which
+    leaves one multiplication per element where `tl.rand` takes seventy instructions."""
+    by_row = _mix(key.to(tl.uint32) + seed.to(tl.uint32))
+    by_column = _mix(columns.to(tl.uint32) + (seed >> 32).to(tl.uint32))
+    return (by_row ^ by_column) * 0x2C1B3C6D
+
+
+@triton.jit
+def round_stochastically(values: Tile, noise: Tile, DTYPE: tl.constexpr) -> Tile:
+    """Add noise below the target's last place, then cut those bits. The cast after it is exact."""
+    if tl.float16 == DTYPE:
+        # Scaled so, float16's subnormals are float32's, and their last place is 13 bits up too.
+        bits = (values * 2.0**-112).to(tl.uint32, bitcast=True)
+        rounded = ((bits + (noise >> 19)) >> 13 << 13).to(tl.float32, bitcast=True) * 2.0**112
+    else:
+        bits = values.to(tl.uint32, bitcast=True)
+        rounded = ((bits + (noise >> 16)) >> 16 << 16).to(tl.float32, bitcast=True)
+    # The noise could carry out of a NaN's bits.
+    return tl.where(values == values, rounded, values)

@@ -9,7 +9,7 @@ from recsys_kernels._triton.host.eviction import ARRIVING, BATCH, FIRST_FREE, LE
 from recsys_kernels._triton.host.key_sets import KeySet, add_keys, size_of
 from recsys_kernels._triton.host.ledger import FILLED, Ledger, new_history, tally
 from recsys_kernels._triton.host.transfer import Moves
-from recsys_kernels._triton.kinds import Pointer, Scalar
+from recsys_kernels._triton.language import Pointer, Scalar
 from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.tiles import ceil_div
 

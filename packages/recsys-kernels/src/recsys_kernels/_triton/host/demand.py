@@ -8,13 +8,13 @@ from torch import Tensor
 
 from recsys_kernels._backend import LOOKUPS
 from recsys_kernels._batch import Shape
-from recsys_kernels._triton.addresses import MEMORY_SHIFT
-from recsys_kernels._triton.backward.update import ELEMENT_BASE, PAGE, PAGE_DIM
-from recsys_kernels._triton.faults import check_ids
+from recsys_kernels._triton.addresses import ELEMENT_BASE, PAGE, PAGE_DIM
+from recsys_kernels._triton.bounds import check_ids
 from recsys_kernels._triton.host.key_sets import KeySet, add_keys
 from recsys_kernels._triton.host.ledger import Ledger, age_of, new_history, next_batch, tally
-from recsys_kernels._triton.kinds import Mask, OptionalPointer, Pointer, Scalar, Tile
+from recsys_kernels._triton.language import Mask, OptionalPointer, Pointer, Scalar, Tile
 from recsys_kernels._triton.launch import launch
+from recsys_kernels._triton.plan import MEMORY_SHIFT
 from recsys_kernels._triton.records import FEATURE, FIRST_KEY, RECORD, ROWS, feature_ids
 from recsys_kernels._triton.tiles import ceil_div
 

@@ -17,7 +17,7 @@ from recsys_kernels._triton.host.ledger import (
     next_batch,
     wait_of,
 )
-from recsys_kernels._triton.kinds import Pointer, Scalar, Tile
+from recsys_kernels._triton.language import Pointer, Scalar, Tile
 from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.tiles import ceil_div
 

@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from recsys_kernels._triton.bitmap import set_bits
-from recsys_kernels._triton.kinds import Mask, Pointer, Scalar, Tile
+from recsys_kernels._triton.language import Mask, Pointer, Scalar, Tile, set_bits
 from recsys_kernels._triton.launch import launch
 
 STRETCHES = tl.constexpr(1024)

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from recsys_kernels._backend import TRAFFIC
-from recsys_kernels._triton.backward.update import PAGE, PAGE_TABLE
-from recsys_kernels._triton.kinds import Mask, Pointer, Scalar, Tile
+from recsys_kernels._triton.addresses import PAGE, PAGE_TABLE
+from recsys_kernels._triton.language import Mask, Pointer, Scalar, Tile
 
 FILLED, CLOCK, HAND, NUMBERS = map(tl.constexpr, range(4))
 _TRAFFIC = tl.constexpr(TRAFFIC)

@@ -22,8 +22,7 @@ from torch import Tensor
 from recsys_kernels._backend import TRAFFIC, Storage
 from recsys_kernels._geometry import Geometry, Location
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.addresses import TO_SLOTS, UNIT_BYTES
-from recsys_kernels._triton.backward.update import Tables
+from recsys_kernels._triton.addresses import TO_SLOTS, UNIT_BYTES, Tables
 from recsys_kernels._triton.host import transfer
 from recsys_kernels._triton.host.demand import Ids, want_ids, want_keys
 from recsys_kernels._triton.host.side_stream import SideStream

@@ -12,11 +12,24 @@ import triton.language as tl
 from torch import Tensor
 
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.addresses import offset_of, within_memory
-from recsys_kernels._triton.backward.update import Tables, home_of, locate, row_dim
-from recsys_kernels._triton.kinds import Mask, OptionalPointer, Pointer, Scalar, Tile
+from recsys_kernels._triton.addresses import (
+    Tables,
+    home_of,
+    locate,
+    offset_of,
+    row_dim,
+    within_memory,
+)
+from recsys_kernels._triton.language import (
+    Mask,
+    OptionalPointer,
+    Pointer,
+    Scalar,
+    Tile,
+    aligned,
+    tile_columns,
+)
 from recsys_kernels._triton.launch import launch
-from recsys_kernels._triton.layout import aligned, tile_columns
 from recsys_kernels._triton.plan import Plan
 
 

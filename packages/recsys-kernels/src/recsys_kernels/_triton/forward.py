@@ -3,6 +3,8 @@
 One load of a warp holds several rows, when they are narrow. Each is for another bag, and those bags
 are a group; or, if bags are long, for another piece of one bag. Wide rows are cut into strips of
 columns, which different programs sum. The depth is how many loads of each bag are in flight.
+
+Forward without pooling: copy the row of each checked id.
 """
 
 from typing import NamedTuple
@@ -15,12 +17,27 @@ from triton.language.extra.cuda import gdc_wait
 from recsys_kernels._backend import Saved
 from recsys_kernels._batch import Shape, VariableLayout
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.addresses import WEIGHTS, is_on_host, offset_of, slots_of
-from recsys_kernels._triton.backward.update import Tables
-from recsys_kernels._triton.faults import check_ids, report_faults
-from recsys_kernels._triton.kinds import OptionalPointer, Pointer, Scalar, Tile, Unrolled
+from recsys_kernels._triton.addresses import (
+    WEIGHTS,
+    Tables,
+    is_on_host,
+    locate,
+    offset_of,
+    slots_of,
+)
+from recsys_kernels._triton.bounds import check_ids, report_faults
+from recsys_kernels._triton.language import (
+    OptionalPointer,
+    Pointer,
+    Scalar,
+    Tile,
+    Unrolled,
+    aligned,
+    column_of,
+    round_down,
+    tile_columns,
+)
 from recsys_kernels._triton.launch import follow_previous_kernel, launch, outlast_previous_kernel
-from recsys_kernels._triton.layout import aligned, column_of, round_down, tile_columns
 from recsys_kernels._triton.plan import Plan, PoolPass
 from recsys_kernels._triton.records import (
     COLUMN,
@@ -361,3 +378,46 @@ def _pool_bags(
     tl.store(outputs, total, stores & (columns < table.dim))
     # Only a row's first strip tells of a bad id.
     report_faults(batch.faults, batch.alarm, tl.where(first_column == 0, tl.sum(bad_ids), 0))
+
+
+_ELEMENTS = 4096
+_WIDEST_TILE = 256
+
+
+def copy_rows(plan: Plan, tables: Tables, keys: Tensor, output: Tensor) -> None:
+    """Copy each key's row, and zeros for `no_key`.
+
+    keys    [ids]
+    output  [ids, dim], written
+    """
+    ids, dim = output.shape
+    width = min(tiles.width_class(dim), _WIDEST_TILE)
+    rows = _ELEMENTS // width
+    grid = (tiles.ceil_div(ids, rows), tiles.ceil_div(dim, width))
+    arguments = (keys, tables, output, ids, plan.no_key)
+    launch(_copy_rows, grid, arguments, (plan.traits, rows, width, plan.pdl), pdl=plan.pdl)
+
+
+@triton.jit(do_not_specialize=["ids", "no_key"])
+def _copy_rows(
+    keys: Pointer,
+    tables: Tables,
+    output: Pointer,
+    ids: Scalar,
+    no_key: Scalar,
+    TRAITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    follow_previous_kernel(PDL)
+    DIM: tl.constexpr = TRAITS.dim
+    at = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    key = tl.load(keys + at, at < ids, no_key)
+    element, _ = locate(tables, key, DIM, key < no_key, TRAITS, WRITES=False)
+    element = offset_of(tables.weights, tables.memories, element, WEIGHTS, TRAITS)
+    row = tl.load(tables.weights + element + columns, (key < no_key) & (columns < DIM), 0.0)
+    pointers = output + at.to(tl.int64) * DIM + columns
+    # The output streams through the cache once, and must not push the hot rows out.
+    tl.store(pointers, row.to(tl.float32), (at < ids) & (columns < DIM), cache_modifier=".cs")

@@ -1,9 +1,23 @@
-"""Ways to write a value that lead the compiler to wide loads and few shuffles between threads."""
+"""What a kernel's parameter is. These are for the reader: to Triton each is a `tl.tensor`.
+
+Triton evaluates a parameter's annotation as kernel code, where `Pointer | None` does not compile.
+
+Ways to write a value that lead the compiler to wide loads and few shuffles between threads.
+
+A bit for each key, in int32s.
+"""
+
+from typing import TypeAlias
 
 import triton
 import triton.language as tl
 
-from recsys_kernels._triton.kinds import Scalar, Tile
+Pointer: TypeAlias = tl.tensor  # To an array in device memory.
+OptionalPointer: TypeAlias = tl.tensor  # Or None, which compiles a variant without its code.
+Scalar: TypeAlias = tl.tensor  # One number for the whole program.
+Tile: TypeAlias = tl.tensor  # A block of numbers, spread over the program's threads.
+Mask: TypeAlias = tl.tensor  # A tile of booleans.
+Unrolled: TypeAlias = tl.tuple  # One entry for each pass of a `tl.static_range`.
 
 
 @triton.jit
@@ -35,3 +49,12 @@ def column_of(tile: Tile, index: Scalar) -> Tile:
     its last source, and in this one's layout whole rows would pass through shared memory.
     """
     return tl.gather(tile, tl.full([tile.shape[0], 1], index, tl.int32), 1)
+
+
+@triton.jit
+def set_bits(bitmap: Pointer, key: Tile, mask: Mask) -> Mask:
+    """Returns whether each lane was the first to set its key's."""
+    word, bit = bitmap + (key >> 5), (1 << (key & 31)).to(tl.int32)
+    # Atomics on one address run one by one, so a bit that is already set gets only a load.
+    unset = mask & (tl.load(word, mask, 0, cache_modifier=".cg") & bit == 0)
+    return unset & (tl.atomic_or(word, bit, unset, sem="relaxed") & bit == 0)

@@ -1,1 +1,0 @@
-"""The kernels that check a batch and look it up."""
