@@ -13,6 +13,7 @@ import subprocess
 import tarfile
 import zipfile
 from email import message_from_bytes
+from pathlib import Path
 
 import pytest
 
@@ -69,17 +70,26 @@ def environment(tmp_path):
 
 @pytest.fixture(scope="session")
 def source(tmp_path_factory):
-    """A git repository of the working tree's files, with their wheels in `dist`."""
+    """A git repository of the working tree's files, with wheels in `dist` and sdists in `sdist`."""
     folder = tmp_path_factory.mktemp("source")
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0"):
-        if (ROOT / name).is_file():
+        if name and (ROOT / name).exists():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
     commit = "git -c user.name=check -c user.email= -c commit.gpgsign=false commit -qm Snapshot"
     script = f"git init -q; git add .; {commit}\n{documented('From wheels')}"
+    script += "uv build --all-packages --sdist --out-dir sdist"
     run(["bash", "-ec", script], folder, **ISOLATED)
     return folder
+
+
+@pytest.fixture(scope="session")
+def pip(tmp_path_factory):
+    """An environment with nothing but pip."""
+    environment = Environment(tmp_path_factory.mktemp("pip"))
+    environment.shell("uv pip install pip")
+    return environment
 
 
 def wheel_of(source, name):
@@ -93,19 +103,36 @@ def metadata_of(wheel):
         return message_from_bytes(archive.read(name))
 
 
+def files_under(folder):
+    """Each file's bytes by its relative path, through the link to `common/` too."""
+    walk = os.walk(folder, followlinks=True)
+    paths = [Path(parent, name) for parent, _, names in walk for name in names]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+@pytest.mark.parametrize("installer", ["uv pip", "python -m pip"], ids=["uv", "pip"])
+@pytest.mark.parametrize("origin", ["folder", "wheel", "sdist", "git"])
 @pytest.mark.parametrize("name", PACKAGES)
-def test_the_wheel_holds_the_whole_package_and_its_types(name, source):
-    folder = source / PACKAGES[name].relative_to(ROOT) / "src"
-    with zipfile.ZipFile(wheel_of(source, name)) as archive:
-        files = {file for file in archive.namelist() if ".dist-info/" not in file}
-    assert f"{name.replace('-', '_')}/py.typed" in files
-    assert files == {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+def test_each_way_installs_every_file_and_no_link(name, origin, installer, source, pip, tmp_path):
+    folder, package = PACKAGES[name].relative_to(ROOT), name.replace("-", "_")
+    [sdist] = source.glob(f"sdist/{package}-*.tar.gz")
+    git = f"git+{source.as_uri()}#subdirectory={folder}"
+    origins = {
+        "folder": source / folder,
+        "wheel": wheel_of(source, name),
+        "sdist": sdist,
+        "git": git,
+    }
+    pip.shell(f"{installer} install --no-deps --target {tmp_path} '{origins[origin]}'")
+    installed = {k: v for k, v in files_under(tmp_path / package).items() if k[-4:] != ".pyc"}
+    assert {"py.typed", "_common/contracts.py"} <= installed.keys()
+    assert installed == files_under(source / folder / "src" / package)
+    assert not any(path.is_symlink() for path in tmp_path.rglob("*"))
 
 
 @pytest.mark.parametrize("name", PACKAGES)
-def test_the_sdist_holds_the_changelog_of_its_version(name, source, tmp_path):
-    run(["uv", "build", "--sdist", "--package", name, "--out-dir", tmp_path], source, **ISOLATED)
-    [sdist] = tmp_path.glob("*.tar.gz")
+def test_the_sdist_holds_the_changelog_of_its_version(name, source):
+    [sdist] = source.glob(f"sdist/{name.replace('-', '_')}-*.tar.gz")
     folder = sdist.name.removesuffix(".tar.gz")
     with tarfile.open(sdist) as archive:
         changelog = archive.extractfile(f"{folder}/CHANGELOG.md").read().decode()
@@ -145,7 +172,7 @@ def test_the_command_trains(origin, source, environment):
 
 
 @pytest.mark.skipif(shutil.which("nvidia-smi") is not None, reason="needs a machine with no driver")
-def test_the_doctor_mends_a_cuda_install_without_a_driver(source, environment):
+def test_the_doctor_fixes_a_cuda_install_without_a_driver(source, environment):
     environment.shell(f"recsys=({source}/dist/*.whl)\n{documented('uv, CUDA')}")
     environment.assert_packages_came_from(source)
     advice = environment.shell("! recsys doctor")
