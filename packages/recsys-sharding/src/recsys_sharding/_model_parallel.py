@@ -18,8 +18,13 @@ from recsys_sharding._adapters import environment, sharded_model, state_dicts
 from recsys_sharding._adapters.collectives import AllReduceHook
 from recsys_sharding._adapters.kernel import Kernel
 from recsys_sharding._adapters.tables import prepare_tables, start_lone_bags_equal
-from recsys_sharding._agreement import failing_together, from_first_rank, gather, require_same
 from recsys_sharding._all_reduce import check_hook
+from recsys_sharding._object_collectives import (
+    failing_together,
+    from_first_rank,
+    gather,
+    require_same,
+)
 from recsys_sharding._placement import planner, plans
 from recsys_sharding._placement.fully_sharded import FullyShardedTables
 from recsys_sharding._placement.layout import Layout

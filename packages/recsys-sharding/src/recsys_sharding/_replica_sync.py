@@ -7,9 +7,9 @@ from torchrec.distributed.model_parallel import DMPCollection
 
 from recsys_sharding._adapters import environment, sharded_model
 from recsys_sharding._adapters.collectives import AllReduceHook
-from recsys_sharding._agreement import failing_together, require_same
 from recsys_sharding._all_reduce import check_hook
 from recsys_sharding._model_parallel import ModelParallel2D
+from recsys_sharding._object_collectives import failing_together, require_same
 from recsys_sharding._sync.exchange import SyncStats
 from recsys_sharding._sync.syncer import Syncer, replicated_kernels, sync_settings
 

@@ -14,11 +14,11 @@ from torch import Tensor
 from recsys_sharding._adapters import managed_collisions as maps
 from recsys_sharding._adapters import sharded_model
 from recsys_sharding._adapters.managed_collisions import FREE, IDS, ROWS, SEGMENTS
-from recsys_sharding._agreement import failing_together, gather
 from recsys_sharding._checkpoint import reading
 from recsys_sharding._checkpoint.fit import Fit
 from recsys_sharding._checkpoint.folder import Stored
 from recsys_sharding._checkpoint.names import plain
+from recsys_sharding._object_collectives import failing_together, gather
 
 
 class _Table(NamedTuple):

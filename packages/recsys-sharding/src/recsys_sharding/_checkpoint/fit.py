@@ -11,10 +11,10 @@ from torchrec.distributed.model_parallel import DistributedModelParallel
 
 from recsys_sharding._adapters import sharded_model
 from recsys_sharding._adapters.dcp import flatten_state_dict
-from recsys_sharding._agreement import ALONE, gather
 from recsys_sharding._checkpoint.names import plain_keys
 from recsys_sharding._checkpoint.reading import Move
 from recsys_sharding._checkpoint.report import LoadReport
+from recsys_sharding._object_collectives import ALONE, gather
 
 WEIGHTS_ONLY_OFFER = "Pass weights_only=True to load the weights without any optimizer state."
 _PARTIAL_OFFER = "Pass strict=False to load what fits."

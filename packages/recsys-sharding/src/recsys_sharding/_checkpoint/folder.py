@@ -17,12 +17,12 @@ from typing import Any
 
 from torch.distributed.checkpoint.metadata import Metadata
 
-from recsys_sharding._agreement import failing_together, gather, rank_and_size
 from recsys_sharding._checkpoint.format import HEADER
 from recsys_sharding._checkpoint.names import plain_index
 from recsys_sharding._checkpoint.place import Place
 from recsys_sharding._checkpoint.run_layout import RUN_HEADER, run_index
 from recsys_sharding._checkpoint.unpickling import read_index
+from recsys_sharding._object_collectives import failing_together, gather, rank_and_size
 
 _MARKER, _INDEX = "unfinished", ".metadata"
 OUTER_MARKER = f".{_MARKER}"  # After a folder's name.

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torchrec.distributed.model_parallel import DistributedModelParallel
 
 from recsys_sharding._adapters.collectives import world_timeout
-from recsys_sharding._agreement import ALONE, failing_together, from_first_rank, require_same
 from recsys_sharding._checkpoint import fit
 from recsys_sharding._checkpoint import objects as other_objects
 from recsys_sharding._checkpoint.load import load
@@ -22,6 +21,12 @@ from recsys_sharding._checkpoint.save import collect_state
 from recsys_sharding._checkpoint.series import Series
 from recsys_sharding._checkpoint.shield import Release, run_shielded
 from recsys_sharding._checkpoint.writing import Writer, writing_together
+from recsys_sharding._object_collectives import (
+    ALONE,
+    failing_together,
+    from_first_rank,
+    require_same,
+)
 
 logger = logging.getLogger("recsys_sharding")
 

@@ -15,19 +15,19 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DistributedSampler
 
-from recsys_sharding._agreement import (
-    failing_together,
-    from_first_rank,
-    gather,
-    rank_and_size,
-    scatter,
-)
 from recsys_sharding._checkpoint import metrics, reading, schedulers
 from recsys_sharding._checkpoint.folder import Stored
 from recsys_sharding._checkpoint.format import section_template
 from recsys_sharding._checkpoint.metrics import ModelMetrics
 from recsys_sharding._checkpoint.names import plain
 from recsys_sharding._checkpoint.unpickling import read_value
+from recsys_sharding._object_collectives import (
+    failing_together,
+    from_first_rank,
+    gather,
+    rank_and_size,
+    scatter,
+)
 
 logger = logging.getLogger("recsys_sharding")
 SECTION, METRICS = "objects", "metrics"

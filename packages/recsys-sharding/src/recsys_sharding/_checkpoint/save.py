@@ -7,7 +7,6 @@ from typing import Any
 from torchrec.distributed.model_parallel import DistributedModelParallel
 
 from recsys_sharding._adapters import environment
-from recsys_sharding._agreement import failing_together, gather, require_same
 from recsys_sharding._checkpoint import dense_state, fit, groups, objects
 from recsys_sharding._checkpoint.folder import Folder
 from recsys_sharding._checkpoint.format import FORMAT, HEADER, fused_tables, step_counters
@@ -18,6 +17,7 @@ from recsys_sharding._checkpoint.place import Place
 from recsys_sharding._checkpoint.shield import run_shielded
 from recsys_sharding._checkpoint.writing import Writer
 from recsys_sharding._model_parallel import ModelParallel2D
+from recsys_sharding._object_collectives import failing_together, gather, require_same
 
 
 def save_checkpoint(

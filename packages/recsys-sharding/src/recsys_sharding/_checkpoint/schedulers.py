@@ -10,10 +10,10 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from recsys_sharding._agreement import from_first_rank, gather
 from recsys_sharding._checkpoint.groups import SCHEDULE, set_options
 from recsys_sharding._checkpoint.names import plain
 from recsys_sharding._checkpoint.optimizer_tree import fused_parts
+from recsys_sharding._object_collectives import from_first_rank, gather
 
 _PER_GROUP = re.compile("_last_lr|lr_lambdas|(base|min|max)_(lr|momentum)s")
 

@@ -4,7 +4,6 @@ import logging
 import re
 from typing import Any
 
-from recsys_sharding._agreement import from_first_rank
 from recsys_sharding._checkpoint.folder import (
     OUTER_MARKER,
     Damage,
@@ -13,6 +12,7 @@ from recsys_sharding._checkpoint.folder import (
     name_of_step,
 )
 from recsys_sharding._checkpoint.place import Place
+from recsys_sharding._object_collectives import from_first_rank
 
 logger = logging.getLogger("recsys_sharding")
 

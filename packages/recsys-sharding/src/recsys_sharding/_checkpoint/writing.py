@@ -18,9 +18,9 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from recsys_sharding._adapters.dcp import Extent
-from recsys_sharding._agreement import failing_together, gather_on_first_rank
 from recsys_sharding._checkpoint.folder import Folder
 from recsys_sharding._checkpoint.unpickling import read_value
+from recsys_sharding._object_collectives import failing_together, gather_on_first_rank
 
 # A save or a load holds a block or two beside the model, not a whole table. At this size the
 # allocator reuses their memory, where larger ones would get fresh pages each time.

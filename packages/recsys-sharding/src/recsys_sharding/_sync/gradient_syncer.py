@@ -7,8 +7,8 @@ from torchrec.distributed.comm_ops import get_gradient_division
 
 from recsys_sharding._adapters.collectives import AllReduceHook
 from recsys_sharding._adapters.kernel import Kernel
-from recsys_sharding._agreement import failing_together
 from recsys_sharding._common.contracts import HeldGradient
+from recsys_sharding._object_collectives import failing_together
 from recsys_sharding._sync.exchange import SyncStats
 from recsys_sharding._sync.syncer import Syncer
 

@@ -1,28 +1,39 @@
-"""Turn one rank's bad set-up into an error on every rank, in place of a hang."""
+"""Collectives on Python objects, and `failing_together`, which raises one rank's error on all.
+
+Every function but `rank_and_size` is collective. `group` is a process group, None for the default
+one, or `ALONE`.
+"""
 
 import contextlib
 import enum
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 import torch.distributed as dist
 
+
+class _Alone(enum.Enum):
+    ALONE = enum.auto()
+
+
+# Stands for a group of this process only, and needs no `init_process_group`.
+ALONE: Final = _Alone.ALONE
+Ranks = dist.ProcessGroup | _Alone | None
 Value = TypeVar("Value")
-# In place of a group: this process by itself, which needs no process group.
-ALONE: Any = object()
 
 
-def rank_and_size(group: dist.ProcessGroup | None = None) -> tuple[int, int]:
+def rank_and_size(group: Ranks = None) -> tuple[int, int]:
+    """Return this process's rank in `group`, and the number of ranks."""
     if group is None:
         return dist.get_rank(), dist.get_world_size()
     return (0, 1) if group is ALONE else (group.rank(), group.size())
 
 
-def gather(value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
-    """Every rank's `value`."""
+def gather(value: Value, group: Ranks = None) -> list[Value]:
+    """Return every rank's `value`, on every rank."""
     if group is ALONE:
         return [value]
-    values: list[Any] = [None] * dist.get_world_size(group)
+    values = [value] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
 
@@ -37,18 +48,22 @@ def gather_on_first_rank(value: Value, group: dist.ProcessGroup | None = None) -
     return values
 
 
-def scatter(values: list[Value], source: int, group: dist.ProcessGroup | None = None) -> Value:
-    """This rank's item of the `values` of the group's rank `source`."""
+def scatter(values: list[Value], source: int, group: Ranks = None) -> Value:
+    """Return this rank's item of the `values` that the group's rank `source` passed."""
     if group is ALONE:
         return values[0]
-    box: list[Any] = [None]
-    dist.scatter_object_list(box, values, group=group, group_src=source)
-    return box[0]
+    received = values[:1]
+    dist.scatter_object_list(received, values, group=group, group_src=source)
+    return received[0]
 
 
 @contextlib.contextmanager
-def failing_together(group: dist.ProcessGroup | None = None) -> Iterator[None]:
-    """If the block, which runs no collective, raises on any rank, raise on all of them."""
+def failing_together(group: Ranks = None) -> Iterator[None]:
+    """If the block raises on any rank, raise on all, so that none hangs in a later collective.
+
+    The block must run no collective itself. A rank that failed raises its own error. The others
+    raise an `OSError` with the same errno, a `TypeError`, or else a `ValueError`.
+    """
     try:
         yield
     except GeneratorExit:
@@ -66,18 +81,18 @@ def failing_together(group: dist.ProcessGroup | None = None) -> Iterator[None]:
             raise (TypeError if is_type_error else ValueError)(message)
 
 
-def from_first_rank(compute: Callable[[], Value], group: dist.ProcessGroup | None = None) -> Value:
-    """The result of `compute` on the group's first rank."""
+def from_first_rank(compute: Callable[[], Value], group: Ranks = None) -> Value:
+    """Call `compute` on the group's first rank, and return its result or raise on every rank."""
     if group is ALONE:
         return compute()
     with failing_together(group):
-        box: list[Any] = [compute() if dist.get_rank(group) == 0 else None]
-    dist.broadcast_object_list(box, group=group, group_src=0)
-    return box[0]
+        result: list[Any] = [compute() if dist.get_rank(group) == 0 else None]
+    dist.broadcast_object_list(result, group=group, group_src=0)
+    return result[0]
 
 
-def require_same(settings: Mapping[str, Any], group: dist.ProcessGroup | None = None) -> None:
-    """Raise on every rank, naming a setting, unless all ranks have the same ones."""
+def require_same(settings: Mapping[str, object], group: Ranks = None) -> None:
+    """Raise a `ValueError` on every rank, naming a setting, unless all ranks pass the same ones."""
     mine = {name: _describe(value) for name, value in settings.items()}
     # Only differences are gathered: a thousand ranks' full lists would be large.
     first = from_first_rank(lambda: mine, group)
@@ -92,8 +107,8 @@ def require_same(settings: Mapping[str, Any], group: dist.ProcessGroup | None = 
             )
 
 
-def _describe(value: Any) -> str:
-    """Like repr, but other objects show only their type: theirs may hold an address or a rank."""
+def _describe(value: object) -> str:
+    """Format plain data. Other objects show only their type, since a repr may hold an address."""
     if isinstance(value, Mapping):
         items = sorted(f"{key}: {_describe(item)}" for key, item in value.items())
         return "{" + ", ".join(items) + "}"
