@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from recsys_kernels._cpu.backend import CpuBackend
 from recsys_kernels._triton.backend import TritonBackend
-from recsys_pipeline._compat import torch_core
+from recsys_pipeline._compat import group_shutdown, torch_core
 from recsys_pipeline._graphs import recording
 
 _capturing = []
@@ -56,17 +56,26 @@ def _as_one_kernel(backend, method, *args):
 
 
 class _Recorder:
-    def __init__(self, _device):
-        self.was_freed = False
+    def __init__(self, device):
+        self._device, self.was_freed = device, False
+
+    def free(self):
+        self.was_freed = True
 
     @contextlib.contextmanager
     def capturing(self, has_collectives):
         graph = _Graph(has_collectives)
         _capturing.append(graph)
         torch.clear_autocast_cache()
+        guard = group_shutdown.guarding(graph, self._device, self.free)
         try:
-            # Collectives end as they are recorded. A second wait would have gloo copy again.
-            with torch.random.fork_rng([]), mock.patch.object(dist.Work, "wait"), graph:
+            with (
+                guard if has_collectives else contextlib.nullcontext(),
+                torch.random.fork_rng([]),
+                # Collectives end as they are recorded. A second wait would have gloo copy again.
+                mock.patch.object(dist.Work, "wait"),
+                graph,
+            ):
                 yield graph
         finally:
             _capturing.clear()

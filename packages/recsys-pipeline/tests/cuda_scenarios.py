@@ -4,7 +4,6 @@ import itertools
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torchrec import KeyedTensor
 from torchrec.sparse.jagged_tensor import permute_multi_embedding, regroup_kts
 
@@ -18,7 +17,6 @@ from testkit.training import (
     rank,
 )
 
-from .kit import Echo, numbered
 from .overlap_scenarios import train_both
 
 CYCLES_PER_MS = 1_500_000
@@ -142,18 +140,3 @@ def check_evaluation_in_inference_mode(setup):
     assert pipeline.report().overlapped
     assert pipeline.report().graph_replays == 3
     assert_same(pipeline.train(batches), plain.train(batches))
-
-
-def check_a_group_is_destroyed_while_a_graph_holds_its_communicator(setup):
-    pipeline, _, plain = setup.pair()
-    assert_same(pipeline.train(make_batches(5)), plain.train(make_batches(5)))
-    group = dist.new_group()
-    model = nn.parallel.DistributedDataParallel(Echo().to(setup.device), process_group=group)
-    other = TrainPipeline(
-        model, torch.optim.SGD(model.parameters(), 0.1), setup.device, **setup.options
-    )
-    assert len(list(other.train(numbered(5)))) == 5
-    assert (other.report().graph_replays, other.report().outside_graph) == (3, {})
-    dist.destroy_process_group(group)
-    assert_same(pipeline.train(make_batches(5)), plain.train(make_batches(5)))
-    assert pipeline.report().why_no_graph is None

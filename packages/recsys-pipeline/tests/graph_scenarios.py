@@ -1,5 +1,7 @@
 """Run on every rank, with real or simulated graphs: they either match or say why they cannot."""
 
+import gc
+import inspect
 import random
 from unittest import mock
 
@@ -10,7 +12,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.types import ShardingPlan
 
 from recsys_pipeline import TrainPipeline
-from recsys_pipeline._graphs import index_backward
+from recsys_pipeline._graphs import index_backward, recording
 from testkit.logs import logged
 from testkit.training import (
     WIDTH,
@@ -26,6 +28,7 @@ from testkit.training import (
     rank,
 )
 
+from .kit import Echo, numbered
 from .order_scenarios import OnDemand
 from .overlap_scenarios import Hashing, train_both
 
@@ -204,3 +207,36 @@ def check_an_interaction_layer(setup):
     ) as quicker:
         assert train_both(setup, Interacting).graph_replays == 4
     quicker.assert_called()
+
+
+def check_graphs_are_freed_before_their_own_group_ends(setup):
+    def train(pipeline):
+        assert len(list(pipeline.train(numbered(4)))) == 4
+        assert (pipeline.report().why_no_graph, pipeline.report().outside_graph) == (None, {})
+        return pipeline
+
+    def on(group):
+        echo = Echo().to(setup.device)
+        model = nn.parallel.DistributedDataParallel(echo, process_group=group)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        return train(TrainPipeline(model, optimizer, setup.device, **setup.options))
+
+    def methods():
+        return [vars(dist.ProcessGroup)[name] for name in ("shutdown", "abort")]
+
+    gc.collect()  # the graphs of earlier scenarios
+    originals, has_collectives = methods(), dist.get_world_size() > 1
+    assert not any(map(inspect.isfunction, originals))
+    bystander = on(dist.group.WORLD)
+    for end in (dist.destroy_process_group, dist.distributed_c10d._abort_process_group):
+        spy = {"autospec": True, "side_effect": recording.Recorder.free}
+        with mock.patch.object(recording.Recorder, "free", **spy) as free:
+            pipeline = on(group := dist.new_group())
+        dist.barrier()
+        end(group)
+        assert free.call_count == has_collectives
+        pipeline.reset()
+    assert train(bystander).report().graph_captures == 1
+    assert (methods() != originals) == has_collectives
+    bystander.reset()
+    assert methods() == originals

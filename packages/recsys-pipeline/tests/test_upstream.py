@@ -96,6 +96,8 @@ def check_every_name(_kind):
         (nn.modules.module, " ".join(f"_global{kind}" for kind in nn_modules._HOOKS)),
         (world, "_get_backend _device_types"),
         (world._get_backend(CPU).options, "_timeout"),
+        (world._get_backend(CPU), "_get_sequence_number_for_group"),
+        (dist.distributed_c10d, "_world"),
         (batch.ids, f"{ids} _length_per_key _offset_per_key _jt_dict"),
         (model._dmp_wrapped_module, "static_graph"),
         (model._dmp_wrapped_module, "_comm_hooks process_group _join_config _sync_buffers"),

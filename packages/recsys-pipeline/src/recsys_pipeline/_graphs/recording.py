@@ -1,17 +1,14 @@
 """Starting and ending a CUDA graph's capture, and freeing the graph in time."""
 
-import atexit
 import contextlib
-import functools
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from recsys_pipeline._compat import torch_core
+from recsys_pipeline._compat import group_shutdown, torch_core
 from recsys_pipeline._input.loader import loaders_paused
 
 
@@ -33,14 +30,18 @@ class Recorder:
     @contextlib.contextmanager
     def capturing(self, has_collectives: bool) -> Iterator[torch.cuda.CUDAGraph]:
         """Like `torch.cuda.graph`, but a failure leaves CUDA usable and raises the first error."""
-        if has_collectives:
-            _free_before_groups_end()
-            _with_collectives.add(self)
         others = list(self._graphs)  # A pool lasts only as long as one of its graphs.
         if not others:
             self._pool = torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
-        with loaders_paused(), _quiet(self._stream.device), torch.cuda.stream(self._stream):
+        device = self._stream.device
+        guard = group_shutdown.guarding(graph, device, self.free)
+        with (
+            guard if has_collectives else contextlib.nullcontext(),
+            loaders_paused(),
+            _quiet(device),
+            torch.cuda.stream(self._stream),
+        ):
             # Thread-local, so that other threads, such as NCCL's watchdog, may go on using CUDA.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
@@ -85,26 +86,3 @@ def _quiet(device: torch.device) -> Iterator[None]:
         torch.clear_autocast_cache()
         if collecting:
             gc.enable()
-
-
-_with_collectives: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
-
-
-@functools.cache
-def _free_before_groups_end() -> None:
-    """NCCL waits for ever to close a communicator that a graph still holds."""
-
-    def free() -> None:
-        while _with_collectives:
-            _with_collectives.pop().free()
-
-    def after_freeing(end: Callable[..., Any]) -> Callable[..., Any]:
-        def call(group: dist.ProcessGroup) -> Any:
-            free()
-            return end(group)
-
-        return call
-
-    for name in ("shutdown", "abort"):
-        setattr(dist.ProcessGroup, name, after_freeing(getattr(dist.ProcessGroup, name)))
-    atexit.register(free)
