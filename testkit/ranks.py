@@ -1,12 +1,19 @@
 """The one way in which tests start ranks: real processes on loopback, with a timeout."""
 
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
 import warnings
+from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, ProcessPoolExecutor, wait
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from recsys_tools.ranks import LocalRanks
+from recsys_tools.ranks import LocalGroup, RankFailure, process_context
 
 KINDS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -51,10 +58,69 @@ class Ranks:
 
     def _started(self):
         if self._world is None:
-            self._world = LocalRanks(self.size, self.kind, self._timeout)
+            self._world = _World(self.size, self.kind, self._timeout)
             if self._prepare is not None:
                 self.run(self._prepare)
         return self._world
+
+
+class _World:
+    """Ranks that outlive a call, and each other, unlike those of torch's launcher.
+
+    Each is the one worker of its own executor, which carries its calls and notices its death.
+    """
+
+    def __init__(self, size, kind, timeout):
+        self.processes, self._timeout = [], timeout
+        self._folder = tempfile.TemporaryDirectory()
+        self._executors = [ProcessPoolExecutor(1, process_context(kind)) for _ in range(size)]
+        group = LocalGroup(size, kind, Path(self._folder.name), dict(os.environ), timeout)
+        try:
+            joined = []
+            for rank, executor in enumerate(self._executors):
+                others = set(multiprocessing.active_children())
+                joined.append(executor.submit(_call_pickled, pickle.dumps((group.join, (rank,)))))
+                self.processes += set(multiprocessing.active_children()) - others
+            self._collect(joined)
+        except BaseException:
+            self.kill()
+            raise
+
+    def submit(self, function, *args):
+        call = pickle.dumps((function, args))
+        return [executor.submit(_call_pickled, call) for executor in self._executors]
+
+    def run(self, function, *args):
+        return self._collect(self.submit(function, *args))
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+        for executor in self._executors:
+            executor.shutdown()
+        self._folder.cleanup()
+
+    def _collect(self, calls):
+        done, waiting = wait(calls, self._timeout, FIRST_EXCEPTION)
+        if failures := [error for call in calls if call in done and (error := call.exception())]:
+            wait(waiting, 0.3)  # A killed rank's peers may fail just before its death is known.
+            for rank, call in enumerate(calls):
+                if call.done() and isinstance(call.exception(), BrokenExecutor):
+                    raise RankFailure(f"rank {rank} died without a result")
+            raise failures[0] from None
+        if waiting:
+            stuck = [rank for rank, call in enumerate(calls) if call in waiting]
+            raise RankFailure(f"ranks {stuck} did not finish within {self._timeout} s")
+        return [pickle.loads(call.result()) for call in calls]
+
+
+def _call_pickled(call):
+    """Plain pickles go in and out, since an executor's would put tensors in shared memory."""
+    try:
+        function, args = pickle.loads(call)
+        return pickle.dumps(function(*args))
+    except BaseException:
+        raise RankFailure(f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}") from None
 
 
 def run_once(kind, size, function, *args):

@@ -10,9 +10,9 @@ import fsspec
 import pytest
 import torch.distributed as dist
 
-from recsys_tools import torchrun
 from recsys_tools.errors import UserError
 from recsys_tools.locations import locate
+from recsys_tools.ranks import _agree_on_attempt
 from recsys_tools.train import lock, logs
 from recsys_tools.train.run_folder import RunFolder
 
@@ -207,10 +207,8 @@ def test_a_rank_that_died_while_it_waited_does_not_count_for_the_next_attempt():
     store = dist.HashStore()
     store.set_timeout(timedelta(0))
     with pytest.raises(UserError, match="only 1 of 3 ranks"):
-        torchrun._agree_on_attempt(store, 3)
+        _agree_on_attempt(store, 3)
     store.set_timeout(timedelta(seconds=60))
     with ThreadPoolExecutor(3) as pool:
         for arrivals in (4, 7):
-            assert (
-                list(pool.map(torchrun._agree_on_attempt, [store] * 3, [3] * 3)) == [arrivals] * 3
-            )
+            assert list(pool.map(_agree_on_attempt, [store] * 3, [3] * 3)) == [arrivals] * 3

@@ -4,15 +4,20 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from recsys_tools import torchrun
 from recsys_tools.errors import UserError, say
 from recsys_tools.locations import locate
-from recsys_tools.ranks import backend_for, passing_on_user_errors, run_ranks
+from recsys_tools.ranks import (
+    run_ranks,
+    single_rank_group,
+    torchrun_group,
+    torchrun_world_size,
+    under_torchrun,
+)
 from recsys_tools.stack import gc_paused, start_torch
 from recsys_tools.train.hosts import Hosts
 from recsys_tools.train.job import Job, prepare_job
@@ -24,7 +29,7 @@ Result = dict[str, Any]
 
 def launch(request: Request, execution: Execution) -> Result | None:
     """The run's result; under torchrun, None on all ranks but the first."""
-    if torchrun.started_this_process():
+    if under_torchrun():
         return _train_under_torchrun(request, execution)
     ranks = execution.ranks or 1
     _check_groups(execution, ranks)
@@ -33,13 +38,9 @@ def launch(request: Request, execution: Execution) -> Result | None:
     with prepare_job(request, check_stack=find_device) as job:
         execution = replace(execution, device=find_device())
         if ranks == 1:
-            with group_of_one(execution.device):
+            with single_rank_group(execution.device):
                 return _train(job, execution)
-        with passing_on_user_errors():
-            results = run_ranks(
-                _train, ranks, job, execution, device=execution.device, timeout=None
-            )
-        return results[0]
+        return run_ranks(_train, ranks, job, execution, device=execution.device, timeout=None)[0]
 
 
 def _train(job: Job, execution: Execution) -> Result:
@@ -77,31 +78,13 @@ def _check_groups(execution: Execution, ranks: int) -> None:
         )
 
 
-@contextlib.contextmanager
-def group_of_one(device: str) -> Iterator[None]:
-    import torch
-    import torch.distributed as dist
-
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if device == "cuda":
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        torch.cuda.set_device(0)
-    dist.init_process_group(backend_for(device), store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
-
-
 def _train_under_torchrun(request: Request, execution: Execution) -> Result | None:
-    ranks = torchrun.world_size(execution.ranks)
+    ranks = torchrun_world_size(execution.ranks)
     _check_groups(execution, ranks)
     execution = replace(execution, device=start_torch(execution.device))
     out = request.out
-    with (
-        torchrun.join(execution.device) as (rank, local_rank, store),
-        contextlib.ExitStack() as stack,
-    ):
+    rank, local_rank = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
+    with torchrun_group(execution.device) as store, contextlib.ExitStack() as stack:
         # The first rank of each host reads the files, which may outlast any collective's timeout.
         exchange = _patient_exchange(list(range(ranks)))
         readers = [other for other, local in enumerate(exchange(local_rank)) if local == 0]

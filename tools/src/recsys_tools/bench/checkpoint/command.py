@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from recsys_tools import torchrun
 from recsys_tools.bench.common import launch, options, output
 from recsys_tools.bench.common.dlrm_shape import WIDTH, capped_rows
 from recsys_tools.errors import UserError, describe, one_line_errors
 from recsys_tools.locations import require_local
 from recsys_tools.memory_cap import available_bytes
+from recsys_tools.ranks import under_torchrun
 
 _DEFAULTS = {"cuda": (1_000_000, 4096, 100), "cpu": (100_000, 64, 4)}
 
@@ -31,7 +31,7 @@ def command(
     """How long a DLRM's training pauses for a save: in the background, blocking, and with DCP."""
     with one_line_errors():
         require_local(folder, "--folder")
-        if torchrun.started_this_process():
+        if under_torchrun():
             raise UserError("this benchmark starts its own ranks; use --ranks, without torchrun")
         kind = options.Device(options.choose_device(device))
         default_rows, batch_size, steps = _DEFAULTS[kind.value]

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from recsys_tools import torchrun
 from recsys_tools.bench.common import machine
 from recsys_tools.bench.common.options import Device
 from recsys_tools.doctor import require_working_stack
 from recsys_tools.errors import UserError
-from recsys_tools.ranks import passing_on_user_errors, run_ranks
+from recsys_tools.ranks import run_ranks, torchrun_group, torchrun_world_size, under_torchrun
 from recsys_tools.stack import start_torch
 
 Result = TypeVar("Result")
@@ -18,7 +17,7 @@ Result = TypeVar("Result")
 
 def world_size(ranks: int | None, group_size: int) -> int:
     """The number of ranks that will run, checked to hold at least two sharding groups."""
-    ranks = torchrun.world_size(ranks) if torchrun.started_this_process() else ranks or 4
+    ranks = torchrun_world_size(ranks) if under_torchrun() else ranks or 4
     if ranks % group_size or ranks == group_size:
         raise UserError(
             f"--sharding-group-size {group_size} must divide the {ranks} rank(s) into two or more "
@@ -29,7 +28,7 @@ def world_size(ranks: int | None, group_size: int) -> int:
 
 def require_memory(bytes_a_rank: int, ranks: int, device: Device, advice: str) -> None:
     """Refuse a run that cannot fit in this host, before it starts to swap."""
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if torchrun.started_this_process() else ranks
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_torchrun() else ranks
     if device is Device.cuda:
         require_working_stack(device.value)
         import torch
@@ -49,13 +48,12 @@ def launch(
 ) -> tuple[Result, str] | None:
     """The first rank's result and a description of the machine; None on torchrun's other ranks."""
     with machine.nccl_log(device) as log:
-        if torchrun.started_this_process():
-            with torchrun.join(device.value) as (rank, _, _):
+        if under_torchrun():
+            with torchrun_group(device.value):
                 outcome = _run(measure, settings, device, log)
-            return outcome if rank == 0 else None
-        with passing_on_user_errors():
-            arguments = (measure, settings, device, log)
-            return run_ranks(_run, ranks, *arguments, device=device.value, timeout=3600)[0]
+            return outcome if os.environ["RANK"] == "0" else None
+        arguments = (measure, settings, device, log)
+        return run_ranks(_run, ranks, *arguments, device=device.value, timeout=3600)[0]
 
 
 def _run(

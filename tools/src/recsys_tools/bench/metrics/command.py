@@ -9,6 +9,7 @@ from rich.table import Table
 from recsys_tools.bench.common import machine, options, output
 from recsys_tools.bench.metrics.settings import Settings
 from recsys_tools.doctor import require_working_stack
+from recsys_tools.errors import UserError
 from recsys_tools.ranks import RankFailure, run_ranks
 from recsys_tools.stack import start_torch
 
@@ -59,7 +60,7 @@ def command(
                 found = run_ranks(
                     _measure, count, part, settings, device=device.value, timeout=3600
                 )
-            except RankFailure as failure:
+            except (RankFailure, UserError) as failure:
                 typer.echo(f"Error: {failure}", err=True)
                 raise typer.Exit(1) from None
             results.setdefault(part.value, []).extend(found[0])

@@ -13,7 +13,7 @@ from recsys_tools.bench.common.dlrm_shape import ROWS
 from recsys_tools.bench.pipeline.results import Model, Result, Settings
 from recsys_tools.errors import UserError, describe, one_line_errors
 from recsys_tools.locations import require_local
-from recsys_tools.ranks import passing_on_user_errors, run_ranks
+from recsys_tools.ranks import run_ranks
 from recsys_tools.stack import start_torch
 
 # Batch sizes, rows in the largest table, and timed steps in each round.
@@ -91,8 +91,7 @@ def command(
             _check_writable(trace)
         if chart is not None:
             check_chart(chart)
-        with passing_on_user_errors():
-            by_rank = run_ranks(_measure, ranks, settings, device=kind, timeout=24 * 3600)
+        by_rank = run_ranks(_measure, ranks, settings, device=kind, timeout=24 * 3600)
     ran_on, results = by_rank[0][0], _worst_memory([results for _, results in by_rank])
     by_title = {
         f"{_TITLES[each]}, batch {size:,}": [

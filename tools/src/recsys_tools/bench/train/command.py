@@ -13,6 +13,7 @@ import typer
 
 from recsys_tools.bench.common import machine, options, output
 from recsys_tools.errors import UserError, describe, one_line_errors
+from recsys_tools.ranks import single_rank_group
 from recsys_tools.stack import start_torch
 
 _ROWS = {"cuda": 7_200_000, "cpu": 500_000}
@@ -70,13 +71,12 @@ def _measure(
 ) -> dict[str, Any]:
     from recsys_tools.bench.train.stock import stock_samples_per_second
     from recsys_tools.train.job import prepare_job
-    from recsys_tools.train.launch import group_of_one
     from recsys_tools.train.settings import Request
 
     if any(Path(file).is_fifo() for file in files):
         raise UserError("the benchmark reads its input twice, so it cannot be a pipe")
     given = {"files": files, "label": label, "batch_size": batch_size}
-    with prepare_job(Request(given)) as job, group_of_one(kind):
+    with prepare_job(Request(given)) as job, single_rank_group(kind):
         stock = stock_samples_per_second(job, kind, steps)
     call = [sys.executable, "-m", "recsys_tools", "train", "--json", "--device", kind]
     call += ["--batch-size", str(batch_size), *(["--label", label] if label else []), "--", *files]
