@@ -246,6 +246,13 @@ class CountsSteps(Protocol):
         """Tells it from other modules that have a `step`."""
 
 
+def set_statistics_step(tbe: CountsSteps, step: int) -> None:
+    """Have `tbe` report its next forward call as `step + 1`."""
+    tbe.step = step
+    if hasattr(tbe, "last_reported_step"):  # FBGEMM averages its cache statistics from there on.
+        tbe.last_reported_step = step
+
+
 # Finding the providers.
 
 

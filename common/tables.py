@@ -59,8 +59,8 @@ class TableGroup(NamedTuple):
         return getattr(self.env, "replica_pg", None)
 
 
-def walk(model: nn.Module) -> Iterator[Node]:
-    """Yield each module of `model` once, parents first.
+def walk(model: nn.Module, remove_duplicate: bool = True) -> Iterator[Node]:
+    """Yield each module of `model`, parents first: once, or if not `remove_duplicate` once a path.
 
     Unlike `named_modules`, it enters sharded modules and the lookups that they keep in plain lists.
     """
@@ -69,7 +69,8 @@ def walk(model: nn.Module) -> Iterator[Node]:
     def visit(module: nn.Module | None, path: str, parent: Node | None) -> Iterator[Node]:
         if not isinstance(module, nn.Module) or id(module) in seen:
             return
-        seen.add(id(module))
+        if remove_duplicate:
+            seen.add(id(module))
         yield (node := Node(module, path, parent))
         for lookup in vars(module).get("_lookups", ()):
             yield from visit(lookup, path, node)
