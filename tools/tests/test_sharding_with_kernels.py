@@ -11,7 +11,9 @@ from torchrec.distributed.types import ShardingPlan, ShardingStrategy
 
 import recsys_kernels
 from recsys_sharding import ModelParallel2D, ReplicaSync, fused_params
-from testkit.ranks import run_once
+from recsys_sharding._adapters.preparation import prepare_tables
+from recsys_sharding._common.tables import walk
+from testkit.ranks import Ranks, run_once
 from testkit.stock import stock_collection
 
 ROWS = {"whole": 901, "rows": 1203, "columns": 701}
@@ -113,9 +115,50 @@ def compare(kind, cases):
 ROWWISE = "exact_rowwise_adagrad"
 
 
-def test_both_models_on_gloo():
+@pytest.fixture(scope="module")
+def gloo():
+    with Ranks("cpu", 4, timeout=240) as ranks:
+        yield ranks
+
+
+def test_both_models_on_gloo(gloo):
     cases = [(False, False, ROWWISE), (False, True, ROWWISE), (True, False, ROWWISE)]
-    run_once("cpu", 4, compare, cases)
+    gloo.run(compare, cases)
+
+
+def patches(model, with_tbes=True):
+    """Each module's class, hooks and replaced methods."""
+    return [
+        (
+            type(module),
+            [*module._forward_pre_hooks.values(), *module._forward_hooks.values()],
+            {name: value for name, value in vars(module).items() if callable(value)},
+        )
+        for module, _, _ in walk(model)
+        if with_tbes or not hasattr(module, "split_optimizer_states")
+    ]
+
+
+def patched_once(kind):
+    ours = build(kind, False, False, ROWWISE)
+    before = patches(ours, with_tbes=False)
+    recsys_kernels.accelerate(ours)
+    assert patches(ours, with_tbes=False) == before
+
+    # ModelParallel2D takes no sharded model, so the other order calls its patching directly.
+    stock = build(kind, True, False, ROWWISE)
+    before = patches(stock, with_tbes=False)
+    recsys_kernels.accelerate(stock)
+    assert patches(stock, with_tbes=False) != before
+    for model in (ours, stock):
+        before = patches(model)
+        prepare_tables(model.module, frozen=set())
+        recsys_kernels.accelerate(model)
+        assert patches(model) == before
+
+
+def test_the_two_packages_patch_a_model_once_in_any_order(gloo):
+    gloo.run(patched_once)
 
 
 @pytest.mark.gpu

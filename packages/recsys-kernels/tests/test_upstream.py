@@ -68,8 +68,8 @@ def torchrec_owners():
         yield module, "_model_parallel_name_to_sharded_tensor _model_parallel_name_to_dtensor"
         yield module._env, "process_group"
         yield group._config.embedding_tables[0], "local_metadata"
-        yield group, "_config emb_module fused_optimizer _param_per_table"
-        yield group._param_per_table["t"], "_in_backward_optimizers"
+        yield group, "_config emb_module fused_optimizer"
+        yield dict(group.named_parameters_by_table())["t"], "_in_backward_optimizers"
         yield group._config, "embedding_tables compute_kernel feature_names"
 
 

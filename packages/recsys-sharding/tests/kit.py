@@ -172,13 +172,13 @@ def share_meshes(_kind):
     Layout.make_mesh = functools.cache(Layout.make_mesh)
 
 
-def build_stock(kind, optimizer="exact_row_wise_adagrad", seed=0, **options):
+def build_stock(kind, optimizer="exact_row_wise_adagrad", seed=0, plan=(), **options):
     torch.manual_seed(seed + dist.get_rank())
     module = Model()
     return stock_collection(
         module,
         device=my_device(kind),
-        plan=make_plan(module, 2, kind),
+        plan=make_plan(module, 2, kind, **dict(plan)),
         sharding_group_size=2,
         sharders=make_sharders(optimizer),
         **options,

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from recsys_sharding._adapters.storage import can_guard
+from recsys_sharding._adapters.torch_core import can_guard
 from testkit.ranks import Ranks
 
 from . import kit

@@ -1,9 +1,10 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from torchrec.distributed import DistributedModelParallel, sharding_plan
+from torchrec.distributed import DistributedModelParallel, comm, sharding_plan
 from torchrec.distributed.types import ShardingStrategy
 
 from recsys_sharding import ModelParallel2D
@@ -78,6 +79,30 @@ def other_sharding_types(kind, groups, options):
 @pytest.mark.parametrize("layout", [(STRIDED, {}), (CONSECUTIVE, ACROSS_HOSTS)])
 def test_data_parallel_and_table_row_wise_tables(ranks, layout):
     ranks.run(other_sharding_types, *layout)
+
+
+def host_groups(kind):
+    def cached():
+        return {name: value for name, value in vars(comm).items() if name.endswith("_2D")}
+
+    plan = {"rows": sharding_plan.table_row_wise(0)}
+    untouched = cached()
+    with mock.patch.multiple(comm, **untouched):  # The stock model must not affect other tests.
+        earlier = kit.build(kind, plan=plan, **ACROSS_HOSTS)
+        assert cached() == untouched
+        stock = kit.build_stock(kind, plan=plan, node_group_size=2)
+        assert (of_stock := cached()) != untouched
+        later = kit.build(kind, plan=plan, **ACROSS_HOSTS)
+        for model, groups in ((earlier, CONSECUTIVE), (stock, STRIDED), (later, CONSECUTIVE)):
+            with kit.Collectives() as seen:  # The first batch builds the input dists.
+                model.module.bags(kit.make_batch(0, dist.get_rank())).values()
+            own = next(group for group in groups if dist.get_rank() in group)
+            assert {rank for call in seen.calls for rank in call.ranks} == set(own)
+        assert cached() == of_stock
+
+
+def test_models_of_different_layouts_keep_their_own_per_host_groups(gloo):
+    gloo.run(host_groups)
 
 
 def matches_stock(kind, fully_sharded, options):

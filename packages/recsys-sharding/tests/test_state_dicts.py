@@ -23,7 +23,9 @@ def helpers(kind):
         whole = kit.whole_tensors(state)
         assert state_dict_all_gather_keys(state, world) == sorted(state)
 
-        moved = state_dict_to_device(state, world, model.device)
+        with pytest.raises(ValueError, match="overlap"):  # On every rank, so that none waits.
+            state_dict_to_device(state, world, model.device)
+        moved = {key: value.to(device="cpu", copy=True) for key, value in state.items()}
         torch.testing.assert_close(kit.whole_tensors(moved), whole, rtol=0, atol=0)
         for source in (state, moved):
             gathered = {key: torch.zeros_like(t, device=model.device) for key, t in whole.items()}
@@ -31,16 +33,14 @@ def helpers(kind):
             if dist.get_rank() == 0:
                 torch.testing.assert_close(gathered, whole, rtol=0, atol=0, check_device=False)
 
-        if model.device_mesh.get_local_rank("replicate") > 0:
-            with pytest.raises(ValueError, match=r"no shard of .* call \.to\(device\)"):
-                model.load_state_dict(moved)
-            with pytest.raises(ValueError, match="a group of all ranks"):
-                state_dict_to_device(state, model.device_mesh.get_group("shard"), model.device)
+        moved[kit.weight_key("rows")].local_shards().clear()
+        with pytest.raises(ValueError, match=r"no shard of .*rows.* for this rank"):
+            model.load_state_dict(moved)
         kept = copy.deepcopy({key: value.to(model.device) for key, value in state.items()})
         kit.train_step(model, kit.dense_optimizer(model), 1)
         model.load_state_dict(kept)
         torch.testing.assert_close(kit.whole_tensors(model.state_dict()), whole, rtol=0, atol=0)
 
 
-def test_torchrecs_helpers(gloo):
-    gloo.run(helpers)
+def test_torchrecs_helpers(ranks):
+    ranks.run(helpers)

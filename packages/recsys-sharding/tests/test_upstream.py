@@ -30,7 +30,7 @@ from testkit.upstream import assert_upstream_has
 
 from . import kit
 
-OURS = ["frozen_tables", "held_gradient", "host_rows", "hides_padding", "restore_padding"]
+OURS = ["frozen_tables", "hides_padding", "restore_padding"]
 NEW_TORCH = Version(torch.__version__) >= Version("2.14")
 NEW_TORCHREC = Version(version("torchrec")) >= Version("1.9")
 
@@ -85,7 +85,7 @@ def of_torchrec(kind):
     return [
         (pending, "_awaitables _batch_size_per_feature_pre_a2a _permute_op _resize_awaitables"),
         (pending, "_inverse_indices _inverse_indices_permute_indices _uncombined_embedding_dims"),
-        (comm, "_INTRA_PG_2D _CROSS_PG_2D"),
+        (comm, "_INTRA_PG_2D _CROSS_PG_2D _NODE_GROUP_SIZE_2D"),
         (sharder, "fused_params"),
         (module.bags, "embedding_bag_configs"),
         (module.bags.embedding_bag_configs()[0], "pooling"),

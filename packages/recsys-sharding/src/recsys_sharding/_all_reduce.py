@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from recsys_sharding._adapters import collectives
-from recsys_sharding._adapters.collectives import AllReduceHook
+from recsys_sharding._adapters import torch_core
+from recsys_sharding._adapters.torch_core import AllReduceHook
 
 SCRATCH_BYTES = 64 * 2**20
 # NCCL reduces a list of tensors in one launch, so only small ones are worth packing.
@@ -135,7 +135,7 @@ def reduce_pieces(
         if piece.numel:
             by_kind.setdefault((piece.tensor.device, piece.tensor.dtype), []).append(piece)
     for (device, _), alike in by_kind.items():
-        nccl = collectives.uses_nccl(group, device)
+        nccl = torch_core.uses_nccl(group, device)
         large = min(scratch_bytes, _NCCL_IN_PLACE_BYTES) if nccl else scratch_bytes
         in_place: list[Tensor] = []
         to_pack: list[Piece] = []
@@ -195,8 +195,8 @@ def _reduce(
         for work in started if isinstance(started, list | tuple) else [started]:
             if isinstance(work, dist.Work | torch.Future):
                 work.wait()
-    elif len(tensors) > 1 and collectives.uses_nccl(group, tensors[0].device):
-        collectives.all_reduce_together(tensors, group, op)
+    elif len(tensors) > 1 and torch_core.uses_nccl(group, tensors[0].device):
+        torch_core.all_reduce_together(tensors, group, op)
     else:  # gloo's coalesced call would copy the whole list into one buffer
         for tensor in tensors:
             dist.all_reduce(tensor, op, group)

@@ -14,10 +14,10 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ModuleSharder, ShardingPlan
 from torchrec.optim.keyed import CombinedOptimizer
 
-from recsys_sharding._adapters import environment, sharded_model, state_dicts
-from recsys_sharding._adapters.collectives import AllReduceHook
-from recsys_sharding._adapters.kernel import Kernel
-from recsys_sharding._adapters.tables import prepare_tables, start_lone_bags_equal
+from recsys_sharding._adapters import sharded_model
+from recsys_sharding._adapters.preparation import broadcast_lone_bags, prepare_tables
+from recsys_sharding._adapters.tbe import ShardedTBE, find_sharded_tbes
+from recsys_sharding._adapters.torch_core import AllReduceHook
 from recsys_sharding._all_reduce import check_hook
 from recsys_sharding._object_collectives import (
     failing_together,
@@ -125,35 +125,37 @@ class ModelParallel2D(DistributedModelParallel):
 
         mesh = layout.make_mesh(device)
         hosts = plans.node_group_size(plan, sharding_group_size)
-        env = environment.make_environment(mesh, hosts, layout.inter_host)
+        env = sharded_model.make_environment(mesh, hosts, layout.inter_host)
         group_ranks = dist.get_process_group_ranks(mesh.get_group("shard"))
         placed = plans.place_plan(plan, group_ranks, gather(str(device)))
         every = module.named_parameters(remove_duplicate=False)
         frozen = {name for name, parameter in every if not parameter.requires_grad}
-        super().__init__(
-            module,
-            env=env,
-            device=device,
-            plan=placed,
-            sharders=sharders,
-            init_data_parallel=False,
-            init_parameters=init_parameters,
-            data_parallel_wrapper=data_parallel_wrapper,
-        )
+        with sharded_model.own_host_groups():
+            super().__init__(
+                module,
+                env=env,
+                device=device,
+                plan=placed,
+                sharders=sharders,
+                init_data_parallel=False,
+                init_parameters=init_parameters,
+                data_parallel_wrapper=data_parallel_wrapper,
+            )
+        sharded_model.keep_node_group_size(self)
         seed, hook = from_first_rank(torch.initial_seed), lambda: self._reduce_hook
         with failing_together():
             prepare_tables(self.module, frozen)
             kernels = replicated_kernels(self)
             self._shares = [_shard_fully(kernel) for kernel in kernels if fully_sharded]
             if accumulates := average == "gradients":  # Then one replica too updates at the sync.
-                kernels = sharded_model.find_kernels(self)
+                kernels = find_sharded_tbes(self)
             self._syncer = (
                 GradientSyncer(kernels, device, touched_rows, hook, seed, accumulates)
                 if average != "weights"
                 else Syncer(kernels, device, sync_every, touched_rows, hook)
             )
-        start_lone_bags_equal(self.module)
-        state_dicts.bind_state_to_the_world(self, mesh.get_local_rank("replicate") == 0)
+        broadcast_lone_bags(self.module)
+        sharded_model.prepare_state_dicts(self)
         self._mesh = mesh
         self._group_plan = plan
         self._reduce_hook: AllReduceHook | None = all_reduce_hook
@@ -291,7 +293,7 @@ def _claim_device(device: torch.device | str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _shard_fully(kernel: Kernel) -> FullyShardedTables:
+def _shard_fully(kernel: ShardedTBE) -> FullyShardedTables:
     for name, kind in zip(kernel.table_names, kernel.compute_kernels, strict=True):
         if kind != "fused":
             raise ValueError(

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torchrec.distributed.model_parallel import DMPCollection
 
-from recsys_sharding._adapters import environment, sharded_model
-from recsys_sharding._adapters.collectives import AllReduceHook
+from recsys_sharding._adapters import sharded_model
+from recsys_sharding._adapters.torch_core import AllReduceHook
 from recsys_sharding._all_reduce import check_hook
 from recsys_sharding._model_parallel import ModelParallel2D
 from recsys_sharding._object_collectives import failing_together, require_same
@@ -30,7 +30,7 @@ class ReplicaSync:
         touched_rows: bool = True,
         all_reduce_hook: AllReduceHook | None = None,
     ) -> None:
-        env = environment.environment_2d(model)
+        env = sharded_model.environment_2d(model)
         if env is None:
             raise TypeError(
                 f"ReplicaSync needs a DMPCollection; this {type(model).__name__} has no replicas"

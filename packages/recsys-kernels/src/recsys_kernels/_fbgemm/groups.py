@@ -74,7 +74,7 @@ def find_groups(model: nn.Module) -> Iterator[TableGroup]:
 def _optimizers(wrapper: Any) -> tuple[Any, ...]:
     if not hasattr(wrapper, "fused_optimizer"):
         return ()
-    weights = getattr(wrapper, "_param_per_table", {}).values()
+    weights = dict(wrapper.named_parameters_by_table()).values()
     of_tables = [each for one in weights for each in getattr(one, "_in_backward_optimizers", ())]
     return wrapper.fused_optimizer, *of_tables
 

@@ -1,1 +1,1 @@
-"""All that this package reads of the private parts of TorchRec, FBGEMM and torch."""
+"""Every use of the private parts of TorchRec, FBGEMM and torch is in this folder."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata
 from torchrec.distributed.types import ShardedTensor
 
-from recsys_sharding._adapters import environment
+from recsys_sharding._adapters import sharded_model
 from recsys_sharding._adapters.dcp import shard_like
 from recsys_sharding._checkpoint.fit import WEIGHTS_ONLY_OFFER, Fit
 from recsys_sharding._checkpoint.format import section_template
@@ -93,7 +93,7 @@ def as_stored(
     state: dict[str, Any], tree: OptimizerTree, model: Any, weights: dict[str, Any]
 ) -> dict[str, Any]:
     """`state`, where that of a sharded table is viewed as its part of the whole table's."""
-    env = environment.environment_2d(model)
+    env = sharded_model.environment_2d(model)
     has_replicas = env is not None and env.replica_pg.size() > 1
     stored = dict(state)
     for name, of_slot in state.items():

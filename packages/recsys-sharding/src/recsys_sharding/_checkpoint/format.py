@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 
 from recsys_sharding._adapters import sharded_model
 from recsys_sharding._adapters.dcp import unflatten_state_dict
-from recsys_sharding._adapters.kernel import Kernel
+from recsys_sharding._adapters.tbe import ShardedTBE, find_sharded_tbes
 from recsys_sharding._checkpoint.names import plain
 from recsys_sharding._common.contracts import CountsSteps
 
@@ -20,21 +20,21 @@ FORMAT = 1
 HEADER = "recsys_sharding"
 
 
-def table_keys(kernel: Kernel) -> list[str]:
+def table_keys(kernel: ShardedTBE) -> list[str]:
     return [f"{plain(kernel.path)}/{name}" for name in kernel.table_names]
 
 
-def fused_kernels(model: Any) -> list[Kernel]:
-    return [kernel for kernel in sharded_model.find_kernels(model) if kernel.is_fused]
+def fused_kernels(model: Any) -> list[ShardedTBE]:
+    return [kernel for kernel in find_sharded_tbes(model) if kernel.is_fused]
 
 
-def fused_tables(model: Any) -> Iterator[tuple[str, Kernel]]:
+def fused_tables(model: Any) -> Iterator[tuple[str, ShardedTBE]]:
     return ((table, kernel) for kernel in fused_kernels(model) for table in table_keys(kernel))
 
 
 def step_counters(model: Any) -> Iterator[tuple[list[str], CountsSteps]]:
     """Each module that counts steps for its statistics, under keys that no plan changes."""
-    for kernel in sharded_model.find_kernels(model):
+    for kernel in find_sharded_tbes(model):
         if isinstance(kernel.module, CountsSteps):
             yield table_keys(kernel), kernel.module
     for path, module in sharded_model.unwrapped(model).named_modules():

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from recsys_sharding._adapters.kernel import Kernel
 from recsys_sharding._adapters.optimizers import kernel_module
+from recsys_sharding._adapters.tbe import ShardedTBE
 from recsys_sharding._checkpoint.format import fused_kernels, table_keys
 from recsys_sharding._checkpoint.optimizer_tree import Group, OptimizerTree, fused_parts
 
@@ -55,7 +55,7 @@ class SavedGroups:
         strict: bool,
     ) -> None:
         self._values: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        self._rates: list[tuple[Kernel, float]] = []
+        self._rates: list[tuple[ShardedTBE, float]] = []
         by_name = {name: saved for saved in groups for name in saved["params"]}
         options = {name: saved.get("options", {}) for name, saved in by_name.items()}
         for group in tree.groups:
@@ -99,7 +99,7 @@ def _shared(saved: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
     return saved[known[0]] if known else {}
 
 
-def _fused_groups(model: Any) -> Iterator[tuple[Kernel, dict[str, Any]]]:
+def _fused_groups(model: Any) -> Iterator[tuple[ShardedTBE, dict[str, Any]]]:
     by_module = {id(kernel_module(part)): part for part in fused_parts(model.fused_optimizer)}
     for kernel in fused_kernels(model):
         if part := by_module.get(id(kernel.module)):

@@ -9,7 +9,6 @@ from torchrec.optim.keyed import KeyedOptimizer
 
 from recsys_sharding._adapters import sharded_model
 from recsys_sharding._adapters.dcp import flatten_state_dict, set_element
-from recsys_sharding._adapters.kernel import set_statistics_step
 from recsys_sharding._checkpoint import collisions, dense_state, groups, metrics, objects, reading
 from recsys_sharding._checkpoint.fit import Fit, group_of, uncompiled
 from recsys_sharding._checkpoint.folder import Folder, Stored
@@ -30,6 +29,7 @@ from recsys_sharding._checkpoint.optimizer_tree import (
 from recsys_sharding._checkpoint.place import Place
 from recsys_sharding._checkpoint.report import LoadReport, left_anything, log
 from recsys_sharding._checkpoint.series import Series
+from recsys_sharding._common.contracts import set_statistics_step
 from recsys_sharding._model_parallel import ModelParallel2D
 from recsys_sharding._object_collectives import (
     ALONE,

@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torchrec.distributed.model_parallel import DistributedModelParallel
 
-from recsys_sharding._adapters.collectives import world_timeout
+from recsys_sharding._adapters.torch_core import world_timeout
 from recsys_sharding._checkpoint import fit
 from recsys_sharding._checkpoint import objects as other_objects
 from recsys_sharding._checkpoint.load import load

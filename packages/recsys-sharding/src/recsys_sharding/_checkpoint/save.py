@@ -6,7 +6,7 @@ from typing import Any
 
 from torchrec.distributed.model_parallel import DistributedModelParallel
 
-from recsys_sharding._adapters import environment
+from recsys_sharding._adapters import sharded_model
 from recsys_sharding._checkpoint import dense_state, fit, groups, objects
 from recsys_sharding._checkpoint.folder import Folder
 from recsys_sharding._checkpoint.format import FORMAT, HEADER, fused_tables, step_counters
@@ -46,7 +46,7 @@ def _save(model: Any, path: str | os.PathLike, optimizer: Optimizers) -> None:
 
 def collect_state(model: Any, optimizer: Optimizers) -> dict[str, Any]:
     """Sync the replicas, and give views of all that a checkpoint holds of a model. Collective."""
-    if environment.environment_2d(model) is not None and not isinstance(model, ModelParallel2D):
+    if sharded_model.environment_2d(model) is not None and not isinstance(model, ModelParallel2D):
         model.sync()
     own_metrics = ModelMetrics(model)
     every = plain_keys(model.state_dict())  # A ModelParallel2D syncs here.

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from recsys_sharding._adapters import autograd, collectives, storage
-from recsys_sharding._adapters.kernel import Kernel
+from recsys_sharding._adapters import torch_core
+from recsys_sharding._adapters.tbe import ShardedTBE
 
 logger = logging.getLogger("recsys_sharding")
 
@@ -25,7 +25,7 @@ class FullyShardedTables:
     dicts, what autograd saved) is valid again afterwards.
     """
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: ShardedTBE) -> None:
         self._group = kernel.env.replica_pg
         self._names = kernel.table_names
         weights = kernel.flat_weights()
@@ -49,11 +49,11 @@ class FullyShardedTables:
     def _after_forward(self, module: torch.nn.Module, _args: Any, output: Tensor) -> None:
         # Nothing would wait for a reduce-scatter without a backward. A forward inside backward is
         # activation checkpointing, and the update that needs the tables comes next.
-        if not module.training or output.grad_fn is None or autograd.in_backward():
+        if not module.training or output.grad_fn is None or torch_core.in_backward():
             return
         self._share = self._whole.new_empty(self._share_size)
         self._scattering.append(
-            collectives.start_reduce_scatter(self._share, self._whole, self._group)
+            torch_core.start_reduce_scatter(self._share, self._whole, self._group)
         )
         # A tensor's hooks run before those of its node, which may read the tables.
         output.register_hook(lambda _gradient: self.restore())
@@ -64,7 +64,7 @@ class FullyShardedTables:
             return
         self._scattering.pop().wait()
         if self._storage.resizable():
-            storage.free_storage(self._storage, _FREED)
+            torch_core.free_storage(self._storage, _FREED)
         elif not self._warned:
             self._warned = True
             logger.warning(
@@ -80,6 +80,6 @@ class FullyShardedTables:
         if self._scattering:
             self._scattering.pop().wait()
         if self._storage.nbytes() != self._nbytes:
-            storage.reallocate_storage(self._storage, self._nbytes)
-        collectives.all_gather_into(self._whole, self._share, self._group)
+            torch_core.reallocate_storage(self._storage, self._nbytes)
+        torch_core.all_gather_into(self._whole, self._share, self._group)
         self._share = None

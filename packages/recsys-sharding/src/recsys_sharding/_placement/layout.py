@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torchrec.distributed.comm import get_local_size
 
-from recsys_sharding._adapters import collectives
+from recsys_sharding._adapters import torch_core
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Layout:
 
     def make_mesh(self, device: torch.device) -> DeviceMesh:
         """Create the process groups, with the world's timeout. Collective."""
-        timeout = collectives.world_timeout(device)
+        timeout = torch_core.world_timeout(device)
 
         def own_group(rows: torch.Tensor, description: str) -> Any:
             group, _ = dist.new_subgroups_by_enumeration(

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torchrec.distributed.types import ShardedModule, ShardingPlan
 
-from recsys_sharding._adapters import environment, optimizers
+from recsys_sharding._adapters import optimizers, sharded_model
 
 _PER_HOST_TYPES = ("table_row_wise", "grid_shard")
 
@@ -142,7 +142,7 @@ def place_plan(plan: Any, group_ranks: list[int], devices: list[str]) -> Any:
         if table.sharding_type == "data_parallel":
             continue
         for shard, rank in zip(_shards(table), _shard_ranks(original), strict=True):
-            shard.placement = environment.placement(group_ranks[rank], devices[group_ranks[rank]])
+            shard.placement = sharded_model.placement(group_ranks[rank], devices[group_ranks[rank]])
         table.ranks = [group_ranks[rank] for rank in table.ranks or _shard_ranks(original)]
     return placed
 

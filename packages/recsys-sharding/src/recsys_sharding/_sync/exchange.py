@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from recsys_sharding._adapters import storage
-from recsys_sharding._adapters.collectives import AllReduceHook
-from recsys_sharding._adapters.kernel import Kernel
+from recsys_sharding._adapters import torch_core
+from recsys_sharding._adapters.tbe import ShardedTBE
+from recsys_sharding._adapters.torch_core import AllReduceHook
 from recsys_sharding._all_reduce import Piece, reduce_pieces
+from recsys_sharding._common.contracts import host_rows
 from recsys_sharding._sync.checksums import checksums
 from recsys_sharding._sync.gradients import HeldGradients
 from recsys_sharding._sync.runs import Run, find_runs
@@ -52,7 +53,7 @@ class RowExchange:
 
     def __init__(
         self,
-        kernels: list[Kernel],
+        kernels: list[ShardedTBE],
         group: dist.ProcessGroup,
         device: torch.device,
         touched_rows: bool,
@@ -115,7 +116,7 @@ class RowExchange:
 
     def _reach_tables(self) -> None:
         for kernel in self._kernels:
-            if kernel.host_rows is None:  # Or its rows are reached where they lie.
+            if host_rows(kernel.module) is None:  # Or its rows are reached where they lie.
                 kernel.expose_tables()
         if self._storages != self._current_storages():
             self._find_runs()
@@ -202,7 +203,7 @@ class RowExchange:
         return run.whole(self._bounds[first] - start, self._bounds[stop] - start)
 
     def _current_storages(self) -> list[int]:
-        return [storage.storage_id(kernel.flat_weights()) for kernel in self._kernels]
+        return [torch_core.storage_id(kernel.flat_weights()) for kernel in self._kernels]
 
     def _find_runs(self) -> None:
         self._storages, self._runs = self._current_storages(), find_runs(self._kernels)

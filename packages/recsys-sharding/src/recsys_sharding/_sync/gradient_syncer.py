@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torchrec.distributed.comm_ops import get_gradient_division
 
-from recsys_sharding._adapters.collectives import AllReduceHook
-from recsys_sharding._adapters.kernel import Kernel
-from recsys_sharding._common.contracts import HeldGradient
+from recsys_sharding._adapters.tbe import ShardedTBE
+from recsys_sharding._adapters.torch_core import AllReduceHook
+from recsys_sharding._common.contracts import HeldGradient, held_gradient
 from recsys_sharding._object_collectives import failing_together
 from recsys_sharding._sync.exchange import SyncStats
 from recsys_sharding._sync.syncer import Syncer
@@ -21,7 +21,7 @@ class GradientSyncer(Syncer):
 
     def __init__(
         self,
-        kernels: list[Kernel],
+        kernels: list[ShardedTBE],
         device: torch.device,
         touched_rows: bool,
         current_hook: Callable[[], AllReduceHook | None],
@@ -98,7 +98,7 @@ class GradientSyncer(Syncer):
         return result
 
     def _held(self) -> list[HeldGradient]:
-        return [*filter(None, (kernel.held_gradient for kernel in self._kernels))]
+        return [*filter(None, (held_gradient(kernel.module) for kernel in self._kernels))]
 
     def _apply(self) -> None:
         unowned = [held for held in self._held() if not held.claims]
@@ -109,8 +109,8 @@ class GradientSyncer(Syncer):
             held.zero_grad()
 
 
-def _require_our_kernels(kernels: list[Kernel]) -> None:
-    if names := [name for k in kernels if not k.held_gradient for name in k.table_names]:
+def _require_our_kernels(kernels: list[ShardedTBE]) -> None:
+    if names := [name for k in kernels if not held_gradient(k.module) for name in k.table_names]:
         raise ValueError(
             f"average='gradients' needs tables {sorted(set(names))} on recsys-kernels; call "
             "recsys_kernels.accelerate(model) before training, and see its result's `skipped`"

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from recsys_sharding._adapters import storage
-from recsys_sharding._adapters.kernel import Kernel
+from recsys_sharding._adapters import torch_core
+from recsys_sharding._adapters.tbe import ShardedTBE
 from recsys_sharding._all_reduce import Piece
-from recsys_sharding._common.contracts import HostRows
+from recsys_sharding._common.contracts import HostRows, host_rows
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Run:
     tensor: Tensor
     tables: range  # Among those of all kernels.
     array: int  # 0 for the weights, and then each state.
-    kernel: Kernel
+    kernel: ShardedTBE
     first_table: int  # Both within the kernel.
     first_row: int
 
@@ -43,7 +43,7 @@ class Run:
 
     def _piece(self, tensor: Tensor, rows: Tensor | None, start: int) -> Piece:
         # Asked each time, since `accelerate` comes later. State per row is on the device.
-        host = self.kernel.host_rows
+        host = host_rows(self.kernel.module)
         if host is None or tensor.dim() == 1 or not host.holds(self.first_table):
             return Piece(tensor, rows)
         return _HostPiece(tensor, rows, host=host, array=self.array, first=self.first_row + start)
@@ -79,7 +79,7 @@ class _HostPiece(Piece):
         return torch.arange(self.first, self.first + len(self.tensor), device=self.tensor.device)
 
 
-def find_runs(kernels: list[Kernel]) -> list[Run]:
+def find_runs(kernels: list[ShardedTBE]) -> list[Run]:
     runs: list[Run] = []
     table = 0
     for kernel in kernels:
@@ -102,7 +102,7 @@ def find_runs(kernels: list[Kernel]) -> list[Run]:
 
 def _follows(earlier: Tensor, later: Tensor) -> bool:
     return bool(
-        storage.storage_id(earlier) == storage.storage_id(later)
+        torch_core.storage_id(earlier) == torch_core.storage_id(later)
         and earlier.shape[1:] == later.shape[1:]
         and earlier.storage_offset() + earlier.numel() == later.storage_offset()
     )

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from recsys_sharding._adapters import autograd, environment, sharded_model
-from recsys_sharding._adapters.collectives import AllReduceHook
-from recsys_sharding._adapters.kernel import Kernel
+from recsys_sharding._adapters import sharded_model, torch_core
+from recsys_sharding._adapters.tbe import ShardedTBE, find_sharded_tbes
+from recsys_sharding._adapters.torch_core import AllReduceHook
 from recsys_sharding._all_reduce import check_hook
 from recsys_sharding._sync.exchange import RowExchange, SyncStats
 from recsys_sharding._sync.expected import Withdraw
@@ -33,10 +33,10 @@ def sync_settings(sync_every: int, touched_rows: bool, hook: AllReduceHook | Non
     }
 
 
-def replicated_kernels(model: Any) -> list[Kernel]:
+def replicated_kernels(model: Any) -> list[ShardedTBE]:
     """The model's kernels that have replicas. Raises if any cannot be synced."""
-    kernels = [k for k in sharded_model.find_kernels(model) if k.env.replica_pg.size() > 1]
-    if kernels or environment.environment_2d(model).replica_pg.size() > 1:
+    kernels = [k for k in find_sharded_tbes(model) if k.env.replica_pg.size() > 1]
+    if kernels or sharded_model.environment_2d(model).replica_pg.size() > 1:
         sharded_model.check_modules_can_sync(model)
     for kernel in kernels:
         kernel.check_can_sync()
@@ -55,14 +55,14 @@ class Syncer:
 
     def __init__(
         self,
-        kernels: list[Kernel],
+        kernels: list[ShardedTBE],
         device: torch.device,
         sync_every: int,
         touched_rows: bool,
         current_hook: Callable[[], AllReduceHook | None],
         seed: int = 0,
     ) -> None:
-        by_group: dict[Any, list[Kernel]] = {}
+        by_group: dict[Any, list[ShardedTBE]] = {}
         for kernel in kernels:
             by_group.setdefault(kernel.env.replica_pg, []).append(kernel)
         self.exchanges = [
@@ -138,7 +138,7 @@ class Syncer:
         return sum((stats for stats, _ in results), SyncStats()), all(last for _, last in results)
 
     def _count_pass(self) -> None:
-        this_pass = autograd.backward_id()
+        this_pass = torch_core.backward_id()
         self._unattended_passes += this_pass != self._last_pass
         self._last_pass = this_pass
         limit = max(_QUIET_PASSES, 2 * self._sync_every)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recsys_sharding._adapters import autograd
-from recsys_sharding._adapters.kernel import Kernel
+from recsys_sharding._adapters import torch_core
+from recsys_sharding._adapters.tbe import ShardedTBE
+from recsys_sharding._common.contracts import held_gradient
 from recsys_sharding._sync.expected import ExpectedRows
 from recsys_sharding._sync.watch import Lookup, Watch
 
@@ -40,7 +41,7 @@ class TouchedRows:
 
     def __init__(
         self,
-        kernels: list[Kernel],
+        kernels: list[ShardedTBE],
         device: torch.device,
         record_ids: bool,
         on_drift: Callable[[], None],
@@ -121,7 +122,7 @@ class TouchedRows:
     def keep_held_rows(self) -> None:
         """A deferred update that is yet to be applied will change its rows after this sync."""
         for watch in self.watches:
-            held = watch.kernel.held_gradient
+            held = held_gradient(watch.kernel.module)
             if held and held.average is None and held.passes and not held.is_applied:
                 self.trained = True
                 if self._record_ids:
@@ -199,7 +200,7 @@ class TouchedRows:
         if watch.was_written():
             self.mark_whole(watch.tables)
         # A kernel written in torch counts as a writer too, but its rows are the ones logged here.
-        autograd.after_backward(watch.accept_writes)
+        torch_core.after_backward(watch.accept_writes)
         ids, offsets, batch_sizes = inputs
         if is_expected or ids.numel() == 0 or offsets.numel() < 2:
             return

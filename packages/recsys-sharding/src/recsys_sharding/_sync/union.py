@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from recsys_sharding._adapters import collectives
+from recsys_sharding._adapters import torch_core
 from recsys_sharding._sync.touched_rows import PACKING_COST, TouchedRows
 
 
@@ -100,5 +100,5 @@ class RowUnion:
     def gather(self, part: Tensor) -> Tensor:
         """Each replica's `part`, as a row."""
         gathered = part.new_empty(self._group.size() * len(part))
-        collectives.all_gather_into(gathered, part, self._group)
+        torch_core.all_gather_into(gathered, part, self._group)
         return gathered.view(-1, len(part))

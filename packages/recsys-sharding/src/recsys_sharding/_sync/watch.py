@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recsys_sharding._adapters import storage
-from recsys_sharding._adapters.kernel import Kernel
-from recsys_sharding._common.contracts import HeldGradient
+from recsys_sharding._adapters import torch_core
+from recsys_sharding._adapters.tbe import ShardedTBE
+from recsys_sharding._common.contracts import HeldGradient, held_gradient
 
 
 @dataclass
@@ -24,7 +24,9 @@ class Watch:
     Rows are numbered over all kernels' tables, and the number past the last stands for none.
     """
 
-    def __init__(self, kernel: Kernel, first_table: int, bounds: list[int], device: Any) -> None:
+    def __init__(
+        self, kernel: ShardedTBE, first_table: int, bounds: list[int], device: Any
+    ) -> None:
         self.kernel = kernel
         self.tables = range(first_table, first_table + len(kernel.table_names))
         self.own_rows = range(bounds[self.tables.start], bounds[self.tables.stop])
@@ -44,19 +46,19 @@ class Watch:
     @property
     def averaged_gradient(self) -> HeldGradient | None:
         """What the kernel holds for the replicas to average. None if they average its weights."""
-        held = self.kernel.held_gradient
+        held = held_gradient(self.kernel.module)
         return held if held is not None and held.average is not None else None
 
     def find_buffers(self) -> None:
         views = itertools.chain.from_iterable(self.kernel.tensors())
-        self._buffers = list({storage.storage_id(view): view for view in views}.values())
+        self._buffers = list({torch_core.storage_id(view): view for view in views}.values())
         self.accept_writes()
 
     def accept_writes(self) -> None:
-        self._write_counts = [storage.write_count(buffer) for buffer in self._buffers]
+        self._write_counts = [torch_core.write_count(buffer) for buffer in self._buffers]
 
     def was_written(self) -> bool:
-        return self._write_counts != [storage.write_count(buffer) for buffer in self._buffers]
+        return self._write_counts != [torch_core.write_count(buffer) for buffer in self._buffers]
 
     def rows(self, lookups: list[Lookup], without: frozenset[int] = frozenset()) -> Tensor:
         """The row of each id, without waiting for the device. Tables `without` give none."""
@@ -88,7 +90,7 @@ class Watch:
                 marks.index_fill_(0, self._trained_rows(ids, end - start, start), True)
 
     def _trained_rows(self, ids: Tensor, sizes: Tensor | int, first_rows: Tensor | int) -> Tensor:
-        if self.kernel.skips_stray_ids:
+        if self.kernel.skips_out_of_range_ids:
             return torch.where((ids >= 0) & (ids < sizes), ids + first_rows, self.no_row)
         # FBGEMM sends them to the table's row 0, except that it lets -1 reach the row before.
         rows = torch.where((ids >= -1) & (ids < sizes), ids, 0).add_(first_rows)
