@@ -15,7 +15,7 @@ CUDA_FBGEMM = "fbgemm-gpu==1.9.0"
 NEED_TORCHREC = {
     "packages/recsys-kernels": ["fbgemm", "upstream"],
     "packages/recsys-metrics": [
-        *("added_metrics", "held_updates", "match_torchrec", "module", "resuming", "ties"),
+        *("added_metrics", "buffered_updates", "match_torchrec", "module", "resuming", "ties"),
         "upstream",
     ],
 }

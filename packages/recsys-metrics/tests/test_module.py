@@ -12,7 +12,7 @@ from torchrec.metrics.metric_module import RecMetricModule, StateMetric
 from torchrec.metrics.metrics_config import ThroughputDef
 
 from recsys_metrics import BinnedAUC, MetricMismatchError, PackedMetricModule, compute_all
-from recsys_metrics._exchange import rendezvous
+from recsys_metrics._exchange import transport
 from recsys_tools.bench.common.traffic import Traffic
 from testkit.ranks import KINDS, Ranks, each_scenario
 
@@ -170,7 +170,7 @@ def ranks_compute_together_whichever_of_them_loaded(device):
     by_hand = loaded(None if rank else 2)
     by_hand.trained_batches = 2
     assert due(by_hand) == [1, 5]
-    with mock.patch.object(rendezvous, "_PATIENCE_SECONDS", 0.05):
+    with mock.patch.object(transport, "_PATIENCE_SECONDS", 0.05):
         assert due(loaded(None if rank else 1)) == [3, 7]
         assert due(loaded(1 + rank)) == [3, 7]
         assert due(loaded(3 if rank == 1 else None, module)) == [2, 6]

@@ -1,4 +1,4 @@
-"""One collective for all fixed-shape metric states."""
+"""Distributed metrics for TorchRec and torchmetrics that sync their states in one collective."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
 
-from recsys_metrics import _zoom as zoom
+from recsys_metrics import _multiscale as multiscale
 from recsys_metrics._common.patching import overriding
-from recsys_metrics._evaluation.entries import Entry
-from recsys_metrics._evaluation.sync import Sync
-from recsys_metrics._torchmetrics.packing import is_default_gather
+from recsys_metrics._evaluation import Entry, Sync
+from recsys_metrics._torchmetrics.states import is_default_gather
 
 _MIN_BINS, _MAX_BINS = 64, 2**24
 
@@ -38,7 +38,7 @@ def _edges(num_bins: int, device: torch.device) -> Tensor:
 
 
 def _area(shares: Tensor, misplaced: float = 0.0) -> tuple[float, float]:
-    """The AUC and its error bound, from each class's share of rows in ordered bins."""
+    """Return the AUC and its error bound, from each class's share of rows in ordered bins."""
     negatives, positives = shares
     # Only pairs within one bin have an unknown order. Counting half is off by at most half.
     bound = (positives * negatives).sum() / 2
@@ -89,8 +89,9 @@ class BinnedAUC(Metric):
         self._add_levels()
 
     def _add_levels(self) -> None:
-        # No key: a loader that fills a state dict's keys would find none in older checkpoints.
-        self.add_state("levels", zoom.make_levels(self.num_bins).to(self.histogram.device), "sum")
+        # Not persistent: stored checkpoints lack the key, and DCP would refuse to load them.
+        levels = multiscale.make_levels(self.num_bins).to(self.histogram.device)
+        self.add_state("levels", levels, "sum")
 
     def persistent(self, mode: bool = False) -> None:
         super().persistent(mode)
@@ -106,8 +107,10 @@ class BinnedAUC(Metric):
     def update(self, predictions: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
         """Add rows, without waiting on the device. Rows of weight zero are ignored.
 
-        Predictions are any scores but NaN. Labels lie in [0, 1], where a fraction splits the row's
-        weight between the classes. Weights are finite and not negative.
+        Args:
+            predictions: any scores but NaN, of any shape.
+            labels: in [0, 1], one for each score. A fraction splits its row between the classes.
+            weights: finite and not negative, one for each score. By default, ones.
         """
         scores = self._flatten("predictions", predictions, predictions)
         positive = self._flatten("labels", labels, predictions)
@@ -121,9 +124,10 @@ class BinnedAUC(Metric):
         self.invalid_rows += (~valid if weights is None else ~valid & (weights != 0)).sum()
         bins = torch.bucketize(scores, _edges(self.num_bins, scores.device), right=True)
         self.histogram.index_add_(1, bins, mass.masked_fill_(~valid, 0))
-        zoom.add(self.levels, scores, mass)
+        multiscale.add(self.levels, scores, mass)
 
     def compute(self) -> Any:
+        """Return the AUC, or with `report_error_bound` a dict of it and its bound. Collective."""
         auc, bound, hidden = self._estimate()
         if hidden > min(max(512 / self.num_bins, 0.005), 0.05):
             warnings.warn(
@@ -135,7 +139,7 @@ class BinnedAUC(Metric):
         return {"auc": auc, "error_bound": bound} if self.report_error_bound else auc
 
     def error_bound(self) -> Tensor:
-        """How far the exact AUC can be from ours. Like `compute`, every rank must call it."""
+        """Return how far the exact AUC can be from `compute()`. Every rank must call it."""
         with self.sync_context(dist_sync_fn=self.dist_sync_fn, should_sync=self.sync_on_compute):
             return self._estimate()[1]
 
@@ -158,7 +162,7 @@ class BinnedAUC(Metric):
         return values.detach().reshape(-1).double().contiguous()
 
     def _estimate(self) -> tuple[Tensor, Tensor, float]:
-        """The AUC, its error bound, and the part of that bound which ties do not explain."""
+        """Return the AUC, its error bound, and the part of that bound which ties do not explain."""
         histogram = self.histogram.cpu()
         totals = histogram.sum(1, keepdim=True)
         if invalid := int(self.invalid_rows):
@@ -177,11 +181,14 @@ class BinnedAUC(Metric):
             levels = self.levels.cpu() / totals[:, None]
             # They lack the rows of a state that was loaded without them.
             if ((levels[:, 0].sum(1) - 1).abs() < 1e-9).all():
-                zoomed = [_area(*level) for level in zoom.unwrapped(levels)]
-                (coarse, unknown), (right, wrong) = zoomed[0], zoom.ordered_pairs(levels)
+                by_level = [_area(*level) for level in multiscale.unwrapped(levels)]
+                coarse, unknown = by_level[0]
+                right, wrong = multiscale.ordered_pairs(levels)
                 clustered = coarse + (right - wrong) / 2, max(unknown - (right + wrong) / 2, 0.0)
-                auc, bound = min((auc, bound), *zoomed, clustered, key=lambda estimate: estimate[1])
-                hidden = bound - float(zoom.tied_share(levels)) / 2
+                auc, bound = min(
+                    (auc, bound), *by_level, clustered, key=lambda estimate: estimate[1]
+                )
+                hidden = bound - float(multiscale.tied_share(levels)) / 2
         if min(hidden, _area(shares[:, [0, -1]])[1]) > 0.05:
             return self._no_estimate(
                 "the order of many scores beyond ±1,000 is lost. They lie in narrow clusters far "
@@ -193,19 +200,21 @@ class BinnedAUC(Metric):
         warnings.warn(f"BinnedAUC is NaN: {cause}", RuntimeWarning, stacklevel=3)
         return self.histogram.new_tensor(torch.nan), self.histogram.new_tensor(torch.nan), 0.0
 
-    def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
+    def _sync_dist(
+        self, dist_sync_fn: Any = None, process_group: dist.ProcessGroup | None = None
+    ) -> None:
         """All-reduce the histograms, which torchmetrics would gather from every rank."""
         if not is_default_gather(dist_sync_fn):
             return super()._sync_dist(dist_sync_fn, process_group)
         label = type(self).__name__
         with overriding([(self, {"process_group": process_group or self.process_group})]):
-            states = Sync([Entry(self, {label: self}, packable=True)], None, listen=True).finish()
+            states = Sync([Entry(self, {label: self}, packable=True)], None, blocking=True).finish()
         vars(self).update(states[label])
 
-    # So a shared exchange may stand in for it, though not for a subclass's own.
+    # This lets a shared exchange replace it, but not a subclass's own `_sync_dist`.
     _sync_by_exchange = _sync_dist
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> torch.nn.Module:
         """Follow moves between devices but not casts: half-precision counts stop growing."""
         device = fn(torch.zeros(1, device=self.histogram.device)).device
         _edges(self.num_bins, device)  # copied now, so that no update waits for it
@@ -222,9 +231,8 @@ class BinnedAUC(Metric):
     ) -> None:
         if local_metadata.get("version", self._version) > self._version:
             raise ValueError("this BinnedAUC state was saved by a newer recsys-metrics")
-        state_dict.pop(
-            prefix + "fingerprints", None
-        )  # Older ones have it after `persistent(True)`.
+        # A state that was stored by 0.1.0 may have this key.
+        state_dict.pop(prefix + "fingerprints", None)
         # torchmetrics would adopt the saved tensors as they are: any shape, any device, no copy.
         for name in ("histogram", "invalid_rows"):
             state, saved = getattr(self, name), state_dict.get(prefix + name)

@@ -1,4 +1,4 @@
-"""`compute_all`, and its form that does not block."""
+"""`compute_all` and `compute_all_async`, which sync many metrics together."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -8,24 +8,26 @@ import torch.distributed as dist
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
-from recsys_metrics._evaluation.entries import Entry, plain_entry
-from recsys_metrics._evaluation.evaluation import Evaluation
+from recsys_metrics._evaluation import Entry, Evaluation, plain_entry
 
 
 class PendingMetrics:
-    """Values whose states are on their way. Any rank may read them, at any time, or never."""
+    """The result of an asynchronous compute. Any rank may read it, at any time or never."""
 
-    def __init__(self, finish: Callable[[], Any], done: Callable[[], bool]) -> None:
-        self._finish: Callable[[], Any] | None = finish
+    def __init__(self, finish: Callable[[], dict[str, Any]], done: Callable[[], bool]) -> None:
+        self._finish: Callable[[], dict[str, Any]] | None = finish
         self._done = done
-        self._values: Any = None
+        self._values: dict[str, Any] = {}
 
     def done(self) -> bool:
         """Whether `result` would return without waiting for another rank."""
         return self._done()
 
-    def result(self) -> Any:
-        """The values as they were at the start. Call it on the thread that updates the metrics."""
+    def result(self) -> dict[str, Any]:
+        """Wait for the other ranks' states, and return the values as of the compute's start.
+
+        Call it on the thread that updates the metrics.
+        """
         if self._finish is not None:
             self._values = self._finish()
             self._finish, self._done = None, lambda: True
@@ -33,15 +35,14 @@ class PendingMetrics:
 
 
 def compute_all(
-    metrics: Mapping[str, Any],
+    metrics: Mapping[str, nn.Module],
     *,
     process_group: dist.ProcessGroup | None = None,
     local: bool = False,
 ) -> dict[str, Any]:
     """Return each metric's `compute()` under its name, with the states synchronised together.
 
-    Every rank of the group must call it, with the same names. With `local`, the values cover this
-    rank alone and nothing is sent.
+    Every rank of the group must call it, with the same names, unless `local` is set.
 
     Args:
         metrics: torchmetrics metrics or collections, or TorchRec `RecMetric`s, by name.
@@ -54,22 +55,25 @@ def compute_all(
     entries = _entries(metrics)
     if local:
         return {name: entry.compute_local() for name, entry in entries.items()}
-    values = Evaluation(list(entries.values()), process_group, listen=True).values()
+    values = Evaluation(list(entries.values()), process_group, blocking=True).values()
     return dict(zip(entries, values, strict=True))
 
 
 def compute_all_async(
-    metrics: Mapping[str, Any], *, process_group: dist.ProcessGroup | None = None
+    metrics: Mapping[str, nn.Module], *, process_group: dist.ProcessGroup | None = None
 ) -> PendingMetrics:
-    """Start `compute_all`. Later updates and resets do not reach the result."""
+    """Start `compute_all`, with the same arguments, and return without waiting for the values.
+
+    Every rank of the group must call it. Later updates and resets do not change the result.
+    """
     entries = _entries(metrics)
-    evaluation = Evaluation(list(entries.values()), process_group, listen=False)
+    evaluation = Evaluation(list(entries.values()), process_group, blocking=False)
     return PendingMetrics(
         lambda: dict(zip(entries, evaluation.values(), strict=True)), evaluation.done
     )
 
 
-def _entries(metrics: Mapping[str, Any]) -> dict[str, Entry]:
+def _entries(metrics: Mapping[str, nn.Module]) -> dict[str, Entry]:
     if not hasattr(metrics, "items"):
         raise TypeError(f"expected a mapping of names to metrics, not a {type(metrics).__name__}")
     return {name: _entry_of(name, module) for name, module in metrics.items()}
@@ -78,7 +82,7 @@ def _entries(metrics: Mapping[str, Any]) -> dict[str, Entry]:
 def _entry_of(name: object, module: nn.Module) -> Entry:
     if isinstance(module, Metric | MetricCollection):
         return plain_entry(module, module, str(name))
-    # A program that holds a RecMetric has imported TorchRec; no other should have to.
+    # A program that has a RecMetric has imported TorchRec; no other should have to.
     if "torchrec.metrics.rec_metric" in sys.modules:
         from torchrec.metrics.rec_metric import RecMetric
 

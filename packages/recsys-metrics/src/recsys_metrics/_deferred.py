@@ -1,7 +1,7 @@
-"""Updates of TorchRec's additive metrics, held back and applied many batches at a time.
+"""Buffers the updates of TorchRec's additive metrics, and applies many batches at a time.
 
 An update is dozens of tiny kernels for each metric and task, so its cost is in launching them.
-Here a step only copies its inputs. The same kernels later run once for all held batches and
+Here a step only copies its inputs. The same kernels later run once for all buffered batches and
 tasks, and their results are added to the states and windows in TorchRec's order.
 
 The classes have slots because `RecMetric.get_memory_usage` follows every `__dict__` it can reach,
@@ -11,27 +11,26 @@ and would go round the cycle between a metric and its queue for ever.
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torchrec.metrics.rec_metric import RecMetric, RecMetricList
 
-from recsys_metrics._exchange.transport import send_ahead
-from recsys_metrics._torchmetrics.lifecycle import count_updates, state_devices
-from recsys_metrics._torchrec.additive import batch_sums, is_additive
+from recsys_metrics._exchange.transport import copy_async
+from recsys_metrics._torchmetrics.states import count_updates, state_devices
+from recsys_metrics._torchrec.additive import Window, batch_sums, is_additive
 from recsys_metrics._torchrec.flushing import call_before_use
-from recsys_metrics._torchrec.rec_metric import computations, task_names
-from recsys_metrics._torchrec.windows import Window
+from recsys_metrics._torchrec.internals import computations, task_names
 
 _MAX_BATCHES = 32
-# Predictions held, over all tasks. On a CPU, more would push the temporaries out of its cache.
+# Predictions buffered, over all tasks. On a CPU, more would push the temporaries out of its cache.
 _MAX_PREDICTIONS_ON_CPU = 2**17
 _MAX_PREDICTIONS = 2**21
 
 
 class _Kind(NamedTuple):
-    """What decides whether TorchRec accepts a batch, and in which precision it adds it up."""
+    """The properties of a batch that decide whether TorchRec accepts it, and its precision."""
 
     dtypes: tuple[torch.dtype, ...]
     device: torch.device
@@ -53,7 +52,7 @@ class _WindowGroup(NamedTuple):
 
 
 class Updater:
-    """`RecMetricList.update` for one list of metrics."""
+    """Replaces `RecMetricList.update` for one list of metrics."""
 
     __slots__ = ("_others", "_queues", "metrics")
 
@@ -69,14 +68,14 @@ class Updater:
         self._queues = [_Queue(tasks, members) for (tasks, _), members in alike.items()]
         self._others = RecMetricList(others)
 
-    def update(self, **inputs: Any) -> None:
+    def update(self, **inputs: object) -> None:
         for queue in self._queues:
             queue.update(inputs)
         self._others.update(**inputs)
 
 
 class _Queue:
-    """The batches held back for metrics that share their tasks and compute mode."""
+    """The buffered batches for metrics that share their tasks and compute mode."""
 
     __slots__ = ("_accepted", "_batches", "_metrics", "_predictions", "_stock", "_tasks")
 
@@ -88,10 +87,10 @@ class _Queue:
         self._predictions = 0
         self._accepted: set[_Kind] = set()
 
-    def update(self, inputs: dict[str, Any]) -> None:
+    def update(self, inputs: dict[str, object]) -> None:
         columns = [self._column(inputs[role]) for role in ("predictions", "labels", "weights")]
         kind = _kind_of(columns)
-        if kind is None or not self._can_hold(kind):
+        if kind is None or not self._can_buffer(kind):
             # TorchRec sees the first batch of each kind itself, so bad input fails at its update.
             self._stock.update(**inputs)
             if kind is not None:
@@ -115,12 +114,12 @@ class _Queue:
             with torch.no_grad():
                 self._apply(self._batches)
 
-    def _column(self, by_task: Any) -> list[Tensor]:
+    def _column(self, by_task: object) -> list[Tensor]:
         if isinstance(by_task, Mapping) and all(task in by_task for task in self._tasks):
             return [by_task[task] for task in self._tasks]
         return []
 
-    def _can_hold(self, kind: _Kind) -> bool:
+    def _can_buffer(self, kind: _Kind) -> bool:
         if kind not in self._accepted or _is_capturing(kind.device):
             return False
         if self._batches:
@@ -130,6 +129,7 @@ class _Queue:
         return all(state_devices(part) == {kind.device} for part in parts)
 
     def _apply(self, batches: list[_Batch]) -> None:
+        """Compute the batches' sums, and add them to the lifetime states and the windows."""
         runs = []
         sizes: dict[tuple[int, str], list[int]] = defaultdict(list)
         for (kind, _), alike in itertools.groupby(batches, key=lambda batch: batch[:2]):
@@ -162,12 +162,12 @@ class _Queue:
 
 
 def _is_capturing(device: torch.device) -> bool:
-    """A CUDA graph must hold its own batch's update, and not those of the batches before it."""
+    """Whether a CUDA graph is being captured, which must not record earlier batches' updates."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _kind_of(columns: list[list[Tensor]]) -> _Kind | None:
-    """None unless every task has predictions, labels and weights that are alike vectors."""
+    """Return None unless every task's predictions, labels and weights are matching vectors."""
     if not all(columns):
         return None
     shape, device = columns[0][0].shape, columns[0][0].device
@@ -189,10 +189,11 @@ def _add_in_order(states: list[Tensor], terms: Tensor) -> None:
 
 
 def _select(tensor: Tensor, dim: int, indices: list[int]) -> Tensor:
-    return tensor.index_select(dim, send_ahead(torch.tensor(indices, device="cpu"), tensor.device))
+    return tensor.index_select(dim, copy_async(torch.tensor(indices, device="cpu"), tensor.device))
 
 
 def _join(groups: list[_WindowGroup], window: Window, sizes: list[int], row: int) -> None:
+    """Add `window` to the group that moves as it does, or to a new one."""
     for group in groups:
         if sizes == group.sizes and window.moves_like(group.windows[0]):
             group.windows.append(window)

@@ -12,28 +12,26 @@ from torchmetrics import MaxMetric, Metric
 from torchrec.metrics.metric_module import RecMetricModule
 from torchrec.metrics.metrics_config import RecTaskInfo
 from torchrec.metrics.metrics_namespace import compose_customized_metric_key
-from torchrec.metrics.rec_metric import RecMetricList
+from torchrec.metrics.rec_metric import RecMetric, RecMetricList
 
 from recsys_metrics._common.patching import overriding
 from recsys_metrics._compute import PendingMetrics, compute_all
 from recsys_metrics._deferred import Updater
-from recsys_metrics._evaluation.entries import Entry, detached
-from recsys_metrics._evaluation.evaluation import Evaluation
-from recsys_metrics._evaluation.sync import Sync
-from recsys_metrics._exchange.rendezvous import all_ranks_come
+from recsys_metrics._evaluation import Entry, Evaluation, Sync, cloned
+from recsys_metrics._exchange.transport import all_ranks_arrive
 from recsys_metrics._task_metric import TaskMetric
-from recsys_metrics._torchmetrics.lifecycle import enter_synced
-from recsys_metrics._torchmetrics.packing import is_distributed
-from recsys_metrics._torchrec.entries import RecEntry, entry_to_compute, numbered
-from recsys_metrics._torchrec.metric_module import (
+from recsys_metrics._torchmetrics.states import enter_synced, is_distributed
+from recsys_metrics._torchrec.entries import RULES, RecEntry, entry_to_compute, numbered
+from recsys_metrics._torchrec.internals import (
     as_result,
     batches_of,
+    computations,
     device_of,
     frozen_throughput,
+    namespace,
+    reports_here,
 )
-from recsys_metrics._torchrec.rec_metric import computations, namespace, reports_here
-from recsys_metrics._torchrec.rules import RULES
-from recsys_metrics._torchrec.ties import correct
+from recsys_metrics._torchrec.ties import fix_ties
 
 
 class PackedMetricModule(RecMetricModule):
@@ -52,7 +50,7 @@ class PackedMetricModule(RecMetricModule):
     min_compute_interval: float
     max_compute_interval: float
     _updater: Updater | None = None
-    # What `should_compute` goes by. It follows a jump of `trained_batches` only if all ranks do.
+    # `should_compute` uses this count, which follows a jump of `trained_batches` if all ranks jump.
     _agreed_batches = 0
     _unshared_batches = 0
 
@@ -66,9 +64,12 @@ class PackedMetricModule(RecMetricModule):
     ) -> None:
         """Feed a torchmetrics metric, such as `BinnedAUC`, from one task's outputs.
 
-        It gets `update(predictions, labels)`, and is reported as `{name}-{task}|lifetime_{name}`.
-        `task` is optional if there is only one. Rows count by their weights, also in a metric that
-        takes none. With `weighted=False`, every weight but zero counts as one.
+        Args:
+            name: it is reported as `{name}-{task}|lifetime_{name}`.
+            metric: it gets `update(predictions, labels)`.
+            task: the task or its name. It may be left out if there is only one.
+            weighted: count rows by their weights, also if the metric takes none. Otherwise every
+                weight but zero counts as one.
         """
         if not isinstance(metric, Metric):
             raise TypeError(f"{name!r} is a {type(metric).__name__}, not a torchmetrics Metric")
@@ -94,10 +95,13 @@ class PackedMetricModule(RecMetricModule):
 
     @torch.compiler.disable
     def update(self, model_out: dict[str, Tensor], **kwargs: Any) -> None:
-        """Add a batch. Its tensors may be reused afterwards as freely as with TorchRec's module."""
+        """Add a batch of the model's outputs, as `RecMetricModule.update` does.
+
+        Its tensors may be reused afterwards as freely as with TorchRec's module.
+        """
         metrics = self._metrics()
         if self._updater is None or self._updater.metrics != metrics:
-            correct(metrics)
+            fix_ties(metrics)
             self._updater = Updater(metrics)
         is_usual = type(self.rec_metrics).update is RecMetricList.update
         with overriding([(self.rec_metrics, {"update": self._updater.update})] * is_usual):
@@ -112,20 +116,20 @@ class PackedMetricModule(RecMetricModule):
             self._unshared_batches = self.trained_batches - self._agreed_batches
         return self._agreed_batches % self.compute_interval_steps == 0
 
-    def local_compute(self) -> Any:
-        """This rank's values, with no collective."""
-        correct(self._metrics())
+    def local_compute(self) -> dict[str, Any]:
+        """Return the values from this rank's states, with no collective."""
+        fix_ties(self._metrics())
         return super().local_compute()
 
-    def compute(self) -> Any:
-        """The values over all ranks, as `RecMetricModule.compute` returns them."""
+    def compute(self) -> dict[str, Any]:
+        """Return the values over all ranks, as `RecMetricModule.compute` does. Collective."""
         with record_function("## PackedMetricModule:compute ##"):
-            return self._start(listen=True).result()
+            return self._start(blocking=True).result()
 
     def async_compute(self) -> PendingMetrics:
-        """Start `compute`. Later updates and resets do not reach the result."""
+        """Start `compute` without waiting. Later updates and resets do not change the result."""
         with record_function("## PackedMetricModule:async_compute ##"):
-            return self._start(listen=False)
+            return self._start(blocking=False)
 
     def sync(self) -> None:
         """Replace the local states with those of all ranks, until `unsync`."""
@@ -134,27 +138,27 @@ class PackedMetricModule(RecMetricModule):
         entries = self._entries("sync")
         for entry in entries:
             entry.flush()
-        states = Sync(entries, None, listen=True).finish()
+        states = Sync(entries, None, blocking=True).finish()
         for entry in entries:
             if entry.packable:
                 for label, metric in entry.members.items():
-                    enter_synced(metric, detached(states[label]))
+                    enter_synced(metric, cloned(states[label]))
         for entry in sorted(entries, key=lambda entry: list(entry.members)):
             if not entry.packable:
                 entry.module.sync()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        correct(self._metrics())  # torchmetrics gives a copy its class's `update` again.
+        fix_ties(self._metrics())  # torchmetrics gives a copy its class's `update` again.
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        # Beside torch's version number, since the keys must stay stock's.
+        # In the metadata, since the keys must stay those of TorchRec's module.
         if hasattr(destination, "_metadata"):
             counts = destination._metadata.setdefault(prefix[:-1], {})
             counts.update(trained_batches=self.trained_batches, compute_count=self.compute_count)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *rest)
         counts = rest[0]
         self.compute_count = counts.get("compute_count", self.compute_count)
@@ -163,7 +167,7 @@ class PackedMetricModule(RecMetricModule):
         if not counts.get("trained_batches"):
             self.trained_batches = batches_of(self, state_dict, prefix) or self.trained_batches
 
-    def _metrics(self) -> list[Any]:
+    def _metrics(self) -> list[RecMetric]:
         return list(self.rec_metrics.rec_metrics)
 
     def _group(self) -> dist.ProcessGroup | None:
@@ -171,7 +175,10 @@ class PackedMetricModule(RecMetricModule):
         return next((part.process_group for part in parts), None)
 
     def _takes_part(self) -> bool:
-        """Without metrics a module is not told its group, but its size shows if that is all."""
+        """Whether this rank joins the collectives.
+
+        A module without metrics is not told its group, so it joins if that has the world's size.
+        """
         if not is_distributed():
             return False
         return len(self.rec_metrics) > 0 or self.world_size == dist.get_world_size()
@@ -179,7 +186,7 @@ class PackedMetricModule(RecMetricModule):
     def _all_ranks_have(self, what: str) -> bool:
         group = self._group() or dist.group.WORLD
         if self._takes_part() and isinstance(group, dist.ProcessGroup):
-            return all_ranks_come(what, group)
+            return all_ranks_arrive(what, group)
         return True
 
     def _entries(self, method: str) -> list[Entry]:
@@ -196,24 +203,24 @@ class PackedMetricModule(RecMetricModule):
         members = {label: metric for entry in entries for label, metric in entry.members.items()}
         return [Entry(self.rec_metrics, members, packable=False, rules=RULES)]
 
-    def _start(self, *, listen: bool) -> PendingMetrics:
+    def _start(self, *, blocking: bool) -> PendingMetrics:
         self.compute_count += 1
         evaluation = None
         if len(self.rec_metrics) > 0:
             self._retune_interval()
         if len(self.rec_metrics) > 0 or self._takes_part():
-            evaluation = Evaluation(self._entries("compute"), None, listen=listen)
+            evaluation = Evaluation(self._entries("compute"), None, blocking=blocking)
         throughput = self.throughput_metric
-        if throughput is not None and not listen:
+        if throughput is not None and not blocking:
             throughput = frozen_throughput(throughput)
         of_components = {
-            compose_customized_metric_key(space, name): value if listen else detached(value)
+            compose_customized_metric_key(space, name): value if blocking else cloned(value)
             for space, component in self.state_metrics.items()
             for name, value in component.get_metrics().items()
         }
 
-        def finish() -> Any:
-            parts = evaluation.values() if evaluation else []
+        def finish() -> dict[str, Any]:
+            parts: list[Any] = evaluation.values() if evaluation else []
             parts += [{} if throughput is None else throughput.compute(), of_components]
             return as_result({key: part[key] for part in parts for key in part})
 

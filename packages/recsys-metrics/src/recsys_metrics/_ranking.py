@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def _span(ordered: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """How many of `ordered` are below each value, and how many are below or equal."""
+    """Count the `ordered` that are below each value, and those that are below or equal."""
     return torch.searchsorted(ordered, values), torch.searchsorted(ordered, values, right=True)
 
 
@@ -29,7 +29,7 @@ def auc(scores: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
 
 
 def pair_weights(scores: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The weight of the rightly ordered positive-negative pairs, and that of all such pairs.
+    """The weight of the correctly ordered positive-negative pairs, and that of all such pairs.
 
     Rows are paired along the last dimension.
     """
@@ -42,7 +42,7 @@ def pair_weights(scores: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tenso
 
 
 def equal_pairs(*columns: Tensor) -> int:
-    """How many pairs of rows are equal in every column."""
+    """Count the pairs of rows that are equal in every column."""
     runs = torch.zeros_like(columns[0], dtype=torch.int64)
     for column in columns:
         runs = runs * len(column) + column.unique(return_inverse=True)[1]
@@ -50,10 +50,10 @@ def equal_pairs(*columns: Tensor) -> int:
     return int((counts * (counts - 1)).sum()) // 2
 
 
-def places(scores: Tensor, sessions: Tensor) -> tuple[Tensor, Tensor]:
-    """The places `[first, end)` that each row and its ties take in their session, best first.
+def position_ranges(scores: Tensor, sessions: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the positions `[first, end)` that each row and its ties take in their session.
 
-    All are `[tasks, rows]`.
+    The best score comes first. All tensors are `[tasks, rows]`.
     """
 
     def ranks(values: Tensor) -> Tensor:
@@ -66,12 +66,12 @@ def places(scores: Tensor, sessions: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def share_of_top(k: int, first: Tensor, end: Tensor) -> Tensor:
-    """The chance that a row with these `places` is among its session's best `k`."""
+    """The chance that a row with these positions is among its session's best `k`."""
     return ((k - first).double() / (end - first)).clamp(0, 1)
 
 
 def discounts(k: int, first: Tensor, end: Tensor) -> Tensor:
-    """The mean of DCG's discounts over each row's `places`. Those from `k` on are zero."""
-    place = torch.arange(first.shape[-1], dtype=torch.float64, device=first.device)
-    sums = torch.nn.functional.pad(((place < k) / (place + 2).log2()).cumsum(0), (1, 0))
+    """The mean of DCG's discounts over each row's positions. Those from `k` on are zero."""
+    position = torch.arange(first.shape[-1], dtype=torch.float64, device=first.device)
+    sums = torch.nn.functional.pad(((position < k) / (position + 2).log2()).cumsum(0), (1, 0))
     return (sums[end] - sums[first]) / (end - first)

@@ -1,23 +1,24 @@
-"""A torchmetrics metric in the place of a RecMetric, fed from one task's outputs."""
+"""Lets a `RecMetricModule` feed a torchmetrics metric from one task's outputs."""
 
 import functools
 import inspect
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor
 from torchmetrics import Metric
 from torchrec.metrics.metrics_config import RecTaskInfo
 
-from recsys_metrics._evaluation.entries import Entry, plain_entry
-from recsys_metrics._torchmetrics.lifecycle import is_synced
+from recsys_metrics._evaluation import Entry, plain_entry
+from recsys_metrics._torchmetrics.states import is_synced
 from recsys_metrics._torchmetrics.weights import allow_fractions, update_weighted
-from recsys_metrics._torchrec.rec_metric import CheckpointedAsRecMetric
+from recsys_metrics._torchrec.internals import CheckpointedAsRecMetric
 
 _WEIGHT_PARAMETERS = ("weights", "weight", "sample_weights", "sample_weight")
 
 
 class TaskMetric(CheckpointedAsRecMetric):
+    """Gives a torchmetrics metric the interface of a RecMetric."""
+
     _weighted = True
 
     def __init__(
@@ -37,7 +38,7 @@ class TaskMetric(CheckpointedAsRecMetric):
         return next((name for name in _WEIGHT_PARAMETERS if name in further), None)
 
     def _allow_fractions(self) -> None:
-        """It is called again before each use, since a load may bring back integer counts."""
+        """Make summed states float64. A load may restore integers, so each use calls this."""
         if not self._weight_parameter:
             allow_fractions(self.metric)
 
@@ -51,7 +52,7 @@ class TaskMetric(CheckpointedAsRecMetric):
         predictions: Mapping[str, Tensor],
         labels: Mapping[str, Tensor],
         weights: Mapping[str, Tensor] | None,
-        **unused: Any,
+        **unused: object,
     ) -> None:
         task, metric = self._task, self.metric
         if task not in predictions:
@@ -66,11 +67,11 @@ class TaskMetric(CheckpointedAsRecMetric):
             self._allow_fractions()
             update_weighted(metric, *rows, of_rows)
 
-    def compute(self) -> dict[str, Any]:
+    def compute(self) -> dict[str, object]:
         values = self._keyed(self.metric.compute(), "lifetime_")
         return values if self._reports_here else {}
 
-    def local_compute(self) -> dict[str, Any]:
+    def local_compute(self) -> dict[str, object]:
         entry = plain_entry(self.metric, self.metric, self.label)
         return self._keyed(entry.compute_local(), "local_lifetime_")
 
@@ -87,6 +88,6 @@ class TaskMetric(CheckpointedAsRecMetric):
     def get_required_inputs(self) -> set[str]:
         return set()
 
-    def _keyed(self, value: Any, prefix: str) -> dict[str, Any]:
+    def _keyed(self, value: object, prefix: str) -> dict[str, object]:
         values = value if isinstance(value, Mapping) else {self._name: value}
         return {f"{self.label}|{prefix}{name}": item for name, item in values.items()}

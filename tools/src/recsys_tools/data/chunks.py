@@ -1,14 +1,15 @@
 """What every kind of input is read into."""
 
+import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
+
 import numpy as np
 import pyarrow as pa
-from recsys_tools.errors import UserError, quoted, listed
-import re
-import unicodedata
-from collections.abc import Collection, Sequence
+
+from recsys_tools.errors import UserError, listed, quoted
 
 Note = Callable[[str], None]
 Partition = dict[str, str]  # Columns that have one value for a whole file, as in `day=3/`.
@@ -169,5 +170,3 @@ def match_column(names: Sequence[str], wanted: str, siblings: Collection[str]) -
     is_other_unit = signs[0] != signs[1] and (all(signs) or "%" in "".join(signs))
     is_mutual = find_name(list({*siblings, wanted}), found) == wanted
     return found if is_mutual and not is_other_unit else None
-
-

@@ -1,1 +1,1 @@
-"""Moves states between ranks in few collectives. It knows tensors and their forms, not metrics."""
+"""Reduces states over ranks in few collectives. It works on tensors, and knows no metrics."""

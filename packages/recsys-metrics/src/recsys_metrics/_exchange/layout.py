@@ -1,4 +1,8 @@
-"""What ranks must agree on before they exchange states, and how a disagreement is worded."""
+"""The layout of a set of metrics: the names, dtypes, shapes and reductions of their states.
+
+Ranks must agree on it before they exchange states. This file reconciles their layouts, or says
+how they differ.
+"""
 
 import json
 import zlib
@@ -7,14 +11,14 @@ from typing import NamedTuple
 
 import torch
 
-Form = tuple[torch.dtype, tuple[int, ...]]
+Form = tuple[torch.dtype, tuple[int, ...]]  # A state's dtype and shape.
 
 SUM = "sum"
 _MAX_REPORTED = 8
 
 
 class MetricMismatchError(RuntimeError):
-    """The ranks of a group hold different metrics, or states of different shapes or dtypes."""
+    """The ranks of a group have different metrics, or states of different shapes or dtypes."""
 
 
 class StateSpec(NamedTuple):
@@ -65,22 +69,22 @@ def _widens(state: StateSpec, form: Form | None) -> bool:
 
 
 def count_changed_states(metrics: Sequence[MetricSpec]) -> int:
-    """How many states no longer have the form they were declared with."""
+    """Count the states that no longer have the form they were declared with."""
     return sum(state.form != state.declared for metric in metrics for state in metric.states)
 
 
 def reconcile(offers: dict[int, tuple[Layout, Collection[str]]]) -> Layout:
-    """The layout that every rank can send, given each one's layout and idle metrics."""
+    """Return the layout that every rank can send, given each one's layout and idle metrics."""
     by_label = {rank: {spec.label: spec for spec in layout} for rank, (layout, _) in offers.items()}
     agreed, problems = [], []
     for label in sorted({label for specs in by_label.values() for label in specs}):
-        held = {rank: specs[label] for rank, specs in by_label.items() if label in specs}
-        leader = max(held, key=lambda rank: count_changed_states([held[rank]]))
-        agreed.append(held[leader])
+        specs_of = {rank: specs[label] for rank, specs in by_label.items() if label in specs}
+        leader = max(specs_of, key=lambda rank: count_changed_states([specs_of[rank]]))
+        agreed.append(specs_of[leader])
         for rank, (_, idle) in offers.items():
-            if rank not in held or not can_adopt((held[rank],), idle, (held[leader],)):
+            if rank not in specs_of or not can_adopt((specs_of[rank],), idle, (specs_of[leader],)):
                 sides = (f"on rank {leader}", f"on rank {rank}")
-                problems.append(_difference(label, held[leader], held.get(rank), *sides))
+                problems.append(_difference(label, specs_of[leader], specs_of.get(rank), *sides))
                 break
     if problems:
         raise mismatch(problems)
@@ -88,7 +92,7 @@ def reconcile(offers: dict[int, tuple[Layout, Collection[str]]]) -> Layout:
 
 
 def differences(first: Layout, second: Layout, first_side: str, second_side: str) -> list[str]:
-    """One sentence for each metric that differs. A side is a phrase such as "on rank 0"."""
+    """Describe each metric that differs. A side is a phrase such as "on rank 0"."""
     ours, theirs = ({spec.label: spec for spec in layout} for layout in (first, second))
     return [
         _difference(label, ours.get(label), theirs.get(label), first_side, second_side)
@@ -134,7 +138,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def encode(layout: Layout, idle: Collection[str]) -> bytes:
-    """A layout and its idle metrics as bytes, for the other ranks."""
+    """Encode a layout and its idle metrics as bytes, for the other ranks."""
     return zlib.compress(json.dumps([layout, sorted(idle)], default=dtype_name).encode())
 
 

@@ -1,5 +1,6 @@
-"""Bytes to and from a device, and across the ranks of a group."""
+"""Moves bytes to and from a device, and between the ranks of a group."""
 
+import time
 from collections.abc import Collection
 from typing import Any
 
@@ -9,10 +10,10 @@ from torch import Tensor
 
 
 def to_device(data: bytes, device: torch.device) -> Tensor:
-    return send_ahead(torch.frombuffer(bytearray(data), dtype=torch.uint8), device)
+    return copy_async(torch.frombuffer(bytearray(data), dtype=torch.uint8), device)
 
 
-def send_ahead(tensor: Tensor, device: torch.device) -> Tensor:
+def copy_async(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a CPU tensor to `device` without waiting for the work queued there."""
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -53,7 +54,7 @@ def start_sum(values: Tensor, group: dist.ProcessGroup) -> list[dist.Work]:
 
 
 def gather_bytes(data: bytes, group: dist.ProcessGroup, device: torch.device) -> list[bytes]:
-    """Every rank's `data`, of any length, in two collectives."""
+    """Gather every rank's `data`, of any length, in two collectives."""
 
     def gather(message: bytes) -> list[bytes]:
         rows, works = start_gather(to_device(message, device), group)
@@ -64,3 +65,23 @@ def gather_bytes(data: bytes, group: dist.ProcessGroup, device: torch.device) ->
     lengths = [int.from_bytes(row, "little") for row in gather(len(data).to_bytes(8, "little"))]
     rows = gather(data.ljust(max(lengths), b"\0"))
     return [row[:length] for row, length in zip(rows, lengths, strict=True)]
+
+
+_PATIENCE_SECONDS = 5.0
+
+
+def all_ranks_arrive(topic: str, group: dist.ProcessGroup) -> bool:
+    """Whether every rank calls this with `topic` within seconds. All that do get the same answer.
+
+    It goes through the group's store, since a collective would wait for ever.
+    """
+    store, size = group.get_group_store(), group.size()
+    key = f"recsys_metrics/{topic}"
+    key += f"/{store.add(f'{key}/calls of {group.rank()}', 1)}"
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    present = store.add(key, 1)
+    while present < size and time.monotonic() < deadline:
+        time.sleep(0.02)
+        present = store.add(key, 0)
+    # The first answer stands, also for a rank that comes too late.
+    return store.compare_set(f"{key}/answer", "", "yes" if present == size else "no") == b"yes"

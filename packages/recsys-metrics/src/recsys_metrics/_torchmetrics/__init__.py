@@ -1,1 +1,1 @@
-"""All that this package reads or writes of torchmetrics' private parts."""
+"""Adapters for the private parts of torchmetrics."""

@@ -10,7 +10,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_sum
 
 from recsys_metrics._common.patching import overriding
-from recsys_metrics._torchmetrics.lifecycle import count_updates
+from recsys_metrics._torchmetrics.states import count_updates
 
 _MOST_REPEATS = 1000
 # Their updates never read a value on the host, so `vmap` can give each row's terms.
@@ -35,7 +35,7 @@ def allow_fractions(metric: Metric) -> None:
 
 
 def update_weighted(metric: Metric, scores: Tensor, labels: Tensor, weights: Tensor) -> None:
-    """Count each row as often as its weight says, in a metric that has had `allow_fractions`."""
+    """Count each row as often as its weight says, after `allow_fractions(metric)`."""
     rows = [
         each.reshape(weights.numel(), *each.shape[weights.dim() :]) for each in (scores, labels)
     ]
@@ -46,7 +46,7 @@ def update_weighted(metric: Metric, scores: Tensor, labels: Tensor, weights: Ten
             term = term.movedim(0, -1)
             _add(metric, name, (term * weights).masked_fill(weights == 0, 0).sum(-1))
         return count_updates(metric, 1)
-    are_ones, are_valid, are_whole = (
+    are_ones, are_valid, are_integers = (
         torch.stack([weights == 1, weights - weights + weights >= 0, weights.frac() == 0])
         .all(1)
         .tolist()
@@ -60,7 +60,7 @@ def update_weighted(metric: Metric, scores: Tensor, labels: Tensor, weights: Ten
             for name, term in _terms(metric, *(each[chosen] for each in rows)).items():
                 _add(metric, name, factor * term)
             count_updates(metric, 1)
-    elif not are_whole or weights.max() > _MOST_REPEATS:
+    elif not are_integers or weights.max() > _MOST_REPEATS:
         raise ValueError(
             f"{type(metric).__name__} takes no weights and its states are not sums, so only whole "
             f"weights up to {_MOST_REPEATS} can be applied, by repeating rows. Use a metric that "
@@ -79,7 +79,7 @@ def _only_sums(metric: Metric) -> bool:
 
 
 def _terms(metric: Metric, scores: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """What an update would add to each state."""
+    """Return what an update would add to each state."""
     # Made from the scores, so that under `vmap` each row has its own.
     zeros = {
         name: scores.new_zeros(default.shape, dtype=default.dtype)  # type: ignore[union-attr]
@@ -91,13 +91,13 @@ def _terms(metric: Metric, scores: Tensor, labels: Tensor) -> dict[str, Tensor]:
 
 
 def _add(metric: Metric, name: str, term: Tensor) -> None:
-    """In place, as a CUDA graph needs, unless the state grows to the term's shape."""
+    """Add `term` to a state: in place, as a CUDA graph needs, unless its shape grows."""
     state = getattr(metric, name)
     setattr(metric, name, state.add_(term) if state.shape == term.shape else state + term)
 
 
 def _layers(weights: Tensor) -> Iterator[tuple[float, Tensor]]:
-    """Factors and masks whose products add up to `weights`. Each halves the largest one left."""
+    """Yield factors and masks whose products sum to `weights`. Each halves the largest left."""
     while largest := float(weights.max()):
         chosen = weights >= largest / 2
         factor = float(weights[chosen].min())

@@ -1,4 +1,4 @@
-"""All that this package uses of TorchRec's private parts, and its version differences."""
+"""Adapters for the private parts of TorchRec's metrics, and for its version differences."""
 
-# Pickles of 0.1.0 look for this class here.
+# Stored pickles of `PackedMetricModule` name this class by this path too.
 from recsys_metrics._torchrec.flushing import _FlushingList as _FlushingList

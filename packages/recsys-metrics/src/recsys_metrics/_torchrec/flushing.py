@@ -1,4 +1,4 @@
-"""Has held updates applied before anything uses a RecMetric's states."""
+"""Applies buffered updates before anything uses a RecMetric's states."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,12 +7,12 @@ from torch import nn
 from torchrec.metrics.rec_metric import RecMetric
 
 
-def do_nothing(*args: Any, **kwargs: Any) -> None:
+def do_nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
 class _FlushingList(nn.ModuleList):
-    """Every method of a RecMetric reaches its states through this list, so none sees them stale."""
+    """Replaces a RecMetric's list of computations, by which all its methods reach the states."""
 
     flush: Callable[[], None] = staticmethod(do_nothing)
 
@@ -24,7 +24,7 @@ class _FlushingList(nn.ModuleList):
         self.flush()
         return super().__getitem__(index)
 
-    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         self.flush()
         return super().named_modules(*args, **kwargs)
 

@@ -15,37 +15,46 @@ import torch
 from torch import Tensor
 from torchrec.metrics import auc, auprc, gauc, ndcg, precision_session, rauc, recall_session
 from torchrec.metrics.metrics_namespace import MetricName, MetricPrefix
-from torchrec.metrics.rec_metric import MetricComputationReport, RecMetric
+from torchrec.metrics.rec_metric import MetricComputationReport, RecMetric, RecMetricComputation
 
 from recsys_metrics import _ranking as ranking
 from recsys_metrics._common.patching import overriding
-from recsys_metrics._torchrec.rec_metric import computations
+from recsys_metrics._torchrec.internals import computations
 
 Formula = Callable[[Tensor, Tensor, Tensor], Tensor]  # of one task's scores, labels and weights
 Reports = list[MetricComputationReport]
 
 
-def correct_values(metric: RecMetric) -> None:
-    """Correct the metrics that keep their rows, and rank them when they are computed."""
+def fix_ties_in_compute(metric: RecMetric) -> None:
+    """Patch `metric` if it keeps its rows and ranks them in `compute`, as the AUC does."""
     _replace(metric, _OF_VALUES)
 
 
-def correct(metrics: Iterable[RecMetric]) -> None:
-    """Correct those, and the metrics that rank each batch's rows as it is added."""
+def fix_ties(metrics: Iterable[RecMetric]) -> None:
+    """Patch the metrics that rank their rows in `compute`, or in `update` as NDCG does."""
     for metric in metrics:
         _replace(metric, _OF_VALUES + _OF_UPDATES)
 
 
-def _replace(metric: RecMetric, replacements: list[tuple[type, str, Callable[..., Any]]]) -> None:
-    for part in computations(metric):
+def _replace(
+    metric: RecMetric, replacements: list[tuple[type, str, Callable[..., object]]]
+) -> None:
+    for computation in computations(metric):
         for kind, name, ours in replacements:
-            if issubclass(type(part), kind) and getattr(type(part), name) is getattr(kind, name):
-                method = functools.partial(ours, part)
-                vars(part)[name] = part._wrap_update(method) if name == "update" else method
+            if issubclass(type(computation), kind) and getattr(type(computation), name) is getattr(
+                kind, name
+            ):
+                method = functools.partial(ours, computation)
+                vars(computation)[name] = (
+                    computation._wrap_update(method) if name == "update" else method
+                )
 
 
-def _window(part: Any) -> list[Tensor]:
-    return [torch.cat(state, -1) for state in (part.predictions, part.labels, part.weights)]
+def _window(computation: RecMetricComputation) -> list[Tensor]:
+    return [
+        torch.cat(state, -1)
+        for state in (computation.predictions, computation.labels, computation.weights)
+    ]
 
 
 def _report(name: MetricName, formula: Formula, window: list[Tensor]) -> MetricComputationReport:
@@ -53,11 +62,13 @@ def _report(name: MetricName, formula: Formula, window: list[Tensor]) -> MetricC
     return MetricComputationReport(name, MetricPrefix.WINDOW, values)
 
 
-def _grouped_report(name: MetricName, formula: Formula, part: Any) -> Reports:
-    """The mean over the groups that have any weight, if the metric has groups."""
-    if auc.GROUPING_KEYS not in part._defaults:
+def _grouped_report(
+    name: MetricName, formula: Formula, computation: RecMetricComputation
+) -> Reports:
+    """Report the mean over the groups that have any weight, if the metric has groups."""
+    if auc.GROUPING_KEYS not in computation._defaults:
         return []
-    (keys,) = part.grouping_keys
+    (keys,) = computation.grouping_keys
 
     def mean(scores: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
         groups = (keys == key for key in keys[weights != 0].unique())
@@ -65,27 +76,27 @@ def _grouped_report(name: MetricName, formula: Formula, part: Any) -> Reports:
         values = values or [formula(scores, labels, weights)]
         return sum(values[1:], values[0]) / len(values)
 
-    return [_report(name, mean, _window(part))]
+    return [_report(name, mean, _window(computation))]
 
 
-def _drop_first_key(part: Any) -> None:
-    """The first update drops the placeholder row but not its key, which shifts all the others."""
-    keys = vars(part).get(auc.GROUPING_KEYS)
-    if keys and len(keys[0]) == 1 + sum(batch.shape[-1] for batch in part.predictions):
+def _drop_first_key(computation: RecMetricComputation) -> None:
+    """Drop the key of TorchRec's placeholder row, which it leaves to shift all other keys."""
+    keys = vars(computation).get(auc.GROUPING_KEYS)
+    if keys and len(keys[0]) == 1 + sum(batch.shape[-1] for batch in computation.predictions):
         keys[0] = keys[0][1:]
 
 
-def _compute_auc(part: Any) -> Reports:
-    scores, labels, weights = _window(part)
-    labels = (labels >= 0.039).float() if part._apply_bin else labels  # TorchRec's threshold
+def _compute_auc(computation: RecMetricComputation) -> Reports:
+    scores, labels, weights = _window(computation)
+    labels = (labels >= 0.039).float() if computation._apply_bin else labels  # TorchRec's threshold
     return [
         _report(MetricName.AUC, ranking.auc, [scores, labels, weights]),
-        *_grouped_report(MetricName.GROUPED_AUC, ranking.auc, part),
+        *_grouped_report(MetricName.GROUPED_AUC, ranking.auc, computation),
     ]
 
 
 def _rauc(scores: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """TorchRec's is the share of pairs that are not reversed, whatever their weight."""
+    """Return the unweighted share of pairs that are not reversed, with a tie as one half."""
     scores, labels = scores[weights != 0], labels[weights != 0]
     if len(scores) < 2:
         return torch.tensor(0.5)
@@ -95,88 +106,113 @@ def _rauc(scores: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     return value.masked_fill(scores.isnan().any().cpu(), torch.nan)
 
 
-def _compute_rauc(part: Any) -> Reports:
+def _compute_rauc(computation: RecMetricComputation) -> Reports:
     return [
-        _report(MetricName.RAUC, _rauc, _window(part)),
-        *_grouped_report(MetricName.GROUPED_RAUC, _rauc, part),
+        _report(MetricName.RAUC, _rauc, _window(computation)),
+        *_grouped_report(MetricName.GROUPED_RAUC, _rauc, computation),
     ]
 
 
-def _compute_auprc(part: Any) -> Reports:
-    """TorchRec's ties are right here, but it takes other ranks' placeholder rows for a group."""
-    with overriding([(part, {"_grouped_auprc": False})]):
-        reports = type(part)._compute(part)
-    return reports + _grouped_report(MetricName.GROUPED_AUPRC, auprc._compute_auprc_helper, part)
+def _compute_auprc(computation: RecMetricComputation) -> Reports:
+    """Compute as TorchRec, but without making a group of other ranks' placeholder rows."""
+    with overriding([(computation, {"_grouped_auprc": False})]):
+        reports = type(computation)._compute(computation)
+    return reports + _grouped_report(
+        MetricName.GROUPED_AUPRC, auprc._compute_auprc_helper, computation
+    )
 
 
-def _add(part: Any, rows: int, **sums: Tensor) -> None:
+def _add(computation: RecMetricComputation, rows: int, **sums: Tensor) -> None:
     for name, value in sums.items():
-        getattr(part, name).add_(value)
-        part._aggregate_window_state(name, value, rows)
+        getattr(computation, name).add_(value)
+        computation._aggregate_window_state(name, value, rows)
 
 
 @torch.compiler.disable
 def _update_gauc(
-    part: Any, *, predictions: Tensor, labels: Tensor, weights: Tensor, **others: Any
+    computation: RecMetricComputation,
+    *,
+    predictions: Tensor,
+    labels: Tensor,
+    weights: Tensor,
+    **others: Any,
 ) -> None:
     lengths, rows = others["num_candidates"], predictions.shape[-1]
     longest = int(lengths.max())
     columns = predictions, labels, weights
     sessions = (gauc.to_3d(each.T, lengths, longest).permute(2, 0, 1) for each in columns)
     right, pairs = ranking.pair_weights(*sessions)
-    _add(part, rows, auc_sum=(right / (pairs + 1e-10)).sum(-1), num_samples=(pairs > 0).sum(-1))
+    _add(
+        computation,
+        rows,
+        auc_sum=(right / (pairs + 1e-10)).sum(-1),
+        num_samples=(pairs > 0).sum(-1),
+    )
 
 
 @torch.compiler.disable
 def _update_ndcg(
-    part: Any, *, predictions: Tensor, labels: Tensor, weights: Tensor, **others: Any
+    computation: RecMetricComputation,
+    *,
+    predictions: Tensor,
+    labels: Tensor,
+    weights: Tensor,
+    **others: Any,
 ) -> None:
     def update_as_torchrec() -> None:
         # It flips a negative task's rows in place, which the other metrics would then see.
         copies = {"predictions": predictions.clone(), "labels": labels.clone()}
-        type(part).update(part, weights=weights, **copies, **others)
+        type(computation).update(computation, weights=weights, **copies, **others)
 
-    sessions = others.get(ndcg.REQUIRED_INPUTS, {}).get(part._session_key)
+    sessions = others.get(ndcg.REQUIRED_INPUTS, {}).get(computation._session_key)
     if sessions is None or sessions.shape != predictions.shape:
         return update_as_torchrec()  # It refuses them.
     scores, gains = predictions.double(), labels.double()
-    if part._is_negative_task_mask is not None:
-        is_negative = torch.tensor(part._is_negative_task_mask, device=scores.device)[:, None]
+    if computation._is_negative_task_mask is not None:
+        is_negative = torch.tensor(computation._is_negative_task_mask, device=scores.device)[
+            :, None
+        ]
         scores, gains = (torch.where(is_negative, 1 - each, each) for each in (scores, gains))
-    if part._scale_by_weights_tensor:
+    if computation._scale_by_weights_tensor:
         scores, gains = weights * scores, weights * gains
-    first, end = ranking.places(scores, sessions)
+    first, end = ranking.position_ranges(scores, sessions)
     if (end - first == 1).all():
         return update_as_torchrec()
 
     _, session, lengths = sessions[0].unique(return_inverse=True, return_counts=True)
     zeros, rows = scores.new_zeros(len(scores), len(lengths)), scores.shape[-1]
-    gains = gains.exp2() - 1 if part._exponential_gain else gains
-    k = rows if part._k == -1 else part._k
+    gains = gains.exp2() - 1 if computation._exponential_gain else gains
+    k = rows if computation._k == -1 else computation._k
     found, ideal = (
-        zeros.index_add(1, session, gains * ranking.discounts(k, *places))
-        for places in ((first, end), ranking.places(gains, sessions))
+        zeros.index_add(1, session, gains * ranking.discounts(k, *positions))
+        for positions in ((first, end), ranking.position_ranges(gains, sessions))
     )
     values = found / ideal.masked_fill(ideal == 0, 1e-6)
-    values = 1 - values if part._report_ndcg_as_decreasing_curve else values
-    if not part._scale_by_weights_tensor:
+    values = 1 - values if computation._report_ndcg_as_decreasing_curve else values
+    if not computation._scale_by_weights_tensor:
         values *= zeros.scatter_reduce(1, session.expand_as(scores), weights.double(), "amax")
-    counts = (lengths > part._remove_single_length_sessions).expand_as(values)
-    _add(part, rows, sum_ndcg=(values * counts).sum(-1), num_sessions=counts.sum(-1))
+    counts = (lengths > computation._remove_single_length_sessions).expand_as(values)
+    _add(computation, rows, sum_ndcg=(values * counts).sum(-1), num_sessions=counts.sum(-1))
 
 
 def _chosen_and_relevant(
-    part: Any, scores: Tensor, labels: Tensor, sessions: Tensor
+    computation: RecMetricComputation, scores: Tensor, labels: Tensor, sessions: Tensor
 ) -> tuple[Tensor, Tensor]:
-    if part.run_ranking_of_labels:
-        labels = (ranking.places(labels, sessions)[0] < part.top_threshold).double()
-    return ranking.share_of_top(part.top_threshold, *ranking.places(scores, sessions)), labels
+    if computation.run_ranking_of_labels:
+        labels = (ranking.position_ranges(labels, sessions)[0] < computation.top_threshold).double()
+    return ranking.share_of_top(
+        computation.top_threshold, *ranking.position_ranges(scores, sessions)
+    ), labels
 
 
 def _recall_states(
-    part: Any, labels: Tensor, predictions: Tensor, weights: Tensor, session: Tensor
+    computation: RecMetricComputation,
+    labels: Tensor,
+    predictions: Tensor,
+    weights: Tensor,
+    session: Tensor,
 ) -> dict[str, Tensor]:
-    chosen, relevant = _chosen_and_relevant(part, predictions, labels, session)
+    chosen, relevant = _chosen_and_relevant(computation, predictions, labels, session)
     return {
         recall_session.NUM_TRUE_POS: (weights * relevant * chosen).sum(-1),
         recall_session.NUM_FALSE_NEGATIVE: (weights * relevant * (1 - chosen)).sum(-1),
@@ -184,23 +220,27 @@ def _recall_states(
 
 
 def _precision_states(
-    part: Any, labels: Tensor, predictions: Tensor, weights: Tensor, session: Tensor
+    computation: RecMetricComputation,
+    labels: Tensor,
+    predictions: Tensor,
+    weights: Tensor,
+    session: Tensor,
 ) -> dict[str, Tensor]:
-    chosen, relevant = _chosen_and_relevant(part, predictions, labels, session)
+    chosen, relevant = _chosen_and_relevant(computation, predictions, labels, session)
     return {
         precision_session.NUM_TRUE_POS: (weights * relevant * chosen).sum(-1),
         precision_session.NUM_FALSE_POS: (weights * (1 - relevant) * chosen).sum(-1),
     }
 
 
-_OF_VALUES: list[tuple[type, str, Callable[..., Any]]] = [
+_OF_VALUES: list[tuple[type, str, Callable[..., object]]] = [
     (auc.AUCMetricComputation, "_compute", _compute_auc),
     (auc.AUCMetricComputation, "pre_compute", _drop_first_key),
     (rauc.RAUCMetricComputation, "_compute", _compute_rauc),
     (rauc.RAUCMetricComputation, "pre_compute", _drop_first_key),
     (auprc.AUPRCMetricComputation, "_compute", _compute_auprc),
 ]
-_OF_UPDATES: list[tuple[type, str, Callable[..., Any]]] = [
+_OF_UPDATES: list[tuple[type, str, Callable[..., object]]] = [
     (gauc.GAUCMetricComputation, "update", _update_gauc),
     (ndcg.NDCGComputation, "update", _update_ndcg),
     (recall_session.RecallSessionMetricComputation, "get_recall_states", _recall_states),

@@ -96,7 +96,7 @@ def _compare_update(metric_set: MetricSet, settings: Settings) -> Comparison:
         for batch in inputs:
             module.update(batch)
         for metric in module.rec_metrics.rec_metrics:
-            metric.unsync()  # does nothing but touch the states, which applies held-back updates
+            metric.unsync()  # does nothing but touch the states, which applies buffered updates
 
     counts, seconds = [], ([], [])  # type: ignore[var-annotated]
     for repeat in range(-1, settings.repeats):

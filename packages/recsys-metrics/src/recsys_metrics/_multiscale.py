@@ -3,7 +3,7 @@
 A float's bits are ordered like its magnitude. Each level drops five more low bits, and wraps the
 rest around a fixed number of cells for each sign. So the levels add up over batches and ranks like
 any histogram. They are read from the coarsest, which does not wrap: each shows where most rows lie,
-and the next is unwrapped around that place.
+and the next is unwrapped around that range.
 
 The levels are `[2 classes, levels, cells]`, the finest first. A level's cells are those of positive
 scores, those of negative ones, and one each for -inf, zero and inf.
@@ -21,6 +21,7 @@ _CLUSTER = 0.02  # A cell with a smaller share may well weigh what another does 
 
 
 def make_levels(num_bins: int) -> Tensor:
+    """Return empty levels, with about `num_bins / 8` cells for each sign."""
     width = (num_bins // 8 - 1) | 1  # Odd, or all float32 scores would share a cell of the finest.
     count = next(n for n in range(1, 64) if (_INFINITY_BITS - 1) >> _STEP * (n - 1) < width)
     return torch.zeros(2, count, 2 * width + 3, dtype=torch.float64)
@@ -38,12 +39,12 @@ def add(levels: Tensor, scores: Tensor, mass: Tensor) -> None:
 
 
 def tied_share(shares: Tensor) -> Tensor:
-    """About what share of positive-negative pairs tie, from levels scaled to sum to one."""
+    """Estimate the share of positive-negative pairs that tie, from levels that sum to one."""
     return shares[:, 0].prod(0).sum()
 
 
 def unwrapped(shares: Tensor) -> Iterator[tuple[Tensor, float]]:
-    """Each level in the order of the scores, and the share of pairs that it may misplace."""
+    """Yield each level in score order, and the share of pairs that it may misplace."""
     width = _width(shares)
     starts, misplaced = [0, 0], 0.0
     for level in reversed(shares.unbind(1)):
@@ -51,7 +52,7 @@ def unwrapped(shares: Tensor) -> Iterator[tuple[Tensor, float]]:
         sides = [side.roll(-(start % width), 1) for side, start in zip(sides, starts, strict=True)]
         lowest, zero, highest = special.split(1, 1)
         yield torch.cat([lowest, sides[1].flip(1), zero, sides[0], highest], 1), misplaced
-        covered = width // _FACTOR  # the cells of this level that the next holds without wrapping
+        covered = width // _FACTOR  # the cells of this level that the next covers without wrapping
         if not covered:
             return
         for index, side in enumerate(sides):
@@ -62,8 +63,9 @@ def unwrapped(shares: Tensor) -> Iterator[tuple[Tensor, float]]:
 
 
 def ordered_pairs(shares: Tensor) -> tuple[float, float]:
-    """Of the pairs that share a cell of the coarsest level, the shares that the finer ones show to
-    be in the right order and in the wrong one.
+    """Return the shares of pairs that the finer levels show to be in the right and wrong order.
+
+    Only pairs that share a cell of the coarsest level count.
 
     Unlike `unwrapped`, it follows any number of clusters. Each cell of known weight owns the finer
     cells in which its rows may lie. If those weigh no more than it does, no other rows have wrapped
@@ -81,13 +83,13 @@ def ordered_pairs(shares: Tensor) -> tuple[float, float]:
             if len(cells) > 4 * width:  # The level is full.
                 break
             # A cluster that has not split yet is told from others by its weight.
-            is_whole = _is_zero(level[:, cells % width] - known[:, owners])
-            wholes = torch.bincount(owners[is_whole], minlength=known.shape[1])
-            is_kept = is_whole | ((wholes != 1) | (known.sum(0) < _CLUSTER))[owners]
+            is_unsplit = _is_zero(level[:, cells % width] - known[:, owners])
+            unsplit = torch.bincount(owners[is_unsplit], minlength=known.shape[1])
+            is_kept = is_unsplit | ((unsplit != 1) | (known.sum(0) < _CLUSTER))[owners]
             cells, owners = cells[is_kept], owners[is_kept]
             mass, firsts = level[:, cells % width], torch.searchsorted(owners, owners)
             is_known = _is_zero(known.index_add(1, owners, -mass))[owners]
-            # Without the rows that are placed by now, more cells may fit.
+            # Without the rows that are located by now, more cells may fit.
             rest = level.index_add(1, cells % width, -mass * is_known)
             mass = mass.where(is_known, rest[:, cells % width])
             is_known = _is_zero(known.index_add(1, owners, -mass))[owners]

@@ -1,4 +1,4 @@
-"""Updates that are held back give the states that TorchRec's immediate ones do."""
+"""Buffered updates give the states that TorchRec's immediate ones do."""
 
 import copy
 import random
@@ -77,7 +77,7 @@ def test_autocast_inference_mode_and_gradients(device):
     assert not any(value.requires_grad for value in pair[0].compute().values())
 
 
-def test_every_way_to_the_states_sees_held_updates():
+def test_every_way_to_the_states_sees_buffered_updates():
     ours, stock = pair = make_pair(["ne"])
     readers = [
         lambda module: module.rec_metrics[0].compute(),
@@ -104,7 +104,7 @@ def test_bad_input_fails_at_its_own_update_and_loses_no_other():
     assert_agree(pair)
 
 
-def test_running_out_of_memory_loses_no_held_batch(monkeypatch):
+def test_running_out_of_memory_loses_no_buffered_batch(monkeypatch):
     def no_memory(*args):
         raise torch.OutOfMemoryError
 
