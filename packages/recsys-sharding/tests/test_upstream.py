@@ -25,7 +25,7 @@ from torchrec.modules.mc_modules import LFU_EvictionPolicy, MCHManagedCollisionM
 from torchrec.optim.keyed import OptimizerWrapper
 
 import recsys_sharding
-from recsys_sharding._adapters.optimizers import fused_param_defaults
+from recsys_sharding._adapters.fused_options import fused_param_defaults
 from testkit.upstream import assert_upstream_has
 
 from . import kit

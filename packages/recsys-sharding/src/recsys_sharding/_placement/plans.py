@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torchrec.distributed.types import ShardedModule, ShardingPlan
 
-from recsys_sharding._adapters import optimizers, sharded_model
+from recsys_sharding._adapters import fused_options, sharded_model
 
 _PER_HOST_TYPES = ("table_row_wise", "grid_shard")
 
@@ -28,7 +28,7 @@ def shardable_modules(module: nn.Module, sharders: list, path: str = "") -> Iter
 def describe_model(module: nn.Module, sharders: list) -> dict[str, Any]:
     """What all ranks' models and sharders must have in common."""
     description: dict[str, Any] = {
-        f"parameter {name!r}": (tuple(p.shape), str(p.dtype), *optimizers.attached_optimizer(p))
+        f"parameter {name!r}": (tuple(p.shape), str(p.dtype), *fused_options.attached_optimizers(p))
         for name, p in module.named_parameters()
         if not nn.parameter.is_lazy(p)
     }
@@ -122,10 +122,10 @@ def check_kernels(plan: Any, module: nn.Module, sharders: list, device: torch.de
                         f"table {name!r} has a shard {shard.shard_sizes[1]} wide; FBGEMM needs a "
                         "multiple of 4, unless the table is data-parallel"
                     )
-            if (options := optimizers.kernel_options(sharder, weight)) in accepted:
+            if (options := fused_options.fbgemm_options(sharder, weight)) in accepted:
                 continue
             try:
-                optimizers.try_kernel(options, device)
+                fused_options.check_fbgemm_accepts(options, device)
             except (AssertionError, TypeError, ValueError) as error:
                 raise ValueError(
                     f"FBGEMM refuses the fused parameters of table {name!r}: {error}"
