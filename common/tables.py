@@ -5,7 +5,7 @@ tables, and a wrapper holds one TBE. This file imports neither TorchRec nor FBGE
 with only recsys-kernels' own module does not need.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -72,7 +72,7 @@ def walk(model: nn.Module, remove_duplicate: bool = True) -> Iterator[Node]:
         if remove_duplicate:
             seen.add(id(module))
         yield (node := Node(module, path, parent))
-        for lookup in vars(module).get("_lookups", ()):
+        for lookup in lookups_of(module):
             yield from visit(lookup, path, node)
         for name, child in module._modules.items():
             yield from visit(child, f"{path}.{name}" if path else name, node)
@@ -91,7 +91,7 @@ def find_table_groups(model: nn.Module) -> list[TableGroup]:
             envs = (vars(each.module).get("_env") for each in above)
             env = next((each for each in envs if each is not None), None)
             for wrapper in wrappers:
-                tbe = getattr(wrapper, "emb_module", None)
+                tbe = tbe_of(wrapper)
                 wrapped.add(id(tbe))
                 groups.append(TableGroup(tbe, sharded.path, wrapper, node.module, env))
         elif hasattr(type(node.module), "split_optimizer_states"):
@@ -119,6 +119,17 @@ def add_squared_norms(
 def without_ddp(lookup: nn.Module) -> nn.Module:
     """The lookup itself. That of data-parallel tables is inside a `DistributedDataParallel`."""
     return lookup.module if isinstance(lookup, DistributedDataParallel) else lookup
+
+
+def lookups_of(module: nn.Module) -> Sequence[nn.Module]:
+    """A sharded module's lookups, one for each sharding type. Any other module has none."""
+    return vars(module).get("_lookups", ())
+
+
+def tbe_of(wrapper: nn.Module) -> nn.Module | None:
+    """A wrapper's TBE, or None for a compute kernel that has no such module."""
+    tbe = wrapper._modules.get("_emb_module")  # Much quicker than the property, at every step.
+    return getattr(wrapper, "emb_module", None) if tbe is None else tbe
 
 
 def wrappers_of(lookup: nn.Module) -> Collection[Any]:

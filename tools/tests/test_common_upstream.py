@@ -55,7 +55,7 @@ def owners():
         (pending, "_awaitables _batch_size_per_feature_pre_a2a _permute_op _resize_awaitables"),
         (pending, "_inverse_indices _inverse_indices_permute_indices _uncombined_embedding_dims"),
         (bags._lookups[0], "_emb_modules"),
-        (bags._lookups[0]._emb_modules[0], "config emb_module"),
+        (bags._lookups[0]._emb_modules[0], "config emb_module _emb_module"),
         (bags._lookups[0]._emb_modules[0], "_embedding_table_index_type _feature_table_map"),
         (bags._lookups[0]._emb_modules[0].emb_module, "bounds_check_mode_int bounds_check_version"),
         (bags.embedding_bags["t"], "weight"),
