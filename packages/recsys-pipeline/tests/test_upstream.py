@@ -85,7 +85,7 @@ def check_every_name(_kind):
         (torch._C._nn, "_parse_to"),
         (torch._C._CudaStreamBase, "priority"),
         (_python_dispatch, "_disable_current_modes"),
-        (tensor, "_version _use_count _values _indices _post_accumulate_grad_hooks"),
+        (tensor, "_version _values _indices _post_accumulate_grad_hooks"),
         (tensor.untyped_storage(), "_cdata"),
         (tensor.sum().grad_fn.next_functions[0][0], "variable"),
         (dataloader, "_BaseDataLoaderIter"),

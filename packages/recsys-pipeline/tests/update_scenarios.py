@@ -56,7 +56,7 @@ def outside(report):
     return {name: why for name, why in report.outside_graph.items() if name != "bags"}
 
 
-def check_a_gradient_is_reused_only_if_it_was_not_kept(setup):
+def check_a_gradient_that_is_kept_is_never_overwritten(setup):
     def replace_data(grad):
         grad.data = grad.data * 2
 
@@ -72,19 +72,18 @@ def check_a_gradient_is_reused_only_if_it_was_not_kept(setup):
         11: in_an_autograd_graph,
         13: replace_data,
     }
-    kept, places = [], []
+    kept, seen = [], set()
 
     def keep(step, model, _optimizer):
-        if len(places) > step:  # DDP does overwrite the plain loop's.
+        if step in seen:  # DDP does overwrite the plain loop's.
             return
         grad = model.module.bottom.weight.grad
-        places.append(grad.data_ptr())
+        seen.add(step)
         if step in ways and (read := ways[step](grad)):
             kept.append((read, grad.clone()))
 
     compare(setup, plainly(OPTIMIZERS[0]), keep, steps=15)
     assert all(torch.equal(read(), then) for read, then in kept)
-    assert places[4] == places[5] != places[6]
 
 
 def check_each_optimizer_and_its_state_dict(setup):

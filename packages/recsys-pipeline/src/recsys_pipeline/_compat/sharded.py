@@ -1,8 +1,11 @@
-"""The tables and kernels inside TorchRec's sharded modules."""
+"""What the pipeline reads inside TorchRec's sharded modules.
+
+A TBE is a table-batched embedding module. `_common/tables.py` finds them.
+"""
 
 import copy
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -10,25 +13,33 @@ from torchrec.distributed.batched_embedding_kernel import (
     BatchedFusedEmbedding,
     BatchedFusedEmbeddingBag,
 )
-from torchrec.distributed.embedding import ShardedEmbeddingCollection
+from torchrec.distributed.embedding import EmbeddingCollectionContext, ShardedEmbeddingCollection
+from torchrec.distributed.embedding_types import KJTList
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.memory_stashing import MemoryStashingManager
 from torchrec.distributed.types import LazyGetItemMixin, LazyNoWait, ShardedModule
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+from torchrec.streamable import Multistreamable
 
+from recsys_pipeline._common.tables import lookups_of, tbe_of, wrappers_of
 from recsys_pipeline._compat import kjts
 from recsys_pipeline._compat.nn_modules import children
 from recsys_pipeline._compat.process_groups import sharding_group
 
+_FUSED_WRAPPERS = (BatchedFusedEmbeddingBag, BatchedFusedEmbedding)
+_TRACKERS = ("post_lookup_tracker_fn", "post_odist_tracker_fn", "optim_state_tracker_fn")
+
 
 class ReadyOutput(LazyGetItemMixin, LazyNoWait):
-    """Stands in for the awaitable that a sharded collection returns."""
+    """An awaitable like the one that a sharded collection returns, with its result ready."""
 
 
 def replicated_parameters(module: ShardedModule) -> list[nn.Parameter]:
-    """`sharded_parameter_names` alone will not do: it lists data-parallel tables too."""
-    whole = tuple(f".{table}.weight" for table in _data_parallel_tables(module))
-    sharded = {name for name in module.sharded_parameter_names() if not name.endswith(whole)}
-    return [each for name, each in module.named_parameters() if name not in sharded]
+    """Return the parameters of `module` that every rank has in full."""
+    # `sharded_parameter_names` lists data-parallel tables too.
+    suffixes = tuple(f".{table}.weight" for table in _data_parallel_tables(module))
+    sharded = {name for name in module.sharded_parameter_names() if not name.endswith(suffixes)}
+    return [parameter for name, parameter in module.named_parameters() if name not in sharded]
 
 
 def _data_parallel_tables(module: nn.Module) -> list[str]:
@@ -37,14 +48,20 @@ def _data_parallel_tables(module: nn.Module) -> list[str]:
     return own + [name for _, child in children(module) for name in _data_parallel_tables(child)]
 
 
-_FUSED = (BatchedFusedEmbeddingBag, BatchedFusedEmbedding)
-_CALLBACKS = ("post_lookup_tracker_fn", "post_odist_tracker_fn", "optim_state_tracker_fn")
+class Callees(NamedTuple):
+    """The modules that a sharded module calls in `compute_and_output_dist`."""
+
+    tbes: list[nn.Module]
+    modules: list[nn.Module]  # Its lookups, their wrappers, the TBEs and the output dists.
 
 
-def why_not_replayable(module: Any) -> str | None:
-    """Why TorchRec's code around the kernels must run at every step, apart from any hooks."""
+def replayable_callees(module: ShardedModule) -> Callees | str:
+    """Return what `module` calls, or the reason why its Python must run at every step.
+
+    It checks TorchRec's code alone: neither hooks nor the TBEs themselves.
+    """
     if type(module) is ShardedEmbeddingCollection:
-        if sharding_group(module).size() > 1:  # type: ignore[union-attr]
+        if (group := sharding_group(module)) is not None and group.size() > 1:
             return "the size of its all-to-all of rows varies"
         if module._need_indices or module._use_index_dedup:
             return "it returns its ids, or has index dedup"
@@ -52,72 +69,61 @@ def why_not_replayable(module: Any) -> str | None:
         return "it is not a plain EmbeddingBagCollection or EmbeddingCollection"
     if MemoryStashingManager.is_enabled():
         return "it stashes memory"
-    for lookup in module._lookups:
+    lookups, wrappers, tbes = lookups_of(module), [], []
+    for lookup in lookups:
         if isinstance(lookup, DistributedDataParallel):
             return "it has data-parallel tables"
         if lookup._modules.get("_feature_processor") is not None:
             return "it has a feature processor"
-        if any(type(each) not in _FUSED for each in _groups(lookup)):
-            return "it has tables that are not in TorchRec's fused kernel"
-    if any(vars(each).get(name) for each in (module, *module._lookups) for name in _CALLBACKS):
-        return "it has a tracker"
-    return None
+        for wrapper in wrappers_of(lookup):
+            if type(wrapper) not in _FUSED_WRAPPERS or (tbe := tbe_of(wrapper)) is None:
+                return "it has tables that are not on TorchRec's fused compute kernel"
+            wrappers.append(wrapper)
+            tbes.append(tbe)
+    for owner in (module, *lookups):
+        if any(map(vars(owner).get, _TRACKERS)):
+            return "it has a tracker"
+    return Callees(tbes, [*lookups, *wrappers, *tbes, *module._output_dists])
 
 
-def kernels(module: Any) -> list[Any]:
-    return [_kernel(group) for lookup in module._lookups for group in _groups(lookup)]
+def any_kernels(module: ShardedModule) -> list[nn.Module | None]:
+    return [tbe_of(wrapper) for lookup in lookups_of(module) for wrapper in wrappers_of(lookup)]
 
 
-def any_kernels(module: Any) -> list[Any]:
-    """As `kernels`, for any sharded module."""
-    lookups = filter(_has_groups, vars(module).get("_lookups", ()))
-    return [getattr(group, "emb_module", None) for lookup in lookups for group in _groups(lookup)]
+def ids_by_kernel(
+    module: ShardedModule, received: KJTList
+) -> Iterator[tuple[nn.Module | None, KeyedJaggedTensor]]:
+    """Yield each TBE with its part of `received`, the result of the input dist.
 
-
-def ids_by_kernel(module: Any, received: Any) -> Iterator[tuple[Any, Any]]:
-    """Each of `any_kernels` with its part of what `input_dist` gave, which is left as it was."""
-    for lookup, ids in zip(module._lookups, received, strict=True):
-        if _has_groups(lookup) and lookup._feature_splits:
+    Data-parallel tables are skipped, and `received` is not changed.
+    """
+    for lookup, ids in zip(lookups_of(module), received, strict=True):
+        if wrappers := wrappers_of(lookup):
             parts = kjts.shallow_copy(ids).split(lookup._feature_splits)
-            for group, part in zip(_groups(lookup), parts, strict=True):
-                yield getattr(group, "emb_module", None), part
+            yield from zip(map(tbe_of, wrappers), parts, strict=True)
 
 
-def _has_groups(lookup: nn.Module) -> bool:
-    return "_emb_modules" in lookup._modules
+def keys_per_tbe(module: ShardedModule) -> list[list[int]]:
+    """Return, for each sharding type, how many of the received keys go to each TBE."""
+    return [lookup._feature_splits for lookup in lookups_of(module)]  # type: ignore[misc]
 
 
-def lookup_modules(module: Any) -> list[nn.Module]:
-    """Every module that a lookup calls."""
-    groups = [group for lookup in module._lookups for group in _groups(lookup)]
-    return [module, *module._lookups, *groups, *map(_kernel, groups), *module._output_dists]
+def batch_sizes_per_rank(context: Multistreamable) -> tuple[tuple[int, ...], ...]:
+    """Return every rank's batch size for each sharding type. The output dists depend on them."""
+    shardings = getattr(context, "sharding_contexts", ())
+    return tuple(tuple(own.batch_size_per_rank) for own in shardings if own is not None)
 
 
-# These two run several times a step, and a module is slow to look up its children by name.
-def _groups(lookup: Any) -> Iterable[Any]:
-    return lookup._modules["_emb_modules"]._modules.values()
+def with_sequences(
+    context: EmbeddingCollectionContext, ids: Sequence[KeyedJaggedTensor]
+) -> EmbeddingCollectionContext:
+    """Return a copy of `context` under which the looked-up rows are split as `ids` are.
 
-
-def _kernel(group: Any) -> Any:
-    return group._modules["_emb_module"]
-
-
-def keys_per_kernel(module: Any) -> list[list[int]]:
-    """For each type of sharding, how many of the keys that it receives go to each kernel."""
-    return [lookup._feature_splits for lookup in module._lookups]
-
-
-def received_samples(context: Any) -> tuple[tuple[int, ...], ...]:
-    """The other ranks' batch sizes, on which the all-to-alls of embeddings depend."""
-    parts = getattr(context, "sharding_contexts", ())
-    return tuple(tuple(each.batch_size_per_rank) for each in parts if each is not None)
-
-
-def with_sequences(context: Any, ids: list[Any]) -> Any:
-    """One rank's `context`, for which a sequence lookup cuts its rows as `ids` are cut."""
+    `ids` has a jagged tensor for each sharding type. The module must be sharded over one rank.
+    """
     context = copy.copy(context)
     context.sharding_contexts = list(map(copy.copy, context.sharding_contexts))
-    for part, own in zip(context.sharding_contexts, ids, strict=True):
-        # Among one rank, a split by rows leaves the ids in their order.
-        part.features_before_input_dist, part.unbucketize_permute_tensor = own, None
+    for sharding, own in zip(context.sharding_contexts, ids, strict=True):
+        # Row-wise sharding over one rank leaves the ids in their order.
+        sharding.features_before_input_dist, sharding.unbucketize_permute_tensor = own, None
     return context

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,17 +11,11 @@ from torch.utils import _python_dispatch, _pytree
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
-_use_count = operator.methodcaller("_use_count")
 _gradient_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
-
-
-def tensor_users(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Numbers that rise while anything else, in Python or in torch, holds one of `tensors`."""
-    return [*map(sys.getrefcount, tensors), *map(_use_count, tensors)]
 
 
 def version(tensor: torch.Tensor) -> int | None:

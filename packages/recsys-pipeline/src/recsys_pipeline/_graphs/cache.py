@@ -58,7 +58,6 @@ class GraphCache:
     def clear(self) -> None:
         options = self._parts, self._optimization, self._pad_sequences
         self._readiness = {training: Readiness(*options, training) for training in (True, False)}
-        self._latest: StepGraph | None = None
         # A string says why there is no graph.
         self._graphs: dict[bool, dict[Any, StepGraph | str]] = {True: {}, False: {}}
 
@@ -100,7 +99,6 @@ class GraphCache:
 
     def replay(self, graph: StepGraph, prefetch: Prefetch, training: bool) -> tuple[Any, Any]:
         self.replays += 1
-        self._turn_to(graph)
         batch = prefetch.nodes["batch"]
         result = self._parts.call(
             batch, lambda: graph.replay(prefetch), graph.scope.gradients, training
@@ -115,16 +113,9 @@ class GraphCache:
 
     def watch(self, as_written: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any]:
         """Run a step for which `choose` gave no graph."""
-        self._turn_to(None)
         root, early = self._parts.root, self._parts.early
         with self._probe.watching(root, early) if self._probe else contextlib.nullcontext():
             return as_written()
-
-    def _turn_to(self, graph: StepGraph | None) -> None:
-        """Only the latest graph keeps room for a copy of its gradients."""
-        if self._latest is not None and self._latest is not graph:
-            self._latest.gradients.forget_given()
-        self._latest = graph
 
     def _ready_shape(
         self, calls: list[Call], prefetch: Prefetch | None, readiness: Readiness
@@ -153,7 +144,6 @@ class GraphCache:
         ballot = ranks.cast(readiness.is_stale, *ranks.own_place(mask), *ranks.own_place(number))
         any_stale, *rest = ballot.result()
         if any_stale:
-            self._turn_to(None)
             self._graphs[training].clear()
             readiness.is_stale = False
         return rest[: ranks.size], tuple(rest[ranks.size :])

@@ -20,7 +20,6 @@ from recsys_pipeline._common.contracts import (
     held_gradient,
     host_rows,
 )
-from recsys_pipeline._compat import sharded
 from recsys_pipeline._graphs.copying import Copy, copy_all
 from recsys_pipeline._graphs.embeddings import StaticEmbeddings
 from recsys_pipeline._graphs.gradients import Gradients
@@ -94,7 +93,7 @@ class StepGraph:
                 kernels = Kernels(call.module)
                 self._counters += kernels.step_counters()
                 self._kernels += kernels.all
-                modules += sharded.lookup_modules(call.module)[1:]
+                modules += kernels.inner_modules
             elif form:
                 self._embeddings[name] = StaticEmbeddings(name, form, sizes)
         if scope.optimization is not None:
@@ -187,7 +186,6 @@ class StepGraph:
         if not self.scope.gradients:
             trained += zip(self.gradients.parameters, self._grads, strict=True)
             self._grads = []
-            self.gradients.forget_given()  # Autograd would copy what something else still holds.
         if not trained:
             return None, output
         inputs, grads = zip(*trained, strict=True)
@@ -201,7 +199,7 @@ class StepGraph:
             copies.append((fresh := torch.empty_like(tensor), tensor))
             return fresh
 
-        result = _batch.map_tensors(self._output, copy), self.gradients.take(copies)
+        result = _batch.map_tensors(self._output, copy), self.gradients.copy_out(copy)
         copy_all(copies)
         return result
 

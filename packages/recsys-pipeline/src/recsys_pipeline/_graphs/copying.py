@@ -16,19 +16,20 @@ def copy_all(copies: Iterable[Copy]) -> None:
     destinations, sources = [], []
     for destination, source in copies:
         is_dense = source.is_contiguous() and destination.is_contiguous()
-        if not is_dense or source.itemsize < 4 or source.nbytes > _LARGE_BYTES:
+        nbytes, itemsize = source.nbytes, source.itemsize
+        if not is_dense or itemsize < 4 or nbytes > _LARGE_BYTES:
             destination.copy_(source)
-        elif source.nbytes:
-            # Torch joins only copies of one dtype.
-            destinations.append(_as_words(destination))
-            sources.append(_as_words(source))
+        elif nbytes:
+            if itemsize > 4:
+                destination, source = _with_unit_stride(destination), _with_unit_stride(source)
+            if source.dtype is not torch.int32:  # Torch joins only copies of one dtype.
+                destination, source = destination.view(torch.int32), source.view(torch.int32)
+            destinations.append(destination)
+            sources.append(source)
     if sources:
         torch._foreach_copy_(destinations, sources)
 
 
-def _as_words(tensor: Tensor) -> Tensor:
-    if tensor.dtype is torch.int32:
-        return tensor
-    if tensor.itemsize > 4 and tensor.stride()[-1:] != (1,):  # as in a scalar
-        tensor = tensor.as_strided((tensor.numel(),), (1,))
-    return tensor.view(torch.int32)
+def _with_unit_stride(tensor: Tensor) -> Tensor:
+    """A view as a narrower dtype needs a last stride of 1, which a scalar, for one, lacks."""
+    return tensor if tensor.stride()[-1:] == (1,) else tensor.as_strided((tensor.numel(),), (1,))

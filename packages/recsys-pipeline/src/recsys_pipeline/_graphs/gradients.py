@@ -1,10 +1,11 @@
 """The dense gradients of a captured backward: packed into buckets, and averaged as it goes on."""
 
 import contextlib
+import itertools
 import math
 import zlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from recsys_pipeline._compat import ddp as ddp_parts
 from recsys_pipeline._compat import torch_core
-from recsys_pipeline._graphs.copying import Copy
 from recsys_pipeline._graphs.recording import Uncapturable
 
 # As in DDP, the first bucket is small, so that the all-reduce starts early.
@@ -20,28 +20,24 @@ _FIRST_BUCKET_BYTES = 2**20
 _VECTOR_BYTES = 16
 
 
-class _Place(NamedTuple):
-    bucket: int
-    shape: torch.Size
-    stride: tuple[int, ...]
-    offset: int
+class _Layout:
+    """Where the gradients of one bucket lie in it."""
 
+    def __init__(self, grads: list[Tensor]) -> None:
+        self._sizes = [grad.numel() for grad in grads]
+        self._non_vectors = [
+            (index, grad.shape, grad.stride())
+            for index, grad in enumerate(grads)
+            if grad.dim() != 1
+        ]
 
-class _Given:
-    """A copy of the buckets, and the parts of it that were handed out as `.grad`."""
-
-    def __init__(self, buckets: list[Tensor], grads: list[Tensor]) -> None:
-        self.buckets, self.grads = buckets, grads
-        self._storages = [each.untyped_storage() for each in buckets]
-        self._own_uses = self._uses()
-
-    def is_kept(self) -> bool:
-        return self._uses() != self._own_uses
-
-    def _uses(self) -> list[int]:
-        places = map(Tensor.data_ptr, self.grads)  # `grad.data = ...` moves one
-        users = map(torch_core.storage_users, self._storages)
-        return [*torch_core.tensor_users(self.grads), *users, *places]
+    def split(self, bucket: Tensor) -> Sequence[Tensor]:
+        """Return the gradients, which share the memory of `bucket`."""
+        # Every replay does this. Autograd's views would take the host nearly twice as long.
+        grads = bucket.unsafe_split_with_sizes(self._sizes)
+        for index, shape, stride in self._non_vectors:
+            grads[index].as_strided_(shape, stride)
+        return grads
 
 
 class Gradients:
@@ -50,12 +46,11 @@ class Gradients:
         self.parameters: list[Tensor] = []
         self._ddp = ddp
         self._reduced = set(ddp_parts.reduced_parameters(ddp)) if ddp else set()
-        self._places: list[_Place] = []
+        self._layouts: list[_Layout] = []
         self._buckets: list[Tensor] = []
         self._waiting: dict[tuple[torch.dtype, bool], dict[Tensor, Tensor]] = {}
         self._in_flight: list[Any] = []
         self._arrivals: list[int] = []
-        self._given: _Given | None = None
 
     @property
     def order(self) -> int:
@@ -82,7 +77,7 @@ class Gradients:
             finally:
                 while self._in_flight:
                     self._in_flight.pop(0).wait()
-        for parameter, grad in zip(self.parameters, self._views(self._buckets), strict=True):
+        for parameter, grad in zip(self.parameters, self._split(self._buckets), strict=True):
             aliases[parameter].grad = grad
 
     def _add(self, parameter: Tensor, alias: Tensor) -> None:
@@ -104,11 +99,8 @@ class Gradients:
     def _pack(self, kind: tuple[torch.dtype, bool]) -> None:
         # Odd sizes go last, so that the optimizer can read the rest with wide loads.
         members = sorted(self._waiting.pop(kind).items(), key=lambda m: m[1].nbytes % _VECTOR_BYTES)
-        offset = 0
-        for parameter, grad in members:
-            self.parameters.append(parameter)
-            self._places.append(_Place(len(self._buckets), grad.shape, grad.stride(), offset))
-            offset += grad.numel()
+        self.parameters += [parameter for parameter, _ in members]
+        self._layouts.append(_Layout([grad for _, grad in members]))
         bucket = torch.cat([grad.as_strided((grad.numel(),), (1,)) for _, grad in members])
         self._buckets.append(bucket)
         _, is_reduced = kind
@@ -122,19 +114,12 @@ class Gradients:
         """The buckets are copied after each replay, so other graphs may reuse the room."""
         self._buckets = list(map(torch_core.unowned_alias, self._buckets))
 
-    def take(self, copies: list[Copy]) -> list[Tensor]:
-        """The last replay's gradients for `parameters`, once `copies` are made.
+    def copy_out(self, copy: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """Return the last replay's gradients for `parameters`, in new memory that the caller owns.
 
-        The caller may keep them. If it kept none, the last step's tensors serve again.
+        `copy` returns a copy of a bucket, which it may fill in later.
         """
-        if self._given is None or self._given.is_kept():
-            buckets = list(map(torch.empty_like, self._buckets))
-            self._given = _Given(buckets, self._views(buckets))
-        copies += zip(self._given.buckets, self._buckets, strict=True)
-        return list(self._given.grads)
+        return self._split(map(copy, self._buckets))
 
-    def forget_given(self) -> None:
-        self._given = None
-
-    def _views(self, buckets: list[Tensor]) -> list[Tensor]:
-        return [buckets[bucket].as_strided(*place) for bucket, *place in self._places]  # type: ignore[arg-type]
+    def _split(self, buckets: Iterable[Tensor]) -> list[Tensor]:
+        return [*itertools.chain.from_iterable(map(_Layout.split, self._layouts, buckets))]

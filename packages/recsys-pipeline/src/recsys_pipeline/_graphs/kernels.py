@@ -21,10 +21,13 @@ class Kernels:
     """As they are in this step. Ask for the rest only once `why_outside` has found nothing."""
 
     def __init__(self, module: Any) -> None:
-        self._obstacle = sharded.why_not_replayable(module)
-        self.all: list[Any] = [] if self._obstacle else sharded.kernels(module)
-        callees = [] if self._obstacle else sharded.lookup_modules(module)
-        self._hooks = nn_modules.hooks(*callees)
+        self._obstacle: str | None = None
+        callees = sharded.replayable_callees(module)
+        if isinstance(callees, str):
+            self._obstacle, callees = callees, sharded.Callees([], [])
+        self.all: list[Any] = callees.tbes
+        self.inner_modules = callees.modules
+        self._hooks = nn_modules.hooks(module, *callees.modules)
 
     def why_outside(self) -> str | None:
         if self._obstacle:

@@ -40,9 +40,9 @@ def key_of(prefetch: Prefetch, device: torch.device) -> tuple[Any, ...]:
     """All that Python code can learn of a step's inputs without reading a tensor."""
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     return (
-        tuple((path, _form(path, node, device)) for path, node in prefetch.nodes.items()),
-        tuple(call.signature for call in prefetch.calls),
-        tuple(sharded.received_samples(prefetch.results[call][0]) for call in prefetch.lookups),
+        tuple([(path, _form(path, node, device)) for path, node in prefetch.nodes.items()]),
+        tuple([call.signature for call in prefetch.calls]),
+        tuple(sharded.batch_sizes_per_rank(prefetch.results[call][0]) for call in prefetch.lookups),
         (autocast, torch.backends.cuda.matmul.fp32_precision, torch.is_inference_mode_enabled()),
     )
 

@@ -19,7 +19,8 @@ from recsys_pipeline._compat import nn_modules
 from recsys_pipeline._graphs import held
 from recsys_pipeline._graphs.held import Unwatchable
 
-_form = operator.attrgetter("shape", "requires_grad")
+_END = object()  # Ends both lists of a comparison, so that a change of length shows too.
+_shape, _requires_grad = operator.attrgetter("shape"), operator.attrgetter("requires_grad")
 
 
 class Snapshot:
@@ -32,11 +33,11 @@ class Snapshot:
         self._classes: set[type] = set()
         # Each view is live: it shows what its dict, list or object holds now.
         self._views: list[tuple[str, Iterable[Any], list[Any]]] = []
-        self._filled: list[Iterable[Any]] = []
+        self._filled: list[Iterable[Any]] = [[_END]]
         self._empty: list[Iterable[Any]] = []  # Most are, and that is quicker to check.
-        self._values: list[Any] = []
+        self._values: list[Any] = [_END]
         self._tensors: dict[int, torch.Tensor] = {}
-        self._places: list[Any] = []
+        self._places = _places([])
         self._prints: list[tuple[str, Callable[[], bytes], bytes]] = []
         for name, module in modules:
             self._add_module(name or type(module).__name__, module)
@@ -56,9 +57,8 @@ class Snapshot:
             self._follow(f"{name}.{attribute}", vars(base).get(attribute))
 
     def what_changed(self) -> str | None:
-        now = list(itertools.chain.from_iterable(self._filled))
-        is_resized = any(self._empty) or len(now) != len(self._values)
-        if is_resized or not all(map(operator.is_, now, self._values)):
+        now = itertools.chain.from_iterable(self._filled)
+        if any(self._empty) or not all(map(operator.is_, now, self._values)):
             for name, view, before in self._views:
                 after = list(view)
                 if len(after) != len(before) or not all(map(_batch.same, after, before)):
@@ -92,13 +92,17 @@ class Snapshot:
     def _watch(self, name: str, view: Iterable[Any]) -> None:
         values = list(view)
         self._views.append((name, view, values))
-        (self._filled if values else self._empty).append(view)
-        self._values += values
+        if values:
+            self._filled.insert(-1, view)
+            self._values[-1:-1] = values
+        else:
+            self._empty.append(view)
 
     def _watch_place(self, tensor: torch.Tensor) -> None:
         if tensor.layout is torch.strided and id(tensor) not in self._tensors:
             self._tensors[id(tensor)] = tensor
-            self._places += _places([tensor])
+            for known, new in zip(self._places, _places([tensor]), strict=True):
+                known += new
 
     def _follow(self, name: str, value: Any, is_held: bool = True) -> None:
         """What is not held, such as a global, is watched where it can be, and bars nothing."""
@@ -133,5 +137,5 @@ class Snapshot:
         return held.parts_of(value)
 
 
-def _places(tensors: Collection[torch.Tensor]) -> list[Any]:
-    return list(zip(map(torch.Tensor.data_ptr, tensors), map(_form, tensors), strict=True))
+def _places(tensors: Collection[torch.Tensor]) -> list[list[object]]:
+    return [[*map(read, tensors)] for read in (torch.Tensor.data_ptr, _shape, _requires_grad)]

@@ -20,9 +20,10 @@ _PADDING = -1
 def count_ids(module: Any, received: KJTList) -> list[int]:
     """How many ids each kernel is given."""
     counts = []
-    for ids, splits in zip(received, sharded.keys_per_kernel(module), strict=True):
-        by_key = ids.length_per_key()
-        counts += [sum(by_key[start:end]) for start, end in _spans(splits)]
+    for ids, splits in zip(received, sharded.keys_per_tbe(module), strict=True):
+        by_key = iter(ids.length_per_key())
+        for keys in splits:
+            counts.append(sum(itertools.islice(by_key, keys)))
     return counts
 
 
@@ -152,6 +153,6 @@ def make_static(
     remaining = iter(sizes)
     bags = [
         _Bags(ids, splits, list(itertools.islice(remaining, len(splits))))
-        for ids, splits in zip(received, sharded.keys_per_kernel(module), strict=True)
+        for ids, splits in zip(received, sharded.keys_per_tbe(module), strict=True)
     ]
     return StaticIds(module, context, bags)
