@@ -1,4 +1,4 @@
-"""`--cache` spares the parsing, and never gives other rows than parsing would."""
+"""`--cache` skips parsing, and never gives other rows than parsing would."""
 
 import json
 import os
@@ -73,7 +73,7 @@ def drop_the_segments(path):
         ("*.stamp", flip_a_bit),
     ],
 )
-def test_damage_is_mended(pattern, damage, log, folder):
+def test_a_damaged_entry_is_made_again(pattern, damage, log, folder):
     expected = read(log)
     damage(*folder.glob(pattern))
     assert read(log, cache=folder) == expected

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from recsys_tools.data import sources
-from recsys_tools.data.ids import canonical, hash_numbers, hash_text
+from recsys_tools.data.ids import canonical_ids, hash_numbers, hash_text
 from recsys_tools.errors import UserError
 
 from .click_files import HEADER, as_text, click_rows, read, write
@@ -29,7 +29,9 @@ def plain_mix(value):
 def plain_hash(text):
     data = text.encode()
     words = [int.from_bytes(data[at : at + 8], "little") for at in range(0, len(data) or 1, 8)]
-    total = sum(plain_mix(word + place * 0x9E3779B97F4A7C15) for place, word in enumerate(words, 1))
+    total = sum(
+        plain_mix(word + position * 0x9E3779B97F4A7C15) for position, word in enumerate(words, 1)
+    )
     return plain_mix(total + len(data)) >> 32
 
 
@@ -62,9 +64,9 @@ def test_an_id_has_one_spelling():
         "Straße": "strasse",
         None: "",
     }
-    assert canonical(pa.array(list(spellings)), ".", False).to_pylist() == [*spellings.values()]
-    assert canonical(pa.array([1e15, None]), ".", False).to_pylist() == ["1" + "0" * 15, ""]
-    assert canonical(pa.array(["aB"]), ".", keep_case=True).to_pylist() == ["aB"]
+    assert canonical_ids(pa.array(list(spellings)), ".", False).to_pylist() == [*spellings.values()]
+    assert canonical_ids(pa.array([1e15, None]), ".", False).to_pylist() == ["1" + "0" * 15, ""]
+    assert canonical_ids(pa.array(["aB"]), ".", keep_case=True).to_pylist() == ["aB"]
 
 
 @pytest.fixture
@@ -123,12 +125,12 @@ def test_a_number_is_one_id_however_it_is_written_and_a_word_is_another(tmp_path
 def test_a_numbers_hash_is_its_documented_formula():
     values = [260.0, 0.1, -3e15]
     bits = [struct.unpack("Q", struct.pack("d", x))[0] for x in (260, np.float32(0.1), -3e15)]
-    expected = [plain_mix(each + 0x9E3779B97F4A7C15) >> 32 for each in bits]
+    expected = [plain_mix(word + 0x9E3779B97F4A7C15) >> 32 for word in bits]
     assert hash_numbers(np.array(values)).tolist() == expected
 
 
 @pytest.mark.parametrize("mark", ["\N{EM DASH}", "\N{EN DASH}", "--", ".", "n.a."])
-def test_a_mark_among_prices_is_a_missing_price(mark, tmp_path):
+def test_punctuation_among_prices_is_a_missing_price(mark, tmp_path):
     cells = [mark if n % 3 else f"{n}.25" for n in range(90)]
     schema, rows = read_column(tmp_path, cells)
     assert schema.categorical == []
@@ -136,7 +138,7 @@ def test_a_mark_among_prices_is_a_missing_price(mark, tmp_path):
 
 
 @pytest.mark.parametrize("words", [("none", "airbag"), ("+", "-"), ("st paul", "oslo", "a/b")])
-def test_words_and_marks_with_no_numbers_are_categories(words, tmp_path):
+def test_words_and_punctuation_with_no_numbers_are_categories(words, tmp_path):
     schema, _ = read_column(tmp_path, words * 30)
     assert (schema.dense, schema.categorical) == ([], ["x"])
 
@@ -261,7 +263,7 @@ def test_columns_that_give_the_label_away_are_left_out(leaky, capsys):
     assert rows == read(leaky, ignore=list(LEAKS), **options)[1]
 
 
-def test_they_stay_if_they_are_asked_for(leaky, tmp_path, capsys):
+def test_a_leak_stays_if_a_flag_names_it(leaky, tmp_path, capsys):
     schema, _ = read(leaky, label="click", split="random", dense=["buy"], multi_hot=["steps"])
     assert schema.ignored.keys() == LEAKS.keys() - {"buy", "steps"}
     assert re.findall(r"warning: '(\w+)'", capsys.readouterr().err) == ["buy", "steps"]
@@ -291,7 +293,7 @@ def test_a_label_may_have_comparison_signs_in_its_value_or_name(tmp_path):
         ("Click,b", "other,b", "Click"),
     ],
 )
-def test_a_missing_column_is_not_filled_from_a_namesake(first, later, missing, tmp_path):
+def test_a_missing_column_is_not_filled_from_a_similar_name(first, later, missing, tmp_path):
     rows = "0,1,2\n1,3,5\n" * 5
     files = [
         write(tmp_path / n, f"click,{names}\n{rows}") for n, names in [("a", first), ("b", later)]
@@ -300,7 +302,7 @@ def test_a_missing_column_is_not_filled_from_a_namesake(first, later, missing, t
         read(*files, label="click")
 
 
-def test_namesakes_match_when_both_are_spelled_otherwise(tmp_path):
+def test_similar_names_match_when_both_are_spelled_differently(tmp_path):
     first = write(tmp_path / "a", "click,discount,discount_%\n" + "0,1,2\n1,3,5\n" * 2)
     later = write(tmp_path / "b", "Click,Discount (%),DISCOUNT\n" + "0,2,1\n1,5,3\n" * 2)
     rows = read(first, later)[1]

@@ -50,11 +50,11 @@ def checksum(*files):
 @pytest.mark.parametrize("way", SAVED_AS)
 def test_text_gives_the_same_rows_and_notes(way, cut_small, tmp_path, capsys):
     path = write(tmp_path / "log", SAVED_AS[way](TEXT))
-    whole, notes = read(path), capsys.readouterr().err
-    assert len(whole[1]) == 1500
+    expected, notes = read(path), capsys.readouterr().err
+    assert len(expected[1]) == 1500
     assert "blank lines skipped: 1, the first at line 2702" in notes
     cut_small()
-    assert (read(path), capsys.readouterr().err) == (whole, notes)
+    assert (read(path), capsys.readouterr().err) == (expected, notes)
 
 
 @pytest.mark.parametrize("way", ["plain", "gzip"])
@@ -83,12 +83,12 @@ def test_the_same_rows_in_other_files_have_the_same_checksum(cut_small, tmp_path
 
 
 def test_a_pipe_is_read_once(cut_small, tmp_path):
-    whole = read(write(tmp_path / "log.csv", TEXT))
+    expected = read(write(tmp_path / "log.csv", TEXT))
     cut_small()
     os.mkfifo(pipe := tmp_path / "pipe")
     # From another process, as a forked reader would keep this one's end open.
     writer = subprocess.Popen(["cp", tmp_path / "log.csv", pipe])
-    assert read(pipe) == whole
+    assert read(pipe) == expected
     assert writer.wait(10) == 0
 
 

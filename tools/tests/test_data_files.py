@@ -95,6 +95,11 @@ FAULTS = {
     "truncated gzip": (gzip.compress(CLEAN.encode())[:-500], r"line 2\d\d: .* truncated"),
     "cp1252": (CLEAN.encode("cp1252"), r"line \d+: byte 0xe3 .* --encoding cp1252"),
     "bad byte after a CR": (b"click,city\r1,oslo\r\xff", "line 3: byte 0xff"),
+    "UTF-16 that is not detected": (
+        "клик,цена\n1,5\n0,7\n".encode("utf-16-le"),
+        "line 1: .* --encoding utf-16-le",
+    ),
+    "half a UTF-16 character": ("a,b\n1,2\n".encode("utf-16-be") + b"\xdc\0", "line 3: byte 0xdc"),
     "workbook": (b"PK\x03\x04" + bytes(99), "line 1: .*Excel workbook"),
     "same name twice": (CLEAN.replace("views", "price"), "line 1: 2 columns are named 'price'"),
     "rounded id": (with_cell(5, 3, "1.23457E+15"), "line 5: column 'user_id': .* lost digits"),
@@ -136,7 +141,7 @@ def test_a_fault_is_named_with_its_file_and_line(fault, tmp_path):
 
 
 def test_a_crlf_that_two_blocks_share_is_one_line_end():
-    assert b"".join(lines._whole_lines("log.csv", iter(["abc\r", "\ny\r"]), 1)) == b"abc\ny\n"
+    assert b"".join(lines._complete_lines("log.csv", iter(["abc\r", "\ny\r"]), 1)) == b"abc\ny\n"
 
 
 def test_stray_quotes_in_a_tsv_are_text(tmp_path, capsys):

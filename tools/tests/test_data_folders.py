@@ -54,7 +54,7 @@ def test_a_folders_data_is_read_whatever_its_names(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", ["day_2.json", "more.jsonl"])
-def test_rows_in_a_format_that_cannot_be_read_are_not_passed_over(name, tmp_path):
+def test_rows_in_a_format_that_cannot_be_read_are_not_skipped(name, tmp_path):
     write(tmp_path / "day_1.csv", day(0))
     write(tmp_path / name, '{"click": 1}\n')
     with pytest.raises(UserError, match=f"{name}: line 1: this is JSON"):

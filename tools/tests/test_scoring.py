@@ -39,7 +39,7 @@ def run(log, tmp_path_factory):
 
 
 @pytest.mark.parametrize("device", KINDS)
-def test_the_scores_are_scikit_learns_and_the_image_is_one(log, run, tmp_path, device):
+def test_evaluate_agrees_with_scikit_learn_and_writes_an_image(log, run, tmp_path, device):
     from matplotlib.image import imread
     from sklearn.metrics import log_loss, roc_auc_score
 
@@ -56,7 +56,7 @@ def test_the_scores_are_scikit_learns_and_the_image_is_one(log, run, tmp_path, d
     assert imread(tmp_path / "curves.PNG").shape[:2] == (600, 1200)
 
 
-def test_the_curves_are_scikit_learns():
+def test_the_curves_agree_with_scikit_learn():
     from sklearn.calibration import calibration_curve
     from sklearn.metrics import roc_curve
 
@@ -77,7 +77,7 @@ def assert_scores_as_predict(module, inputs, run, folder, device="cpu"):
     expected = predict(run, write(folder / "rows.csv", as_text([HEADER, *rows])))
     for batch in (slice(None), slice(1), slice(1, 2), slice(2, 4)):
         tensors = serving.tensors(inputs, HEADER, rows[batch])
-        scores = module(**{name: each.to(device) for name, each in tensors.items()})
+        scores = module(**{name: tensor.to(device) for name, tensor in tensors.items()})
         assert scores.tolist() == pytest.approx(expected[batch], abs=2e-6)
 
 
@@ -89,11 +89,11 @@ def test_the_program_gives_predicts_scores_for_any_batch(run, tmp_path, device):
     module = move_to_device_pass(program, device).module()
     tensors = serving.tensors(inputs, HEADER, [["0", "1", "2", "2.6E+02", "oslo", "red"]])
     with pytest.raises(RuntimeError, match="write out its digits"):
-        module(**{name: each.to(device) for name, each in tensors.items()})
+        module(**{name: tensor.to(device) for name, tensor in tensors.items()})
     assert_scores_as_predict(module, inputs, run, tmp_path, device)
 
 
-def test_so_it_does_with_lists_alone(log, tmp_path):
+def test_the_program_gives_predicts_scores_with_only_lists(log, tmp_path):
     options = "--ignore", "price,views,user_id,city", "--keep-case", "--batch-size", 80
     train(log, "--out", tmp_path / "run", *options)
     run = TrainedRun(str(tmp_path / "run"))  # Not exported, which takes seconds.
@@ -110,7 +110,7 @@ def run_of_numbers(log, tmp_path_factory):
     return folder
 
 
-def test_so_it_does_with_numbers_alone(run_of_numbers, tmp_path):
+def test_the_program_gives_predicts_scores_with_only_numbers(run_of_numbers, tmp_path):
     recsys("export", run_of_numbers, tmp_path / "model.pt2")
     program, inputs = serving.load(tmp_path / "model.pt2")
     assert_scores_as_predict(program.module(), inputs, run_of_numbers, tmp_path)
@@ -118,7 +118,7 @@ def test_so_it_does_with_numbers_alone(run_of_numbers, tmp_path):
         program.module()(numbers=torch.tensor([[torch.inf]], dtype=torch.float64))
 
 
-def test_a_row_of_empty_cells_has_its_line(run, run_of_numbers, tmp_path):
+def test_a_row_of_empty_cells_gets_a_score(run, run_of_numbers, tmp_path):
     def scores(folder, text):
         return predict(folder, write(tmp_path / "rows.csv", text))
 

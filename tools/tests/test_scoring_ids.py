@@ -87,7 +87,7 @@ def test_text_among_numbers_is_missing_or_a_word(keep_case):
     assert hashed(schema, ["$7"], number=7) == (read(schema, ["$7"]), None)
 
 
-def test_what_cannot_be_told_is_refused():
+def test_an_id_that_cannot_be_spelled_like_the_readers_is_refused():
     for kind, refusal, cells in [
         ("id", Refusal.EXPONENT, ["2.6E+02", "1e+16"]),
         ("id", Refusal.AMBIGUOUS, ["1,234"]),

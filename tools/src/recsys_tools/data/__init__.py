@@ -1,5 +1,9 @@
 """From users' files to training rows, without torch.
 
-`sources` cuts inputs into pieces and `guess` gives each column a role. `encoder` parses the pieces
-on every core into a `spool`, which `cache` may keep, and `order` deals the rows to ranks and steps.
+- `folders` lists the files, and `sources` cuts each into pieces that yield `chunks` of cells.
+- `lines`, `layout` and `text` read CSV and TSV: bytes to lines, the header, and rows to cells.
+- `roles`, `labels` and `leaks` choose a new run's columns, and record them in a `schema`.
+- The schema encodes each chunk, with `cells` for numbers and `ids` for hashes.
+- `encoder` runs that on `workers` and writes a `spool`, which the `cache` may keep.
+- `features` fits scales and table sizes, and `order` assigns rows to ranks and steps.
 """

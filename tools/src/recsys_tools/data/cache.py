@@ -1,8 +1,13 @@
-"""Encoded files that are kept for later runs and other hosts.
+"""The `--cache` folder, which keeps encoded files for later runs and other hosts.
 
-An entry is named after a file's content and all that decides its encoding, so none goes stale. It
-is a `.rows` file of segments, and a `.json` that is written last and holds their checksums. A
-`.stamp` spares reading an input again to name its entry, while the file system shows no change.
+An entry's key is a hash of the input's content and of everything that decides its encoding, so no
+entry goes stale. The folder has:
+
+- `KEY.*.rows`: the segments.
+- `KEY.json`: their positions and checksums. It is written last.
+- `KEY.lock`: locked by the run that is making the entry.
+- `*.stamp`: an input's content hash, under its size, inode and times. It saves reading an unchanged
+  input again.
 """
 
 import contextlib
@@ -24,7 +29,7 @@ from recsys_tools.data.chunks import Partition
 from recsys_tools.data.spool import EncodedFile
 from recsys_tools.errors import UserError, describe
 
-# Raise it when the same file and options would give other rows, or segments change their layout.
+# Increase it when the same file and options would give other rows, or segments change their layout.
 FORMAT_VERSION = 2
 _CHECKED_BYTES = 4 << 20
 _UNUSABLE = (OSError, AttributeError, KeyError, TypeError, ValueError)
@@ -32,17 +37,28 @@ _UNUSABLE = (OSError, AttributeError, KeyError, TypeError, ValueError)
 
 @dataclass(frozen=True)
 class Cache:
+    """A cache folder, used with one schema and one set of text options."""
+
     folder: Path
-    encoding: str  # All that decides the rows, apart from a file's bytes and its partition.
+    encoding: str  # Everything that decides the rows, except a file's bytes and its partition.
 
     def find_or_make(
         self, name: str, partition: Partition, parse: Callable[[str], EncodedFile], threads: int
     ) -> EncodedFile:
-        """`parse` writes the rows to the path that it is given."""
+        """Return a file's cached rows. If they are missing or damaged, parse it and keep them.
+
+        Args:
+            name: The input's path.
+            partition: Those of its partition's columns that are encoded.
+            parse: Encodes the input into the path that it is given.
+            threads: How many threads may compute checksums.
+
+        Raises:
+            UserError: If the folder cannot be written, or the input changes while it is read.
+        """
         stamp = _stamp(name)
-        key = _digest(
-            [FORMAT_VERSION, self.encoding, partition, self._content(name, stamp, threads)]
-        )
+        content = self._content_hash(name, stamp, threads)
+        key = _digest([FORMAT_VERSION, self.encoding, partition, content])
         with contextlib.suppress(*_UNUSABLE):
             return self._load(key, threads)
         with self._locked(key):
@@ -51,7 +67,7 @@ class Cache:
             except _UNUSABLE as error:
                 was_there = (self.folder / f"{key}.json").exists()
                 damage = describe(error) if was_there else ""
-            # A new name, since a run that is still going must not find other rows under the old.
+            # The name is new, so that a run that still uses the old entry cannot read other rows.
             path = self.folder / f"{key}.{uuid.uuid4().hex}.rows"
             try:
                 self._remove_rows(key)
@@ -68,15 +84,16 @@ class Cache:
         encoded = EncodedFile.from_json(self._read(f"{key}.json"))
         path = str(self.folder / Path(encoded.path).name)
 
-        def is_whole(segment: spool.Segment) -> bool:
+        def is_intact(segment: spool.Segment) -> bool:
             return zlib.crc32(spool.read_bytes(path, segment)) == segment.crc
 
         with ThreadPoolExecutor(threads) as pool:
-            if not all(pool.map(is_whole, encoded.segments)):
+            if not all(pool.map(is_intact, encoded.segments)):
                 raise ValueError("they have changed since they were written")
         return replace(encoded, path=path, is_cached=True)
 
-    def _content(self, name: str, stamp: list[int], threads: int) -> str:
+    def _content_hash(self, name: str, stamp: list[int], threads: int) -> str:
+        """Return the hash of an input's bytes, from its `.stamp` file if there is one."""
         memo = f"{_digest(stamp)}.stamp"
         with contextlib.suppress(*_UNUSABLE):
             return self._read(memo)["content"]
@@ -97,7 +114,7 @@ class Cache:
         return content
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
-        with spool.writing(str(self.folder / name)):
+        with spool.explaining_write_errors(str(self.folder / name)):
             self.folder.mkdir(parents=True, exist_ok=True)
             stored.write_json(self.folder / name, FORMAT_VERSION, content)
 
@@ -110,7 +127,7 @@ class Cache:
     def _locked(self, key: str) -> Iterator[None]:
         path = self.folder / f"{key}.lock"
         with contextlib.ExitStack() as stack:
-            with spool.writing(str(path)):
+            with spool.explaining_write_errors(str(path)):
                 self.folder.mkdir(parents=True, exist_ok=True)
                 file = stack.enter_context(open(path, "ab"))
             with contextlib.suppress(OSError):  # Some cluster file systems have no locks.
@@ -119,7 +136,10 @@ class Cache:
 
 
 def _stamp(name: str) -> list[int]:
-    """No program can put `st_ctime` back, as `cp -p` does the time of the last change."""
+    """Return numbers that change when the file does.
+
+    `cp -p` restores the modification time, but no program can restore `st_ctime`.
+    """
     status = os.stat(name)
     return [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
 

@@ -1,4 +1,7 @@
-"""What every kind of input is read into."""
+"""Chunks of cells, which every reader yields, and the rules for finding a column by name.
+
+Names match regardless of letter case, spaces and punctuation.
+"""
 
 import re
 import unicodedata
@@ -11,24 +14,35 @@ import pyarrow as pa
 
 from recsys_tools.errors import UserError, listed, quoted
 
-Note = Callable[[str], None]
-Partition = dict[str, str]  # Columns that have one value for a whole file, as in `day=3/`.
+Note = Callable[[str], None]  # Tells the user something.
+Partition = dict[str, str]  # Columns with one value for all rows of a file, as in `day=3/`.
+# Lists of column names. A file without a header takes the one that is as long as its rows.
+KnownNames = Sequence[Sequence[str]]
+
+CRITEO_DENSE = [f"I{number}" for number in range(1, 14)]
+CRITEO_CATEGORICAL = [f"C{number}" for number in range(1, 27)]
+
+LABEL_NAMES = frozenset(
+    {"label", "labels", "target", "y", "click", "clicked", "isclick", "isclicked", "clk"}
+    | {"conversion", "converted", "isattributed", "purchased"}
+)
+_DECLARED_TYPE = re.compile(r":\s*((?:token|float)(?:_seq)?)\s*$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class TextOptions:
-    """How text files are written. What is left as None is detected in each file."""
+    """How text files are written. An option that is None is detected in each file."""
 
     header: bool | None = None
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
     quotes: bool | None = None
-    keeps_empty_rows: bool = False  # Whether a row of empty cells is a row, as it is for `predict`.
+    keeps_empty_rows: bool = False  # Whether a row of empty cells counts, as in `predict`.
 
 
 class CellError(Exception):
-    """A cell that cannot be used, by its position in a chunk."""
+    """A cell that cannot be used. `row` is its index in the chunk."""
 
     def __init__(self, row: int, reason: str) -> None:
         super().__init__(reason)
@@ -37,15 +51,17 @@ class CellError(Exception):
 
 @dataclass
 class Oddities:
-    """What was read in an unusual way: how often, and at which line first."""
+    """Unusual things met while reading, such as blank lines, to report to the user."""
 
-    found: dict[str, tuple[int, int]] = field(default_factory=dict)
+    found: dict[str, tuple[int, int]] = field(default_factory=dict)  # A count, and the first line.
 
     def add(self, what: str, lines: Sequence[int] | np.ndarray) -> None:
+        """Record that `what` was seen at each of `lines`."""
         if len(lines):
             self.merge(Oddities({what: (len(lines), int(lines[0]))}))
 
     def merge(self, later: "Oddities", lines_before: int = 0) -> None:
+        """Add the findings of a later piece, whose line numbers are `lines_before` too low."""
         for what, (count, line) in later.found.items():
             earlier, first = self.found.get(what, (0, line + lines_before))
             self.found[what] = earlier + count, first
@@ -53,16 +69,27 @@ class Oddities:
 
 @dataclass
 class Cursor:
-    """How far into a file the pieces before this one have come."""
+    """The state that one piece of a file passes on to the next."""
 
-    line: int = 1  # or row
+    line: int = 1  # The number of the next line, or of the next Parquet row.
     unfinished: bytes = b""  # A row whose quotes are still open.
     oddities: Oddities = field(default_factory=Oddities)
 
 
 @dataclass
 class Chunk:
-    """Consecutive rows of one file, with the line or row number that each has there."""
+    """Consecutive rows of one file.
+
+    Attributes:
+        source: The file's name.
+        cells: The columns. Those of a text file are all strings.
+        positions: Each row's line or row number in the file.
+        unit: What `positions` count: "line" or "row".
+        has_header: Whether the column names come from the file.
+        delimiter: The text between cells. It is empty unless the file is text.
+        decimals: Each column's decimal mark; see `cells`.
+        partition: The columns that the file's folders give it.
+    """
 
     source: str
     cells: pa.RecordBatch
@@ -78,19 +105,21 @@ class Chunk:
 
     @property
     def names(self) -> list[str]:
-        """The file's own columns, then those of its partition that it does not hold itself."""
+        """The file's own columns, then the partition's keys that are not among them."""
         own = self.cells.schema.names
         return own + [
             key for key in self.partition if match_column(own, key, self.partition) is None
         ]
 
-    def place(self, row: int) -> str:
+    def location(self, row: int) -> str:
+        """Return the file and line of `row`, for a message."""
         return f"{self.source}: {self.unit} {self.positions[row]}"
 
     def column(self, name: str, siblings: Collection[str] = ()) -> tuple[pa.Array, str]:
-        """A column's cells and its decimal mark, however this file spells the name.
+        """Return a column's cells and its decimal mark, however this file spells its name.
 
-        `siblings` are the other columns of the file that `name` comes from.
+        `siblings` are the columns of the file that `name` comes from; see `match_column`. Raises
+        `UserError` if there is no such column.
         """
         found = name if name in self.decimals else match_column(self.names, name, siblings)
         if found is None:
@@ -103,29 +132,19 @@ class Chunk:
 
 
 class Piece(Protocol):
-    """A few megabytes of a file, which any process can read."""
+    """A few megabytes of a file. It can be pickled, so that any process can read it."""
 
     def chunks(self, cursor: Cursor) -> Iterator[Chunk]:
-        """Its rows. `cursor` is moved past them."""
-
-
-CRITEO_DENSE = [f"I{number}" for number in range(1, 14)]
-CRITEO_CATEGORICAL = [f"C{number}" for number in range(1, 27)]
-
-LABEL_NAMES = frozenset(
-    {"label", "labels", "target", "y", "click", "clicked", "isclick", "isclicked", "clk"}
-    | {"conversion", "converted", "isattributed", "purchased"}
-)
-_DECLARED_TYPE = re.compile(r":\s*((?:token|float)(?:_seq)?)\s*$", re.IGNORECASE)
+        """Yield the piece's rows, and advance `cursor` past them."""
 
 
 def declared_type(name: str) -> str:
-    """As in RecBole's `genres:token_seq`, or empty."""
+    """Return the type in a RecBole name such as `genres:token_seq`, or "" if there is none."""
     return found[1].lower() if (found := _DECLARED_TYPE.search(name)) else ""
 
 
 def name_key(name: str) -> str:
-    """The same for `userId`, `USER_ID`, `User id` and `user_id:token`."""
+    """Return a key that is the same for `userId`, `USER_ID`, `User id` and `user_id:token`."""
     return _letters(_DECLARED_TYPE.sub("", name))
 
 
@@ -138,18 +157,18 @@ def _letters_and_signs(name: str) -> str:
 
 
 def _signs(name: str) -> str:
-    """Those that may be all that tells two columns apart, as in `price_$` and `price_€`."""
+    """Return the signs that may be all that tells two columns apart: `price_$` and `price_€`."""
     return "".join(c for c in name if c in "%#" or unicodedata.category(c) in ("Sc", "Sm"))
 
 
 def natural_order(text: str) -> list[str | int]:
-    """A sort key that puts `day_2` before `day_10`."""
+    """Return a sort key that puts `day_2` before `day_10`."""
     parts = re.split(r"([0-9]{1,30})", text)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def find_name(names: Sequence[str], wanted: str) -> str | None:
-    """The one name that `wanted` stands for; an exact spelling wins over a loose one."""
+    """Return the one name that matches `wanted`, or None. A closer spelling wins."""
     for simplify in (str.strip, str.casefold, _letters_and_signs, _letters, name_key):
         key = simplify(wanted)
         matches = [name for name in names if simplify(name) == key]
@@ -159,9 +178,15 @@ def find_name(names: Sequence[str], wanted: str) -> str | None:
 
 
 def match_column(names: Sequence[str], wanted: str, siblings: Collection[str]) -> str | None:
-    """Which of a file's `names` is the column that another file has as `wanted`, among `siblings`.
+    """Return the name under which this file has a column of another file, or None.
 
-    It is never a namesake: one that a sibling matches as well, or that has another unit.
+    A similar name does not count if it matches another of that file's columns as well, or if it has
+    another unit, as `discount_%` has beside `discount`.
+
+    Args:
+        names: This file's columns.
+        wanted: The column's name in the other file.
+        siblings: The other file's columns.
     """
     found = wanted if wanted in names else find_name(names, wanted)
     if found is None or found == wanted:

@@ -1,8 +1,8 @@
-"""Parsing and encoding the sources on every core, with a result that does not depend on how many.
+"""Parsing and encoding inputs on every core. The result does not depend on the number of cores.
 
-Small files are read side by side, each by one process. A large one is cut into pieces, each read as
-if it began its file. A piece that fails, or that turns out to begin inside quotes, is read again in
-its turn, when its line numbers are known.
+Small files are read in parallel, each by one process. A large file is cut into pieces, and each
+piece is read speculatively, as if it began the file. A piece that fails, or that turns out to begin
+inside quotes, is read again in its turn, when its line numbers are known.
 """
 
 import contextlib
@@ -15,14 +15,14 @@ from dataclasses import dataclass
 
 from recsys_tools.data import spool, workers
 from recsys_tools.data.cache import Cache
-from recsys_tools.data.chunks import Cursor, Piece, name_key
+from recsys_tools.data.chunks import Cursor, KnownNames, Piece, name_key
 from recsys_tools.data.schema import Schema
-from recsys_tools.data.sources import Names, Source
+from recsys_tools.data.sources import Source
 from recsys_tools.data.spool import EncodedFile
-from recsys_tools.data.text import closing_totals
+from recsys_tools.data.text import totals_row_error
 from recsys_tools.errors import UserError
 
-# Less than this does not repay a process, even if it is compressed.
+# A process is not worth starting for fewer bytes, even compressed ones.
 _BYTES_PER_WORKER = 1 << 20
 _SECONDS_BETWEEN_REPORTS = 0.25
 # Shared with the workers, which are forked. It only feeds the progress display, so it has no lock.
@@ -30,18 +30,28 @@ _rows_done = multiprocessing.RawValue("q")
 
 
 @dataclass(frozen=True)
-class _Help:
-    """The processes that a large file's pieces go to."""
+class _Workers:
+    """The processes that one file's pieces go to. With no `pool`, the caller reads them itself."""
 
     pool: Executor | None = None
-    count: int = 1
-    stopped: threading.Event | None = None
+    count: int = 1  # This file's share of the pool.
+    stopped: threading.Event | None = None  # Set when the result is no longer wanted.
 
 
 @dataclass(frozen=True)
 class Encoder:
+    """Encodes inputs into files of segments.
+
+    Attributes:
+        schema: The columns to encode.
+        known_names: The column names for files without a header.
+        temporary: The path of the file for rows that are not cached.
+        cache: Where to look for and keep each file's rows, if anywhere.
+        labelled: Whether the inputs have the label.
+    """
+
     schema: Schema
-    known_names: Names
+    known_names: KnownNames
     temporary: str  # The file for rows that are not cached.
     cache: Cache | None = None
     labelled: bool = True
@@ -49,7 +59,10 @@ class Encoder:
     def encode(
         self, sources: Sequence[Source], report: Callable[[int], None] = lambda rows: None
     ) -> Iterator[EncodedFile]:
-        """Each source in turn, or its first fault. `report` hears how many rows are done."""
+        """Yield the result for each of `sources` in order, or raise the first `UserError`.
+
+        `report` is called a few times a second with the number of rows done.
+        """
         sizes = [source.size for source in sources]
         is_piped = any(source.is_pipe for source in sources)
         total = sum(filter(None, sizes))
@@ -61,14 +74,15 @@ class Encoder:
             stack.callback(threads.shutdown, cancel_futures=True)
             pool = stack.enter_context(workers.processes(count)) if count > 1 else None
             stack.callback((stopped := threading.Event()).set)
-            # A file within a worker's even share is read whole by one, decompression included.
+            # A file that is within one worker's share of the bytes goes to one worker, which also
+            # decompresses it. Each other file gets a thread here, which sends out its pieces.
             is_small = [size is not None and count * size <= total for size in sizes]
             large = max(min(is_small.count(False), count), 1)
-            help_ = _Help(pool, -(-max(count, 1) // large), stopped)
+            assigned = _Workers(pool, -(-max(count, 1) // large), stopped)
             files = [
-                pool.submit(self._file, source, _Help())
+                pool.submit(self._encode_file, source, _Workers())
                 if pool and small
-                else threads.submit(self._file, source, help_)
+                else threads.submit(self._encode_file, source, assigned)
                 for source, small in zip(sources, is_small, strict=True)
             ]
             for file in files:
@@ -77,44 +91,54 @@ class Encoder:
                 report(_rows_done.value)
                 yield file.result()
 
-    def _file(self, source: Source, help_: _Help) -> EncodedFile:
+    def _encode_file(self, source: Source, assigned: _Workers) -> EncodedFile:
         with source.naming_os_errors():
             if self.cache is None or source.size is None:
-                return self._parse(source, help_, self.temporary)
-            parse = functools.partial(self._parse, source, help_)
+                return self._parse(source, assigned, self.temporary)
+            parse = functools.partial(self._parse, source, assigned)
+            # Partition keys that the model does not read must not change the cache's key.
             keys = set(map(name_key, [self.schema.label.column, *self.schema.inputs]))
             partition = {k: v for k, v in source.partition.items() if name_key(k) in keys}
-            return self.cache.find_or_make(source.name, partition, parse, help_.count)
+            return self.cache.find_or_make(source.name, partition, parse, assigned.count)
 
-    def _parse(self, source: Source, help_: _Help, path: str) -> EncodedFile:
+    def _parse(self, source: Source, assigned: _Workers, path: str) -> EncodedFile:
         def start(piece: Piece) -> Future[tuple[EncodedFile, Cursor]] | None:
-            if help_.pool is None:
+            if assigned.pool is None:
                 return None
-            return workers.submit_through_file(help_.pool, self._piece, piece, Cursor(), path)
+            return workers.submit_through_file(
+                assigned.pool, self._encode_piece, piece, Cursor(), path
+            )
 
-        pieces = source.pieces(self.known_names, 2 * help_.count)
-        depth = 2 * help_.count if help_.pool else 0
-        whole, line, unfinished = EncodedFile(path), 1, b""
-        for piece, guess in workers.started_ahead(start, pieces, depth):
-            if help_.stopped and help_.stopped.is_set():
+        pieces = source.pieces(self.known_names, 2 * assigned.count)
+        depth = 2 * assigned.count if assigned.pool else 0
+        encoded, line, unfinished = EncodedFile(path), 1, b""
+        for piece, speculative in workers.started_ahead(start, pieces, depth):
+            if assigned.stopped and assigned.stopped.is_set():
                 raise UserError(f"{source.name}: reading was stopped")
-            if guess is None or unfinished or isinstance(guess.exception(), UserError):
-                (part, after), before = self._piece(piece, Cursor(line, unfinished), path), 0
+            if speculative is None or unfinished or isinstance(speculative.exception(), UserError):
+                part, after = self._encode_piece(piece, Cursor(line, unfinished), path)
+                before = 0
             else:
-                (part, after), before = guess.result(), line - 1
-            whole.extend(part, before)
+                part, after = speculative.result()
+                before = line - 1  # It counted its lines from 1.
+            encoded.extend(part, before)
             line, unfinished = after.line + before, after.unfinished
-        if whole.cannot_end:
-            raise UserError(f"{source.name}: line {whole.last_line}: {whole.cannot_end}")
-        return whole
+        if encoded.cannot_end:
+            raise UserError(f"{source.name}: line {encoded.last_line}: {encoded.cannot_end}")
+        return encoded
 
-    def _piece(self, piece: Piece, cursor: Cursor, path: str) -> tuple[EncodedFile, Cursor]:
+    def _encode_piece(self, piece: Piece, cursor: Cursor, path: str) -> tuple[EncodedFile, Cursor]:
         encoded = EncodedFile(path, oddities=cursor.oddities)
         for chunk in piece.chunks(cursor):
             rows = self.schema.encode(chunk, cursor.oddities, self.labelled)
-            first, last = int(chunk.positions[0]), int(chunk.positions[-1])
-            part = EncodedFile(path, [spool.append(path, rows)], unit=chunk.unit)
-            part.first_line, part.last_line, part.cannot_end = first, last, closing_totals(chunk)
+            part = EncodedFile(
+                path,
+                [spool.append(path, rows)],
+                unit=chunk.unit,
+                first_line=int(chunk.positions[0]),
+                last_line=int(chunk.positions[-1]),
+                cannot_end=totals_row_error(chunk),
+            )
             encoded.extend(part)
             _rows_done.value += len(rows)
         return encoded, cursor

@@ -1,4 +1,4 @@
-"""What is learned from the training rows before training: scales for numbers, sizes for tables."""
+"""Statistics fitted to the training rows: the scales of numbers and the sizes of tables."""
 
 from dataclasses import dataclass, replace
 
@@ -9,51 +9,63 @@ from recsys_tools.data.order import Split
 _SAMPLE_BLOCKS = 512
 # About one id in this many shares its row with another, until a table reaches its limit.
 _ROWS_PER_ID = 16
-_FEWEST_ROWS = 8192  # so that a few dozen codes are unlikely to share any
+_FEWEST_ROWS = 8192  # So that a few dozen ids are unlikely to collide.
 _BITMAP_SIZE = 1 << 20
-# A number's logarithm is standardised, and kept within so many deviations.
+# A number's logarithm is standardised, and clamped to so many standard deviations.
 MAX_DEVIATIONS = 6
 BINS, BINS_PER_DEVIATION = 64, 3
-# A model has seen few values beyond so many deviations. If a share of a number's values has moved
-# there, it has drifted.
+# A model has seen few values beyond so many deviations. A number has drifted if this share of its
+# values has moved there.
 _FAMILIAR_DEVIATIONS, _DRIFTED_SHARE = 4, 0.05
 
 
 @dataclass(frozen=True)
 class Features:
+    """The fitted statistics. Run folders store these fields.
+
+    Attributes:
+        means: The mean of each dense column's signed logarithm, `sign(x) * log1p(abs(x))`.
+        deviations: Its standard deviation.
+        table_rows: The number of rows in each sparse column's table.
+        positive_rate: The fraction of rows with the label 1.
+    """
+
     means: list[float]
     deviations: list[float]
     table_rows: list[int]
     positive_rate: float
 
     def bins(self, dense: np.ndarray, columns: list[int]) -> np.ndarray:
-        """Which range each of the columns' values is in. The last bin is for a missing value."""
+        """Return the bin of each value in `dense[:, columns]`. Missing values get the last bin."""
         return _bins(self.scaled(dense, columns))
 
     def scaled(self, dense: np.ndarray, columns: list[int]) -> np.ndarray:
-        """The columns' standardised logarithms, not yet clamped."""
+        """Return the standardised logarithms of `dense[:, columns]`, not yet clamped."""
         means, deviations = np.take(self.means, columns), np.take(self.deviations, columns)
         return (_logarithm(dense[:, columns]) - means) / deviations
 
 
 def fit_features(train: Split, max_table_rows: int) -> Features:
-    """From blocks spread over the training rows, so that time and memory have a bound."""
-    moments = origin = seen = None
+    """Fit the statistics to a sample of `train`, so that time and memory are bounded.
+
+    No table gets more than `max_table_rows` rows.
+    """
+    widths, origin = train.spool.widths, None
+    moments = np.zeros((3, widths.dense))  # Counts, sums, and sums of squares.
+    seen = np.zeros((widths.ids + widths.bags, _BITMAP_SIZE), bool)
     positives = count = 0
     for rows in train.sample(_SAMPLE_BLOCKS):
         positives, count = positives + int(rows.labels.sum()), count + len(rows)
         logs = _logarithm(rows.dense)
         hashes = [*rows.ids.T, *map(rows.bag, range(rows.widths.bags))]
-        if moments is None or origin is None or seen is None:
+        if origin is None:
             # Sums around a typical value keep their precision for columns such as timestamps.
             origin = np.nan_to_num(np.fmax.reduce(logs))
-            moments = np.zeros((3, logs.shape[1]))
-            seen = np.zeros((len(hashes), _BITMAP_SIZE), bool)
         present, offsets = ~np.isnan(logs), np.nan_to_num(logs - origin)
         moments += [present.sum(0), offsets.sum(0), (offsets**2).sum(0)]
         for bitmap, values in zip(seen, hashes, strict=True):
             bitmap[values % _BITMAP_SIZE] = True
-    assert moments is not None and origin is not None and seen is not None  # noqa: PT018
+    assert origin is not None
 
     mean, square = moments[1:] / np.maximum(moments[0], 1)
     deviation = np.sqrt(np.maximum(square - mean**2, 0))
@@ -70,15 +82,23 @@ def fit_features(train: Split, max_table_rows: int) -> Features:
 
 
 def rescale_drifted(earlier: Features, today: Features, train: Split) -> tuple[Features, list[int]]:
-    """`earlier`, with `today`'s scale for each number that has drifted, and those columns.
+    """Replace the scale of each number that has drifted since an earlier run.
 
-    What a model has learned of such a number's high and low values then applies to today's.
+    What the model has learned about such a number's high and low values then applies to today's.
+
+    Args:
+        earlier: The earlier run's statistics.
+        today: Those of `train`.
+        train: The new training rows.
+
+    Returns:
+        `earlier` with the new scales, and the indices of the dense columns that drifted.
     """
-    dense = train.spread().dense
+    dense = train.sample_rows().dense
     means, deviations, drifted = list(earlier.means), list(earlier.deviations), []
     for column in range(dense.shape[1]):
         is_present = ~np.isnan(dense[:, column])
-        old, new = (each.scaled(dense, [column])[is_present, 0] for each in (earlier, today))
+        old, new = (fit.scaled(dense, [column])[is_present, 0] for fit in (earlier, today))
         if is_present.any() and _has_drifted(old, new):
             means[column], deviations[column] = today.means[column], today.deviations[column]
             drifted.append(column)
@@ -86,9 +106,13 @@ def rescale_drifted(earlier: Features, today: Features, train: Split) -> tuple[F
 
 
 def _has_drifted(old: np.ndarray, new: np.ndarray) -> bool:
-    """Whether values are out of range, or squeezed together, under the old scale of the two."""
+    """Return whether the old scale puts values out of range, or squeezes them into few bins.
+
+    `old` and `new` are the same values under the two scales.
+    """
     far = old[np.abs(old) > _FAMILIAR_DEVIATIONS]
-    # One far value is still told from the rest: a rare flag that is now common means what it did.
+    # The commonest far value does not count, since the model still tells it from the rest. So a
+    # rare flag that has become common keeps its scale.
     merged = len(far) - np.unique(far, return_counts=True)[1].max(initial=0)
     return bool(
         2 * len(far) > len(old)
@@ -110,6 +134,7 @@ def _bins(scaled: np.ndarray) -> np.ndarray:
 
 
 def table_rows_for(ids: float) -> int:
+    """Return the table size, a power of two, for so many distinct `ids`."""
     return 1 << int(np.ceil(np.log2(max(ids * _ROWS_PER_ID, _FEWEST_ROWS))))
 
 

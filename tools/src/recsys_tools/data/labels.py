@@ -1,4 +1,4 @@
-"""The label: a column of zeros and ones, or a test on a column."""
+"""The label: a column of zeros and ones, or a test on a column such as `rating>=4`."""
 
 import math
 import operator
@@ -19,7 +19,7 @@ from recsys_tools.data.cells import (
     parse_numbers,
 )
 from recsys_tools.data.chunks import LABEL_NAMES, CellError, Chunk, find_name, name_key
-from recsys_tools.data.ids import canonical
+from recsys_tools.data.ids import canonical_ids
 from recsys_tools.errors import UserError, listed, quoted
 
 _TESTS = {
@@ -35,6 +35,8 @@ _WORDS = dict.fromkeys(["yes", "y", "t"], 1.0) | dict.fromkeys(["no", "n", "f"],
 
 @dataclass(frozen=True)
 class Label:
+    """A label's column and, unless that has zeros and ones, a comparison and its value."""
+
     column: str
     test: str = ""
     value: str = ""
@@ -43,7 +45,11 @@ class Label:
         return f"{self.column}{self.test}{self.value}"
 
     def evaluate(self, column: pa.Array, decimal: str) -> np.ndarray:
-        """Whether each row is positive. Raises for the first row that is neither."""
+        """Return whether each row is positive.
+
+        `decimal` is the column's decimal mark. Raises `CellError` for the first label that is
+        missing or invalid.
+        """
         if not self.test:
             values = _binary(column, decimal)
             self._refuse(column, (values != 0) & (values != 1))
@@ -52,12 +58,12 @@ class Label:
         if math.isfinite(threshold):
             values = checked_numbers(column, decimal, f", which the label {self} needs")
             self._refuse(column, np.isnan(values))
-            if column.type == pa.float32():  # Its 0.7 is not float64's 0.7.
+            if column.type == pa.float32():  # float32's 0.7 is not float64's.
                 threshold = float(np.float32(threshold))
             return _TESTS[self.test](values, threshold)
-        words = canonical(column, decimal, keep_case=False).to_numpy(zero_copy_only=False)
+        words = canonical_ids(column, decimal, keep_case=False).to_numpy(zero_copy_only=False)
         self._refuse(column, words == "")
-        wanted = canonical(pa.array([self.value]), ".", keep_case=False)[0].as_py()
+        wanted = canonical_ids(pa.array([self.value]), ".", keep_case=False)[0].as_py()
         return _TESTS[self.test](words, wanted)
 
     def _refuse(self, column: pa.Array, bad: np.ndarray) -> None:
@@ -72,25 +78,28 @@ class Label:
         raise CellError(
             row,
             f"the label {quoted(cell)} is not 0 or 1; "
-            f"mend it, or give a test such as --label {example!r}",
+            f"fix it, or give a test such as --label {example!r}",
         )
 
 
 def choose_label(text: str | None, sample: Chunk) -> Label:
-    """The label that `--label` names, or the obvious one."""
+    """Return the label that `text`, the value of `--label`, names. If it is None, guess one.
+
+    Raises `UserError` unless exactly one column of `sample` fits.
+    """
     if text is None:
-        return _obvious_label(sample)
+        return _guess_label(sample)
     if text in sample.names:
         return Label(text)
     name, test, value = _split_test(text.strip(), sample.names)
     is_unknown = find_name(sample.names, name) is None and not is_number(text)
-    if is_unknown and (holder := _column_with(sample, text)):
-        raise UserError(f"--label {quoted(text)} is a value; write {f'{holder}=={text}'!r}")
+    if is_unknown and (column_name := _column_with(sample, text)):
+        raise UserError(f"--label {quoted(text)} is a value; write {f'{column_name}=={text}'!r}")
     column = find_column(sample, name, "--label")
-    # `rating=>4` is a slip, while `income=>50K` tests for the text `>50K`.
-    is_slip = test not in ("==", "!=") and re.fullmatch(r"[<>=]+\s*[-+.0-9]*", value)
+    # `rating=>4` is a typo, while `income=>50K` tests for the text `>50K`.
+    is_typo = test not in ("==", "!=") and re.fullmatch(r"[<>=]+\s*[-+.0-9]*", value)
     test, value = "==" if test == "=" else test, value.strip("'\"")
-    if test and (not value or is_slip):
+    if test and (not value or is_typo):
         raise UserError(f"--label {quoted(text)}: write a test like 'rating>=4' or 'event==buy'")
     if test not in ("", "==", "!=") and not math.isfinite(parse_number(value, ".")):
         raise UserError(
@@ -101,7 +110,11 @@ def choose_label(text: str | None, sample: Chunk) -> Label:
 
 
 def _split_test(text: str, names: list[str]) -> tuple[str, str, str]:
-    """A column, a comparison and a value. The first and the last may hold such signs too."""
+    """Split `text` into a column, a comparison and a value.
+
+    The column's name and the value may contain comparison signs too, so the longest of `names`
+    wins.
+    """
     splits = [
         (text[: sign.start()].rstrip(), sign[1], text[sign.end(1) :].lstrip())
         for sign in re.finditer(r"(?=(>=|<=|==|!=|=|>|<))", text)
@@ -112,7 +125,7 @@ def _split_test(text: str, names: list[str]) -> tuple[str, str, str]:
 
 
 def _column_with(sample: Chunk, value: str) -> str | None:
-    """The first column of text that holds `value`."""
+    """Return the first text column that has `value` in a cell, if any."""
     for name in sample.names:
         column = sample.column(name)[0]
         if is_text(column) and value in pc.utf8_trim_whitespace(as_text(column)).to_pylist():
@@ -121,7 +134,10 @@ def _column_with(sample: Chunk, value: str) -> str | None:
 
 
 def find_column(sample: Chunk, wanted: str, flag: str) -> str:
-    """A column by its name, or by its position counted from 1."""
+    """Return the name of the column that `wanted` gives by name, or by position from 1.
+
+    Raises `UserError` if there is none. The message names `flag`, the option that asked for it.
+    """
     names = sample.names
     found = find_name(names, wanted)
     if found is None and re.fullmatch(r"[0-9]{1,9}", wanted) and 1 <= int(wanted) <= len(names):
@@ -134,7 +150,7 @@ def find_column(sample: Chunk, wanted: str, flag: str) -> str:
     return found
 
 
-def _obvious_label(sample: Chunk) -> Label:
+def _guess_label(sample: Chunk) -> Label:
     names = sample.names
     found: Sequence[str] = [name for name in names if name_key(name) == "label"]
     found = found or [name for name in names if name_key(name) in LABEL_NAMES]
@@ -155,18 +171,22 @@ def _obvious_label(sample: Chunk) -> Label:
 
 
 def _binary(column: pa.Array, decimal: str) -> np.ndarray:
+    """Parse a column as numbers, with 1 and 0 for words such as yes and no."""
     values = parse_numbers(column, decimal)
     if np.isinf(values).any():
-        words = canonical(column, decimal, keep_case=False).to_pylist()
+        words = canonical_ids(column, decimal, keep_case=False).to_pylist()
         values = np.array([_WORDS.get(*pair) for pair in zip(words, values, strict=True)])
     return values
 
 
 def _mostly_binary(column: pa.Array, decimal: str) -> bool:
-    """Most, so that a bad label is reported as one and does not hide its column."""
+    """Return whether nearly all values are 0 or 1.
+
+    A few others are allowed, so that a bad label is reported as such and does not hide its column.
+    """
     values = _binary(column[:1000], decimal)
     others = values[(values != 0) & (values != 1)]
-    # A sorted id column starts with a run of ones.
+    # A zero is needed, since a sorted id column starts with a run of ones and a few twos.
     return len(others) <= max(1, 0.02 * len(values)) and bool(
         (values == 0).any() or not len(others)
     )

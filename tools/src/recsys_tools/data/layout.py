@@ -1,11 +1,11 @@
-"""Find the table in the first lines of a text file: its separator, its header, where rows start."""
+"""Finding the table in the first lines of a text file: its delimiter, header and first row."""
 
 import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,6 +15,7 @@ from recsys_tools.data.chunks import (
     CRITEO_CATEGORICAL,
     CRITEO_DENSE,
     LABEL_NAMES,
+    KnownNames,
     TextOptions,
     name_key,
 )
@@ -25,6 +26,7 @@ from recsys_tools.errors import UserError, quoted
 DELIMITERS = ("\t", ";", ",", "|", "::", "\x01")
 # Parsers take one ASCII character, so this one stands in for any other delimiter.
 _STAND_IN = "\x1f"
+# A label, then features whose fields are joined by so many colons.
 _PAIRS = r"\s*[-+]?[0-9.]+(?:\s+qid:\w+)?(?:[\s,]+(?:\w+:){%d}[-+.\w]+)+\s*"
 _SPARSE_FORMATS = {
     _PAIRS % 2: "libffm text (label field:index:value ...)",
@@ -37,25 +39,30 @@ _LINES_EXAMINED = 200
 
 @dataclass(frozen=True)
 class Layout:
+    """Where a text file's table is, and its column names. Lines are counted from 1."""
+
     delimiter: str
     names: list[str]
     header_line: int | None
     first_line: int  # Where rows may start.
-    title_lines: list[int]  # Those with text above the table.
-    other_format: str = ""  # What to say if the rows turn out to be no table.
+    title_lines: list[int]  # The lines above the table that are not blank.
+    other_format: str = ""  # The message for a ragged row, if the file looks like libsvm or such.
 
     @property
-    def mark(self) -> str:
-        """The character between cells, in `with_marks`."""
-        return _mark_of(self.delimiter)
+    def delimiter_char(self) -> str:
+        """The delimiter as the one ASCII character that the parsers need."""
+        return _as_one_char(self.delimiter)
 
-    def with_marks(self, data: bytes) -> bytes:
-        if self.mark == self.delimiter:
+    def with_delimiter_char(self, data: bytes) -> bytes:
+        """Return `data` with each delimiter replaced by `delimiter_char`."""
+        if self.delimiter_char == self.delimiter:
             return data
-        return data.replace(self.delimiter.encode(), self.mark.encode())
+        return data.replace(self.delimiter.encode(), self.delimiter_char.encode())
 
 
 class _Record(NamedTuple):
+    """One CSV record: a row, a header or a title. Line breaks in quotes make it span lines."""
+
     first_line: int
     last_line: int
     cells: list[str]
@@ -65,23 +72,31 @@ class _Record(NamedTuple):
         return [cell for cell in self.cells if cell]
 
 
-def find_layout(
-    name: str, start: bytes, options: TextOptions, known_names: Sequence[Sequence[str]]
-) -> Layout:
-    """`known_names` are lists of names that a file without a header may take, by its width."""
+def find_layout(name: str, start: bytes, options: TextOptions, known_names: KnownNames) -> Layout:
+    """Detect a text file's layout.
+
+    Args:
+        name: The file's name, for messages.
+        start: Its first block of lines.
+        options: What the user said about it.
+        known_names: The names to use if it has no header. They also help to recognise a header.
+
+    Raises:
+        UserError: If the file is empty, is no table, or repeats a column's name.
+    """
     blank_lines = start[: len(start) - len(start.lstrip())].count(b"\n")
     lines = [line.decode() for line in start.split(b"\n", blank_lines + _LINES_EXAMINED)[:-1]]
-    delimiter, declared = options.delimiter, None
+    delimiter, declared = options.delimiter, None  # Excel declares it in a line such as `sep=;`.
     if lines and (declared := re.fullmatch(r'"?sep=([\t -~])"?[,;\s]*', lines[0], re.IGNORECASE)):
         delimiter, lines[0] = delimiter or declared[1], ""
     quotes = options.quotes
-    delimiter = delimiter or max(DELIMITERS, key=lambda mark: _fit(_records(lines, mark, quotes)))
+    delimiter = delimiter or max(DELIMITERS, key=lambda text: _fit(_records(lines, text, quotes)))
     records = _records(lines, delimiter, quotes)
     if not records:
         raise UserError(f"{name}: line 1: the file is empty")
 
     width, other_format = _usual_width(records), _other_format(lines)
-    if other_format and (width == 1 or any(len(each.cells) != width for each in records)):
+    if other_format and (width == 1 or any(len(record.cells) != width for record in records)):
         raise UserError(f"{name}: line {records[0].first_line}: {other_format}")
     if width == 1 and not any(len(names) == 1 for names in known_names):
         raise UserError(
@@ -102,16 +117,17 @@ def find_layout(
         return Layout(delimiter, names, header.first_line, header.last_line + 1, above)
     titles = _count_titles(name, records, width, options)
     rows = [record.cells for record in records[titles:] if len(record.cells) == width]
-    names, above = _default_names(rows, known_names), [each.first_line for each in records[:titles]]
+    names = _default_names(rows, known_names)
+    above = [record.first_line for record in records[:titles]]
     lines_above = records[titles - 1].last_line if titles else int(bool(declared))
     return Layout(delimiter, names, None, lines_above + 1, above, other_format)
 
 
 def _count_titles(name: str, records: list[_Record], width: int, options: TextOptions) -> int:
-    """The records above a table that has no header."""
+    """Return how many records are titles, above a table that has no header."""
     titles = next((n for n, record in enumerate(records) if not _is_title(record, width)), 0)
     for count, record in enumerate(records[:titles]):
-        # A wrong guess would put every later row's score on another row's line.
+        # `predict` must not guess: a dropped row would shift every later score by a line.
         if options.keeps_empty_rows and len(record.cells) == width:
             if options.header is False:
                 return count
@@ -122,12 +138,12 @@ def _count_titles(name: str, records: list[_Record], width: int, options: TextOp
     return titles
 
 
-def _mark_of(delimiter: str) -> str:
+def _as_one_char(delimiter: str) -> str:
     return delimiter if len(delimiter) == 1 and delimiter.isascii() else _STAND_IN
 
 
 def _other_format(lines: list[str]) -> str:
-    """Advice, if most of the first lines are a label followed by a varying number of features."""
+    """Return advice if most of the first lines are in a sparse format such as libsvm, or ""."""
     first = [line for line in lines[:20] if line.strip()]
     for pattern, what in _SPARSE_FORMATS.items():
         if pc.mean(pc.match_substring_regex(pa.array(first or [""]), f"^{pattern}$")).as_py() > 0.5:
@@ -136,14 +152,20 @@ def _other_format(lines: list[str]) -> str:
 
 
 def _records(lines: list[str], delimiter: str, quotes: bool | None) -> list[_Record]:
+    """Split `lines` into records, and drop the empty ones."""
     csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_LINE_BYTES))
-    mark = _mark_of(delimiter)
+    char = _as_one_char(delimiter)
+    # The space stands for a line break inside quotes, as it does in the rows.
     text = (
-        line.replace("\0", "").replace(delimiter, mark) + " " * (line.count('"') % 2)
+        line.replace("\0", "").replace(delimiter, char) + " " * (line.count('"') % 2)
         for line in lines
     )
-    quoting: Any = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
-    reader = csv.reader(text, delimiter=mark, skipinitialspace=mark != " ", quoting=quoting)
+    reader = csv.reader(
+        text,
+        delimiter=char,
+        skipinitialspace=char != " ",
+        quoting=csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL,
+    )
     records, line = [], 1
     for cells in reader:
         record = _Record(line, reader.line_num, [cell.strip() for cell in cells])
@@ -154,10 +176,10 @@ def _records(lines: list[str], delimiter: str, quotes: bool | None) -> list[_Rec
 
 
 def _fit(records: list[_Record]) -> tuple[int, int]:
-    """How many lines a separator splits, then how many records into the same number of cells."""
+    """Score a delimiter: how many lines it splits, then how many records get one same width."""
     split = [record for record in records if len(record.cells) > 1]
     widths = Counter(len(record.cells) for record in split)
-    # Lines, since under the right separator one stray quote makes a record of all that follow.
+    # Count lines, since with the right delimiter a stray quote makes one record of all that follow.
     lines = sum(record.last_line - record.first_line + 1 for record in split)
     return lines, max(widths.values(), default=0)
 
@@ -170,14 +192,22 @@ def _usual_width(records: list[_Record]) -> int:
 def _is_title(record: _Record, width: int) -> bool:
     first = record.cells[0]
     alone = len(record.filled) == 1 and width > 1 and bool(re.search(r"[^\W\d_]{3}", first))
-    # A whole row may start with a spreadsheet's #DIV/0! or with a hashtag.
+    # A real row may start with a spreadsheet's #DIV/0! or with a hashtag.
     comment = first.startswith("#") and (len(record.cells) != width or first.startswith("# "))
     return comment or (alone and (len(record.cells) == 1 or " " in first))
 
 
 def _find_header(
-    records: list[_Record], width: int, known_names: Sequence[Sequence[str]], required: bool
+    records: list[_Record], width: int, known_names: KnownNames, required: bool
 ) -> _Record | None:
+    """Return the record that names the columns, if any.
+
+    Args:
+        records: The file's first records.
+        width: The table's number of columns.
+        known_names: Names that mark a record as a header.
+        required: Whether the user said that there is a header.
+    """
     body = [record.cells for record in records if len(record.cells) == width]
     columns = list(zip(*body[len(body) // 2 :][:50], strict=True))
     numeric = [index for index, cells in enumerate(columns) if _holds_numbers(cells)]
@@ -220,12 +250,15 @@ def _find_header(
 
 
 def _fullest(candidates: list[_Record]) -> _Record | None:
-    """Group names above a header have gaps or repeats; so do units below it."""
+    """Return the record with the most distinct cells.
+
+    Group names above a header have gaps or repeats, and so do units below it.
+    """
     return max(candidates, key=lambda record: len(set(record.filled)), default=None)
 
 
 def _is_padded_remark(record: _Record, width: int) -> bool:
-    """A title or a `name, value` pair that a spreadsheet filled up with separators."""
+    """Return whether it is a title or a `name, value` pair, followed by empty cells."""
     first = record.cells[0]
     kept = 2 if width > 2 else 1
     return width > 1 and bool(first) and not is_number(first) and not any(record.cells[kept:])
@@ -252,7 +285,8 @@ def _header_names(name: str, header: _Record, width: int) -> list[str]:
     return names
 
 
-def _default_names(rows: list[list[str]], known_names: Sequence[Sequence[str]]) -> list[str]:
+def _default_names(rows: list[list[str]], known_names: KnownNames) -> list[str]:
+    """Name the columns of a file without a header: known names, Criteo's, or `column_N`."""
     width = len(rows[0])
     numbered = [f"column_{number}" for number in range(1, width + 1)]
     widths = [width] if any(row[-1] for row in rows) else [width, width - 1]
@@ -270,7 +304,7 @@ def _default_names(rows: list[list[str]], known_names: Sequence[Sequence[str]]) 
 
 
 def _is_criteo(rows: list[list[str]], first_id: int) -> bool:
-    """Numbers, then a column of hexadecimal ids where Criteo's start."""
+    """Return whether the rows have numbers before column `first_id`, and hexadecimal ids after."""
     ids = [cell for row in rows for cell in row[first_id:] if cell]
     hexadecimal = sum(bool(re.fullmatch(r"[0-9a-fA-F]{5,16}", cell)) for cell in ids)
     numbers = [cell for row in rows for cell in row[:first_id]]

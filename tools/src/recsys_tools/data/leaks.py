@@ -1,7 +1,10 @@
 """Finding columns that give the label away, as `nonclk`, `buy` or a dwell time do beside `click`.
 
-They show in three ways. One predicts the label almost perfectly. One is nearly constant until the
-event has happened. One is named like an outcome, and follows the label closely.
+A column is a leak if any of these is true:
+
+- It alone predicts the label almost perfectly.
+- It has a default value, such as 0, in nearly all rows but those where the event happened.
+- It is named like an outcome, and follows the label closely.
 """
 
 import math
@@ -16,15 +19,17 @@ from recsys_tools.data.roles import is_named_like_id
 from recsys_tools.data.schema import Schema
 from recsys_tools.data.spool import Rows, Spool
 
-_SAMPLED_VALUES, _RANKED_OF_A_CLASS, _FEWEST_OF_A_CLASS = 1 << 22, 4000, 10
+_SAMPLED_VALUES = 1 << 22
+_RANKED_OF_A_CLASS = 4000  # The rows of each class that an AUC is computed from.
+_FEWEST_OF_A_CLASS = 10
 _ALMOST_PERFECT = 0.98
-# A column of more ids than this names things, and a thing may decide the label in good faith.
+# A column with more ids than this has entities, such as items, which may honestly decide the label.
 _MOST_STATES = 16
-# A column that waits for the event has up to so many values until then, such as 0 and missing.
+# How many values a column may have in rows without the event, such as 0 and missing.
 _MOST_DEFAULTS = 3
 # How much more often other values must come with the event than without it.
 _RATIO, _RATIO_IF_NAMED, _AUC_IF_NAMED = 50, 10, 0.8
-_THING = re.compile(
+_ENTITY = re.compile(
     r"user|item|product|movie|video|customer|ad|campaign|site|shop|seller|author|sku|city|country"
 )
 _STATE_ID = re.compile(r"(action|status|outcome|result|eventtype)(type)?id$")
@@ -39,22 +44,26 @@ _OUTCOME = re.compile(
 
 
 def find_leaks(spool: Spool, schema: Schema) -> dict[str, str]:
-    """The columns that give the label away, each with what shows it, from rows all over `spool`."""
-    rows = Split(spool, False, 0).spread(_SAMPLED_VALUES)
+    """Return the columns that give the label away, each with the evidence as a phrase.
+
+    It examines a sample from all over `spool`, whose rows `schema` encoded.
+    """
+    rows = Split(spool, False, 0).sample_rows(_SAMPLED_VALUES)
     labels = rows.labels == 1
     classes = np.flatnonzero(labels), np.flatnonzero(~labels)
     if min(map(len, classes)) < _FEWEST_OF_A_CLASS:
         return {}
     outcomes = {name for name in schema.inputs if _OUTCOME.fullmatch(name_key(name))}
     found, negatives_are_rare = {}, 3 * len(classes[1]) < len(rows)
-    for name, values, is_state in _values(rows, schema):
+    for name, values in _values(rows, schema):
         is_named = name in outcomes
-        defaults = _MOST_DEFAULTS if is_state else 1
-        # Only its name tells `skip` from `sold_out`, since both rule a click out.
+        defaults = 1 if _names_entities(name) else _MOST_DEFAULTS
+        # The event may be the negative label. `skip` is such a leak and `sold_out` is not, but both
+        # rule out a click, so only the name tells them apart.
         for event in (True, False) if is_named or negatives_are_rare else (True,):
             if share := _marked_share(values, labels == event, defaults, is_named):
                 found[name] = f"has values that mark {share:.0%} of the rows with label {event:d}"
-    ranked = rows.take(np.concatenate([_evenly(each, _RANKED_OF_A_CLASS) for each in classes]))
+    ranked = rows.take(np.concatenate([_evenly(part, _RANKED_OF_A_CLASS) for part in classes]))
     for name, scores in _scores(ranked, schema):
         auc = _auc(scores, ranked.labels == 1)
         if (auc := max(auc, 1 - auc)) >= (_AUC_IF_NAMED if name in outcomes else _ALMOST_PERFECT):
@@ -62,23 +71,31 @@ def find_leaks(spool: Spool, schema: Schema) -> dict[str, str]:
     return {name: found[name] for name in schema.inputs if name in found}
 
 
-def _values(rows: Rows, schema: Schema) -> Iterator[tuple[str, np.ndarray, bool]]:
-    """Each column with one integer a row, and whether those may be states such as `paid`."""
+def _values(rows: Rows, schema: Schema) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield each column's name and one integer for each row. A list gives the sum of its ids."""
     columns = dict(zip(schema.dense, rows.dense.view(np.uint32).T, strict=True))
     columns |= dict(zip(schema.categorical, rows.ids.T, strict=True))
     for index, name in enumerate(schema.multi_hot):
         sums = np.append(0, np.cumsum(rows.bag(index), dtype=np.int64))
         columns[name] = np.diff(sums[np.append(0, np.cumsum(rows.lengths[:, index], dtype=int))])
-    for name, values in columns.items():
-        yield name, values, not _names_things(name)
+    yield from columns.items()
 
 
 def _marked_share(values: np.ndarray, is_event: np.ndarray, defaults: int, is_named: bool) -> float:
-    """The share of events that have values which other rows hardly ever have. 0 if by chance."""
+    """Return the share of events that have a value which other rows hardly ever have.
+
+    Returns 0 if there are no such values, or if chance could explain them.
+
+    Args:
+        values: One integer for each row.
+        is_event: Which rows are events.
+        defaults: How many of the commonest values among the other rows may be defaults.
+        is_named: Whether the column is named like an outcome, which takes less evidence.
+    """
     some = values[_evenly(np.flatnonzero(~is_event), _RANKED_OF_A_CLASS)]
     distinct, counts = np.unique(some, return_counts=True)
     commonest = np.argsort(-counts, kind="stable")[:defaults]
-    if 2 * counts[commonest].sum() < len(some):  # As in most columns, which this spares a pass.
+    if 2 * counts[commonest].sum() < len(some):  # Most columns have no default, and stop here.
         return 0
     events, others = values[is_event], values[~is_event]
     for usual in distinct[commonest]:
@@ -99,6 +116,7 @@ def _marked_share(values: np.ndarray, is_event: np.ndarray, defaults: int, is_na
 
 
 def _scores(rows: Rows, schema: Schema) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield each column's name, and a score for each row that is made from that column alone."""
     for name, values in zip(schema.dense, rows.dense.T, strict=True):
         yield name, np.nan_to_num(values, nan=-np.inf)
     every_row = np.arange(len(rows))
@@ -109,24 +127,28 @@ def _scores(rows: Rows, schema: Schema) -> Iterator[tuple[str, np.ndarray]]:
         distinct, codes = np.unique(ids, return_inverse=True)
         if len(distinct) > _MOST_STATES:
             yield name, _has_most_telling_id(codes, owners, rows.labels == 1)
-        elif not _names_things(name):
-            yield name, _rates_elsewhere(codes, owners, rows.labels)
+        elif not _names_entities(name):
+            yield name, _cross_fitted_rates(codes, owners, rows.labels)
 
 
-def _names_things(name: str) -> bool:
+def _names_entities(name: str) -> bool:
+    """Return whether a column is named as if it held users or items, and not states like `paid`."""
     key = name_key(name)
-    return bool(_THING.fullmatch(key) or (is_named_like_id(key) and not _STATE_ID.search(key)))
+    return bool(_ENTITY.fullmatch(key) or (is_named_like_id(key) and not _STATE_ID.search(key)))
 
 
 def _has_most_telling_id(codes: np.ndarray, owners: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """1 for the rows with the id whose share differs most between the classes, as `missing` may."""
+    """Return 1 for the rows that have the id whose frequency differs most between the classes.
+
+    `codes` numbers the ids, and `owners` gives the row of each.
+    """
     weights = np.where(labels, 1 / labels.sum(), -1 / (~labels).sum())
     telling = np.abs(np.bincount(codes, weights[owners])).argmax()
     return np.bincount(owners, codes == telling, len(labels)).clip(max=1)
 
 
-def _rates_elsewhere(codes: np.ndarray, owners: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For each row, how far above the usual its ids' rates are in the other half of the rows."""
+def _cross_fitted_rates(codes: np.ndarray, owners: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Score each row by its ids' excess rate of positives in the other half of the rows."""
     excess, half, codes = labels[owners] - labels.mean(), owners % 2, 2 * codes
     size = codes.max(initial=0) + 2
     rates = np.bincount(codes + half, excess, size) / (np.bincount(codes + half, None, size) + 1)
@@ -140,4 +162,5 @@ def _auc(scores: np.ndarray, labels: np.ndarray) -> float:
 
 
 def _evenly(values: np.ndarray, most: int) -> np.ndarray:
+    """Return at most `most` of `values`, evenly spaced."""
     return values[:: -(-len(values) // most)]

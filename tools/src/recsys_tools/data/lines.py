@@ -1,17 +1,20 @@
-"""A text file as blocks of whole UTF-8 lines, whatever its compression, encoding and line ends."""
+"""Reading a text file as blocks of complete UTF-8 lines.
+
+Compression is recognised by content. Lines may end in LF, CRLF or CR, and all become LF.
+"""
 
 import bz2
 import codecs
 import gzip
 import io
 import itertools
+import json
 import lzma
 import os
 import re
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,15 +26,9 @@ BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 8 << 20
 _SNIFFED_BYTES = 1024
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-]
-_COMPRESSIONS: dict[str, tuple[bytes, Callable[[Any], Any]]] = {
+# Each one's first bytes and reader. pyarrow and fsspec would choose by the file's name, which may
+# be wrong and which a pipe lacks.
+_COMPRESSIONS: dict[str, tuple[bytes, Callable[[io.BufferedReader], io.BufferedIOBase]]] = {
     "gzip": (rb"\x1f\x8b", gzip.open),
     "bzip2": (rb"BZh[1-9]1AY&SY", bz2.open),
     "xz": (rb"\xfd7zXZ\0", lzma.open),
@@ -46,17 +43,20 @@ _OTHER_FORMATS = [
     (rb"version https://git-lfs", "a Git LFS pointer; fetch the data with `git lfs pull`"),
     (rb"(?i)\s*<(!doctype|html|\?xml)", "a web page or XML, not a table"),
 ]
+# A digit and a separator in UTF-16. Such text can be valid UTF-8 too, and would be misread.
+_UTF_16 = re.compile(rb"[0-9]\0[\t\n\r,;|]\0")
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """Whole lines of a plain UTF-8 file, which are read only where they are parsed."""
+class ByteRange:
+    """Complete lines of an uncompressed UTF-8 file, for a worker process to read by itself."""
 
     path: str
     start: int
     end: int
 
     def read(self, first_line: int) -> bytes:
+        """Return the lines. `first_line` is the number of the first, for error messages."""
         with open(self.path, "rb") as file:
             file.seek(self.start)
             data = file.read(self.end - self.start)
@@ -64,42 +64,58 @@ class Stretch:
             raise UserError(f"{self.path}: line {first_line}: the file shrank while it was read")
         if len(data) <= MAX_LINE_BYTES and data.isascii() and b"\r" not in data:
             return data if data.endswith(b"\n") else data + b"\n"
-        text = _decoded(iter([data]), "utf-8")
-        return b"".join(_whole_lines(self.path, text, first_line))
+        text = _decoded([data], "utf-8")
+        return b"".join(_complete_lines(self.path, text, first_line))
 
 
-def cut_into_blocks(
+def line_blocks(
     path: str, file: io.BufferedReader, encoding: str | None
-) -> Generator[bytes | Stretch, None, None]:
-    """Blocks of lines that each end in one line feed. The first is never a `Stretch`."""
+) -> Generator[bytes | ByteRange, None, None]:
+    """Yield a file's lines in blocks of about `BLOCK_BYTES`.
+
+    Of a large uncompressed UTF-8 file, only the first block is read here. The others are yielded as
+    `ByteRange`s.
+
+    Args:
+        path: The file's name.
+        file: The open file or pipe, at its start.
+        encoding: The encoding that the user named. A byte-order mark overrides it.
+
+    Raises:
+        UserError: If the file is not text, or is damaged. The message names the line.
+    """
     start = file.peek(_SNIFFED_BYTES)
-    is_plain = not _compression(start) and _detect_encoding(start, encoding)[0] == "utf-8"
-    if not (is_plain and file.seekable() and (size := _first_stretch(file))):
-        blocks = prefetched(_blocks(file)) if _compression(start) else _blocks(file)
-        yield from _whole_lines(path, _text_of(blocks, encoding), 1)
+    compression = _compression(start)
+    is_plain = not compression and _encoding(start, encoding) in ("utf-8", "utf-8-sig")
+    if not (is_plain and file.seekable() and (size := _first_block_size(file))):
+        blocks = _byte_blocks(file, compression)
+        blocks = prefetched(blocks) if compression else blocks
+        yield from _complete_lines(path, _file_text(blocks, encoding), 1)
         return
-    yield b"".join(_whole_lines(path, _text_of(iter([file.read(size)]), encoding), 1))
+    yield b"".join(_complete_lines(path, _file_text(iter([file.read(size)]), encoding), 1))
     end, file_size = size, os.fstat(file.fileno()).st_size
     while (start_at := end) < file_size:
         file.seek(start_at + BLOCK_BYTES)
-        # A stretch that ends inside a line holds more of it than is allowed, and says so.
+        # If no line end is found, the range gets more of the line than is allowed, and raises.
         rest = file.readline(MAX_LINE_BYTES + 4)
         length = len(rest) if rest.endswith(b"\n") else rest.find(b"\r") + 1 or len(rest)
         end = min(start_at + BLOCK_BYTES + length, file_size)
-        yield Stretch(path, start_at, end)
+        yield ByteRange(path, start_at, end)
 
 
-def _first_stretch(file: io.BufferedReader) -> int:
-    """Its size, or 0 if the file is no longer, or has no line feeds to be cut at."""
+def _first_block_size(file: io.BufferedReader) -> int:
+    """Return where the first block ends, or 0 if there is no line feed to cut the file at."""
     file.seek(BLOCK_BYTES)
     rest = file.readline(MAX_LINE_BYTES)
     file.seek(0)
     return BLOCK_BYTES + len(rest) if rest.endswith(b"\n") else 0
 
 
-def _whole_lines(name: str, texts: Iterator[str], line: int) -> Iterator[bytes]:
+def _complete_lines(name: str, texts: Iterator[str], line: int) -> Iterator[bytes]:
+    """Join and cut `texts` into UTF-8 blocks that end in a line feed, counting from `line`."""
     rest = b""
-    # Not `io.TextIOWrapper`: at a fault it drops the text that tells which line it is on.
+    # `io.TextIOWrapper` would decode in the thread that decompresses, which is the bottleneck. At a
+    # fault, it would also drop the text that tells which line the fault is on.
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     try:
         for text in texts:
@@ -112,7 +128,7 @@ def _whole_lines(name: str, texts: Iterator[str], line: int) -> Iterator[bytes]:
                 yield data[:end]
                 line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
     except _Unreadable as problem:
-        line += line_ends.decode(problem.read, final=True).count("\n")
+        line += line_ends.decode(problem.text_before, final=True).count("\n")
         raise UserError(f"{name}: line {line}: {problem.reason}") from None
     if rest or line_ends.decode("", final=True):
         yield rest + b"\n"
@@ -126,18 +142,19 @@ def _refuse_long_lines(name: str, data: bytes, first_line: int) -> None:
 
 
 class _Unreadable(Exception):
-    def __init__(self, reason: str, read: str = "") -> None:
+    """A fault in the file's bytes. `_complete_lines` adds the file's name and the line."""
+
+    def __init__(self, reason: str, text_before: str = "") -> None:
         self.reason = reason
-        self.read = read  # The good text between the last block and the fault.
+        self.text_before = text_before  # Between the last block and the fault.
 
 
 def _compression(start: bytes) -> str:
-    # pyarrow's own choice goes by the file's name, which may be wrong and which a pipe lacks.
-    return next((name for name, (mark, _) in _COMPRESSIONS.items() if re.match(mark, start)), "")
+    return next((name for name, (magic, _) in _COMPRESSIONS.items() if re.match(magic, start)), "")
 
 
-def _blocks(file: io.BufferedReader) -> Iterator[bytes]:
-    compression = _compression(file.peek(10))
+def _byte_blocks(file: io.BufferedReader, compression: str) -> Iterator[bytes]:
+    """Yield the file's bytes, decompressed."""
     stream = _COMPRESSIONS[compression][1](file) if compression else file
     pieces, size = [], 0
     try:
@@ -160,42 +177,37 @@ def _blocks(file: io.BufferedReader) -> Iterator[bytes]:
         raise _Unreadable(reason)
 
 
-def _text_of(blocks: Iterator[bytes], encoding: str | None) -> Iterator[str]:
+def _file_text(blocks: Iterator[bytes], given: str | None) -> Iterator[str]:
+    """Decode a file from its start, unless its first bytes show that it is no text table."""
     first = next(blocks, b"")
     for pattern, what in _OTHER_FORMATS:
         if re.match(pattern, first[:_SNIFFED_BYTES]):
             raise _Unreadable(f"this is {what}")
-    encoding, first = _detect_encoding(first, encoding)
+    if (encoding := _encoding(first, given)) == "utf-8" and _UTF_16.search(first, 0, 1 << 16):
+        raise _Unreadable(
+            "this is binary data, or UTF-16 text without a byte-order mark; for such text, pass "
+            "--encoding utf-16-le or --encoding utf-16-be"
+        )
     yield from _decoded(itertools.chain([first], blocks), encoding)
 
 
-def _decoded(blocks: Iterator[bytes], encoding: str) -> Iterator[str]:
-    decoder = codecs.getincrementaldecoder(encoding)()
+def _encoding(start: bytes, given: str | None) -> str:
+    # Despite its module, this tells UTF-8, UTF-16 and UTF-32 apart for any text.
+    detected = json.detect_encoding(start)
+    has_byte_order_mark = detected in ("utf-8-sig", "utf-16", "utf-32")
+    return codecs.lookup(given).name if given and not has_byte_order_mark else detected
+
+
+def _decoded(blocks: Iterable[bytes], encoding: str) -> Iterator[str]:
     try:
-        for block in itertools.chain(blocks, [b""]):
-            yield decoder.decode(block, final=not block)
+        yield from codecs.iterdecode(blocks, encoding)
     except UnicodeDecodeError as error:
-        if b"\0\0" in block[:4096] and encoding == "utf-8":
+        if b"\0\0" in error.object[:4096] and encoding == "utf-8":
             raise _Unreadable("this is binary data, not CSV, TSV or Parquet") from None
         raise _Unreadable(
-            f"byte 0x{error.object[error.start]:02x} is not {encoding} text; "
+            f"byte 0x{error.object[error.start]:02x} is not {encoding.removesuffix('-sig')} text; "
             "name the file's encoding, such as --encoding cp1252",
-            error.object[: error.start].decode(encoding, "replace"),
+            error.object[: error.start].decode(error.encoding, "replace"),
         ) from None
     except UnicodeError as error:
         raise _Unreadable(f"this is not {encoding} text ({error})") from None
-
-
-def _detect_encoding(block: bytes, given: str | None) -> tuple[str, bytes]:
-    """The encoding, and the block without its byte-order mark."""
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if block.startswith(mark):
-            return encoding, block[len(mark) :]
-    if given:
-        return codecs.lookup(given).name, block
-    # UTF-16 with no mark: digits and separators have a zero in every other byte.
-    start = block[:_SNIFFED_BYTES]
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) // 4 and min(even, odd) <= len(start) // 50:
-        return ("utf-16-le" if odd > even else "utf-16-be"), block
-    return "utf-8", block

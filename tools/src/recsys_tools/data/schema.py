@@ -1,4 +1,4 @@
-"""Which columns feed the model, and how a chunk of cells becomes numbers."""
+"""The schema: which columns feed the model, and how a chunk of their cells is encoded."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,35 +10,55 @@ import pyarrow as pa
 
 from recsys_tools.data.cells import NOT_A_NUMBER, checked_numbers, is_list
 from recsys_tools.data.chunks import CellError, Chunk, Oddities
-from recsys_tools.data.ids import canonical, hash_numbers, hash_text, split_lists
+from recsys_tools.data.ids import canonical_ids, hash_numbers, hash_text, split_lists
 from recsys_tools.data.labels import Label
 from recsys_tools.data.spool import Rows, Widths
 from recsys_tools.errors import UserError, quoted
 
+_NOT_A_NUMBER_ADVICE = (
+    "; fix it, or name the column in --ignore, or in both --dense and --categorical"
+)
+
 
 @dataclass(frozen=True)
 class Schema:
-    """A column of numbers may be both `dense` and `categorical`."""
+    """The role of each column. Run folders store these fields, and the cache's keys include them.
 
-    columns: list[str]  # All of the first file's, in its order, for files that have no header.
+    Attributes:
+        columns: All of the first file's columns in order, which files without a header take.
+        label: The label.
+        dense: The columns of numbers. One may be `categorical` too.
+        categorical: The columns with one id in each row.
+        multi_hot: The columns with a list of ids in each row.
+        separators: For each multi-hot column, the characters between its items where it is text.
+        ignored: The columns that are left out, each with the reason.
+        keep_case: Whether upper and lower case stay apart in all ids.
+        allow_rounded_ids: Whether to accept ids that a spreadsheet rounded.
+        binned: The dense columns that also get a table, with a row for each range of values.
+        cased: The columns whose ids keep their case even without `keep_case`.
+    """
+
+    columns: list[str]
     label: Label
     dense: list[str]
     categorical: list[str]
     multi_hot: list[str]
-    separators: list[str]  # Between the items of each multi-hot column, where it is text.
-    ignored: dict[str, str]  # With the reason.
+    separators: list[str]
+    ignored: dict[str, str]
     keep_case: bool = False
     allow_rounded_ids: bool = False
-    binned: list[str] = field(default_factory=list)  # Dense, with a table for ranges of values.
-    cased: list[str] = field(default_factory=list)  # Their ids keep their case in any event.
+    binned: list[str] = field(default_factory=list)
+    cased: list[str] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Schema":
+        """Return the schema that `dataclasses.asdict` turned into `fields`."""
         fields = fields | {"label": Label(**fields["label"])}
         return cls(**fields)
 
     @property
     def sparse(self) -> list[str]:
+        """The columns of ids: categorical, then multi-hot."""
         return self.categorical + self.multi_hot
 
     @property
@@ -47,55 +67,75 @@ class Schema:
 
     @property
     def inputs(self) -> list[str]:
+        """The columns that the model reads, each once."""
         return list(dict.fromkeys(self.dense + self.sparse))
 
     def keeps_case(self, column: str) -> bool:
+        """Return whether upper and lower case stay apart in the ids of `column`."""
         return self.keep_case or column in self.cased
 
     def without(self, reasons: dict[str, str]) -> "Schema":
-        """The schema that ignores the columns in `reasons` too."""
-        roles = "dense", "categorical", "multi_hot", "binned", "cased"
-        kept: dict[str, Any] = {
-            role: [name for name in getattr(self, role) if name not in reasons] for role in roles
-        }
-        separators = [self.separators[self.multi_hot.index(name)] for name in kept["multi_hot"]]
-        return replace(self, **kept, separators=separators, ignored=self.ignored | reasons)
+        """Return a schema that also ignores the columns in `reasons`."""
+
+        def kept(names: list[str]) -> list[str]:
+            return [name for name in names if name not in reasons]
+
+        separators = dict(zip(self.multi_hot, self.separators, strict=True))
+        return replace(
+            self,
+            dense=kept(self.dense),
+            categorical=kept(self.categorical),
+            multi_hot=kept(self.multi_hot),
+            separators=[separators[name] for name in kept(self.multi_hot)],
+            ignored=self.ignored | reasons,
+            binned=kept(self.binned),
+            cased=kept(self.cased),
+        )
 
     def narrow(self, rows: Rows, narrower: "Schema") -> Rows:
-        """This schema's `rows`, as one with fewer columns would have encoded them."""
+        """Return `rows`, which this schema encoded, with only the columns of `narrower`."""
         dense = rows.dense.T[list(map(self.dense.index, narrower.dense))]
         ids = rows.ids.T[list(map(self.categorical.index, narrower.categorical))]
         bags = map(self.multi_hot.index, narrower.multi_hot)
         return Rows.of(rows.labels, dense, ids, [(rows.lengths[:, n], rows.bag(n)) for n in bags])
 
     def encode(self, chunk: Chunk, oddities: Oddities, labelled: bool = True) -> Rows:
+        """Parse a chunk's labels and numbers, and hash its ids.
+
+        Args:
+            chunk: The cells.
+            oddities: Receives the lines that have a word in a column of numbers.
+            labelled: Whether the chunk has the label. If not, all labels are 0.
+
+        Raises:
+            UserError: For a missing column or a cell that cannot be used, with its file and line.
+        """
         labels = np.zeros(len(chunk), bool)
         dense = np.empty((len(self.dense), len(chunk)), np.float32)
         ids = np.empty((len(self.categorical), len(chunk)), np.uint32)
         if labelled:
             with self._cells(chunk, self.label.column) as (column, decimal):
                 labels = self.label.evaluate(column, decimal)
-        id_places = {name: index for index, name in enumerate(self.categorical)}
-        advice = "; mend it, or name the column in --ignore, or in both --dense and --categorical"
+        id_indices = {name: index for index, name in enumerate(self.categorical)}
+        advice = _NOT_A_NUMBER_ADVICE if labelled else ""  # `predict` has no such flags.
         for index, name in enumerate(self.dense):
-            place = id_places.pop(name, None)
+            id_index = id_indices.pop(name, None)
             with self._cells(chunk, name) as (column, decimal):
-                values = checked_numbers(column, decimal, advice * labelled, place is not None)
-                if place is not None:
+                values = checked_numbers(column, decimal, advice, allows_words=id_index is not None)
+                if id_index is not None:
                     is_word = values == NOT_A_NUMBER
                     values[is_word] = np.nan
-                    ids[place] = hash_numbers(values)
+                    ids[id_index] = hash_numbers(values)
                     if is_word.any():
-                        words = canonical(
-                            column.filter(is_word), decimal, self.keeps_case(name), True
-                        )
-                        ids[place, is_word] = hash_text(words)
+                        words, keep_case = column.filter(is_word), self.keeps_case(name)
+                        words = canonical_ids(words, decimal, keep_case, allows_rounded=True)
+                        ids[id_index, is_word] = hash_text(words)
                         what = f"cells of {quoted(name)} that are not numbers, used only as ids"
                         oddities.add(what, chunk.positions[is_word])
                 dense[index] = values
-        for name, place in id_places.items():
+        for name, id_index in id_indices.items():
             with self._cells(chunk, name) as (column, decimal):
-                ids[place] = self._hashes(name, column, decimal)
+                ids[id_index] = self._hashes(name, column, decimal)
         bags = []
         for name, separator in zip(self.multi_hot, self.separators, strict=True):
             with self._cells(chunk, name, lists=True) as (column, _):
@@ -103,11 +143,13 @@ class Schema:
         return Rows.of(labels, dense, ids, bags)
 
     def _hashes(self, name: str, column: pa.Array, decimal: str) -> np.ndarray:
-        return hash_text(canonical(column, decimal, self.keeps_case(name), self.allow_rounded_ids))
+        keep_case = self.keeps_case(name)
+        return hash_text(canonical_ids(column, decimal, keep_case, self.allow_rounded_ids))
 
     def _encode_lists(
         self, name: str, column: pa.Array, separator: str
     ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the length of each row's list, and the hashes of all items."""
         items, rows = split_lists(column, separator)
         try:
             return np.bincount(rows, minlength=len(column)), self._hashes(name, items, ".")
@@ -118,15 +160,17 @@ class Schema:
     def _cells(
         self, chunk: Chunk, name: str, lists: bool = False
     ) -> Iterator[tuple[pa.Array, str]]:
-        """A column, with the file, the line and the column's name added to errors about it."""
+        """Yield a column and its decimal mark. Errors in the block get its file, line and name."""
         column, decimal = chunk.column(name, self.columns)
         try:
             yield column, decimal
         except CellError as error:
-            raise UserError(f"{chunk.place(error.row)}: column {quoted(name)}: {error}") from None
+            raise UserError(
+                f"{chunk.location(error.row)}: column {quoted(name)}: {error}"
+            ) from None
         except pa.ArrowNotImplementedError:
             advice = "; it can only be multi-hot" if is_list(column) and not lists else ""
             raise UserError(
-                f"{chunk.place(0)}: column {quoted(name)} has the type {column.type}, "
+                f"{chunk.location(0)}: column {quoted(name)} has the type {column.type}, "
                 f"which cannot be used this way{advice}"
             ) from None

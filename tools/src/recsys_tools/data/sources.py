@@ -1,4 +1,7 @@
-"""An input of any supported kind, as pieces that can be read side by side."""
+"""Inputs of every kind, cut into pieces that can be read in parallel.
+
+An input is a text file or pipe (see `text`), a Parquet file, or the generated click log.
+"""
 
 import contextlib
 import io
@@ -14,17 +17,20 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from recsys_tools.data.cells import find_decimal_marks
-from recsys_tools.data.chunks import Chunk, Cursor, Partition, Piece, TextOptions
+from recsys_tools.data.chunks import Chunk, Cursor, KnownNames, Partition, Piece, TextOptions
 from recsys_tools.data.text import text_columns, text_pieces
-from recsys_tools.errors import UserError, quoted
+from recsys_tools.errors import UserError, naming_os_errors, quoted
 
+GENERATED_LOG = "the generated click log"
+_GENERATED_ROWS = 100_000
 _SAMPLE_ROWS, _SAMPLE_BYTES = 50_000, 128 << 20
-
-Names = Sequence[Sequence[str]]
+_CHUNK_ROWS = 16_384
 
 
 @dataclass(frozen=True)
-class _InPartition:
+class _PieceInPartition:
+    """A piece whose chunks also get the columns of their file's partition."""
+
     piece: Piece
     partition: Partition
 
@@ -34,53 +40,58 @@ class _InPartition:
 
 @dataclass
 class Source:
-    """A file or a pipe. With no `options`, it is the generated click log."""
+    """One input: a file or a pipe, or the generated click log if `options` is None."""
 
     name: str
     options: TextOptions | None
     partition: Partition = field(default_factory=dict)
-    _begun: Iterator[Piece] | None = None  # A pipe cannot be opened again after its sample.
+    _sampled_pieces: Iterator[Piece] | None = (
+        None  # Kept after sampling, since a pipe cannot be reopened.
+    )
 
     @property
     def size(self) -> int | None:
-        """None unless it is an ordinary file."""
+        """The size in bytes, or None unless it is a regular file."""
         return os.path.getsize(self.name) if self.options and os.path.isfile(self.name) else None
 
     @property
     def is_pipe(self) -> bool:
         return self.options is not None and self.size is None
 
-    def pieces(self, known_names: Names, wanted: int = 1) -> Iterator[Piece]:
-        """A file without a header takes one of `known_names`. `wanted` is a hint."""
-        begun, self._begun = self._begun, None
-        return begun or (
-            _InPartition(each, self.partition) for each in self._open(known_names, wanted)
+    def pieces(self, known_names: KnownNames, wanted: int = 1) -> Iterator[Piece]:
+        """Return the input's pieces, in order.
+
+        Args:
+            known_names: The column names to use if it is text without a header.
+            wanted: About how many pieces to cut a Parquet file of few row groups into.
+        """
+        sampled, self._sampled_pieces = self._sampled_pieces, None
+        return sampled or (
+            _PieceInPartition(piece, self.partition) for piece in self._open(known_names, wanted)
         )
 
-    def first_chunks(self, known_names: Names) -> Iterator[Chunk]:
+    def first_chunks(self, known_names: KnownNames) -> Iterator[Chunk]:
+        """Yield chunks from the start. Unlike `pieces`, this does not use up a pipe."""
         pieces, cursor = self.pieces(known_names), Cursor()
         if self.size is None:
-            pieces, self._begun = itertools.tee(pieces)
+            pieces, self._sampled_pieces = itertools.tee(pieces)
         with self.naming_os_errors():
             for piece in pieces:
                 yield from piece.chunks(cursor)
 
-    @contextlib.contextmanager
-    def naming_os_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UserError(f"{self.name}: {error.strerror or error}") from None
+    def naming_os_errors(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context that raises an `OSError` as a `UserError` with this input's name."""
+        return naming_os_errors(self.name)
 
-    def _open(self, known_names: Names, wanted: int) -> Iterator[Piece]:
+    def _open(self, known_names: KnownNames, wanted: int) -> Iterator[Piece]:
         if self.options is None:
-            yield ClickLog()
+            yield _ClickLog()
             return
         with self.naming_os_errors(), open(self.name, "rb") as file:
             if not _is_parquet(file):
                 yield from text_pieces(self.name, file, self.options, known_names)
             elif file.seekable():
-                yield from parquet_pieces(self.name, self.options.decimal, wanted)
+                yield from _parquet_pieces(self.name, self.options.decimal, wanted)
             else:
                 raise UserError(
                     f"{self.name}: Parquet cannot be read from a pipe; give the file's path"
@@ -88,10 +99,15 @@ class Source:
 
 
 def columns_of(path: str, options: TextOptions) -> list[str]:
-    """A file's column names, which are empty without a header. It has none if it is no table."""
-    if os.path.isfile(path):  # A look would use up a pipe.
+    """Return a file's column names.
+
+    They are empty strings if it has no header. The list is empty if the file is not a table.
+    """
+    if os.path.isfile(path):  # Reading a pipe would use it up.
         with contextlib.suppress(OSError, UserError), open(path, "rb") as file:
-            return parquet_columns(path) if _is_parquet(file) else text_columns(path, file, options)
+            return (
+                _parquet_columns(path) if _is_parquet(file) else text_columns(path, file, options)
+            )
     return []
 
 
@@ -100,7 +116,11 @@ def _is_parquet(file: io.BufferedReader) -> bool:
 
 
 def take_sample(sources: Sequence[Source]) -> list[Chunk]:
-    """The first rows. A file without a header takes the first file's column names."""
+    """Return the first rows of `sources`, from which a schema is guessed.
+
+    A file without a header takes the first file's column names. Raises `UserError` if there are no
+    rows.
+    """
     sample: list[Chunk] = []
     rows = size = 0
     for source in sources:
@@ -116,23 +136,26 @@ def take_sample(sources: Sequence[Source]) -> list[Chunk]:
 
 
 def no_rows_error(sources: Sequence[Source]) -> UserError:
+    """Return the error to raise if none of `sources` has a row."""
     return UserError(f"{sources[0].name}: line 2: the file has column names but no rows")
 
 
-_CHUNK_ROWS = 16_384
-
-
 @dataclass(frozen=True)
-class ParquetPiece:
+class _ParquetPiece:
+    """Some row groups of a Parquet file, or a range of their chunks.
+
+    It is read `_CHUNK_ROWS` at a time, so memory does not depend on the size of a row group.
+    """
+
     path: str
     groups: list[int]
     first_chunk: int = 0
     end_chunk: int | None = None
-    decimal: str | None = None
-    decimals: dict[str, str] = field(default_factory=dict)
+    decimal: str | None = None  # The mark that the user gave.
+    decimals: dict[str, str] = field(default_factory=dict)  # Those found in the first chunk.
 
     def chunks(self, cursor: Cursor) -> Iterator[Chunk]:
-        with _opened(self.path, cursor) as file:
+        with _open_parquet(self.path, cursor) as file:
             batches = file.iter_batches(_CHUNK_ROWS, self.groups, use_threads=False)
             for cells in itertools.islice(batches, self.first_chunk, self.end_chunk):
                 rows = np.arange(cursor.line, cursor.line + len(cells))
@@ -143,16 +166,16 @@ class ParquetPiece:
                     yield chunk
 
 
-def parquet_pieces(path: str, decimal: str | None, wanted: int) -> Iterator[ParquetPiece]:
-    """Row groups, joined if they are small, and shared out if there are fewer than `wanted`."""
-    with _opened(path, Cursor()) as file:
+def _parquet_pieces(path: str, decimal: str | None, wanted: int) -> Iterator[_ParquetPiece]:
+    """Cut a file into pieces: small row groups are joined, and large ones cut if too few."""
+    with _open_parquet(path, Cursor()) as file:
         for name, count in Counter(file.schema_arrow.names).items():
             if count > 1:
                 raise UserError(f"{path}: {count} columns are named {quoted(name)}")
         sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
-    whole = ParquetPiece(path, list(range(len(sizes))), 0, 1, decimal)
-    for chunk in whole.chunks(Cursor()):
-        whole = replace(whole, decimals=chunk.decimals)
+    template = _ParquetPiece(path, list(range(len(sizes))), 0, 1, decimal)
+    for chunk in template.chunks(Cursor()):
+        template = replace(template, decimals=chunk.decimals)
     runs: list[list[int]] = []
     rows: list[int] = []
     for group, size in enumerate(sizes):
@@ -162,21 +185,21 @@ def parquet_pieces(path: str, decimal: str | None, wanted: int) -> Iterator[Parq
         runs[-1].append(group)
         rows[-1] += size
     for groups, size in zip(runs, rows, strict=True):
-        # Each share decodes the rows before its own again, which is quick beside encoding them.
+        # A piece decodes and skips the chunks before its own, which is cheap next to encoding.
         chunks = -(-size // _CHUNK_ROWS)
-        shares = max(min(-(-wanted * size // max(sum(rows), 1)), chunks), 1)
-        edges = [chunks * share // shares for share in range(shares)]
+        pieces = max(min(-(-wanted * size // max(sum(rows), 1)), chunks), 1)
+        edges = [chunks * index // pieces for index in range(pieces)]
         for first, end in zip(edges, [*edges[1:], None], strict=True):
-            yield replace(whole, groups=groups, first_chunk=first, end_chunk=end)
+            yield replace(template, groups=groups, first_chunk=first, end_chunk=end)
 
 
-def parquet_columns(path: str) -> list[str]:
-    with _opened(path, Cursor()) as file:
+def _parquet_columns(path: str) -> list[str]:
+    with _open_parquet(path, Cursor()) as file:
         return file.schema_arrow.names
 
 
 @contextlib.contextmanager
-def _opened(path: str, cursor: Cursor) -> Iterator[pyarrow.parquet.ParquetFile]:
+def _open_parquet(path: str, cursor: Cursor) -> Iterator[pyarrow.parquet.ParquetFile]:
     try:
         with pyarrow.parquet.ParquetFile(
             pa.OSFile(path), buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True
@@ -189,11 +212,9 @@ def _opened(path: str, cursor: Cursor) -> Iterator[pyarrow.parquet.ParquetFile]:
         ) from None
 
 
-GENERATED_LOG = "the generated click log"
-_GENERATED_ROWS = 100_000
+class _ClickLog:
+    """A generated click log with power-law ids, multi-hot columns and a planted signal."""
 
-
-class ClickLog:
     def chunks(self, cursor: Cursor) -> Iterator[Chunk]:
         cursor.line += _GENERATED_ROWS
         yield Chunk(GENERATED_LOG, _click_log(_GENERATED_ROWS), np.arange(1, _GENERATED_ROWS + 1))

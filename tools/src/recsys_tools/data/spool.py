@@ -1,4 +1,9 @@
-"""Encoded rows: a label, numbers and hashed ids, at four bytes each."""
+"""Encoded rows, in memory and in files, so that input is parsed once and read in any order.
+
+A row is a label, numbers and hashed ids, at four bytes each. Processes append segments of rows to a
+file in whatever order they finish them. A `Spool` presents the segments of several files as one
+sequence of rows.
+"""
 
 import contextlib
 import functools
@@ -17,24 +22,33 @@ from recsys_tools.data.chunks import Oddities
 from recsys_tools.data.ids import mix
 from recsys_tools.errors import UserError, describe
 
-# Each row's digest is multiplied by a power of this, so that those of any cut add up alike.
-DIGEST_BASE = 0x9E3779B97F4A7C15
+BLOCK_ROWS = 1024  # Rows are read, sampled and drawn for shuffling in blocks of this many.
+# The digest is a polynomial in this, with a term for each row, so segments' digests can be joined.
+_DIGEST_BASE = 0x9E3779B97F4A7C15
 
 
 class Widths(NamedTuple):
+    """The numbers of dense, categorical and multi-hot columns."""
+
     dense: int
     ids: int
     bags: int
 
     @property
     def total(self) -> int:
+        """The width of `Rows.table`, which includes the label."""
         return 1 + self.dense + self.ids + self.bags
 
 
 @dataclass(frozen=True)
 class Rows:
-    """table  [rows, widths.total], uint32: the label, numbers' bits, ids, and bags' lengths
-    items  the bags' ids, row by row
+    """Encoded rows in memory.
+
+    Attributes:
+        widths: How many columns there are of each kind.
+        table: uint32 `[rows, widths.total]`: the label, the numbers' float32 bits, the ids, and the
+            bags' lengths.
+        items: uint32: the ids in all bags, row by row.
     """
 
     widths: Widths
@@ -49,7 +63,14 @@ class Rows:
         ids: np.ndarray,
         bags: list[tuple[np.ndarray, np.ndarray]],
     ) -> "Rows":
-        """`dense` and `ids` are columns × rows. Each bag is its lengths and its ids."""
+        """Build rows from columns.
+
+        Args:
+            labels: `[rows]`.
+            dense: float32 `[columns, rows]`.
+            ids: `[columns, rows]`.
+            bags: For each multi-hot column, its lengths `[rows]` and all its ids.
+        """
         # NaN has many bit patterns, and which one a missing value gets depends on the format.
         bits = np.where(np.isnan(dense), np.float32("nan"), dense).view(np.uint32)
         columns = [labels[None], bits, ids, *(lengths[None] for lengths, _ in bags)]
@@ -81,14 +102,15 @@ class Rows:
 
     @functools.cached_property
     def starts(self) -> np.ndarray:
-        """Where in `items` each bag of each row begins."""
+        """`[rows, bags]`: where each bag begins in `items`."""
         return np.cumsum(self.lengths, dtype=np.int64).reshape(self.lengths.shape) - self.lengths
 
     def bag(self, index: int) -> np.ndarray:
-        """One multi-hot column's ids, of all rows."""
+        """Return the ids of the multi-hot column `index`, of all rows."""
         return self.items[concatenated_ranges(self.starts[:, index], self.lengths[:, index])]
 
     def take(self, order: np.ndarray) -> "Rows":
+        """Return the rows at the positions `order`."""
         table, items = self.table.take(order, axis=0), self.items
         if self.widths.bags:
             sizes = table[:, -self.widths.bags :].sum(axis=1)
@@ -96,53 +118,102 @@ class Rows:
         return Rows(self.widths, table, items)
 
     def digest(self) -> int:
-        """Tells other rows, or another order. Run folders hold it, so it must not change."""
+        """Return a checksum of the rows and their order. Run folders store it, so it is fixed."""
         weights = mix(np.arange(1, self.widths.total + 1, dtype=np.uint64))
         sums = np.einsum("ij,j->i", self.table, weights)
         if self.widths.bags:
             sizes = self.lengths.sum(axis=1, dtype=np.int64)
-            places = concatenated_ranges(np.ones_like(sizes), sizes).astype(np.uint64)
+            positions = concatenated_ranges(np.ones_like(sizes), sizes).astype(np.uint64)
             running = np.zeros(len(self.items) + 1, np.uint64)
-            np.cumsum(mix(self.items + (places << np.uint64(32))), out=running[1:])
+            np.cumsum(mix(self.items + (positions << np.uint64(32))), out=running[1:])
             sums += running[self.starts[:, 0] + sizes] - running[self.starts[:, 0]]
-        return int((mix(sums) * np.full(len(self), DIGEST_BASE, np.uint64).cumprod()).sum())
+        return int((mix(sums) * np.full(len(self), _DIGEST_BASE, np.uint64).cumprod()).sum())
 
 
 def concatenated_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """`lengths[0]` numbers from `starts[0]` on, then `lengths[1]` from `starts[1]`, and so on."""
+    """Return `range(start, start + length)` for each start and length, as one array."""
     lengths = lengths.astype(np.int64).ravel()
     shifts = starts.ravel() - (np.cumsum(lengths) - lengths)
     return np.repeat(shifts, lengths) + np.arange(lengths.sum())
 
 
-BLOCK_ROWS = 1024
-
-
 class Segment(NamedTuple):
-    start: int
+    """Where some consecutive rows are in a file, and their totals.
+
+    The bytes are `Rows.table` and, if there are bags, the offset of each row's items and then the
+    items. All are uint32.
+    """
+
+    start: int  # In bytes, as is the size.
     size: int
-    crc: int
+    crc: int  # Of the bytes.
     rows: int
     items: int
     positives: int
-    digest: int
+    digest: int  # As `Rows.digest`.
+
+
+@dataclass
+class EncodedFile:
+    """The result of encoding an input, or a piece of one. The cache stores these fields.
+
+    Attributes:
+        path: The file that has the segments.
+        segments: The rows, in the input's order.
+        oddities: What to tell the user about the input.
+        unit: What the next two count: "line" or "row".
+        first_line: Where the first row was in the input.
+        last_line: Where the last row was.
+        cannot_end: The error to raise if the last row is also the input's last, or "".
+        is_cached: Whether the rows were found in the cache, and not parsed.
+        cache_damage: Why the cache's entry could not be used, or "".
+    """
+
+    path: str
+    segments: list[Segment] = field(default_factory=list)
+    oddities: Oddities = field(default_factory=Oddities)
+    unit: str = "line"
+    first_line: int = 0
+    last_line: int = 0
+    cannot_end: str = ""
+    is_cached: bool = False
+    cache_damage: str = ""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "EncodedFile":
+        """Return the object that `dataclasses.asdict` turned into `fields`."""
+        segments = [Segment(*values) for values in fields["segments"]]
+        return replace(cls(**fields), segments=segments, oddities=Oddities(**fields["oddities"]))
+
+    def extend(self, later: "EncodedFile", lines_before: int = 0) -> None:
+        """Append a later piece, whose line numbers are `lines_before` too low."""
+        self.oddities.merge(later.oddities, lines_before)
+        if later.segments:
+            self.segments += later.segments
+            self.first_line = self.first_line or later.first_line + lines_before
+            self.unit, self.last_line = later.unit, later.last_line + lines_before
+            self.cannot_end = later.cannot_end
 
 
 @contextlib.contextmanager
 def temporary_file() -> Iterator[str]:
-    """A path that processes on this host can use. Nothing is left behind, even after `kill -9`."""
+    """Yield the path of an empty file that the processes on this host can use.
+
+    The file has no name on disk, so nothing is left behind, even after `kill -9`.
+    """
     with contextlib.ExitStack() as stack:
-        with writing(""):
+        with explaining_write_errors(""):
             file = stack.enter_context(tempfile.TemporaryFile(buffering=0))
         yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
 
 
 @contextlib.contextmanager
-def writing(path: str) -> Iterator[None]:
+def explaining_write_errors(path: str) -> Iterator[None]:
+    """Raise an `OSError` as a `UserError` with advice. An empty `path` means a temporary file."""
     try:
         yield
     except OSError as error:
-        folder, advice = os.path.dirname(path), "give --cache a folder with room that you may write"
+        folder, advice = os.path.dirname(path), "give --cache a writable folder with free space"
         if not path or path.startswith("/proc/"):
             folder, advice = tempfile.tempdir or "TMPDIR", "set TMPDIR to a larger disk"
         raise UserError(
@@ -152,6 +223,7 @@ def writing(path: str) -> Iterator[None]:
 
 
 def append(path: str, rows: Rows) -> Segment:
+    """Append `rows` to the file at `path`, and return their segment."""
     parts = [rows.table]
     if rows.widths.bags:
         parts += [rows.starts[:, 0].astype(np.uint32), rows.items]
@@ -161,44 +233,61 @@ def append(path: str, rows: Rows) -> Segment:
 
 
 def append_bytes(path: str, data: bytes) -> int:
-    """Where `data` begins in the file. One write keeps other processes' out of its middle."""
-    with writing(path), open(path, "ab", buffering=0) as file:
+    """Append `data` and return its offset. It is one write, so other processes cannot split it."""
+    with explaining_write_errors(path), open(path, "ab", buffering=0) as file:
         while (written := file.write(data)) < len(data):
             pass  # The disk is nearly full, and the next try fails with the cause.
         return file.tell() - written
 
 
 def read_bytes(path: str, segment: Segment) -> bytes:
+    """Return the bytes of `segment` in the file at `path`."""
     with open(path, "rb", buffering=0) as file:
         return os.pread(file.fileno(), segment.size, segment.start)
 
 
 class Spool:
-    """Any process on this host can read it, while its files are kept."""
+    """A sequence of rows on disk, which any process on this host can read while its files exist.
+
+    `files` are pairs of a path and its segments, in the rows' order.
+
+    Attributes:
+        rows: The number of rows.
+        positives: How many have the label 1.
+        values: How many labels, numbers, ids and lengths they have in all.
+        checksum: What `Rows.digest` would give for all rows, however they are cut into segments.
+    """
 
     def __init__(self, widths: Widths, files: Iterable[tuple[str, Sequence[Segment]]]) -> None:
         self.widths = widths
         self.rows = self.positives = self.checksum = self.values = 0
         files_by_path: dict[str, int] = {}
-        places = []
+        index = []
         for path, segments in files:
             for segment in segments:
                 file = files_by_path.setdefault(path, len(files_by_path))
-                places.append((self.rows, segment.rows, file, segment.start, segment.size))
-                self.checksum += segment.digest * pow(DIGEST_BASE, self.rows, 2**64)
+                index.append((self.rows, segment.rows, file, segment.start, segment.size))
+                self.checksum += segment.digest * pow(_DIGEST_BASE, self.rows, 2**64)
                 self.rows += segment.rows
                 self.positives += segment.positives
                 self.values += segment.rows * widths.total + segment.items
         self.checksum %= 2**64
         self._paths = list(files_by_path)
-        self._firsts, self._rows, self._files, self._starts, self._sizes = np.array(places).T
+        self._firsts, self._rows, self._files, self._starts, self._sizes = np.array(index).T
 
     def block_edges(self) -> np.ndarray:
-        """Blocks have one size, so that the order of training does not depend on any file's cut."""
+        """Return each block's first row, and then the number of rows.
+
+        Blocks have a fixed size, so that the order of training does not depend on the segments.
+        """
         return np.append(np.arange(0, self.rows, BLOCK_ROWS), self.rows)
 
     def read(self, blocks: np.ndarray) -> Rows:
-        """In a few calls for each file, since each call takes the GIL from the training loop."""
+        """Return the rows of the blocks with these numbers, in that order.
+
+        It makes only a few NumPy calls for each file, since each takes the GIL from the training
+        loop.
+        """
         firsts = blocks * BLOCK_ROWS
         numbers = concatenated_ranges(firsts, np.minimum(self.rows - firsts, BLOCK_ROWS))
         segments = np.searchsorted(self._firsts, numbers, side="right") - 1
@@ -210,9 +299,10 @@ class Spool:
         return Rows(self.widths, table, items)
 
     def _gather(self, segments: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Rows of one file. Its map is dropped at once, or its pages would count as our memory."""
+        """Return the table and items of the rows `numbers`, whose `segments` are in one file."""
         starts, width = self._starts[segments], self.widths.total
         path = self._paths[self._files[segments[0]]]
+        # The map is dropped on return, or its pages would count as this process's memory.
         words = _map(path, int((starts + self._sizes[segments]).max()))
         rows = numbers - self._firsts[segments]
         table = sliding_window_view(words, width)[starts // 4 + rows * width]
@@ -245,29 +335,3 @@ def _map(path: str, size: int) -> np.ndarray:
             return np.frombuffer(mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ), np.uint32)
     except (OSError, ValueError) as error:
         raise UserError(f"{path}: cannot read the encoded rows ({describe(error)})") from None
-
-
-@dataclass
-class EncodedFile:
-    path: str  # of the file that holds the segments
-    segments: list[Segment] = field(default_factory=list)
-    oddities: Oddities = field(default_factory=Oddities)
-    unit: str = "line"
-    first_line: int = 0
-    last_line: int = 0
-    cannot_end: str = ""  # Why its last row must not be the file's last.
-    is_cached: bool = False  # Whether it was found in the cache, and not parsed.
-    cache_damage: str = ""
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "EncodedFile":
-        segments = [Segment(*each) for each in fields["segments"]]
-        return replace(cls(**fields), segments=segments, oddities=Oddities(**fields["oddities"]))
-
-    def extend(self, later: "EncodedFile", lines_before: int = 0) -> None:
-        self.oddities.merge(later.oddities, lines_before)
-        if later.segments:
-            self.segments += later.segments
-            self.first_line = self.first_line or later.first_line + lines_before
-            self.unit, self.last_line = later.unit, later.last_line + lines_before
-            self.cannot_end = later.cannot_end

@@ -1,6 +1,7 @@
-"""Doing work on other cores: in processes where it is mostly Python, and otherwise in a thread."""
+"""Running work on other cores: in processes where it is mostly Python, and otherwise in threads."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -16,39 +17,45 @@ from concurrent.futures import (
     ThreadPoolExecutor,
 )
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from recsys_tools.data.spool import temporary_file, writing
+from recsys_tools.data.spool import explaining_write_errors, temporary_file
 from recsys_tools.errors import UserError
 from recsys_tools.ranks import end_with_parent
 
 Item = TypeVar("Item")
-Work = TypeVar("Work")
+Result = TypeVar("Result")
 
 # Each takes about 100 MB, and disks seldom keep up with more.
 _MOST_WORKERS = 64
-_END = object()
 
 
 def cores() -> int:
+    """Return how many worker processes to use at most."""
     return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
 
 
 def keep_freed_memory() -> None:
-    """glibc gives large blocks back to the system, and each new one then costs its page faults.
-    Once it has freed one of some size, up to 32 MiB, it keeps all smaller ones for reuse."""
+    """Make glibc reuse large blocks of memory instead of giving them back to the system.
+
+    Each new block would cost page faults. Once glibc has freed a block of some size, up to 32 MiB,
+    it keeps all smaller ones for reuse.
+    """
     np.empty(31 << 20, np.uint8)
 
 
 @contextlib.contextmanager
 def processes(count: int) -> Iterator[ProcessPoolExecutor]:
-    """Forked at once, which takes no imports. They are killed at the end, whatever they do."""
+    """Yield a pool of `count` processes, and kill them when the block ends.
+
+    They are forked on entry, so they need no imports. Raises `UserError` if one of them dies.
+    """
     others = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_worker)
     try:
-        pool.submit(int).result()
+        pool.submit(int).result()  # The first task forks them all.
         yield pool
     except BrokenExecutor:
         raise UserError(
@@ -65,9 +72,14 @@ def _start_worker() -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
-def submit_through_file(pool: Executor, function: Callable[..., Work], *args: Any) -> Future[Work]:
-    """`pool.submit` for megabytes of arguments, which its one pipe would pass on slowly."""
-    with contextlib.ExitStack() as stack, writing(""):
+def submit_through_file(
+    pool: Executor, function: Callable[..., Result], *args: object
+) -> Future[Result]:
+    """Do `pool.submit(function, *args)`, passing the arguments through a temporary file.
+
+    The pool's single pipe is slow for megabytes of arguments.
+    """
+    with contextlib.ExitStack() as stack, explaining_write_errors(""):
         path = stack.enter_context(temporary_file())
         Path(path).write_bytes(pickle.dumps(args))
         future = pool.submit(_call_from_file, function, path)
@@ -76,15 +88,18 @@ def submit_through_file(pool: Executor, function: Callable[..., Work], *args: An
     return future
 
 
-def _call_from_file(function: Callable[..., Work], path: str) -> Work:
+def _call_from_file(function: Callable[..., Result], path: str) -> Result:
     return function(*pickle.loads(Path(path).read_bytes()))
 
 
 def started_ahead(
-    start: Callable[[Item], Work], items: Iterable[Item], depth: int
-) -> Iterator[tuple[Item, Work]]:
-    """Each item with its work, begun `depth` items early. An error in `items` waits its turn."""
-    pending: deque[tuple[Item, Work]] = deque()
+    start: Callable[[Item], Result], items: Iterable[Item], depth: int
+) -> Iterator[tuple[Item, Result]]:
+    """Yield each item with `start(item)`, which is called `depth` items early.
+
+    A `UserError` from `items` is raised only after the earlier items have been yielded.
+    """
+    pending: deque[tuple[Item, Result]] = deque()
     try:
         for item in items:
             pending.append((item, start(item)))
@@ -97,9 +112,13 @@ def started_ahead(
 
 
 def prefetched(items: Iterator[Item]) -> Iterator[Item]:
-    """The same items, each made in a thread while the one before it is in use."""
+    """Yield the same items, each computed in a thread while the previous one is in use."""
+
+    def next_or_nothing() -> list[Item]:
+        return list(itertools.islice(items, 1))
+
     with ThreadPoolExecutor(1) as thread:
-        coming: Future[Any] = thread.submit(next, items, _END)
-        while (item := coming.result()) is not _END:
-            coming = thread.submit(next, items, _END)
-            yield item
+        coming = thread.submit(next_or_nothing)
+        while ready := coming.result():
+            coming = thread.submit(next_or_nothing)
+            yield ready[0]

@@ -1,4 +1,8 @@
-"""The options that these commands share."""
+"""`recsys predict`, `recsys evaluate` and `recsys export`.
+
+Modules that need torch are imported inside the commands, so that `--help` and errors in the
+arguments come quickly.
+"""
 
 import contextlib
 import json
@@ -13,6 +17,8 @@ from recsys_tools.errors import UserError, describe, one_line_errors, say
 from recsys_tools.locations import locate, replacing
 from recsys_tools.stack import gc_paused
 from recsys_tools.train import command as train
+
+_IMAGE_SUFFIXES = ".png", ".svg", ".pdf"
 
 Run = Annotated[str, typer.Argument(metavar="DIR", help="The --out folder or URL of a run.")]
 Device = Annotated[train.Device, typer.Option(help="auto takes a GPU if there is one.")]
@@ -43,16 +49,13 @@ def predict(
         text = train.text_options(header, delimiter, decimal, encoding, quotes)
         run = TrainedRun(folder)
         rows = run.read(files, text, allow_rounded_ids, labelled=False, output=output)
-        # All rows are checked before any score is written, so that output is whole or absent.
-        with open_output(output) as file, rows as read:
+        # All rows are checked before any score is written, so the output is complete or absent.
+        with _open_output(output) as file, rows as read:
             for logits, _, _ in run.outputs(run.load(device.value), read.spool):
                 scores = logits.double().sigmoid().tolist()
                 file.write("".join(f"{score:.7g}\n" for score in scores).encode())
         if output:
             say(f"Wrote {read.spool.rows:,} scores to {output}")
-
-
-_IMAGES = ".png", ".svg", ".pdf"
 
 
 def evaluate(
@@ -79,12 +82,14 @@ def evaluate(
 
     with one_line_errors(), contextlib.ExitStack() as stack:
         suffix = Path(plot or "").suffix.lower()
-        if plot is not None and suffix not in _IMAGES:
-            raise UserError(f"--plot takes a name that ends in {', '.join(_IMAGES)}, not {plot}")
+        if plot is not None and suffix not in _IMAGE_SUFFIXES:
+            raise UserError(
+                f"--plot takes a name that ends in {', '.join(_IMAGE_SUFFIXES)}, not {plot}"
+            )
         text = train.text_options(header, delimiter, decimal, encoding, quotes)
         run = TrainedRun(folder)
         rows = run.read(files, text, allow_rounded_ids, labelled=True, output=plot)
-        image = stack.enter_context(open_output(plot)) if plot else None
+        image = stack.enter_context(_open_output(plot)) if plot else None
         read = stack.enter_context(rows)
         require_both_classes(read, run.record.schema.label, "testing")
         model = run.load(device.value)
@@ -122,20 +127,24 @@ def export(
                 f"{folder} --resume`, or pass --unfinished to export a half-trained model"
             )
         run.check_output(output)
-        with open_output(output) as file:
+        with _open_output(output) as file:
             model = run.load("cpu", any_step=unfinished)
 
             from recsys_tools.scoring.program import describe_inputs, save_program
 
             description = json.dumps(describe_inputs(run.record.schema), indent=1)
-            with gc_paused():  # Tracing too makes many objects that last, and little garbage.
+            with gc_paused():  # Like importing, tracing makes many objects and little garbage.
                 save_program(model, run.record, file, {"inputs.json": description})
     say(f"Wrote {output}, with this as its extra file inputs.json:")
     print(description)
 
 
 @contextlib.contextmanager
-def open_output(name: str | None) -> Iterator[BinaryIO]:
+def _open_output(name: str | None) -> Iterator[BinaryIO]:
+    """Yield a file that replaces the path or URL `name` only if the block succeeds.
+
+    With None, it is standard output.
+    """
     path = None if name is None else locate(name)
     try:
         if path is None:

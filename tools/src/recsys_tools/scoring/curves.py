@@ -10,32 +10,41 @@ _MOST_POINTS, _FEWEST_ROWS_A_POINT = 20, 100
 
 
 class ScoreHistogram:
+    """Counts scores in fine bins of the logit, so that memory does not grow with the rows."""
+
     def __init__(self) -> None:
-        self._sums = np.zeros((3, _BINS))  # Rows, positives and scores, from the lowest logit on.
+        self._sums = np.zeros((3, _BINS))  # Each bin's rows, positives and sum of scores.
 
     def add(self, output: Tensor) -> Tensor:
-        """Takes a row of logits and one of labels, and passes them on."""
+        """Count a batch, and return it unchanged. `output[0]` has logits and `output[1]` labels."""
         logits, labels = output[:2].double().cpu()
-        places = (logits.nan_to_num() / _LARGEST_LOGIT + 1) * _BINS / 2
-        bins = places.clamp(0, _BINS - 1).long().numpy()
+        positions = (logits.nan_to_num() / _LARGEST_LOGIT + 1) * _BINS / 2
+        bins = positions.clamp(0, _BINS - 1).long().numpy()
         terms = None, labels.numpy(), logits.sigmoid().numpy()
         self._sums += [np.bincount(bins, term, _BINS) for term in terms]
         return output
 
     def roc(self) -> tuple[np.ndarray, np.ndarray]:
-        """The false and the true positive rates."""
+        """Return the false and the true positive rates, from the highest threshold down."""
         rows, positives, _ = np.pad(self._sums[:, ::-1].cumsum(1), ((0, 0), (1, 0)))
         return (rows - positives) / (rows - positives)[-1], positives / positives[-1]
 
     def calibration(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean score and the share of positives, in groups of about as many rows."""
+        """Return the mean scores and the shares of positives, in groups of about equal size."""
         counts = self._sums[0]
         points = np.clip(counts.sum() // _FEWEST_ROWS_A_POINT, 2, _MOST_POINTS)
         groups = ((counts.cumsum() - counts) * points // counts.sum()).astype(int)
-        rows, positives, scores = (np.bincount(groups, each) for each in self._sums)
+        rows, positives, scores = (np.bincount(groups, sums) for sums in self._sums)
         return scores[rows > 0] / rows[rows > 0], positives[rows > 0] / rows[rows > 0]
 
     def draw(self, file: BinaryIO, kind: str, scores: dict[str, float]) -> None:
+        """Draw both curves.
+
+        Args:
+            file: Where to write the image.
+            kind: Its format, such as "png".
+            scores: The metrics for the titles: `test_rows`, `auc` and `calibration`.
+        """
         from matplotlib.figure import Figure
 
         figure = Figure((10, 5), dpi=120, layout="constrained")

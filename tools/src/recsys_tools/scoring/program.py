@@ -1,4 +1,4 @@
-"""A run's model, from cells to scores, in torch's own operators."""
+"""The exported program: a run's model from raw cells to scores, in only torch's operators."""
 
 import io
 from typing import Any, BinaryIO
@@ -15,8 +15,12 @@ from recsys_tools.scoring.torch_ids import Hasher
 from recsys_tools.train.model import ClickModel, table_sizes
 from recsys_tools.train.record import RunRecord
 
+_INPUTS_VERSION = 1  # Of `inputs.json`.
+
 
 class Program(nn.Module):
+    """A trained model together with the hashing and binning that the readers do for it."""
+
     def __init__(self, model: ClickModel, record: RunRecord) -> None:
         super().__init__()
         self.model, self._schema, self._tables = model, record.schema, list(table_sizes(record))
@@ -24,33 +28,40 @@ class Program(nn.Module):
             Hasher(record.schema, record.settings.decimal) if record.schema.sparse else None
         )
 
-    def forward(self, numbers: Any = None, ids: Any = None, lists: Any = None) -> Tensor:
+    def forward(
+        self, numbers: Tensor | None = None, ids: Tensor | None = None, lists: Tensor | None = None
+    ) -> Tensor:
+        """Return `[batch]` probabilities. `describe_inputs` documents the arguments."""
         schema = self._schema
         if numbers is None:
-            some = lists if ids is None else ids
-            numbers = some.new_zeros(some.shape[0], 0, dtype=torch.float64)
+            given = lists if ids is None else ids
+            assert given is not None
+            numbers = given.new_zeros(given.shape[0], 0, dtype=torch.float64)
         refusals = Refusals(numbers.new_zeros((), dtype=torch.int64))
         refusals.add(numbers.abs() > torch.finfo(torch.float32).max, Refusal.INFINITE)
         hashes = [self._bins(numbers, schema.dense.index(name)) for name in schema.binned]
+        bags: tuple[Tensor, ...] = ()
         if self.hasher is not None:
-            of_ids, items = self.hasher(numbers, ids, lists, refusals)
-            hashes += [] if of_ids is None else of_ids.unbind(1)
-        elif not hashes:  # The constant table.
+            id_hashes, item_hashes = self.hasher(numbers, ids, lists, refusals)
+            hashes += [] if id_hashes is None else id_hashes.unbind(1)
+            bags = () if item_hashes is None else item_hashes.unbind(1)
+        elif not hashes:  # A model without ids has one table, and always looks up its row 0.
             hashes.append(numbers.new_zeros(numbers.shape[0], dtype=torch.int64))
         refusals.raise_any()
-        vectors = [self._rows(table, each) for table, each in enumerate(hashes)]
-        for at in range(len(schema.multi_hot)):
-            counts = items[:, at, :, None] >= 0
-            total = (self._rows(len(hashes) + at, items[:, at]) * counts).sum(1)
-            vectors.append(total / counts.sum(1).clamp(min=1))
+        vectors = [self._look_up(table, column) for table, column in enumerate(hashes)]
+        for table, items in enumerate(bags, len(hashes)):  # Mean pooling, without the padding.
+            is_item = items[..., None] >= 0
+            total = (self._look_up(table, items) * is_item).sum(1)
+            vectors.append(total / is_item.sum(1).clamp(min=1))
         return self.model.logits(numbers.float(), torch.stack(vectors, 1)).sigmoid()
 
-    def _rows(self, table: int, hashes: Tensor) -> Tensor:
+    def _look_up(self, table: int, hashes: Tensor) -> Tensor:
         bags = self.model.dlrm.sparse_arch.embedding_bag_collection.embedding_bags
         weight = bags[self._tables[table]].weight
         return embedding(hashes % len(weight), weight)
 
     def _bins(self, numbers: Tensor, column: int) -> Tensor:
+        """Return the bins of one dense column, as `Features.bins` does."""
         values = numbers[:, column].float().double()
         logs = values.sign() * values.abs().log1p()
         scaled = (logs - self.model.means[column]) / self.model.deviations[column]
@@ -63,8 +74,16 @@ class Program(nn.Module):
 def save_program(
     model: ClickModel, record: RunRecord, file: BinaryIO, extras: dict[str, str]
 ) -> None:
+    """Export the model for any batch size and id length.
+
+    Args:
+        model: The trained model, on the CPU.
+        record: Its run's record.
+        file: Where to write the `.pt2` archive.
+        extras: The archive's extra files, by name.
+    """
     widths, batch, free = record.schema.widths, torch.export.Dim("batch"), torch.export.Dim.DYNAMIC
-    inputs: dict[str, Any] = {
+    inputs = {  # An example of each, and its dynamic dimensions.
         "numbers": (torch.zeros(3, widths.dense, dtype=torch.float64), {0: batch}),
         "ids": (torch.zeros(3, widths.ids, 19, dtype=torch.uint8), {0: batch, 2: free}),
         "lists": (
@@ -77,34 +96,32 @@ def save_program(
     module = Program(model, record).requires_grad_(False)
     program = torch.export.export(module, (), examples, dynamic_shapes=shapes)
     name_refusals(program)
-    # Tracing runs a branch twice, and loading would warn of each size that is left from one run.
+    # Tracing runs a branch twice and keeps the symbolic sizes of both runs. Loading would warn
+    # about each unused one.
     graphs = [
         m.graph for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)
     ]
     in_use = free_symbols([node.meta.get("val") for graph in graphs for node in graph.nodes])
     for symbol in program.range_constraints.keys() - in_use:
         del program.range_constraints[symbol]
-    patient: Any = _PatientFile(file)
-    torch.export.save(program, patient, extra_files=extras)
-    if patient.failure:
-        raise patient.failure
+    deferring = _DeferredErrorFile(file)
+    torch.export.save(program, deferring, extra_files=extras)
+    if deferring.failure:
+        raise deferring.failure
 
 
-class _PatientFile(io.RawIOBase):
-    """Keeps a failed write for later, since one inside `torch.export.save` aborts the process."""
+class _DeferredErrorFile(io.BytesIO):
+    """A file that stores a write's error in `failure` instead of raising it.
+
+    An exception from a write inside `torch.export.save` aborts the process.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.failure: OSError | None = None
 
-    def writable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
     def seek(self, offset: int, whence: int = 0) -> int:
-        """torch writes in order, and only rewinds at the end."""
+        """Do nothing: torch writes in order, and rewinds only at the end."""
         return offset
 
     def write(self, data: Any) -> int:
@@ -116,12 +133,12 @@ class _PatientFile(io.RawIOBase):
         return len(data)
 
 
-_VERSION = 1
+def describe_inputs(schema: Schema) -> dict[str, object]:
+    """Return the content of `inputs.json`, which describes the program's keyword arguments.
 
-
-def describe_inputs(schema: Schema) -> dict[str, Any]:
-    """The program takes each input as a keyword. One with no columns is left out."""
-    inputs: dict[str, dict[str, Any]] = {
+    An argument with no columns is left out.
+    """
+    inputs: dict[str, dict[str, object]] = {
         "numbers": {
             "dtype": "float64",
             "shape": ["batch", len(schema.dense)],
@@ -144,8 +161,8 @@ def describe_inputs(schema: Schema) -> dict[str, Any]:
         },
     }
     return {
-        "format_version": _VERSION,
-        "inputs": {name: each for name, each in inputs.items() if each["columns"]},
+        "format_version": _INPUTS_VERSION,
+        "inputs": {name: fields for name, fields in inputs.items() if fields["columns"]},
         "spelling": "As in a file. The program raises an error for an id such as 2.6E+02 or 1,234, "
         "and for a number that is given only as text.",
         "keep_case": schema.keep_case,

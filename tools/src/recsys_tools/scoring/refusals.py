@@ -1,4 +1,4 @@
-"""Cells that an exported program cannot score as `predict` does, and how it says so."""
+"""The errors that an exported program raises for cells that it cannot score as `predict` does."""
 
 import re
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from torch import Tensor
 
 
 class Refusal(Enum):
+    """A reason to refuse a batch. The value is the error's message."""
+
     NOT_UTF_8 = "an id is not UTF-8 text, or was cut off inside a character"
     EXPONENT = "an id is a number with an exponent; write out its digits"
     AMBIGUOUS = "an id such as 1,234 may be a whole number or a fraction; write 1234 or 1.234"
@@ -22,22 +24,26 @@ _BY_CODE = dict(enumerate(Refusal, 1))
 
 @dataclass
 class Refusals:
-    """Gathers them on the device, so that the host asks once."""
+    """Collects refusals on the device, so that the host waits for it only once."""
 
-    code: Tensor  # 0 while there is none.
+    code: Tensor  # The last refusal's key in `_BY_CODE`, or 0.
 
     def add(self, marked: Tensor, refusal: Refusal) -> None:
+        """Record `refusal` if any element of `marked` is true."""
         self.code = self.code.masked_fill(marked.any(), list(Refusal).index(refusal) + 1)
 
     def raise_any(self) -> None:
-        """On the host, since an assert on a GPU would leave it unusable."""
+        """Raise if a refusal was recorded.
+
+        The check runs on the host, since a failed assert on a GPU would leave it unusable.
+        """
         found = self.code.item()
         for code in _BY_CODE:
             torch._check(found != code)
 
 
 def name_refusals(program: torch.export.ExportedProgram) -> None:
-    """Give the checks of `raise_any` their messages, which tracing replaces with formulas."""
+    """Give the traced checks of `raise_any` their messages, in place of tracing's formulas."""
     check = torch.ops.aten._assert_scalar.default
     for node in program.graph.find_nodes(op="call_function", target=check):
         if found := re.search(r"Ne\(u\d+, (\d+)\)", node.args[1]):

@@ -1,4 +1,4 @@
-"""A run's model in one process, and other files' rows as that model reads them."""
+"""Loading a run's model in one process, and scoring other files with it."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -25,17 +25,21 @@ _BATCH_SIZE = 4096
 
 
 class TrainedRun:
-    """Importing torch takes seconds, so faults in the files are looked for first."""
+    """The run in the folder or at the URL `name`.
+
+    Only `load` and `outputs` import torch. That takes seconds, so the commands check the files
+    first.
+    """
 
     def __init__(self, name: str) -> None:
         self._folder = RunFolder(locate(name))
         self.record = self._folder.read_record()
-        self.last_step = (self._folder.read_results() or {}).get("steps")  # None until it ends.
+        self.last_step = (self._folder.read_results() or {}).get("steps")  # None if unfinished.
         if not self._folder.has_checkpoints():
             raise UserError(f"{name} has no checkpoint yet; continue its run with --resume")
 
     def check_output(self, name: str, sources: Sequence[Source] = ()) -> None:
-        """Raise if it would replace a part of any run, a source, or a file that this run read."""
+        """Raise if writing `name` would replace part of any run, a source, or this run's data."""
         refuse_part_of_a_run(output := locate(name))
         if not isinstance(output, Path) or not os.path.isfile(output):
             return
@@ -43,7 +47,7 @@ class TrainedRun:
         for path in (*settings.files, *settings.test_files):
             with suppress(UserError):  # They may have moved.
                 inputs += find_sources([path], settings.text_options, lambda note: None)
-        if any(output.samefile(each.name) for each in inputs):
+        if any(output.samefile(source.name) for source in inputs):
             raise UserError(f"{output} is an input too; write to another file")
         if isinstance(folder := self._folder.path, Path):  # Its parts may be links.
             for part in OWN_NAMES:
@@ -58,7 +62,15 @@ class TrainedRun:
         labelled: bool,
         output: str | None,
     ) -> AbstractContextManager[Input]:
-        """`text` has the text options that replace the run's, unless they are None."""
+        """Return a context that encodes `files` with the run's schema, and yields their rows.
+
+        Args:
+            files: The files and folders to read.
+            text: Text options. Those that are not None replace the run's.
+            allows_rounded: Whether to accept rounded ids even if the run did not.
+            labelled: Whether the files must have the label.
+            output: The file that the command will write, if any. It goes through `check_output`.
+        """
         given = {name: value for name, value in text.items() if value is not None}
         sources = find_sources(files, replace(self.record.settings.text_options, **given), say)
         if output is not None:
@@ -68,7 +80,10 @@ class TrainedRun:
         return read_sources(sources, schema, say, labelled=labelled)
 
     def load(self, device_type: str, any_step: bool = False) -> "ClickModel":
-        """From the newest intact checkpoint: a finished run's last, unless `any_step`."""
+        """Return the model of the newest intact checkpoint, on "auto", "cpu" or "cuda".
+
+        Raises `UserError` if the run finished at a later step, unless `any_step` is set.
+        """
         device_type = start_torch(device_type)
         import torch
 
@@ -92,14 +107,16 @@ class TrainedRun:
         return model
 
     def outputs(self, model: "ClickModel", spool: Spool) -> Iterator["Tensor"]:
-        """For each batch, in the rows' order: a row of logits, one of labels and one of weights."""
+        """Yield `[3, rows]` for each batch, in the rows' order: logits, labels and weights."""
         import torch
 
         from recsys_tools.train.batches import Batcher
         from recsys_tools.train.model import Batch
 
         device = model.means.device
-        for batch in Batcher(self.record, device)(Split(spool, True, 1).rank_rows(_BATCH_SIZE)):
+        for batch in Batcher(self.record, device)(
+            Split(spool, test=True, test_fraction=1).rank_rows(_BATCH_SIZE)
+        ):
             with torch.no_grad():
                 _, output = model(Batch(*(part.to(device) for part in batch)))
-            yield output[:, output[2] > 0]
+            yield output[:, output[2] > 0]  # Filler rows have the weight 0.
