@@ -8,9 +8,9 @@ from typer.testing import CliRunner
 
 from recsys_monitoring import StatsReporterConfig
 from recsys_tools import bench
-from recsys_tools.bench.monitoring import overhead, sinks
+from recsys_tools.bench.monitoring import calls, overhead
+from recsys_tools.bench.monitoring.overhead import full_dlrm
 from recsys_tools.bench.monitoring.settings import Settings, Sink
-from recsys_tools.bench.monitoring.steps import whole_dlrm
 from testkit.ranks import run_once
 
 SMALL = [
@@ -44,14 +44,14 @@ def test_the_timed_steps_report_and_wait_for_their_sink(monkeypatch):
 def count_dlrm_events(_kind, steps):
     events = []
     config = StatsReporterConfig(2, [events.append])
-    step = whole_dlrm("cpu", 4, cuda_graphs=False)(config)
+    step = full_dlrm("cpu", 4, cuda_graphs=False)(config)
     for _ in range(steps):
         step()
     assert config.flush()
     return len(events)
 
 
-def test_a_whole_dlrm_reports_each_of_its_tables():
+def test_a_full_dlrm_reports_each_of_its_tables():
     assert run_once("cpu", 1, count_dlrm_events, 7) == [3 * (2 + 26 * 3) + 26 * 2]
 
 
@@ -96,9 +96,9 @@ def test_a_sinks_time_covers_every_event_of_a_report(monkeypatch):
     def one_microsecond(event):
         clock.now += 1e-6
 
-    monkeypatch.setattr(sinks, "time", clock)
-    monkeypatch.setattr(sinks, "make_sink", lambda *_: one_microsecond)
-    assert sinks.measure_sinks(4) == pytest.approx({kind.value: 4 * 3 + 2 for kind in Sink})
+    monkeypatch.setattr(calls, "time", clock)
+    monkeypatch.setattr(calls, "make_sink", lambda *_: one_microsecond)
+    assert calls.measure_sinks(4) == pytest.approx({kind.value: 4 * 3 + 2 for kind in Sink})
 
 
 def test_the_text_names_each_cost():

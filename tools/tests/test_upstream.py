@@ -24,7 +24,7 @@ def check_attributes(kind):
         (bags, "_lookups"),
         (bags._lookups[0], "_emb_modules"),
         (bags._lookups[0]._emb_modules[0], "emb_module"),
-        (workload.kernels[0], "_forward_hooks"),
+        (workload.tbes[0], "_forward_hooks"),
         (_python_dispatch, "TorchDispatchMode"),
         (operator, "namespace name is_view"),
         (torch, "_C _check"),
@@ -39,7 +39,7 @@ def check_attributes(kind):
         owners.append((torch._C, only_with_cuda))
     assert_upstream_has(recsys_tools, owners, elsewhere=[only_with_cuda, "_delta_log", "_sidecars"])
     # `bench sync` times the tracking of rows by taking these hooks away.
-    assert all(kernel._forward_hooks for kernel in workload.kernels)
+    assert all(tbe._forward_hooks for tbe in workload.tbes)
 
 
 def test_every_attribute_that_is_read_exists():

@@ -18,7 +18,10 @@ _DEFAULTS = {"cuda": (1_000_000, 4096, 100), "cpu": (100_000, 64, 4)}
 
 def command(
     max_rows: Annotated[
-        int | None, typer.Option(min=1, show_default="1,000,000; 100,000 on a CPU", help="A table.")
+        int | None,
+        typer.Option(
+            min=1, show_default="1,000,000; 100,000 on a CPU", help="Rows in the largest table."
+        ),
     ] = None,
     ranks: Annotated[int, typer.Option(min=1, max=8, help="Local ranks.")] = 1,
     folder: Annotated[
@@ -58,12 +61,14 @@ def command(
         "dcp_ms": "Pause: torch.distributed.checkpoint.save",
         "blocking_ms": "Pause: a blocking save",
         "first_background_ms": "Pause: the first save in the background",
-        "background_ms": "Pause: a later one",
-        "until_whole_ms": "From its start until it is whole",
+        "background_ms": "Pause: a later save in the background",
+        "until_whole_ms": "From its start until it is intact",
         "step_ms": f"A step of {batch_size:,} samples",
         "step_while_saving_ms": f"Each of the {steps} steps after the pause",
         "restore_ms": "Checking and loading",
     }
     for key, name in names.items():
         table.add_row(name, f"{figures[key]:,.2f}")
-    output.print_text(machine, table, "The last save gave back the weights that it was begun on.")
+    output.print_text(
+        machine, table, "The last checkpoint restored the weights as they were when its save began."
+    )

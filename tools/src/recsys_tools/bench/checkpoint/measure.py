@@ -5,7 +5,7 @@ import itertools
 import shutil
 import statistics
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -29,11 +29,13 @@ class Settings(NamedTuple):
 
 
 def measure(settings: Settings) -> dict[str, float]:
-    """Medians of the slowest rank's times."""
+    """Return the median of the slowest rank's times, for each figure."""
     try:
         times = _times(settings)
     except (OSError, dcp.CheckpointException) as error:
-        raise UserError(f"a save failed ({describe(error)}); give --folder more room") from None
+        raise UserError(
+            f"a save failed ({describe(error)}); give a --folder with more free space"
+        ) from None
     return {name: statistics.median(highest(each).tolist()) for name, each in times.items()}
 
 
@@ -77,7 +79,7 @@ def _times(settings: Settings) -> dict[str, list[float]]:
     return times
 
 
-def _fingerprint(model: Any) -> list[int]:
+def _fingerprint(model: torch.nn.Module) -> list[int]:
     parts = []
     for value in model.state_dict().values():
         is_sharded = isinstance(value, ShardedTensor)

@@ -84,7 +84,7 @@ def _time(case: _Case, repeats: int) -> Result:
 
 
 def _values(rank: int, shape: tuple[int, int]) -> Tensor:
-    """Whole numbers that differ by rank and position, which any rank can work out."""
+    """Return integers that differ by rank and position, so that any rank can check them."""
     positions = torch.arange(shape[0] * shape[1], device=timing.my_device())
     return positions.mul_(2 * rank + 1).add_(rank).remainder_(1021).float().view(shape)
 
@@ -118,7 +118,7 @@ def _all_to_all(group: dist.ProcessGroup, shape: tuple[int, int]) -> Iterator[_C
 
 def _forward_and_backward(
     name: str,
-    module: Any,
+    module: torch.nn.Module,
     group: dist.ProcessGroup,
     shape: tuple[int, int],
     output: Tensor,

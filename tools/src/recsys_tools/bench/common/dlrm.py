@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +11,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 from torchrec.datasets.utils import Batch
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import ModuleSharder, ShardingPlan
 from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRMTrain
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
@@ -35,7 +34,10 @@ def use_tf32_on_a_gpu(device: torch.device) -> None:
 def build(
     max_rows: int, device: torch.device, cross_layers: bool = False, **fused_params: object
 ) -> tuple[DistributedModelParallel, CombinedOptimizer]:
-    """The same weights at every call. With `cross_layers` it is MLPerf's DLRMv2."""
+    """Build the sharded DLRM and its optimizer, with the same weights at every call.
+
+    With `cross_layers` it is MLPerf's DLRMv2.
+    """
     torch.manual_seed(dist.get_rank())
     tables = [
         EmbeddingBagConfig(rows, WIDTH, key, feature_names=[key])
@@ -57,11 +59,11 @@ def shard(
     module: nn.Module,
     path: str,
     tables: Sequence[BaseEmbeddingConfig],
-    make_sharder: Callable[..., Any],
+    make_sharder: Callable[..., ModuleSharder],
     device: torch.device,
     fused_params: dict[str, object],
 ) -> tuple[DistributedModelParallel, CombinedOptimizer]:
-    """Table-wise shards of the collection at `path`, and Adagrad, row-wise for the tables.
+    """Shard the collection at `path` table-wise, and make Adagrad, row-wise for the tables.
 
     With a `cache_load_factor`, the tables that have a tenth of the most rows are in host memory.
     """
@@ -79,14 +81,14 @@ def shard(
             **fused_params,
         }
     )
-    places = {
+    placements = {
         table.name: sharding_plan.table_wise(index % ranks, compute_kernel=kernel(table))
         for index, table in enumerate(sorted(tables, key=lambda table: -table.num_embeddings))
     }
     # Ranks may outnumber the GPUs, and the plan puts rank r on GPU r % local_size.
     local_size = torch.cuda.device_count() if device.type == "cuda" else ranks
     plan = sharding_plan.construct_module_sharding_plan(
-        module.get_submodule(path), places, sharder, local_size, ranks, device.type
+        module.get_submodule(path), placements, sharder, local_size, ranks, device.type
     )
     model = DistributedModelParallel(
         module,
@@ -111,7 +113,7 @@ def make_batches(
 def draw_batches(
     features: dict[str, tuple[int, int]], size: int, device: torch.device, ragged: bool, count: int
 ) -> list[Batch]:
-    """Host batches as TorchRec's Criteo loader gives them: pinned, with each key's ids counted.
+    """Draw host batches like TorchRec's Criteo loader's: pinned, with each key's ids counted.
 
     Each feature has a mean length and a number of rows. Ragged lengths go up to twice the mean.
     """

@@ -1,9 +1,9 @@
-"""Run a benchmark on local ranks, or as one of torchrun's, and name what carried its bytes."""
+"""Runs a benchmark on local ranks, or as one of torchrun's."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from recsys_tools.bench.common import machine
 from recsys_tools.bench.common.options import Device
@@ -12,11 +12,12 @@ from recsys_tools.errors import UserError
 from recsys_tools.ranks import run_ranks, torchrun_group, torchrun_world_size, under_torchrun
 from recsys_tools.stack import start_torch
 
+Settings = TypeVar("Settings")
 Result = TypeVar("Result")
 
 
 def world_size(ranks: int | None, group_size: int) -> int:
-    """The number of ranks that will run, checked to hold at least two sharding groups."""
+    """Return the number of ranks that will run. Raise unless they form two or more groups."""
     ranks = torchrun_world_size(ranks) if under_torchrun() else ranks or 4
     if ranks % group_size or ranks == group_size:
         raise UserError(
@@ -44,9 +45,12 @@ def require_memory(bytes_a_rank: int, ranks: int, device: Device, advice: str) -
 
 
 def launch(
-    measure: Callable[[Any], Result], settings: Any, ranks: int, device: Device
+    measure: Callable[[Settings], Result], settings: Settings, ranks: int, device: Device
 ) -> tuple[Result, str] | None:
-    """The first rank's result and a description of the machine; None on torchrun's other ranks."""
+    """Run `measure(settings)` on each rank, and return rank 0's result and the hardware's text.
+
+    Under torchrun, the other ranks get None.
+    """
     with machine.nccl_log(device) as log:
         if under_torchrun():
             with torchrun_group(device.value):
@@ -57,7 +61,7 @@ def launch(
 
 
 def _run(
-    measure: Callable[[Any], Result], settings: Any, device: Device, log: Path | None
+    measure: Callable[[Settings], Result], settings: Settings, device: Device, log: Path | None
 ) -> tuple[Result, str]:
     start_torch(device.value)
     return measure(settings), machine.describe_ranks(device, log)

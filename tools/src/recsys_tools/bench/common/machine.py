@@ -1,4 +1,4 @@
-"""What a benchmark ran on: the host, the stack, and the links between its ranks."""
+"""Describes what a benchmark ran on: the host, the stack, and the links between its ranks."""
 
 import contextlib
 import os
@@ -35,7 +35,7 @@ def host_memory_bytes() -> int:
 
 @contextlib.contextmanager
 def nccl_log(device: Device) -> Iterator[Path | None]:
-    """A folder for NCCL's log, the only place where it says which links it chose."""
+    """Send NCCL's log to a temporary folder. Only that log says which links NCCL chose."""
     wanted_by_user = os.environ.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE")
     if device is Device.cpu or wanted_by_user or "NCCL_DEBUG_FILE" in os.environ:
         yield None
@@ -51,7 +51,10 @@ def nccl_log(device: Device) -> Iterator[Path | None]:
 
 
 def describe_ranks(device: Device, log: Path | None) -> str:
-    """Every rank calls this, after its collectives. `log` is the folder from `nccl_log`."""
+    """Describe the ranks' hardware and transport, from `nccl_log`'s folder. Collective.
+
+    Call it after the benchmark's collectives, which NCCL logs.
+    """
     import torch
     import torch.distributed as dist
 

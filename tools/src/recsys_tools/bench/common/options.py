@@ -30,7 +30,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text
 
 
 def choose_device(asked: Device | None) -> str:
-    """The type of a `TrainingDevice`, once the stack is known to work on it."""
+    """Return the device type to train on, after checking that the stack works on it."""
     require_working_stack(asked.value if asked else "auto")
     import torch
 

@@ -25,13 +25,13 @@ def synchronize(device_type: str) -> None:
 
 
 def seconds_when_idle(device_type: str) -> float:
-    """The host's clock, read once the device has done all its queued work."""
+    """Wait until the device is idle, and read the host's clock."""
     synchronize(device_type)
     return time.perf_counter()
 
 
 def milliseconds(action: Callable[[], object]) -> float:
-    """This rank's wall time for `action`, from a common start until its device is idle."""
+    """Time `action` on this rank, from a barrier until its device is idle."""
     device_type = my_device().type
     synchronize(device_type)
     dist.barrier()
@@ -41,7 +41,7 @@ def milliseconds(action: Callable[[], object]) -> float:
 
 
 def highest(values: list) -> torch.Tensor:
-    """Each value's maximum over the ranks: a collective is done when its slowest rank is."""
+    """Return each value's maximum over the ranks, since the slowest rank sets a time."""
     tensor = torch.tensor(values, dtype=torch.float64, device=my_device())
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
     return tensor.cpu()

@@ -19,7 +19,13 @@ class Traffic(TorchDispatchMode):
         self.nbytes = 0
         self.operators = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if func.namespace == "c10d":
             self.collectives += 1
             self.nbytes += 0 if "barrier" in func.name() else _nbytes(args[0])
@@ -28,5 +34,5 @@ class Traffic(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _nbytes(tensors: Any) -> int:
+def _nbytes(tensors: Tensor | list) -> int:
     return tensors.nbytes if isinstance(tensors, Tensor) else sum(map(_nbytes, tensors))

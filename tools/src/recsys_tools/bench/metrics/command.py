@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _MAX_WINDOW_ROWS = 2**26
 
 
-class Part(str, Enum):
+class Operation(str, Enum):
     compute = "compute"
     update = "update"
 
@@ -35,7 +35,7 @@ def command(
         ),
     ] = None,
     device: options.RanksDevice = options.Device.cpu,
-    only: Annotated[Part | None, typer.Option(help="Measure one of the two calls.")] = None,
+    only: Annotated[Operation | None, typer.Option(help="Measure one of the two calls.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, max=2**20, help="Rows on each rank.")] = 1024,
     window_batches: Annotated[
         int, typer.Option(min=1, max=10_000, help="Batches in each rank's window.")
@@ -52,9 +52,9 @@ def command(
     import torch
 
     settings = Settings(device.value, batch_size, window_batches, repeats)
-    launches = [(Part.compute, count) for count in ranks or (2, 4)]
+    launches = [(Operation.compute, count) for count in ranks or (2, 4)]
     results: dict[str, list[Comparison]] = {}
-    for part, count in [*launches, (Part.update, 1)]:
+    for part, count in [*launches, (Operation.update, 1)]:
         if only in (None, part):
             try:
                 found = run_ranks(
@@ -82,11 +82,11 @@ def command(
     )
 
 
-def _measure(part: Part, settings: Settings) -> list["Comparison"]:
+def _measure(part: Operation, settings: Settings) -> list["Comparison"]:
     start_torch(settings.device)
     from recsys_tools.bench.metrics.measure import measure_compute, measure_update
 
-    return (measure_compute if part is Part.compute else measure_update)(settings)
+    return (measure_compute if part is Operation.compute else measure_update)(settings)
 
 
 def _table(call: str, comparisons: list["Comparison"]) -> Table:

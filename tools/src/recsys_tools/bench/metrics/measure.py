@@ -4,7 +4,6 @@ import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -40,7 +39,7 @@ UPDATE_SETS = (
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one call."""
+    """The cost of one call."""
 
     collectives: float
     nbytes: float
@@ -57,19 +56,19 @@ class Comparison:
 
 
 def measure_compute(settings: Settings) -> list[Comparison]:
-    """On each rank of a group. A time is the median, over repeats, of the slowest rank's."""
+    """Time `compute` on each rank. A time is the median, over repeats, of the slowest rank's."""
     return [_compare_compute(metric_set, settings) for metric_set in COMPUTE_SETS]
 
 
 def measure_update(settings: Settings) -> list[Comparison]:
-    """On one rank. A time is the median, over repeats, of the mean of a run of updates."""
+    """Time `update` on one rank. A time is the median, over repeats, of a run's mean."""
     return [_compare_update(metric_set, settings) for metric_set in UPDATE_SETS]
 
 
 def _compare_compute(metric_set: MetricSet, settings: Settings) -> Comparison:
     modules, batches = _prepare(metric_set, settings)
     counts, seconds = [], torch.zeros(2, settings.repeats, dtype=torch.float64, device="cpu")
-    # The two untimed rounds agree on the layout, and count.
+    # The two untimed rounds agree on the layout, and count collectives.
     for repeat in range(-2, settings.repeats):
         inputs, values = list(islice(batches, UPDATES_BETWEEN_COMPUTES)), []
         for side, module in enumerate(modules):
@@ -120,7 +119,7 @@ def _compare_update(metric_set: MetricSet, settings: Settings) -> Comparison:
 def _prepare(
     metric_set: MetricSet, settings: Settings
 ) -> tuple[list[RecMetricModule], Iterator[dict[str, torch.Tensor]]]:
-    """Both modules with full windows, as in a long run, and an endless supply of batches."""
+    """Build both modules with full windows, as in a long run, and endless batches."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     tasks = [
         RecTaskInfo(f"task{i}", f"label{i}", f"prediction{i}", f"weight{i}")
@@ -160,7 +159,9 @@ def _cost(traffic: Traffic, seconds: list[float], calls: int = 1) -> Cost:
     return Cost(*(total / calls for total in (*totals, 1000 * statistics.median(seconds))))
 
 
-def _require_same(metric_set: MetricSet, stock: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+def _require_same(
+    metric_set: MetricSet, stock: Mapping[str, torch.Tensor], ours: Mapping[str, torch.Tensor]
+) -> None:
     torch.testing.assert_close(
         dict(ours),
         dict(stock),

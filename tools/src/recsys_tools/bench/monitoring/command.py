@@ -1,16 +1,19 @@
 """The `recsys bench monitoring` command."""
 
 import platform
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from recsys_tools.bench.common import machine, options, output
 from recsys_tools.bench.common.dlrm_shape import BAGS
-from recsys_tools.bench.monitoring.loggers import measure_calls
+from recsys_tools.bench.monitoring.calls import measure_calls
 from recsys_tools.bench.monitoring.settings import Settings, Sink
 from recsys_tools.ranks import run_ranks
 from recsys_tools.stack import start_torch
+
+if TYPE_CHECKING:
+    from recsys_tools.bench.monitoring.overhead import Overhead
 
 _MAX_IDS = 2**28
 
@@ -24,7 +27,7 @@ def command(
     ] = None,
     bag: Annotated[int, typer.Option(min=1, help="Ids in each bag.")] = 10,
     dlrm: Annotated[
-        bool, typer.Option("--dlrm", help="Time a whole DLRM step, not a lookup alone.")
+        bool, typer.Option("--dlrm", help="Time a full DLRM step, not a lookup alone.")
     ] = False,
     cuda_graphs: Annotated[
         bool, typer.Option("--cuda-graphs", help="Replay the DLRM from CUDA graphs.")
@@ -44,8 +47,8 @@ def command(
     kind = options.choose_device(device)
     import torch
 
-    from recsys_tools.bench.monitoring.sinks import measure_sinks
-    from recsys_tools.bench.monitoring.steps import DIM, DLRM_ROWS, ROWS
+    from recsys_tools.bench.monitoring.calls import measure_sinks
+    from recsys_tools.bench.monitoring.overhead import DIM, DLRM_ROWS, ROWS
 
     on_gpu = kind == "cuda"
     if cuda_graphs and not (dlrm and on_gpu):
@@ -58,7 +61,7 @@ def command(
     settings = Settings(kind, sizes, lookup, cuda_graphs, sink, interval, seconds)
     if dlrm:
         overheads = run_ranks(_measure, 1, settings, device=kind, timeout=None)[0]
-        step = f"a whole DLRM's, with at most {DLRM_ROWS[kind]:,} rows a table"
+        step = f"a full DLRM's, with at most {DLRM_ROWS[kind]:,} rows a table"
     else:
         overheads = _measure(settings)
         step = (
@@ -91,17 +94,16 @@ def command(
         )
 
 
-def _measure(settings: Settings) -> list[Any]:
+def _measure(settings: Settings) -> list["Overhead"]:
     device, lookup = settings.device, settings.lookup
     if lookup is None:
         start_torch(device)
-    from recsys_tools.bench.monitoring.overhead import measure_overhead
-    from recsys_tools.bench.monitoring.steps import lookup_alone, whole_dlrm
+    from recsys_tools.bench.monitoring.overhead import full_dlrm, lookup_alone, measure_overhead
 
     overheads = []
     for size in settings.batch_sizes:
         if lookup is None:
-            make = whole_dlrm(device, size, settings.cuda_graphs)
+            make = full_dlrm(device, size, settings.cuda_graphs)
         else:
             make = lookup_alone(device, size, *lookup)
         overheads.append(measure_overhead(make, size, settings))

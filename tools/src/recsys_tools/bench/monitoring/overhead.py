@@ -1,16 +1,73 @@
-"""Time training steps with and without statistics."""
+"""Times training steps with and without statistics."""
 
+import itertools
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 
+import torch
+
+from recsys_kernels import TableBatchedEmbeddingBags, accelerate
 from recsys_monitoring import StatsReporterConfig
-from recsys_tools.bench.common.timing import synchronize
+from recsys_tools.bench.common.timing import current_device, synchronize
+from recsys_tools.bench.monitoring.calls import make_sink
 from recsys_tools.bench.monitoring.settings import Settings
-from recsys_tools.bench.monitoring.sinks import make_sink
-from recsys_tools.bench.monitoring.steps import MakeStep, Step
+
+ROWS, DIM = 100_000, 64
+DLRM_ROWS = {"cuda": 1_000_000, "cpu": 1_000}
+_STEPS_TO_CAPTURE = 4
+
+Step = Callable[[], object]
+MakeStep = Callable[[StatsReporterConfig | None], Step]
+
+
+def lookup_alone(device: str, batch_size: int, tables: int, bag: int) -> MakeStep:
+    """Make steps of one lookup and its update, where statistics cost the largest share."""
+    generator = torch.Generator().manual_seed(0)
+    indices = torch.randint(ROWS, (tables * batch_size * bag,), generator=generator).to(device)
+    offsets = torch.arange(0, len(indices) + 1, bag, device=device)
+    gradient = torch.randn(batch_size, tables * DIM, generator=generator).to(device)
+    weights = torch.zeros(tables * ROWS * DIM, device=device)
+
+    def make(config: StatsReporterConfig | None) -> Step:
+        module = TableBatchedEmbeddingBags(
+            [(ROWS, DIM)] * tables,
+            optimizer="exact_row_wise_adagrad",
+            device=device,
+            stats_reporter_config=config,
+        )
+        module.weights = weights  # the same memory, so that only the reports differ
+        return lambda: module(indices, offsets).backward(gradient)
+
+    return make
+
+
+def full_dlrm(device: str, batch_size: int, cuda_graphs: bool) -> MakeStep:
+    """Make steps of the DLRM of `recsys bench pipeline`. It needs a process group."""
+    from recsys_pipeline import TrainPipeline
+    from recsys_tools.bench.common import dlrm
+
+    target = current_device(device)
+    dlrm.use_tf32_on_a_gpu(target)
+    batches = dlrm.make_batches(DLRM_ROWS[device], batch_size, target)
+
+    def make(config: StatsReporterConfig | None) -> Step:
+        model, optimizer = dlrm.build(DLRM_ROWS[device], target, stats_reporter_config=config)
+        accelerate(model)
+        pipeline = TrainPipeline(model, optimizer, target, cuda_graphs=cuda_graphs)
+        iterator = itertools.cycle(batches)
+        if cuda_graphs:
+            for _ in range(_STEPS_TO_CAPTURE):
+                pipeline.progress(iterator)
+            if (report := pipeline.report()).why_no_graph:
+                raise RuntimeError(f"the DLRM was not captured: {report.why_no_graph}")
+        return lambda: pipeline.progress(iterator)
+
+    return make
+
 
 _WARM_UP_STEPS = 10
 # A host's speed drifts by more than the overhead, so the two sides take short turns.
@@ -49,7 +106,7 @@ def measure_overhead(make: MakeStep, batch_size: int, settings: Settings) -> Ove
 def _time_intervals(
     silent: Step, reporting: Step, config: StatsReporterConfig, settings: Settings
 ) -> list[tuple[float, float]]:
-    """Each interval's seconds without statistics, and with them and their sink's work."""
+    """Time each interval without statistics, and with them and their sink's work."""
 
     def run(step: Step, steps: int) -> float:
         start = time.perf_counter()

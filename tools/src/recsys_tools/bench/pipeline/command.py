@@ -8,8 +8,8 @@ import typer
 from rich.table import Table
 
 from recsys_tools.bench.common import machine, options, output
-from recsys_tools.bench.common.chart import ChartOption, check_chart, draw_chart
 from recsys_tools.bench.common.dlrm_shape import ROWS
+from recsys_tools.bench.common.output import ChartOption, check_chart, draw_chart
 from recsys_tools.bench.pipeline.results import Model, Result, Settings
 from recsys_tools.errors import UserError, describe, one_line_errors
 from recsys_tools.locations import require_local

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torchrec.datasets.utils import Batch
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 
 import recsys_kernels
@@ -40,7 +41,7 @@ _LOSS_TOLERANCE = 1e-3
 class _Case:
     model: Model
     size: int
-    batches: list[Any]
+    batches: list[Batch]
 
 
 @dataclass
@@ -93,19 +94,19 @@ def measure(settings: Settings) -> list[Result]:
 def _check_tables_fit(settings: Settings, device: torch.device) -> None:
     needed = max(models.table_bytes(model, settings.max_rows) for model, _ in settings.cases)
     if device.type == "cuda":
-        room = torch.cuda.mem_get_info(device)[0] * min(settings.ranks, torch.cuda.device_count())
+        free = torch.cuda.mem_get_info(device)[0] * min(settings.ranks, torch.cuda.device_count())
     else:
-        room = machine.host_memory_bytes()
+        free = machine.host_memory_bytes()
     if settings.host_cache:
-        room = min(room, available_bytes())
-    if needed > room:
+        free = min(free, available_bytes())
+    if needed > free:
         raise UserError(
-            f"the tables need {format_size(needed)}, and there is room for {format_size(room)}:"
+            f"the tables need {format_size(needed)}, and only {format_size(free)} is free:"
             " lower --max-rows"
         )
 
 
-def _log_sizes(batches: list[Any], size: int) -> None:
+def _log_sizes(batches: list[Batch], size: int) -> None:
     sizes = [batch_nbytes(batch) for batch in batches]
     each, total = ", ".join(map(format_size, sizes)), format_size(sum(sizes))
     say(f"rank {dist.get_rank()}: batches of {size:,} samples take {each}; {total} in total")
@@ -120,7 +121,7 @@ def _run(variant: Variant, settings: Settings, case: _Case, device: torch.device
 def _warmed_up(
     variant: Variant, settings: Settings, case: _Case, device: torch.device
 ) -> tuple[Callable[[], Any], list[float]]:
-    """A function that trains one step, and the first steps' losses. Peaks include those steps."""
+    """Return a function that trains one step, and the losses of the first steps, run here."""
     meters.release_memory(device)
     on_host = {"cache_load_factor": settings.host_cache, "uvm_host_mapped": True}
     fused_params = on_host if variant.on_host else {}

@@ -22,8 +22,8 @@ _HOST_CALLS = ("cuda_runtime", "cuda_driver")
 _GIVES_WORK = re.compile(r"cu(da)?(Launch(Cooperative)?Kernel|GraphLaunch|Memcpy|Memset)")
 
 
-def step_times(step: Callable[[], Any], count: int, device: torch.device) -> list[float]:
-    """Milliseconds from the end of each step to the end of the next."""
+def step_times(step: Callable[[], object], count: int, device: torch.device) -> list[float]:
+    """Return the milliseconds from the end of each step to the end of the next."""
     if device.type == "cpu":
         ends = []
         for _ in range(count + 1):
@@ -41,10 +41,12 @@ def step_times(step: Callable[[], Any], count: int, device: torch.device) -> lis
 
 
 def profile_steps(
-    step: Callable[[], Any], count: int, device: torch.device, trace: Path | None
+    step: Callable[[], object], count: int, device: torch.device, trace: Path | None
 ) -> tuple[float | None, float | None]:
-    """For each step: the milliseconds in which any stream was at work, and the launches and copies
-    that the host issued. Writes `trace`, if given."""
+    """Profile `count` steps, and write the profile to `trace` if it is given.
+
+    Returns a step's milliseconds in which any stream was busy, and its launches and copies.
+    """
     on_gpu = device.type == "cuda"
     activities = [ProfilerActivity.CUDA] * on_gpu + [ProfilerActivity.CPU] * (trace is not None)
     synchronize(device.type)
@@ -66,7 +68,7 @@ def profile_steps(
 
 
 def covered(spans: Iterable[tuple[float, float]]) -> float:
-    """The length of the spans' union."""
+    """Return the length of the spans' union."""
     total, reached = 0.0, float("-inf")
     for start, end in sorted(spans):
         total += max(end - max(start, reached), 0)
@@ -84,7 +86,7 @@ def release_memory(device: torch.device) -> None:
 
 
 def reset_peaks(device: torch.device) -> None:
-    # Where the kernel refuses this, peak RSS is the process's so far.
+    # Where Linux refuses this, peak RSS is the process's so far.
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
     if device.type == "cuda":

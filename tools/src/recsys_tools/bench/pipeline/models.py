@@ -21,8 +21,8 @@ _LONGEST = 2 * _MEAN_LENGTH
 
 def build(
     model: Model, max_rows: int, device: torch.device, **fused_params: Any
-) -> tuple[Any, Any]:
-    """The sharded model, with the same weights at every call, and its optimizer."""
+) -> tuple[nn.Module, torch.optim.Optimizer]:
+    """Build the sharded model, with the same weights at every call, and its optimizer."""
     if model is not Model.sequence:
         return dlrm.build(max_rows, device, cross_layers=model is Model.cross, **fused_params)
     torch.manual_seed(dist.get_rank())
@@ -44,14 +44,14 @@ def make_batches(
 
 
 def table_bytes(model: Model, max_rows: int) -> int:
-    """With one number of optimizer state for each row."""
+    """Return the tables' size, with one number of optimizer state for each row."""
     if model is not Model.sequence:
         return sum(capped_rows(max_rows)) * (WIDTH + 1) * 4
     return sum(min(rows, max_rows) for rows in _SEQUENCE_ROWS.values()) * (_SEQUENCE_WIDTH + 1) * 4
 
 
 class _Attention(nn.Module):
-    """The dense features make a query, which weighs each sequence's rows."""
+    """Attends over each sequence's rows, with a query made from the dense features."""
 
     def __init__(self, tables: list[EmbeddingConfig], device: torch.device) -> None:
         super().__init__()

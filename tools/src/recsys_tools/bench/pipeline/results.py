@@ -35,7 +35,7 @@ class Variant:
     on_host: bool = False
 
 
-# Each of ours adds one feature to the one before it, which is how the gain is shared out.
+# Each of ours adds one feature to the one before it, which gives each feature's share of the gain.
 VARIANTS = (
     Variant("plain"),
     Variant("stock"),

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from recsys_tools.bench.sync.gradients import GradientSync
     from recsys_tools.bench.sync.measure import Comparison
 
-# Up to three models, what checks ours, the rows' gradients, and the buffers of gloo's collectives.
+# Up to three models, a copy for checking ours, the rows' gradients, and gloo's buffers.
 _COPIES = 7
-# Two models hold the gradient of every step between syncs, each in up to twice its room.
+# Two models hold the gradient of every step between syncs, each in up to twice its size.
 _HELD_COPIES = 4
 
 

@@ -84,7 +84,7 @@ def _compare(
     every = [tensor for kind in tensors for tensor in kind]
 
     def stock() -> None:
-        """The calls of `DMPCollection.sync`, which cannot be built on the CPU."""
+        """Make the calls of `DMPCollection.sync`. That class cannot be built on a CPU."""
         options = dist.AllreduceCoalescedOptions()
         options.reduceOp = dist.ReduceOp.AVG
         for kind in tensors:
@@ -115,12 +115,12 @@ def _compare(
 
 
 def _tracking(workload: Workload, pairs: int) -> tuple[float, float]:
-    """A step without the hooks that record rows, and what they add. The model is spent after."""
-    hooks = [kernel._forward_hooks for kernel in workload.kernels]
+    """Time a step without the hooks that record rows, and what they add. It spoils the model."""
+    hooks = [tbe._forward_hooks for tbe in workload.tbes]
 
     def time_step(tracked: bool) -> float:
-        for kernel, its_hooks in zip(workload.kernels, hooks, strict=True):
-            kernel._forward_hooks = its_hooks if tracked else collections.OrderedDict()
+        for tbe, its_hooks in zip(workload.tbes, hooks, strict=True):
+            tbe._forward_hooks = its_hooks if tracked else collections.OrderedDict()
         return timing.milliseconds(functools.partial(workload.step, workload.random_batch()))
 
     times = []
@@ -133,7 +133,7 @@ def _tracking(workload: Workload, pairs: int) -> tuple[float, float]:
 
 
 def _memory(settings: Settings) -> tuple[int, int]:
-    """The size of a rank's tables, and the least that any rank frees when fully sharded."""
+    """Return the size of a rank's tables, and the least that any rank frees when fully sharded."""
     workload = Workload(settings, Kind.fully_sharded)
     table_bytes = sum(table.nbytes for table in workload.tensors()[0])
     workload.step(workload.random_batch())

@@ -4,7 +4,6 @@ import functools
 import sys
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +15,7 @@ from torchrec.distributed.types import ShardingPlan
 
 from recsys_kernels import accelerate
 from recsys_sharding import ModelParallel2D, fused_params
+from recsys_tools._common.tables import find_table_groups
 from recsys_tools.bench.common.timing import my_device
 
 
@@ -34,7 +34,7 @@ class Settings:
 
 
 class Kind(Enum):
-    """The first two run FBGEMM's kernels, and the others ours."""
+    """How a model is replicated. The first two run FBGEMM's kernels, and the others ours."""
 
     weights = auto()
     fully_sharded = auto()
@@ -43,7 +43,7 @@ class Kind(Enum):
 
 
 class _Model(nn.Module):
-    """Lookups and one linear layer: the shortest step that tracking could be a share of."""
+    """Lookups and one linear layer, where tracking rows costs the largest share of a step."""
 
     def __init__(self, names: list[str], rows: int, dim: int) -> None:
         super().__init__()
@@ -59,13 +59,13 @@ class _Model(nn.Module):
 
 @torch.no_grad()
 def _initialise(table: Tensor, seed: int) -> Tensor:
-    """The same on any rank."""
+    """Fill `table` with values that are the same on every rank."""
     generator = None if table.is_meta else torch.Generator(table.device).manual_seed(seed)
     return table.uniform_(-0.01, 0.01, generator=generator)
 
 
 class Workload:
-    """Whole tables dealt out to the ranks of each sharding group, under row-wise Adagrad."""
+    """A table-wise sharded model in each sharding group, trained by row-wise Adagrad."""
 
     def __init__(self, settings: Settings, kind: Kind = Kind.weights) -> None:
         self._settings = settings
@@ -98,20 +98,16 @@ class Workload:
         if kind in (Kind.gradients, Kind.one_replica):
             accelerate(self.model)
         self.replicas = self.model.device_mesh.get_group("replicate")
-        self.kernels: list[Any] = [
-            kernel.emb_module
-            for lookup in self.model.module.bags._lookups
-            for kernel in lookup._emb_modules
-        ]
+        self.tbes = [group.tbe for group in find_table_groups(self.model)]
         self._optimizer = torch.optim.SGD(module.head.parameters(), lr=0.01)
         replica = dist.get_rank(self.replicas)
         self._replica_generator = torch.Generator(device).manual_seed(replica)
 
     def tensors(self) -> list[list[Tensor]]:
-        """This rank's weights, and its optimizer states."""
+        """Return this rank's weights, and its optimizer states."""
         return [
-            [table for kernel in self.kernels for table in kernel.split_embedding_weights()],
-            [s for kernel in self.kernels for of in kernel.split_optimizer_states() for s in of],
+            [table for tbe in self.tbes for table in tbe.split_embedding_weights()],
+            [s for tbe in self.tbes for of in tbe.split_optimizer_states() for s in of],
         ]
 
     def random_batch(self) -> KeyedJaggedTensor:
@@ -119,7 +115,7 @@ class Workload:
         return self._batch(torch.randint(self._rows, (len(self._names), count), device=my_device()))
 
     def batch_touching(self, percent: float) -> KeyedJaggedTensor:
-        """A batch with which each replica updates its own random `percent` of every table."""
+        """Make a batch with which each replica updates its own random `percent` of every table."""
         count = max(round(self._rows * percent / 100), 1)
         me = self.model.device_mesh.get_local_rank("shard")
         rows = [

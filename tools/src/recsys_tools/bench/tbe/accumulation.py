@@ -18,7 +18,7 @@ from recsys_tools.bench.tbe.workloads import Workload
 
 @dataclass(frozen=True)
 class Accumulation:
-    """The times are of a whole group: on the device, or on a CPU by the clock."""
+    """Times of all the passes of one update: device time, or wall time on a CPU."""
 
     name: str
     ordinary_ms: float

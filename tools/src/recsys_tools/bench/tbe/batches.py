@@ -48,7 +48,7 @@ def make_batches(workload: Workload, device: torch.device, count: int = BATCHES)
 
 
 def join_batches(workload: Workload, batches: list[Batch]) -> Batch:
-    """One batch with the samples of all."""
+    """Concatenate batches into one."""
     counts = [batch.offsets[:: workload.batch].diff().tolist() for batch in batches]
 
     def by_table(tensors: list[Any]) -> Tensor:
@@ -68,7 +68,7 @@ def join_batches(workload: Workload, batches: list[Batch]) -> Batch:
 
 
 def _draw_rows(rows: int, zipf: float, count: int, generator: torch.Generator) -> Tensor:
-    """The k-th most popular row comes up in proportion to k ** -zipf, and lies anywhere."""
+    """Draw ids. The k-th most popular row, at a random index, has a weight of k ** -zipf."""
     device = generator.device
     if zipf == 0:
         return torch.randint(rows, (count,), generator=generator, device=device)
@@ -79,8 +79,10 @@ def _draw_rows(rows: int, zipf: float, count: int, generator: torch.Generator) -
 
 
 def compulsory_bytes(workload: Workload, batch: Batch) -> int:
-    """The ids, the output and its gradient, and each distinct row read twice and written once.
-    Optimizer state is not counted."""
+    """Count the bytes that a step must move, without optimizer state.
+
+    They are the ids, the output and its gradient, and two reads and a write of each distinct row.
+    """
     starts = batch.offsets[:: workload.batch].tolist()
     elements = sum(
         len(batch.indices[start:stop].unique()) * dim

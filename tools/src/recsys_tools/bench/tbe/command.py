@@ -7,9 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from recsys_tools.bench.common.chart import ChartOption, check_chart
 from recsys_tools.bench.common.options import AsJson, Device
-from recsys_tools.bench.common.output import print_json
+from recsys_tools.bench.common.output import ChartOption, check_chart, print_json
 from recsys_tools.bench.tbe.random_shapes import draw_shapes
 from recsys_tools.bench.tbe.report import (
     describe_shape,
@@ -160,7 +159,7 @@ def _run(workloads: list[Workload], device_type: str, accumulate: int | None) ->
                 raise
             raise UserError(
                 f"workload {quoted(workload.name)} does not fit in memory: "
-                "it needs room for two copies of its tables, and its batches"
+                "it needs memory for two copies of its tables, and its batches"
             ) from None
         if on_gpu:
             torch.cuda.empty_cache()

@@ -15,6 +15,7 @@ from recsys_kernels import TableBatchedEmbeddingBags
 from recsys_tools.bench.common.timing import seconds_when_idle
 from recsys_tools.bench.tbe.batches import DTYPES, Batch, make_batches
 from recsys_tools.bench.tbe.measure import (
+    TBE,
     Figures,
     Result,
     best_of,
@@ -38,8 +39,8 @@ _STATES_PER_ELEMENT = dict.fromkeys(Optimizer, 1) | {
 
 
 def measure_on_host(workload: Workload, device: torch.device) -> Result:
-    """The time is the clock's, and the memory is all that a module takes of the device's."""
-    _require_room(workload)
+    """Measure wall time, and all the device memory that each module takes."""
+    _require_memory(workload)
     is_cached = workload.location == "managed_caching"
     policies = {each.name: {"cache_algorithm": each} for each in CacheAlgorithm if is_cached}
     warm_up = _STEPS_TO_FILL_A_CACHE if is_cached else _STEPS_TO_COMPILE
@@ -53,7 +54,7 @@ def measure_on_host(workload: Workload, device: torch.device) -> Result:
         else:
             before = torch.cuda.memory_allocated()
             first_call_s = check_agreement(workload, ours, theirs, batches[0])
-            our_bytes += torch.cuda.memory_allocated() - before  # Its room for uncached rows.
+            our_bytes += torch.cuda.memory_allocated() - before  # Its buffer for uncached rows.
             figures = _figures(ours, our_bytes, batches[1:])
             by_policy[policy] = _figures(theirs, its_bytes, batches[1:])
             # By now rows have come and gone. Each side's rounding is a random walk, and this is
@@ -65,7 +66,7 @@ def measure_on_host(workload: Workload, device: torch.device) -> Result:
     return Result(workload.name, workload, ids, None, first_call_s, figures, best, by_policy)
 
 
-def _require_room(workload: Workload) -> None:
+def _require_memory(workload: Workload) -> None:
     elements = sum(rows * dim for rows, dim in zip(workload.rows, workload.dims, strict=True))
     states = _STATES_PER_ELEMENT[Optimizer(workload.optimizer)]
     needed = 2 * elements * (DTYPES[workload.precision].itemsize + 4 * states)
@@ -77,14 +78,14 @@ def _require_room(workload: Workload) -> None:
 
 
 def _build(
-    kind: Any, workload: Workload, device: torch.device, options: Any = None
-) -> tuple[Any, int]:
+    kind: type[TBE], workload: Workload, device: torch.device, options: Any = None
+) -> tuple[TBE, int]:
     before = torch.cuda.memory_allocated()
     module = build(kind, workload, device, **(options or {}))
     return module, torch.cuda.memory_allocated() - before
 
 
-def _figures(module: Any, its_bytes: int, batches: list[Batch]) -> Figures:
+def _figures(module: TBE, its_bytes: int, batches: list[Batch]) -> Figures:
     torch.cuda.reset_peak_memory_stats()
     others = torch.cuda.memory_allocated() - its_bytes
     first_timed, times = len(batches) - _ROUNDS * _STEPS, []

@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
@@ -30,6 +30,8 @@ from recsys_tools.bench.tbe.batches import DTYPES, Batch, compulsory_bytes, make
 from recsys_tools.bench.tbe.workloads import Workload
 from recsys_tools.errors import UserError, quoted
 
+TBE: TypeAlias = TableBatchedEmbeddingBags | SplitTableBatchedEmbeddingBagsCodegen
+
 _FBGEMM_SETTINGS: dict[str, dict[str, Any]] = {
     "default": {},
     "v2": {"bounds_check_mode": BoundsCheckMode.V2_WARNING},
@@ -49,7 +51,7 @@ _WIDEST_THAT_FBGEMM_POOLS = 1024
 
 @dataclass(frozen=True)
 class Figures:
-    """A CPU has only a wall time."""
+    """One TBE's measurements. On a CPU there is only a wall time."""
 
     wall_ms: float
     forward_ms: float | None = None
@@ -96,11 +98,11 @@ def best_of(figures: Iterable[Figures]) -> Figures:
     return Figures(*(min(column, key=lambda figure: figure or 0) for column in columns))
 
 
-def build(kind: Any, workload: Workload, device: torch.device, **options: Any) -> Any:
-    """Either module, from the same arguments and with the same tables."""
-    place = (EmbeddingLocation[workload.location.upper()], ComputeDevice.CUDA)
+def build(kind: type[TBE], workload: Workload, device: torch.device, **options: Any) -> TBE:
+    """Build our TBE or FBGEMM's, from the same arguments and with the same tables."""
+    location = (EmbeddingLocation[workload.location.upper()], ComputeDevice.CUDA)
     if device.type == "cpu":
-        place = (EmbeddingLocation.HOST, ComputeDevice.CPU)
+        location = (EmbeddingLocation.HOST, ComputeDevice.CPU)
     if workload.optimizer in _ELEMENT_WISE:
         options["eps"] = _ELEMENT_WISE_EPS
     if workload.location != "device":
@@ -110,7 +112,7 @@ def build(kind: Any, workload: Workload, device: torch.device, **options: Any) -
         per_row = UserEnabledConfigDefinition(use_rowwise_bias_correction=True)
         options["extra_optimizer_config"] = per_row
     module = kind(
-        [(rows, dim, *place) for rows, dim in zip(workload.rows, workload.dims, strict=True)],
+        [(rows, dim, *location) for rows, dim in zip(workload.rows, workload.dims, strict=True)],
         weights_precision=SparseType(workload.precision),
         output_dtype=SparseType(workload.output),
         optimizer=EmbOptimType(workload.optimizer),
@@ -128,7 +130,7 @@ def _is_half_adam(workload: Workload) -> bool:
     return (workload.optimizer, workload.precision) == ("adam", "fp16")
 
 
-def check_agreement(workload: Workload, ours: Any, theirs: Any, batch: Batch) -> float:
+def check_agreement(workload: Workload, ours: TBE, theirs: TBE, batch: Batch) -> float:
     """Compare one step's output, tables and state. Returns the seconds that our step took."""
     start = time.perf_counter()
     output = take_step(ours, batch)
@@ -141,8 +143,8 @@ def check_agreement(workload: Workload, ours: Any, theirs: Any, batch: Batch) ->
     return seconds
 
 
-def require_same_tables(workload: Workload, ours: Any, theirs: Any, roundings: float = 1) -> None:
-    """Over several steps the tables may drift apart by some `roundings`."""
+def require_same_tables(workload: Workload, ours: TBE, theirs: TBE, roundings: float = 1) -> None:
+    """Raise unless tables and state agree. Several steps may differ by some `roundings`."""
     theirs.flush()
     for a, b in zip(ours.split_embedding_weights(), theirs.split_embedding_weights(), strict=True):
         if roundings == 1 or not _is_half_adam(workload):  # See `build`.
@@ -165,7 +167,7 @@ def _require_same(
         raise UserError(f"workload {quoted(workload.name)}: our {what} and FBGEMM's differ")
 
 
-def _pool_with_torch(workload: Workload, module: Any, batch: Batch) -> Tensor:
+def _pool_with_torch(workload: Workload, module: TBE, batch: Batch) -> Tensor:
     outputs = []
     for number, table in enumerate(module.split_embedding_weights()):
         offsets = batch.offsets[number * workload.batch :][: workload.batch + 1]
@@ -180,10 +182,12 @@ def _pool_with_torch(workload: Workload, module: Any, batch: Batch) -> Tensor:
 
 
 def _agree(ours: Tensor, theirs: Tensor, slack: float) -> bool:
-    """Sums differ in their order, and stochastic rounding by a last place. `slack` is a share
-    of the largest value, far below what a missed or doubled update makes of a row or its state."""
+    """Raise unless the tensors agree, up to the order of sums and stochastic rounding.
+
+    `slack` is a share of the largest value, far below the effect of a missed or doubled update.
+    """
     last_place = torch.finfo(ours.dtype).eps
-    # Each piece is cloned, so that one in host memory crosses the link once.
+    # Each piece is cloned, so that one in host memory crosses PCIe once.
     pieces = (tensor.detach().flatten().split(_COMPARED_AT_ONCE) for tensor in (ours, theirs))
     return ours.shape == theirs.shape and all(
         torch.allclose(a.float(), b.float(), 1e-4 + last_place, slack * float(b.abs().max()))
@@ -192,17 +196,17 @@ def _agree(ours: Tensor, theirs: Tensor, slack: float) -> bool:
     )
 
 
-def take_step(module: Any, batch: Batch) -> Tensor:
+def take_step(module: TBE, batch: Batch) -> Tensor:
     output = module(batch.indices, batch.offsets, batch.weights)
     output.backward(batch.grad)
     return output
 
 
-def _numbered_step(module: Any, batches: list[Batch], number: int) -> Tensor:
+def _numbered_step(module: TBE, batches: list[Batch], number: int) -> Tensor:
     return take_step(module, batches[number % len(batches)])
 
 
-def _wall_times(modules: list[Any], batches: list[Batch]) -> list[float]:
+def _wall_times(modules: list[TBE], batches: list[Batch]) -> list[float]:
     steps: list[timing.Step] = [functools.partial(_numbered_step, m, batches) for m in modules]
     for step in steps:
         for number in range(2 * len(batches)):
@@ -210,7 +214,7 @@ def _wall_times(modules: list[Any], batches: list[Batch]) -> list[float]:
     return timing.wall_ms(steps, batches[0].indices.device)
 
 
-def _figures(module: Any, batches: list[Batch], wall_ms: float) -> Figures:
+def _figures(module: TBE, batches: list[Batch], wall_ms: float) -> Figures:
     def forward(number: int) -> Tensor:
         return module(*batches[number % len(batches)][:3])
 

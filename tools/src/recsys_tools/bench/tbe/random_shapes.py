@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from recsys_tools.bench.tbe.workloads import WIDEST, Optimizer, Output, fbgemm_choices
 
 
-class _Room(NamedTuple):
+class _Limits(NamedTuple):
     """The most that a shape may need."""
 
     table_bytes: int  # With optimizer state. The benchmark holds two copies.
@@ -16,9 +16,9 @@ class _Room(NamedTuple):
     output_elements: int
 
 
-_ROOM = {
-    "cuda": _Room(12 << 30, 1 << 25, 1 << 32, 1 << 28),
-    "cpu": _Room(1 << 26, 1 << 18, 1 << 21, 1 << 21),
+_LIMITS = {
+    "cuda": _Limits(12 << 30, 1 << 25, 1 << 32, 1 << 28),
+    "cpu": _Limits(1 << 26, 1 << 18, 1 << 21, 1 << 21),
 }
 _BATCHES = {"cuda": (256, 131_072), "cpu": (8, 8192)}
 # The others have one.
@@ -31,7 +31,7 @@ _STATES_PER_ELEMENT = {
 
 
 def draw_shapes(count: int, seed: int, device_type: str) -> dict[str, dict[str, Any]]:
-    """In the form of a workload file. A greater count only adds shapes."""
+    """Draw `count` shapes, in the form of a workload file. A greater count only adds shapes."""
     random = Random(seed)
     return {f"random-{number + 1}": _draw(random, device_type) for number in range(count)}
 
@@ -61,12 +61,12 @@ def _draw(random: Random, device_type: str) -> dict[str, Any]:
             "batch": _spread(random, *_BATCHES[device_type]),
             "bag": _some(random, min(tables, 4), 1, 300),
         }
-        if _fits(sizes | kind, _ROOM[device_type]):
+        if _fits(sizes | kind, _LIMITS[device_type]):
             return sizes | kind
 
 
 def _spread(random: Random, low: int, high: int) -> int:
-    """Every order of magnitude is as likely."""
+    """Draw an integer from a log-uniform distribution."""
     return round(low * (high / low) ** random.random())
 
 
@@ -75,12 +75,12 @@ def _some(random: Random, most: int, low: int, high: int) -> list[int]:
 
 
 def _width(random: Random) -> int:
-    """Half are powers of two, as most real widths are. The rest are any that FBGEMM takes."""
+    """Draw a width. Half are powers of two, as most real ones are, and the rest multiples of 4."""
     width = 4 * _spread(random, 1, WIDEST // 4)
     return 1 << round(math.log2(width)) if random.random() < 0.5 else width
 
 
-def _fits(shape: dict[str, Any], room: _Room) -> bool:
+def _fits(shape: dict[str, Any], limits: _Limits) -> bool:
     rows, dims, bags = (
         [shape[key][table % len(shape[key])] for table in range(shape["tables"])]
         for key in ("rows", "dim", "bag")
@@ -90,5 +90,5 @@ def _fits(shape: dict[str, Any], room: _Room) -> bool:
     table_bytes = sum(n * (dim * element_bytes + 4) for n, dim in zip(rows, dims, strict=True))
     looked_up = shape["batch"] * sum(bag * dim for bag, dim in zip(bags, dims, strict=True))
     output = looked_up if shape["pooling"] == "none" else shape["batch"] * sum(dims)
-    needs = _Room(table_bytes, shape["batch"] * sum(bags), looked_up, output)
-    return all(need <= most for need, most in zip(needs, room, strict=True))
+    needs = _Limits(table_bytes, shape["batch"] * sum(bags), looked_up, output)
+    return all(need <= most for need, most in zip(needs, limits, strict=True))

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from recsys_tools.bench.common import chart
+from recsys_tools.bench.common import output
 from recsys_tools.bench.common.output import make_table, print_text
 from recsys_tools.bench.tbe.workloads import Workload
 from recsys_tools.errors import printable
@@ -21,7 +21,10 @@ _TIMES = {"forward": "forward_ms", "step": "step_ms", "wall": "wall_ms"}
 
 
 def summarise(setup: dict[str, Any], results: list["Result"]) -> dict[str, Any]:
-    """A speed-up is FBGEMM's time over ours; the scratch ratio is our bytes over FBGEMM's."""
+    """Build the report. A speed-up is FBGEMM's time over ours.
+
+    The scratch ratio is our bytes over FBGEMM's.
+    """
     workloads = []
     for result in results:
         entry = asdict(result)
@@ -103,4 +106,4 @@ def draw_chart(summary: dict[str, Any], path: Path) -> None:
     ms = _TIMES["step" if "step" in summary["geometric_mean_speedup"] else "wall"]
     rows = [(each["name"], each["fbgemm"][ms], each["ours"][ms]) for each in summary["workloads"]]
     measure = f"Forward, backward and update on {summary['device']}"
-    chart.draw_chart(path, rows, ("FBGEMM", "recsys-kernels"), measure)
+    output.draw_chart(path, rows, ("FBGEMM", "recsys-kernels"), measure)

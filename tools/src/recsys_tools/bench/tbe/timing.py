@@ -17,8 +17,10 @@ _HEAD_START_CYCLES = 40_000_000
 
 
 def device_ms(step: Step, steps: int = _STEPS) -> float:
-    """Median device time. The GPU is held back while the host queues the steps, so that none
-    waits for its launches."""
+    """Return the median device time of a step.
+
+    The GPU sleeps while the host queues the steps, so that none waits for its launches.
+    """
     times: list[float] = []
     cycles = _HEAD_START_CYCLES
     while len(times) < _ROUNDS:
@@ -38,8 +40,10 @@ def device_ms(step: Step, steps: int = _STEPS) -> float:
 
 
 def wall_ms(steps: list[Step], device: torch.device) -> list[float]:
-    """Each step's median time in a plain loop. They take turns, so that a slow spell of the host
-    does not fall on one."""
+    """Return each step's median time in a plain loop.
+
+    They take turns, so that a slow spell of the host does not fall on one.
+    """
     times: list[list[float]] = [[] for _ in steps]
     for _ in range(_WALL_ROUNDS[device.type]):
         for step, its_times in zip(steps, times, strict=True):
@@ -51,7 +55,7 @@ def wall_ms(steps: list[Step], device: torch.device) -> list[float]:
 
 
 def peak_bytes(step: Step) -> int:
-    """The most that one step holds at once, its output included."""
+    """Return the most memory that one step uses at once, its output included."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     step(0)

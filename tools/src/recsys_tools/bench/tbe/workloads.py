@@ -17,7 +17,7 @@ _MAX_IDS = 2_000_000_000
 
 
 class Optimizer(str, Enum):
-    """Those that both modules have, by FBGEMM's names."""
+    """The optimizers that both TBEs have, by FBGEMM's names."""
 
     exact_sgd = "exact_sgd"
     exact_adagrad = "exact_adagrad"
@@ -113,7 +113,7 @@ _NARROW = {
     "precision": "fp16",
 }
 _CACHED = {"location": "managed_caching"}
-# Adam's state takes room in our cache. Both sides get the bytes for 20% and 5% of the rows.
+# Adam's state takes space in our cache. Both sides get the bytes for 20% and 5% of the rows.
 HOST_SUITE: dict[str, dict[str, Any]] = {
     "wide-cached": {**_WIDE, **_CACHED, "cache_load_factor": 0.2},
     "narrow-cached": {**_NARROW, **_CACHED, "cache_load_factor": 0.05},
@@ -156,7 +156,7 @@ _CHOICES = {
 def load_workloads(
     source: Path | dict[str, Any], only: list[str], batch_scale: int = 1
 ) -> list[Workload]:
-    described, place = (_read(source), f"{source}: ") if isinstance(source, Path) else (source, "")
+    described, prefix = (_read(source), f"{source}: ") if isinstance(source, Path) else (source, "")
     for name in only:
         if name not in described:
             raise UserError(f"there is no workload {quoted(name)}; there are {list(described)}")
@@ -165,7 +165,7 @@ def load_workloads(
         try:
             workloads.append(_parse(name, described[name], batch_scale))
         except ValueError as error:
-            raise UserError(f"{place}workload {quoted(name)}: {error}") from None
+            raise UserError(f"{prefix}workload {quoted(name)}: {error}") from None
     return workloads
 
 
@@ -201,7 +201,7 @@ def _parse(name: str, fields: Any, batch_scale: int) -> Workload:
     if type(share) not in (int, float) or not 0 < share <= 1:
         raise ValueError("cache_load_factor must be above 0 and at most 1")
 
-    def count(key: str, value: Any, most: int) -> int:
+    def count(key: str, value: object, most: int) -> int:
         if type(value) is not int or not 1 <= value <= most:
             raise ValueError(
                 f"{key} must be a whole number from 1 to {most:,}, not {quoted(value)}"

@@ -9,7 +9,7 @@ _NUMBERS, _IDS = 13, 26
 
 
 def write_log(path: Path, rows: int) -> None:
-    """A label, counts and power-law hexadecimal ids, some missing. The rows repeat."""
+    """Write rows of a label, counts and power-law hexadecimal ids, some missing. Rows repeat."""
     random, count = np.random.default_rng(0), min(rows, _DISTINCT_ROWS)
     numbers = random.lognormal(np.linspace(0, 5, _NUMBERS), 1.5, (count, _NUMBERS)).astype(int)
     ranks = random.zipf(np.linspace(1.1, 2, _IDS), (count, _IDS)) % 2**24

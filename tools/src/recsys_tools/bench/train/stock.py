@@ -33,13 +33,16 @@ class _Batch(Pipelineable):
     def to(self, device: torch.device, non_blocking: bool = False) -> "_Batch":
         return _Batch(*(each.to(device, non_blocking=non_blocking) for each in vars(self).values()))
 
-    def record_stream(self, stream: Any) -> None:
+    def record_stream(self, stream: torch.Stream) -> None:
         for each in vars(self).values():
             each.record_stream(stream)
 
 
 def stock_samples_per_second(job: Job, kind: str, steps: int) -> float:
-    """Its first losses must be ours. Taking ours also compiles our kernels, if need be."""
+    """Time stock TorchRec, after checking that its first losses equal ours.
+
+    That check also compiles our kernels, if need be.
+    """
     device = current_device(kind)
     ours, stock = (_losses(job, device, is_ours) for is_ours in (True, False))
     first = [torch.stack(list(itertools.islice(each, _WARM_UP_STEPS))) for each in (ours, stock)]
