@@ -90,7 +90,7 @@ def test_a_failed_write_leaves_the_last_checkpoint(log, expected, interrupted, t
     command = ["train", *OPTIONS, "--out", interrupted, "--resume"]
     assert finish(start(tmp_path / "log", command, limit_file_size, 100_000)) == 1
     said = (tmp_path / "log").read_text()
-    assert "step-000000015' (File too large); make room" in said
+    assert "step-000000015' (File too large); free some space" in said
     assert "Traceback" not in said
     assert contents(interrupted / "checkpoints") == before
     train("--out", interrupted, "--resume")

@@ -209,21 +209,21 @@ def test_a_fresh_process_and_its_ranks_print_only_our_own_lines(log, tmp_path):
     assert [line for line in done.stderr.splitlines() if not re.match(ours, line)] == []
 
 
-def with_room(on_host, on_gpu):
-    room = placement.Room("host", on_host, on_gpu)
-    return mock.patch.object(placement, "measure_rooms", return_value=[room])
+def with_free_memory(on_host, on_gpu):
+    free = placement.FreeMemory("host", on_host, on_gpu)
+    return mock.patch.object(placement, "measure_free_memory", return_value=[free])
 
 
 def test_too_little_host_memory_is_refused_before_any_table_is_made(log):
     sharding = "recsys_tools.train.trainer.DistributedModelParallel"
-    with with_room(2**20, None), mock.patch(sharding) as shard:
+    with with_free_memory(2**20, None), mock.patch(sharding) as shard:
         assert "of host memory, and 1.00 MB is free" in refusal("train", log, "--device", "cpu")
     shard.assert_not_called()
 
 
 @pytest.mark.gpu
 def test_tables_that_do_not_fit_the_gpu_train_in_host_memory(log, run, tmp_path):
-    with with_room(2**30, 2**21):
+    with with_free_memory(2**30, 2**21):
         done = recsys("train", log, "--json", "--out", tmp_path, "--device", "cuda")
         assert "go to host memory" in done.stderr
         result = json.loads(done.stdout)

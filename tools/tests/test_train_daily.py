@@ -90,8 +90,8 @@ def test_it_resumes_on_two_replicas_from_a_parent_that_has_moved(days, first, tm
 def test_tables_grow_in_host_memory_too(days, first, tmp_path, monkeypatch):
     options = days[1], "--from", first[0], "--batch-size", 100
     train(*options, "--out", tmp_path / "cpu")
-    rooms = [placement.Room("host", 1 << 34, 2_000_000)]
-    monkeypatch.setattr(placement, "measure_rooms", lambda _: rooms)
+    memory = [placement.FreeMemory("host", 1 << 34, 2_000_000)]
+    monkeypatch.setattr(placement, "measure_free_memory", lambda _: memory)
     assert "host memory" in recsys("train", *options, "--out", tmp_path / "host").stderr
     expected = pytest.approx(predict(tmp_path / "cpu", days[1]), abs=1e-3)
     assert predict(tmp_path / "host", days[1]) == expected
@@ -139,7 +139,7 @@ def test_a_parents_column_that_gives_the_label_away_must_be_asked_for(days, firs
     rows = [[row[0], f"{9 * int(row[0])}.5", *row[2:]] for row in click_rows(200)]
     options = write(tmp_path / "a.csv", as_text([HEADER, *rows])), "--from", first[0]
     assert "uses 'price', which gives the label away" in refusal("train", *options)
-    assert "--dense is not that of" in refusal("train", *options, "--dense", "price,city")
+    assert "--dense differs from" in refusal("train", *options, "--dense", "price,city")
     done = recsys("train", *options, "--dense", "pri*", "--batch-size", 200, "--device", "cpu")
     assert done.exit_code == 0
     assert "warning: 'price'" in done.stderr
@@ -159,7 +159,7 @@ def test_what_would_mislead_is_refused(days, first, tmp_path):
     for options, message in [
         (["--from", parent], "--from needs FILE"),
         (["--test", days[2]], "--test needs FILE"),
-        ([days[1], "--from", parent, "--embedding-dim", 16], "--embedding-dim is not that of"),
+        ([days[1], "--from", parent, "--embedding-dim", 16], "--embedding-dim differs from"),
         ([days[1], "--from", parent, "--out", parent], "already holds a run"),
         ([days[1], "--test", days[2], "--split", "random"], "leave out --split"),
         ([days[1], "--test", zeros], "testing needs both 0 and 1"),

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from recsys_tools.data.schema import Schema
-from recsys_tools.train.hosts import Hosts
 from recsys_tools.train.job import prepare_job
+from recsys_tools.train.reading import Hosts
 from recsys_tools.train.settings import Request
 
 from .click_files import HEADER, as_text, click_rows, write

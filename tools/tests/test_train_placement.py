@@ -5,15 +5,15 @@ import pytest
 from recsys_tools import memory_cap
 from recsys_tools._common import memory
 from recsys_tools.errors import UserError
-from recsys_tools.train.placement import Room, place_tables
+from recsys_tools.train.placement import FreeMemory, place_tables
 
 GB, MILLION = 10**9, 10**6
 SIZES = {"small": 1000, "items": 10 * MILLION, "users": 100 * MILLION}  # 5.1 and 51 GB.
 
 
 def place(on_gpu, on_host=200 * GB, hosts="a", group_size=1, may_spill=True):
-    rooms = [Room(host, on_host, on_gpu) for host in hosts]
-    return place_tables(SIZES, 128, group_size, rooms, may_spill)
+    memory = [FreeMemory(host, on_host, on_gpu) for host in hosts]
+    return place_tables(SIZES, 128, group_size, memory, may_spill)
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def test_the_largest_go_first_and_the_cache_takes_the_room_that_is_left(on_gpu, 
     placement = place(on_gpu)
     assert (placement.on_host, bool(placement.notice)) == (spilled, bool(spilled))
     if spilled:
-        shares = {name: placement.cache_share if name in spilled else 1 for name in SIZES}
+        shares = {name: placement.cache_load_factor if name in spilled else 1 for name in SIZES}
         taken = sum(512 * SIZES[name] * shares[name] for name in SIZES)
         assert 0.55 * on_gpu < taken < 0.8 * on_gpu
 

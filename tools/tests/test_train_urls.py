@@ -13,7 +13,7 @@ import torch.distributed as dist
 from recsys_tools.errors import UserError
 from recsys_tools.locations import locate
 from recsys_tools.ranks import _agree_on_attempt
-from recsys_tools.train import lock, logs
+from recsys_tools.train import logs, run_folder
 from recsys_tools.train.run_folder import RunFolder
 
 from .click_files import HEADER, as_text, click_rows, write
@@ -24,8 +24,8 @@ OPTIONS = "--batch-size", 50, "--checkpoint-every", 2, "--ignore", "views,user_i
 
 
 def hurry(assign):
-    assign(lock, "_SECONDS_TO_SETTLE", 0)
-    assign(lock, "_SECONDS_UNTIL_STALE", 0)
+    assign(run_folder, "_SECONDS_TO_SETTLE", 0)
+    assign(run_folder, "_SECONDS_UNTIL_STALE", 0)
 
 
 @pytest.fixture(scope="module")
@@ -139,7 +139,7 @@ def test_a_url_that_cannot_work_is_refused_before_any_work(s3, log, on_disk, mon
 
 
 def test_a_live_run_keeps_its_folder_and_a_killed_one_does_not(s3, monkeypatch):
-    monkeypatch.setattr(lock, "_SECONDS_BETWEEN_RENEWALS", 0.01)
+    monkeypatch.setattr(run_folder, "_SECONDS_BETWEEN_RENEWALS", 0.01)
     folder, lease = RunFolder(locate("s3://runs/locked")), "runs/locked/.lock"
 
     def until_it_is_renewed(seconds):
@@ -149,8 +149,8 @@ def test_a_live_run_keeps_its_folder_and_a_killed_one_does_not(s3, monkeypatch):
 
     s3.pipe_file(lease, b"of a killed run")
     with folder.locked():
-        monkeypatch.setattr(lock, "_SECONDS_UNTIL_STALE", 1)
-        monkeypatch.setattr(lock, "time", type("Time", (), {"sleep": until_it_is_renewed}))
+        monkeypatch.setattr(run_folder, "_SECONDS_UNTIL_STALE", 1)
+        monkeypatch.setattr(run_folder, "time", type("Time", (), {"sleep": until_it_is_renewed}))
         with pytest.raises(UserError, match="still going"), folder.locked():
             pass
     assert not s3.exists(lease)
@@ -171,11 +171,11 @@ def as_host(environment, rank, port, restarts, dies):
             dist.barrier()
             os._exit(9)
 
-        def collect(self, collect=logs.UploadedLogs.collect_statistics):
+        def collect(self, collect=logs.UploadedLogs.gather_statistics):
             uploads.append(self)
             collect(self)
 
-        uploads, Checkpoints.save, logs.UploadedLogs.collect_statistics = [], save_and_die, collect
+        uploads, Checkpoints.save, logs.UploadedLogs.gather_statistics = [], save_and_die, collect
 
 
 def test_restarted_hosts_resume_their_own_run_without_being_told(s3, log, on_disk, tmp_path):

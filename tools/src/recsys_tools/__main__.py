@@ -5,7 +5,6 @@ import typer
 from recsys_tools import bench, doctor
 from recsys_tools.scoring import commands as scoring
 from recsys_tools.train import command as train
-from recsys_tools.train.arguments import Command
 
 app = typer.Typer(
     help="Train and use a DLRM with the recsys libraries, and time them.",
@@ -13,7 +12,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command("train", cls=Command)(train.command)
+app.command("train", cls=train.TrainCommand)(train.command)
 app.command("predict")(scoring.predict)
 app.command("evaluate")(scoring.evaluate)
 app.command("export")(scoring.export)
@@ -22,6 +21,7 @@ app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:
+    """Run the command with the arguments of this process."""
     app(prog_name="recsys")
 
 

@@ -1,4 +1,4 @@
-"""Errors that the user can mend: the command prints them as one line, with no traceback."""
+"""Errors that the user can fix, which are printed as one line, and helpers for such messages."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ class UserError(Exception):
 
 
 def quoted(text: object, limit: int = 40) -> str:
-    """A user's value, short enough for a one-line message."""
+    """Return `text` in quotes, cut to `limit` characters."""
     text = str(text)
     return repr(text if len(text) <= limit else text[:limit] + "...")
 
@@ -23,25 +23,25 @@ def listed(names: Sequence[str], limit: int = 12, width: int = 40) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """An exception's cause in a few words."""
+    """Return the cause of `error` in a few words."""
     if isinstance(error, OSError) and error.errno:
         return os.strerror(error.errno)
     return " ".join(str(error).split())[:200] or type(error).__name__
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with nothing that a terminal would act on."""
+    """Return `text` with its newlines and other control characters escaped."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def say(text: str) -> None:
-    """Tell the user something. Standard output is kept for results."""
+    """Print one line to standard error. Standard output is kept for results."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
 def naming_os_errors(what: str) -> Iterator[None]:
-    """Raise an `OSError` as a `UserError` that gives `what`, and then the cause."""
+    """Turn an `OSError` into a `UserError` whose message is `what`, followed by the cause."""
     try:
         yield
     except OSError as error:
@@ -50,6 +50,7 @@ def naming_os_errors(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
+    """Print a `UserError` as one line, with no traceback, and exit with status 1."""
     try:
         yield
     except UserError as error:

@@ -1,4 +1,4 @@
-"""Loads the stack, without its notices, in the server that CPU ranks fork from."""
+"""Imported by the fork server of CPU ranks: imports torch and TorchRec, and hides their notices."""
 
 import importlib
 import logging

@@ -12,6 +12,15 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
+    """Shows the progress of one task. Enter it as a context manager around the work.
+
+    Args:
+        title: The task, such as "Reading".
+        unit: What is counted, such as "rows".
+        total: The final count, if it is known.
+        shown: If False, nothing is printed, as on ranks other than the first.
+    """
+
     def __init__(self, title: str, unit: str, total: int | None = None, shown: bool = True) -> None:
         self._title, self._unit, self._total, self._shown = title, unit, total, shown
         self._started = self._last_line = time.monotonic()
@@ -38,9 +47,11 @@ class Progress:
 
     @property
     def seconds(self) -> float:
+        """The time since it was created."""
         return time.monotonic() - self._started
 
     def update(self, done: int, detail: str = "") -> None:
+        """Show that `done` units are complete, followed by the text `detail`."""
         of_total = f"/{self._total:,}" if self._total else ""
         text = f"{self._title}: {done:,}{of_total} {self._unit}{detail}"
         due = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES or done == self._total

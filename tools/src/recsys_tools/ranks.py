@@ -300,7 +300,8 @@ def _agree_on_attempt(store: "Store", world_size: int) -> int:
     restart for a host that joins. So the number is that of all arrivals so far. Each waiting rank
     confirms it whenever it grows, and a rank that died while it waited confirms no more.
     """
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    timeout = store.timeout  # type: ignore[attr-defined]  # torch's stubs omit it.
+    deadline = time.monotonic() + timeout.total_seconds()
     attempt, is_new = store.add("arrivals", 1), True
     while (present := store.add(f"confirmed {attempt}", int(is_new))) < world_size:
         if time.monotonic() > deadline:

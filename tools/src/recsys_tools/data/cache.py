@@ -108,7 +108,7 @@ class Cache:
         return content
 
     def _read(self, name: str) -> dict[str, Any]:
-        content = stored.unsealed(json.loads((self.folder / name).read_bytes()))
+        content = stored.verified(json.loads((self.folder / name).read_bytes()))
         if (version := content.pop("format_version")) != FORMAT_VERSION:
             raise ValueError(f"they have format version {version}")
         return content

@@ -78,7 +78,7 @@ def evaluate(
 ) -> None:
     """Give a run's AUC, log loss and calibration on labelled rows."""
     from recsys_tools.scoring.trained import TrainedRun
-    from recsys_tools.train.splits import require_both_classes
+    from recsys_tools.train.dataset import require_both_classes
 
     with one_line_errors(), contextlib.ExitStack() as stack:
         suffix = Path(plot or "").suffix.lower()
@@ -95,10 +95,12 @@ def evaluate(
         model = run.load(device.value)
 
         from recsys_tools.scoring.curves import ScoreHistogram
-        from recsys_tools.train.quality import measure
+        from recsys_tools.train.metrics import compute_scores
 
         outputs, histogram = run.outputs(model, read.spool), ScoreHistogram()
-        scores = measure(map(histogram.add, outputs) if plot else outputs, model.means.device)
+        scores = compute_scores(
+            map(histogram.add, outputs) if plot else outputs, model.means.device
+        )
         if plot and image:
             histogram.draw(image, suffix[1:], scores)
     if plot:

@@ -13,8 +13,8 @@ from recsys_tools.data.spool import Spool
 from recsys_tools.errors import UserError, say
 from recsys_tools.locations import locate
 from recsys_tools.stack import start_torch
-from recsys_tools.train.reading import Input, find_sources, read_sources
-from recsys_tools.train.run_folder import OWN_NAMES, RunFolder, refuse_part_of_a_run
+from recsys_tools.train.reading import EncodedInput, ReadOptions, find_sources, read_sources
+from recsys_tools.train.run_folder import OWN_NAMES, RunFolder, require_outside_runs
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,7 +40,7 @@ class TrainedRun:
 
     def check_output(self, name: str, sources: Sequence[Source] = ()) -> None:
         """Raise if writing `name` would replace part of any run, a source, or this run's data."""
-        refuse_part_of_a_run(output := locate(name))
+        require_outside_runs(output := locate(name))
         if not isinstance(output, Path) or not os.path.isfile(output):
             return
         settings, inputs = self.record.settings, list(sources)
@@ -61,7 +61,7 @@ class TrainedRun:
         allows_rounded: bool | None,
         labelled: bool,
         output: str | None,
-    ) -> AbstractContextManager[Input]:
+    ) -> AbstractContextManager[EncodedInput]:
         """Return a context that encodes `files` with the run's schema, and yields their rows.
 
         Args:
@@ -77,7 +77,7 @@ class TrainedRun:
             self.check_output(output, sources)
         schema = self.record.schema
         schema = replace(schema, allow_rounded_ids=True) if allows_rounded else schema
-        return read_sources(sources, schema, say, labelled=labelled)
+        return read_sources(sources, schema, say, ReadOptions(), labelled)
 
     def load(self, device_type: str, any_step: bool = False) -> "ClickModel":
         """Return the model of the newest intact checkpoint, on "auto", "cpu" or "cuda".
@@ -88,14 +88,14 @@ class TrainedRun:
         import torch
 
         from recsys_sharding import load_checkpoint
-        from recsys_tools.train.checkpoints import loading
+        from recsys_tools.train.checkpoints import reporting_load_errors
         from recsys_tools.train.model import ClickModel
 
         try:
             model = ClickModel(self.record, torch.device(device_type)).to(device_type).eval()
         except torch.OutOfMemoryError:
             raise UserError("the tables do not fit the GPU; pass --device cpu") from None
-        with loading():
+        with reporting_load_errors():
             step = load_checkpoint(model, str(self._folder.checkpoints)).step
         if self.last_step not in (None, step) and not any_step:
             raise UserError(

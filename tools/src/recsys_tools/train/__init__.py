@@ -1,1 +1,5 @@
-"""`recsys train`. Start reading at `trainer.py`; `command.py` and `job.py` lead up to it."""
+"""`recsys train`.
+
+`command.py` parses the options, `job.py` reads the files and opens the run folder, `launch.py`
+starts the ranks, and each rank runs `trainer.py`, which is the place to start reading.
+"""

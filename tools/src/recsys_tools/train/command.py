@@ -1,4 +1,4 @@
-"""The options of `recsys train`. Nothing heavy is imported until they are checked."""
+"""The options and the summary of `recsys train`. Heavy imports wait until options are checked."""
 
 import codecs
 import json
@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
+from typer.models import OptionInfo
 
 from recsys_tools.errors import UserError, one_line_errors, printable, quoted, say
 from recsys_tools.locations import require_local
 
-_MOST_STEP_ROWS = 2**22
+_MAX_STEP_ROWS = 2**22
 
 
-class Split(str, Enum):
+class SplitKind(str, Enum):
     tail = "tail"
     random = "random"
 
@@ -32,13 +34,13 @@ class Kernel(str, Enum):
     fbgemm = "fbgemm"
 
 
-def _option(panel: str, text: str, *names: str, default: str = "", **options: Any) -> Any:
+def _option(panel: str, text: str, *names: str, default: str = "", **options: Any) -> OptionInfo:
     return typer.Option(
         *names, help=text, rich_help_panel=panel, show_default=default or False, **options
     )
 
 
-def _columns(text: str) -> Any:
+def _columns(text: str) -> OptionInfo:
     return _option("Columns", text, metavar="COLUMNS")
 
 
@@ -46,7 +48,7 @@ Header = Annotated[
     bool | None, _option("Text files", "Whether a line names the columns.", "--header/--no-header")
 ]
 Delimiter = Annotated[
-    str | None, _option("Text files", "What is between cells: ';', '::' or 'tab'.")
+    str | None, _option("Text files", "The separator of cells, such as ';', '::' or 'tab'.")
 ]
 Decimal = Annotated[str | None, _option("Text files", "The decimal mark: '.' or ','.")]
 Encoding = Annotated[str | None, _option("Text files", "Such as cp1252, if not UTF-8 or UTF-16.")]
@@ -101,14 +103,15 @@ def command(
     from_run: Annotated[
         str | None,
         _option(
-            "Training", "Go on from a finished run, with its settings.", "--from", metavar="RUN"
+            "Training", "Start from a finished run's weights and settings.", "--from", metavar="RUN"
         ),
     ] = None,
     split: Annotated[
-        Split | None, _option("Training", "Test on the last rows or random ones.", default="tail")
+        SplitKind | None,
+        _option("Training", "Test on the last rows or random ones.", default="tail"),
     ] = None,
     test_fraction: Annotated[
-        float | None, _option("Training", "The share of rows to test on.", default="0.2")
+        float | None, _option("Training", "The fraction of rows to test on.", default="0.2")
     ] = None,
     epochs: Annotated[
         int | None, _option("Training", "Passes over the rows.", default="1", min=1, max=10_000)
@@ -117,10 +120,10 @@ def command(
         int | None,
         _option(
             "Training",
-            "Rows a batch, over all ranks.",
+            "Rows in a batch, over all ranks.",
             default="32 to 4096",
             min=1,
-            max=_MOST_STEP_ROWS,
+            max=_MAX_STEP_ROWS,
         ),
     ] = None,
     accumulate: Annotated[
@@ -128,27 +131,38 @@ def command(
         _option("Training", "Batches in one update.", default="1", metavar="K", min=1, max=1024),
     ] = None,
     learning_rate: Annotated[
-        float | None, _option("Training", "Adam's first, for the layers.", default="0.003")
+        float | None,
+        _option("Training", "Adam's initial rate, for the dense layers.", default="0.003"),
     ] = None,
     embedding_learning_rate: Annotated[
-        float | None, _option("Training", "Of row-wise Adagrad, for the tables.", default="0.1")
+        float | None, _option("Training", "Row-wise Adagrad's rate, for the tables.", default="0.1")
     ] = None,
     embedding_dim: Annotated[
-        int | None, _option("Training", "A multiple of 4.", default="16", min=4, max=1024)
+        int | None,
+        _option(
+            "Training", "The width of the tables, a multiple of 4.", default="16", min=4, max=1024
+        ),
     ] = None,
     table_rows: Annotated[
         int | None,
-        _option("Training", "The most rows in one table.", default="262144", min=64, max=2**30),
+        _option("Training", "The maximum rows of one table.", default="262144", min=64, max=2**30),
     ] = None,
     seed: Annotated[
         int | None,
-        _option("Training", "For weights, order and split.", default="0", min=0, max=2**32 - 1),
+        _option(
+            "Training",
+            "Seeds the weights, the shuffle and the split.",
+            default="0",
+            min=0,
+            max=2**32 - 1,
+        ),
     ] = None,
     device: Annotated[Device, _option("Hardware", "auto takes a GPU if there is one.")] = (
         Device.auto
     ),
     kernel: Annotated[
-        Kernel, _option("Hardware", "Ours (plain PyTorch on a CPU) or FBGEMM.", default="triton")
+        Kernel,
+        _option("Hardware", "Our kernels (plain PyTorch on a CPU) or FBGEMM's.", default="triton"),
     ] = Kernel.triton,
     ranks: Annotated[
         int | None, _option("Hardware", "Local ranks to start.", default="1", min=1, max=256)
@@ -157,7 +171,10 @@ def command(
         int | None, _option("Hardware", "Ranks that share one copy of the tables.", min=1)
     ] = None,
     fully_sharded: Annotated[
-        bool, _option("Hardware", "Free other groups' part of each table.", "--fully-sharded")
+        bool,
+        _option(
+            "Hardware", "Shard each table over its replicas too, to save memory.", "--fully-sharded"
+        ),
     ] = False,
     out: Annotated[
         str | None,
@@ -202,7 +219,7 @@ def command(
     with one_line_errors():
         given |= text_options(header, delimiter, decimal, encoding, quotes)
         given = {name: value for name, value in given.items() if value is not None}
-        _check(given)
+        _check_values(given)
         require_local(cache, "--cache")
         if test and not (files or resume):
             raise UserError("--test needs FILE too, the rows to train on")
@@ -219,13 +236,55 @@ def command(
         result = launch(Request(given, out, resume, cache), execution)
     if result is not None:
         print(json.dumps(result) if as_json else _summary(result))
-        if full := [
-            name for name, table in result["tables"].items() if table["ids"] > table["rows"] / 2
-        ]:
+        tables = result["tables"].items()
+        if full := [name for name, table in tables if table["ids"] > table["rows"] / 2]:
             say(
                 f"warning: {len(full):,} table(s), such as {quoted(full[0])}, have fewer than two "
                 "rows for each id, so many ids share one; raise --table-rows"
             )
+
+
+class TrainCommand(TyperCommand):
+    """Lets `--test` take several files, as the shell expands `--test day_2/*`.
+
+    Click gives an option one value, and would add the others to the files to train on.
+    """
+
+    # The context is click's or typer's own, depending on typer's version.
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Make each file right after `--test` a `--test` of its own. Refuse an ambiguous order."""
+        options = [param for param in self.get_params(ctx) if isinstance(param, TyperOption)]
+        takes_value = {name for option in options if not option.is_flag for name in option.opts}
+        # The positions in `args` of the files that come:
+        training: list[int] = []  # before any --test, or after "--";
+        after_test: list[int] = []  # right after the value of a --test;
+        later: list[int] = []  # after a --test and then another option.
+        files, words = training, enumerate(args)
+        for index, word in words:
+            if word == "--":
+                training += [index for index, _ in words]
+            elif word == "-" or not word.startswith("-"):
+                files.append(index)
+            else:
+                if word.partition("=")[0] == "--test":
+                    files = after_test
+                elif files is after_test:
+                    files = later
+                if word in takes_value:
+                    next(words, None)
+        if training:
+            ambiguous = later
+            args = [
+                f"--test={word}" if index in after_test else word for index, word in enumerate(args)
+            ]
+        else:  # `--test FILE` may come first if only one reading leaves files to train on.
+            ambiguous = after_test if len(after_test + later) > 1 else []
+        if ambiguous:
+            ctx.fail(
+                f"is {quoted(args[ambiguous[0]])} to train on or to test on? Name the files to "
+                "train on first, and those to test on right after --test"
+            )
+        return super().parse_args(ctx, args)
 
 
 def text_options(
@@ -235,6 +294,7 @@ def text_options(
     encoding: str | None,
     quotes: bool | None,
 ) -> dict[str, Any]:
+    """Check the values of the flags of the same names, and return them as `TextOptions` fields."""
     delimiter = {"tab": "\t", "\\t": "\t", "space": " "}.get(delimiter or "", delimiter)
     if delimiter is not None and not re.fullmatch('[^\0\r\n"\ud800-\udfff]{1,8}', delimiter):
         raise UserError(
@@ -257,7 +317,7 @@ def text_options(
     }
 
 
-def _check(given: dict[str, Any]) -> None:
+def _check_values(given: dict[str, Any]) -> None:
     if "test_files" in given and given.keys() & {"split", "test_fraction"}:
         raise UserError(
             "with --test all rows are trained on; leave out --split and --test-fraction"
@@ -267,13 +327,14 @@ def _check(given: dict[str, Any]) -> None:
     for name in ("learning_rate", "embedding_learning_rate"):
         if not 0 <= given.get(name, 0) < math.inf:
             raise UserError(f"--{name.replace('_', '-')} must be a finite number, 0 or more")
-    if given.get("batch_size", 1) * given.get("accumulate", 1) > _MOST_STEP_ROWS:
-        raise UserError(f"--batch-size times --accumulate must be at most {_MOST_STEP_ROWS:,}")
+    if given.get("batch_size", 1) * given.get("accumulate", 1) > _MAX_STEP_ROWS:
+        raise UserError(f"--batch-size times --accumulate must be at most {_MAX_STEP_ROWS:,}")
     if given.get("embedding_dim", 4) % 4:
         raise UserError("--embedding-dim must be a multiple of 4, as FBGEMM's tables are")
 
 
-def score_lines(scores: dict[str, Any]) -> list[str]:
+def score_lines(scores: dict[str, float]) -> list[str]:
+    """Return the lines of a summary that show the test `scores`."""
     names = {
         "auc": "AUC",
         "log_loss": "Log loss",
@@ -291,7 +352,8 @@ def _summary(result: dict[str, Any]) -> str:
         "Ran on": f"{result['device']}, {result['kernel']} kernel, {ranks}",
     }
     lines = [*score_lines(result), *(f"{name:<19} {value}" for name, value in facts.items())]
-    lines += ["Tables"] * bool(result["tables"])
+    if result["tables"]:
+        lines.append("Tables")
     for column, table in result["tables"].items():
         use = (
             f"{table['full']:6.1%} of {table['rows']:,} rows in use, by about {table['ids']:,} ids"

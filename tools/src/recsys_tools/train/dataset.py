@@ -1,13 +1,14 @@
-"""A run's files as a schema, rows to train on and rows to test on."""
+"""Turn a run's files into a schema, rows to train on and rows to test on."""
 
 import contextlib
 import itertools
 import os
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from recsys_tools.data.chunks import Note
+from recsys_tools.data.labels import Label
 from recsys_tools.data.leaks import find_leaks
 from recsys_tools.data.order import Split
 from recsys_tools.data.roles import (
@@ -22,8 +23,7 @@ from recsys_tools.data.schema import Schema
 from recsys_tools.data.sources import Source, take_sample
 from recsys_tools.data.spool import temporary_file
 from recsys_tools.errors import UserError, listed, quoted
-from recsys_tools.train import splits
-from recsys_tools.train.reading import Input, find_sources, read_sources
+from recsys_tools.train.reading import EncodedInput, ReadOptions, find_sources, read_sources
 from recsys_tools.train.record import RunRecord
 from recsys_tools.train.settings import Settings
 
@@ -31,10 +31,12 @@ File = TypeVar("File")
 
 
 class Dataset(NamedTuple):
+    """A run's encoded rows. `reading_seconds` covers the training files only."""
+
     schema: Schema
     train: Split
     test: Split
-    seconds: float  # Of reading the training files.
+    reading_seconds: float
 
 
 @contextlib.contextmanager
@@ -43,59 +45,81 @@ def read_dataset(
     resumed: RunRecord | None,
     parent: RunRecord | None,
     note: Note,
-    **options: Any,
+    options: ReadOptions,
 ) -> Iterator[Dataset]:
-    """Read with the schema of the resumed or parent run, if any. `options` are `read_sources`'."""
-    # A resumed run needs the rows that it began with.
+    """Read a run's files, and keep their encoded rows until the block ends.
+
+    Duplicate files, test files and columns that leak the label are left out of training.
+
+    Args:
+        settings: The files, and the options that describe them.
+        resumed: The run that is being resumed, if any. The rows must be the ones it started on.
+        parent: The run of `--from`, if any. With neither run's schema, the roles are guessed.
+        note: Receives each finding for the user.
+        options: How to read.
+    """
     by_name = resumed is not None and resumed.selects_files_by_name
     sources = find_sources(settings.files, settings.text_options, note, by_name)
-    tested: list[Source] = []
+    test_sources: list[Source] = []
     if settings.test_files:
-        tested = find_sources(settings.test_files, settings.text_options, note, by_name)
+        test_sources = find_sources(settings.test_files, settings.text_options, note, by_name)
     if settings.files and not by_name:
-        sources, tested = _each_once(sources, note), _each_once(tested, note)
-        identities = set(map(_identity, tested))
-        is_test = [_identity(source) in identities for source in sources]
+        sources, test_sources = _deduplicated(sources, note), _deduplicated(test_sources, note)
+        test_inodes = set(map(_inode, test_sources))
+        is_test = [_inode(source) in test_inodes for source in sources]
         sources = _without_tests(sources, [source.name for source in sources], is_test, note)
-    wanted: Collection[str]  # Even if they give the label away.
+    kept_columns: Collection[str]  # Even if they leak the label.
     if resumed:
-        schema, wanted = resumed.schema, resumed.schema.inputs
+        schema, kept_columns = resumed.schema, resumed.schema.inputs
     elif parent:
-        schema, wanted = parent.schema, named_columns(parent.schema, _roles(settings))
+        schema, kept_columns = parent.schema, named_columns(parent.schema, _role_flags(settings))
     else:
-        schema, wanted = _guess(sources, settings)
+        schema, kept_columns = _guess_schema(sources, settings)
     schema = replace(schema, allow_rounded_ids=settings.allow_rounded_ids)
     _note_schema(schema, note)
     with contextlib.ExitStack() as stack:
-        read = stack.enter_context(read_sources(sources, schema, note, **options))
-        if (schema := _without_leaks(read, wanted, settings.from_run, note)) != read.schema:
-            read = read.narrowed(schema, stack.enter_context(temporary_file()))
-        held = None
-        if tested:
-            held = stack.enter_context(read_sources(tested, schema, note, **options))
-            read = _without_copies(read, held, by_name, note)
+        encoded = stack.enter_context(read_sources(sources, schema, note, options))
+        schema = _without_leaks(encoded, kept_columns, settings.from_run, note)
+        if schema != encoded.schema:
+            encoded = encoded.narrowed(schema, stack.enter_context(temporary_file()))
+        encoded_test = None
+        if test_sources:
+            encoded_test = stack.enter_context(read_sources(test_sources, schema, note, options))
+            encoded = _without_test_copies(encoded, encoded_test, by_name, note)
         if resumed:
-            _require_same_rows(resumed, read)
-        train, test = splits.parts(read, held, settings, schema.label)
-        where = (
-            "from --test" if held else "drawn at random" if test.random_split else "the last ones"
+            _require_same_rows(resumed, encoded)
+        train, test = _split(encoded, encoded_test, settings)
+        which = "drawn at random" if test.random_split else "the last ones"
+        which = "from --test" if encoded_test else which
+        note(f"{train.rows:,} rows to train on, {test.rows:,} to test on ({which})")
+        yield Dataset(schema, train, test, encoded.seconds)
+
+
+def require_both_classes(encoded: EncodedInput, label: Label, purpose: str) -> None:
+    """Raise if all rows have the same label. `purpose` is "training" or "testing"."""
+    spool = encoded.spool
+    if spool.positives in (0, spool.rows):
+        raise UserError(
+            f"{encoded.line_range}: the label {label} has a single class: it is "
+            f"{int(spool.positives > 0)} in all {spool.rows:,} row(s), and {purpose} needs both 0 "
+            "and 1"
         )
-        note(f"{train.rows:,} rows to train on, {test.rows:,} to test on ({where})")
-        yield Dataset(schema, train, test, read.seconds)
 
 
-def _identity(source: Source) -> tuple[int, int]:
+def _inode(source: Source) -> tuple[int, int]:
     with source.naming_os_errors():
         status = os.stat(source.name)
     return status.st_dev, status.st_ino
 
 
-def _each_once(sources: list[Source], note: Note) -> list[Source]:
-    """A file that is read twice, as through a link named `latest`, would be in both splits."""
+def _deduplicated(sources: list[Source], note: Note) -> list[Source]:
+    """Keep each file once. Read twice, as through a link named `latest`, it is in both splits."""
     first: dict[tuple[int, int], Source] = {}
-    again = [each.name for each in sources if first.setdefault(_identity(each), each) is not each]
-    if again:
-        note(f"not read a second time: {listed(again, 5, 200)}")
+    repeats = [
+        source.name for source in sources if first.setdefault(_inode(source), source) is not source
+    ]
+    if repeats:
+        note(f"not read a second time: {listed(repeats, 5, 200)}")
     return list(first.values())
 
 
@@ -113,52 +137,63 @@ def _without_tests(
     return [file for file, skipped in zip(files, is_test, strict=True) if not skipped]
 
 
-def _without_copies(read: Input, held: Input, by_name: bool, note: Note) -> Input:
-    """`read`, less the files that hold a test file's rows under another name or format."""
-    checksums = set(held.checksums())
-    names, is_test = [name for name, _ in read.files], [c in checksums for c in read.checksums()]
-    if not by_name:
-        return replace(read, files=_without_tests(read.files, names, is_test, note))
-    if both := listed(list(itertools.compress(names, is_test)), 3, 200):
-        note(f"warning: it has trained on {both} too, so the scores are too good; start a new run")
-    return read
+def _without_test_copies(
+    train: EncodedInput, test: EncodedInput, only_warn: bool, note: Note
+) -> EncodedInput:
+    """Drop the files that have a test file's rows under another name or in another format."""
+    test_checksums = set(test.checksums())
+    names = [name for name, _ in train.files]
+    is_test = [checksum in test_checksums for checksum in train.checksums()]
+    if not only_warn:
+        return replace(train, files=_without_tests(train.files, names, is_test, note))
+    if copies := listed(list(itertools.compress(names, is_test)), 3, 200):
+        note(
+            f"warning: this run has trained on the test rows in {copies}, so its scores are too "
+            "good; start a new run"
+        )
+    return train
 
 
-def _without_leaks(read: Input, wanted: Collection[str], parent: str | None, note: Note) -> Schema:
-    """The schema, less the columns that give the label away and are not `wanted`."""
+def _without_leaks(
+    encoded: EncodedInput, kept_columns: Collection[str], parent_path: str | None, note: Note
+) -> Schema:
+    """Return the schema without the columns that leak the label, except `kept_columns`."""
     reasons = {}
-    for name, sign in find_leaks(read.spool, read.schema).items():
-        if name in wanted:
+    for name, evidence in find_leaks(encoded.spool, encoded.schema).items():
+        if name in kept_columns:
             note(
-                f"warning: {quoted(name)} {sign}. If it is not known until the label is, the "
+                f"warning: {quoted(name)} {evidence}. If it is not known until the label is, the "
                 "scores mean nothing: leave it out of a new run with --ignore"
             )
             continue
-        role = MULTI_HOT if name in read.schema.multi_hot else CATEGORICAL
+        role = MULTI_HOT if name in encoded.schema.multi_hot else CATEGORICAL
         finding = (
-            f"{quoted(name)}, which gives the label away: it {sign}. If it is known before the "
-            f"label, name it in --{DENSE if name in read.schema.dense else role}"
+            f"{quoted(name)}, which gives the label away: it {evidence}. If it is known before the "
+            f"label, name it in --{DENSE if name in encoded.schema.dense else role}"
         )
-        if parent:  # Its model cannot lose a column.
-            raise UserError(f"the run in {parent} uses {finding}; if not, start without --from")
+        if parent_path:  # The parent's model cannot lose a column.
+            raise UserError(
+                f"the run in {parent_path} uses {finding}; if not, start without --from"
+            )
         reasons[name] = "gives the label away"
         note(f"Left out {finding}")
-    schema = read.schema.without(reasons)
+    schema = encoded.schema.without(reasons)
     if not schema.inputs:
         raise UserError(
-            f"{read.extent}: no column is left to learn from, since {listed(list(reasons))} gives "
-            "the label away; name it in --dense, --categorical or --multi-hot to use it anyway"
+            f"{encoded.line_range}: no column is left to learn from, since {listed(list(reasons))} "
+            "gives the label away; name it in --dense, --categorical or --multi-hot to use it "
+            "anyway"
         )
     return schema
 
 
-def _roles(settings: Settings) -> dict[str, list[str]]:
+def _role_flags(settings: Settings) -> dict[str, list[str]]:
     return {DENSE: settings.dense, CATEGORICAL: settings.categorical, MULTI_HOT: settings.multi_hot}
 
 
-def _guess(sources: list[Source], settings: Settings) -> tuple[Schema, Collection[str]]:
-    """A new run's schema, and the columns whose role the user gave."""
-    flags = _roles(settings) | {IGNORE: settings.ignore}
+def _guess_schema(sources: list[Source], settings: Settings) -> tuple[Schema, Collection[str]]:
+    """Return a new run's schema, and the columns whose role the user gave."""
+    flags = _role_flags(settings) | {IGNORE: settings.ignore}
     partitions = [source.partition for source in sources]
     schema, chosen = guess_schema(take_sample(sources), partitions, settings.label, flags)
     if settings.keep_case is not None:
@@ -182,11 +217,43 @@ def _note_schema(schema: Schema, note: Note) -> None:
             note(f"  {role:<12} {listed(names, 200, 80)}")
 
 
-def _require_same_rows(saved: RunRecord, read: Input) -> None:
-    spool = read.spool
-    checksum = spool.crc32() if saved.checksum_kind == "crc32" else spool.checksum
-    if (spool.rows, checksum) != (saved.rows, saved.checksum):
+def _require_same_rows(resumed: RunRecord, encoded: EncodedInput) -> None:
+    spool = encoded.spool
+    checksum = spool.crc32() if resumed.checksum_kind == "crc32" else spool.checksum
+    if (spool.rows, checksum) != (resumed.rows, resumed.checksum):
         raise UserError(
-            f"{read.extent}: these {spool.rows:,} rows are not the {saved.rows:,} that the run "
-            "started on; give it the same data, or start a run in another folder"
+            f"{encoded.line_range}: these {spool.rows:,} rows are not the {resumed.rows:,} that "
+            "the run started on; give it the same data, or start a run in another folder"
         )
+
+
+def _split(
+    encoded: EncodedInput, encoded_test: EncodedInput | None, settings: Settings
+) -> tuple[Split, Split]:
+    """Return the training rows and the test rows. Raise unless each has both classes."""
+    spool, label = encoded.spool, encoded.schema.label
+    require_both_classes(encoded, label, "training")
+    if encoded_test:
+        require_both_classes(encoded_test, label, "testing")
+        return Split(spool, False, 0, seed=settings.seed), Split(encoded_test.spool, True, 1)
+    train, test = (
+        Split(spool, is_test, settings.test_fraction, settings.split == "random", settings.seed)
+        for is_test in (False, True)
+    )
+    for name, split in (("training", train), ("test", test)):
+        if not _has_both_classes(split):
+            advice = "--split random, " if settings.split == "tail" and split.rows > 1 else ""
+            raise UserError(
+                f"{encoded.line_range}: the {split.rows:,} {name} row(s) have at most a single "
+                f"class of the label {label}; try {advice}another --test-fraction or more rows"
+            )
+    return train, test
+
+
+def _has_both_classes(split: Split) -> bool:
+    seen: set[int] = set()
+    for rows in split.sample():
+        seen |= {int(rows.labels.min()), int(rows.labels.max())}
+        if len(seen) == 2:
+            return True
+    return False

@@ -1,32 +1,46 @@
-"""Everything before the ranks start: read the files, check them, and open the run folder."""
+"""Prepare a job before its ranks train: settle the options, read the files and open the folder.
+
+A job is a new run, a resumed one (`--resume`), or a new run that starts from the weights of a
+finished one, its parent (`--from`).
+"""
 
 import contextlib
 import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Any
 
 from recsys_tools.data.chunks import Note, TextOptions
-from recsys_tools.data.features import fit_features
+from recsys_tools.data.features import fit_features, rescale_drifted, table_rows_for
 from recsys_tools.data.order import Split
-from recsys_tools.data.schema import Schema
-from recsys_tools.errors import UserError, say
+from recsys_tools.data.roles import CATEGORICAL, DENSE, MULTI_HOT, named_columns
+from recsys_tools.errors import UserError, listed, say
 from recsys_tools.locations import absolute, locate
-from recsys_tools.train import lineage
-from recsys_tools.train.dataset import read_dataset
-from recsys_tools.train.hosts import ALONE, Hosts
-from recsys_tools.train.record import RunRecord
+from recsys_tools.train.dataset import Dataset, read_dataset
+from recsys_tools.train.reading import SINGLE_HOST, Hosts, ReadOptions
+from recsys_tools.train.record import Parent, RunRecord
 from recsys_tools.train.run_folder import RunFolder
-from recsys_tools.train.settings import Request, Settings, option_of
+from recsys_tools.train.settings import GivenSettings, Request, Settings, flag_of
 
-# One pass over a small file still needs some hundreds of steps to learn from it.
-_WANTED_STEPS = 500
+# The default batch size aims at this many steps, which one pass over a small file needs to learn.
+_TARGET_STEPS = 500
+_ROLE_OF_SETTING = {"dense": DENSE, "categorical": CATEGORICAL, "multi_hot": MULTI_HOT}
+# These decide what the weights mean, so a run must keep its parent's.
+_FIXED_BY_PARENT = "label", *_ROLE_OF_SETTING, "ignore", "keep_case", "embedding_dim"
 
 
 @dataclass(frozen=True)
 class Job:
-    """What each rank needs."""
+    """Everything that a rank needs to train. It is pickled and sent to the host's other ranks.
+
+    Attributes:
+        record: The run's options, columns and table sizes.
+        train: The rows to train on.
+        test: The rows to test on.
+        folder: The folder of `--out`, if any.
+        resumes: Whether the run was asked to resume.
+        reading_seconds: How long the training files took to read.
+    """
 
     record: RunRecord
     train: Split
@@ -38,108 +52,201 @@ class Job:
 
 @contextlib.contextmanager
 def prepare_job(
-    request: Request, hosts: Hosts = ALONE, check_stack: Callable[[], object] = lambda: None
+    request: Request, hosts: Hosts = SINGLE_HOST, check_stack: Callable[[], object] = lambda: None
 ) -> Iterator[Job]:
-    """One process on each host calls it. Only the first host's speaks and writes.
+    """Yield the job, and keep its encoded rows and its folder's lock until the block ends.
 
-    `check_stack` exits if torch cannot run. It is slow, so it waits for the input, up to a point.
+    One process on each host calls it. Only the first host prints notes and writes to the folder.
+
+    Args:
+        request: What the user asked for.
+        hosts: The hosts of the job.
+        check_stack: Exits if torch cannot run. It takes seconds, so it is called only once the
+            input is read, or the reading has taken long.
+
+    Raises:
+        UserError: On every host, if any host finds a fault in the options or the files.
     """
     with contextlib.ExitStack() as stack:
         with hosts.failing_together():
-            job = _prepare(request, hosts, check_stack, stack)
+            job = _prepare(request, ReadOptions(request.cache, hosts, check_stack), stack)
         yield job
 
 
-def _prepare(
-    request: Request, hosts: Hosts, check_stack: Callable[[], object], stack: contextlib.ExitStack
-) -> Job:
-    out, leader = request.out, hosts.index == 0
-    note: Note = say if leader else lambda text: None
+def _prepare(request: Request, options: ReadOptions, stack: contextlib.ExitStack) -> Job:
+    out, is_first_host = request.out, options.hosts.index == 0
+    note: Note = say if is_first_host else lambda text: None
     folder = None if out is None else RunFolder(locate(out))
-    saved = earlier = parent = None
+    resumed = parent_record = parent = None
     if folder and request.resume and folder.has_run():
-        if leader:
+        if is_first_host:
             stack.enter_context(folder.locked())
-        saved = folder.read_record()
-        settings = _resumed_settings(saved, request, folder)
+        resumed = folder.read_record()
+        settings = _resumed_settings(resumed, request.given, folder)
         if "from_run" in request.given:
-            _require_same_parent(saved, settings)
+            _check_parent_unless_deleted(resumed, settings)
     elif request.resume and "files" not in request.given:
         raise UserError(f"{out} holds no run to resume; name FILE, or leave out --resume")
     else:
         settings = Settings(**request.given)
         if settings.from_run is not None:
-            earlier, parent = lineage.open_parent(settings.from_run)
-            settings = lineage.inherited_settings(earlier, request.given)
-        if folder and leader:
-            folder.refuse_overwrite()
+            parent_record, parent = _open_parent(settings.from_run)
+            settings = _inherited_settings(parent_record, request.given)
+        if folder and is_first_host:
+            folder.require_unused()
 
-    options: dict[str, Any] = {"cache": request.cache, "hosts": hosts, "check_stack": check_stack}
-    schema, train, test, seconds = stack.enter_context(
-        read_dataset(settings, saved, earlier, note, **options)
-    )
-    if saved is None:
-        record = _new_record(settings, schema, train, test)
-    elif saved.test_checksum in (None, test.spool.checksum):
-        record = replace(saved, settings=settings)
+    data = stack.enter_context(read_dataset(settings, resumed, parent_record, note, options))
+    if resumed is None:
+        record = _new_record(settings, data)
+    elif resumed.test_checksum in (None, data.test.spool.checksum):
+        record = replace(resumed, settings=settings)
     else:
         raise UserError(
             "the rows of --test are not those that the run started with; give it the same ones, "
             f"and test on others with `recsys evaluate {out} FILE`"
         )
-    if earlier and parent:
-        record = lineage.going_on(record, earlier, parent, train, note)
-    if folder and leader and saved:
+    if parent_record:
+        record = _with_parents_model(replace(record, parent=parent), parent_record, data, note)
+    if folder and is_first_host and resumed:
         folder.remove_scratch_folders()
-    elif folder and leader:
+    elif folder and is_first_host:
         stack.enter_context(folder.locked())
-        folder.refuse_overwrite()
+        folder.require_unused()  # Another run may have taken it during the reading.
         folder.write_record(record)
         try:
-            check_stack()
+            options.check_stack()
         except SystemExit:
-            folder.remove_record()  # Or the mended command would find a run in its way.
+            folder.remove_record()  # So that the same command works once the stack is fixed.
             raise
-    return Job(record, train, test, folder, request.resume, seconds)
+    return Job(record, data.train, data.test, folder, request.resume, data.reading_seconds)
 
 
-def _resumed_settings(saved: RunRecord, request: Request, folder: RunFolder) -> Settings:
-    # Files may have moved or been converted; their rows are compared once they are read.
-    may_change = ["files", *(field.name for field in fields(TextOptions))]
-    may_change += [name for name in ("test_files", "from_run") if getattr(saved.settings, name)]
-    for name, value in request.given.items():
-        if name not in may_change and value != (before := getattr(saved.settings, name)):
-            before = "its default" if before in (None, []) else before
-            raise UserError(
-                f"the run in {folder.path} has {option_of(name)} set to {before}, "
-                f"not {value}; leave the option out to resume, or start a run in another folder"
-            )
-    if saved.settings.test_files and request.given.keys() & {"split", "test_fraction"}:
-        raise UserError(
-            f"the run in {folder.path} has --test; leave out --split and --test-fraction"
-        )
-    earlier: dict[str, Any] = {"quotes": True} if saved.strict_quotes else {}
-    return replace(saved.settings, **earlier | request.given)
-
-
-def _require_same_parent(saved: RunRecord, settings: Settings) -> None:
-    """A scheduler repeats the whole command, though the parent may have been deleted since."""
-    parent = RunFolder(locate(str(settings.from_run)))
-    if parent.has_run() or absolute(parent.path) != saved.settings.from_run:
-        lineage.require_parent(replace(saved, settings=settings))
-
-
-def _new_record(settings: Settings, schema: Schema, train: Split, test: Split) -> RunRecord:
-    wanted = train.rows / _WANTED_STEPS / settings.accumulate
-    batch_size = min(max(2 ** round(math.log2(wanted)), 32), 4096)
+def _new_record(settings: Settings, data: Dataset) -> RunRecord:
+    target_batch_size = data.train.rows / _TARGET_STEPS / settings.accumulate
+    default_batch_size = min(max(2 ** round(math.log2(target_batch_size)), 32), 4096)
     settings = replace(
         settings,
         files=[os.path.abspath(path) for path in settings.files],
         test_files=[os.path.abspath(path) for path in settings.test_files],
         from_run=settings.from_run and absolute(locate(settings.from_run)),
-        batch_size=settings.batch_size or batch_size,
+        batch_size=settings.batch_size or default_batch_size,
     )
-    features = fit_features(train, settings.table_rows)
-    tested = test.spool.checksum if settings.test_files else None
-    rows = train.spool.rows, train.spool.checksum
-    return RunRecord(settings, schema, features, *rows, test_checksum=tested)
+    return RunRecord(
+        settings,
+        data.schema,
+        fit_features(data.train, settings.table_rows),
+        data.train.spool.rows,
+        data.train.spool.checksum,
+        test_checksum=data.test.spool.checksum if settings.test_files else None,
+    )
+
+
+def _resumed_settings(resumed: RunRecord, given: GivenSettings, folder: RunFolder) -> Settings:
+    """Return the stored settings updated with `given`. Raise if that would change the result."""
+    stored = resumed.settings
+    # Files may have moved or been converted; their rows are compared once they are read.
+    may_change = ["files", *(field.name for field in fields(TextOptions))]
+    may_change += [name for name in ("test_files", "from_run") if getattr(stored, name)]
+    for name, value in given.items():
+        if name not in may_change and value != (before := getattr(stored, name)):
+            before = "its default" if before in (None, []) else before
+            raise UserError(
+                f"the run in {folder.path} has {flag_of(name)} set to {before}, "
+                f"not {value}; leave the option out to resume, or start a run in another folder"
+            )
+    if stored.test_files and given.keys() & {"split", "test_fraction"}:
+        raise UserError(
+            f"the run in {folder.path} has --test; leave out --split and --test-fraction"
+        )
+    return replace(replace(stored, quotes=True) if resumed.strict_quotes else stored, **given)
+
+
+def parent_folder(record: RunRecord) -> RunFolder:
+    """Return the folder of `--from`. Raise unless it still has the run that `record` began from."""
+    path, parent = record.settings.from_run, record.parent
+    assert path is not None
+    assert parent is not None
+    _, found = _open_parent(path)
+    if parent.fingerprint is None:
+        is_same = (found.checksum, found.steps) == (parent.checksum, parent.steps)
+        is_same &= parent.tables in ({}, found.tables)
+    else:
+        is_same = found.fingerprint == parent.fingerprint
+    if not is_same:
+        raise UserError(
+            f"{path} is not the run that this one began from; name that with --from, or start a "
+            "run in another folder"
+        )
+    return RunFolder(locate(path))
+
+
+def _check_parent_unless_deleted(resumed: RunRecord, settings: Settings) -> None:
+    """A scheduler repeats the full command, with `--from`, even after the parent is deleted."""
+    folder = RunFolder(locate(str(settings.from_run)))
+    if folder.has_run() or absolute(folder.path) != resumed.settings.from_run:
+        parent_folder(replace(resumed, settings=settings))
+
+
+def _open_parent(path: str) -> tuple[RunRecord, Parent]:
+    folder = RunFolder(locate(path))
+    record, results = folder.read_record(), folder.read_results()
+    if results is None:
+        raise UserError(f"the run in {path} has not finished; first run --out {path} --resume")
+    tables = results.get("tables", {})
+    return record, Parent(record.checksum, results["steps"], tables, folder.fingerprint())
+
+
+def _inherited_settings(parent: RunRecord, given: GivenSettings) -> Settings:
+    """Return the parent's settings updated with `given`. Raise if its weights would not fit."""
+    if "files" not in given:
+        raise UserError("--from needs FILE, the new rows to train on")
+    for name in _FIXED_BY_PARENT:
+        if name not in given or given[name] == getattr(parent.settings, name):
+            continue
+        # A flag may name a column in the role that it has, to keep one that leaks the label.
+        if name in _ROLE_OF_SETTING:
+            columns = named_columns(parent.schema, {_ROLE_OF_SETTING[name]: given[name]})
+            if columns.issubset(getattr(parent.schema, name)):
+                continue
+        raise UserError(
+            f"{flag_of(name)} differs from the run in {given['from_run']}, whose columns and "
+            "model this one keeps; leave the option out"
+        )
+    return replace(replace(parent.settings, test_files=[]), **given)
+
+
+def _with_parents_model(
+    record: RunRecord, parent: RunRecord, data: Dataset, note: Note
+) -> RunRecord:
+    """Return `record`, which was fitted to the new rows, changed to suit the parent's weights.
+
+    Numbers keep the parent's scale unless they have drifted. A table doubles until it has the
+    capacity for the ids seen so far or for the ids of the new rows, whichever are more.
+    """
+    assert record.parent is not None
+    table_rows, grown, usage = [], [], record.parent.tables
+    for column, old_rows, fitted_rows in zip(
+        parent.schema.sparse, parent.features.table_rows, record.features.table_rows, strict=True
+    ):
+        rows = old_rows
+        # Without the parent's usage, the copies of trained rows would be counted as new ids.
+        if column in usage:
+            needed = max(fitted_rows, table_rows_for(usage[column]["ids"]))
+            while rows < needed and 2 * rows <= record.settings.table_rows:
+                rows *= 2
+        table_rows.append(rows)
+        if rows > old_rows:
+            grown.append(f"{column} ({old_rows:,} to {rows:,} rows)")
+    note(f"Starting from the weights of {record.settings.from_run}")
+    if grown:
+        note(f"Tables that grow: {listed(grown, 200, 120)}")
+    features, drifted = rescale_drifted(parent.features, record.features, data.train)
+    if drifted:
+        names = [parent.schema.dense[column] for column in drifted]
+        note(f"Numbers that have drifted, and are scaled to the new rows: {listed(names, 200, 80)}")
+    return replace(
+        record,
+        features=replace(features, table_rows=table_rows),
+        has_shortcuts=parent.has_shortcuts,
+        adagrad_eps=parent.adagrad_eps,
+    )

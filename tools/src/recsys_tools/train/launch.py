@@ -1,13 +1,12 @@
-"""Start the trainer: in this process, on local ranks, or as one of torchrun's."""
+"""Run the trainer in this process, on new local ranks, or as one of torchrun's ranks."""
 
 import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from recsys_tools.errors import UserError, say
 from recsys_tools.locations import locate
@@ -19,31 +18,38 @@ from recsys_tools.ranks import (
     under_torchrun,
 )
 from recsys_tools.stack import gc_paused, start_torch
-from recsys_tools.train.hosts import Hosts
 from recsys_tools.train.job import Job, prepare_job
-from recsys_tools.train.run_folder import RunFolder
+from recsys_tools.train.reading import AllGather, Hosts
+from recsys_tools.train.run_folder import Results, RunFolder
 from recsys_tools.train.settings import Execution, Request
 
-Result = dict[str, Any]
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+Value = TypeVar("Value")
 
 
-def launch(request: Request, execution: Execution) -> Result | None:
-    """The run's result; under torchrun, None on all ranks but the first."""
+def launch(request: Request, execution: Execution) -> Results | None:
+    """Train as requested and return the results. Under torchrun, ranks other than 0 return None."""
     if under_torchrun():
         return _train_under_torchrun(request, execution)
     ranks = execution.ranks or 1
-    _check_groups(execution, ranks)
-    # Importing torch takes seconds, so faults in a file are looked for first.
+    execution.check_groups(ranks)
+    # This process reads the files, not a rank: it has the user's pipes, and it can report a bad
+    # file without the seconds that importing torch takes.
     find_device = functools.cache(lambda: start_torch(execution.device))
     with prepare_job(request, check_stack=find_device) as job:
         execution = replace(execution, device=find_device())
-        if ranks == 1:
+        if ranks == 1:  # Another process would have to import torch again.
             with single_rank_group(execution.device):
-                return _train(job, execution)
-        return run_ranks(_train, ranks, job, execution, device=execution.device, timeout=None)[0]
+                return _train_rank(job, execution)
+        results = run_ranks(
+            _train_rank, ranks, job, execution, device=execution.device, timeout=None
+        )
+        return results[0]
 
 
-def _train(job: Job, execution: Execution) -> Result:
+def _train_rank(job: Job, execution: Execution) -> Results:
     start_torch(execution.device)
     with gc_paused():
         import torch.distributed as dist
@@ -53,7 +59,7 @@ def _train(job: Job, execution: Execution) -> Result:
 
     try:
         with open_logs(job.folder) as logs:
-            result = train(job, execution, logs)
+            results = train(job, execution, logs)
     except RuntimeError as error:
         if not re.search("out of memory|can't allocate memory", str(error)):
             raise
@@ -62,98 +68,85 @@ def _train(job: Job, execution: Execution) -> Result:
             "--embedding-dim, or spread the tables over more ranks"
         ) from None
     if job.folder and dist.get_rank() == 0:
-        job.folder.write_results(result)
-    return result
+        job.folder.write_results(results)
+    return results
 
 
-def _check_groups(execution: Execution, ranks: int) -> None:
-    size = execution.sharding_group_size
-    if size and ranks % size:
-        raise UserError(
-            f"--sharding-group-size {size} does not divide the {ranks} rank(s) into equal groups"
-        )
-    if execution.fully_sharded and (size or ranks) == ranks:
-        raise UserError(
-            "--fully-sharded needs at least two groups, such as --ranks 4 --sharding-group-size 2"
-        )
-
-
-def _train_under_torchrun(request: Request, execution: Execution) -> Result | None:
+def _train_under_torchrun(request: Request, execution: Execution) -> Results | None:
+    """The first rank of each host prepares the job. All ranks train if the hosts agree on it."""
     ranks = torchrun_world_size(execution.ranks)
-    _check_groups(execution, ranks)
+    execution.check_groups(ranks)
     execution = replace(execution, device=start_torch(execution.device))
-    out = request.out
     rank, local_rank = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
+    out = request.out
     with torchrun_group(execution.device) as store, contextlib.ExitStack() as stack:
-        # The first rank of each host reads the files, which may outlast any collective's timeout.
-        exchange = _patient_exchange(list(range(ranks)))
-        readers = [other for other, local in enumerate(exchange(local_rank)) if local == 0]
-        among_readers = _patient_exchange(readers)
-        mine: Job | UserError | None = None
+        all_gather = _make_all_gather(list(range(ranks)))
+        readers = [other for other, local in enumerate(all_gather(local_rank)) if local == 0]
+        all_gather_readers = _make_all_gather(readers)
+        outcome: Job | UserError | None = None
         if local_rank == 0:
-            hosts = Hosts(readers.index(rank), len(readers), among_readers)
+            hosts = Hosts(readers.index(rank), len(readers), all_gather_readers)
             try:
                 with hosts.failing_together():
-                    restarts = hosts.exchange(rank == 0 and _began_the_run(out, store))[0]
-                request = replace(request, resume=request.resume or restarts)
-                mine = stack.enter_context(prepare_job(request, hosts))
+                    is_restart = hosts.exchange(rank == 0 and _is_restart(out, store))[0]
+                request = replace(request, resume=request.resume or is_restart)
+                outcome = stack.enter_context(prepare_job(request, hosts))
             except UserError as error:
-                mine = error
-        jobs = exchange(mine)
-        problem = _disagreement([job for job in jobs if job is not None])
-        if len(set(exchange(execution))) > 1:
+                outcome = error
+        outcomes = all_gather(outcome)
+        jobs = {reader: job for reader, job in enumerate(outcomes) if isinstance(job, Job)}
+        problem = next((str(error) for error in outcomes if isinstance(error, UserError)), None)
+        if not problem and len(set(map(_comparison_key, jobs.values()))) > 1:
+            problem = "the hosts read different rows or options; each needs the same"
+        if len(set(all_gather(execution))) > 1:
             problem = "the ranks have different devices or options; give each the same command"
-        if not problem and out and not all(exchange(_sees(jobs[0].folder))):
+        if not problem and (folder := jobs[0].folder) and not all(all_gather(_sees_run(folder))):
             problem = f"{out} is not visible on every host; --out needs a shared folder or a URL"
         if not problem:
-            result = _train(jobs[rank - local_rank], execution)
+            results = _train_rank(jobs[rank - local_rank], execution)
         elif local_rank == 0:
             say(f"error: {problem}")
-        # The encoded rows must outlive every rank that reads them. And torchrun ends every rank
-        # once one exits, so each host's first rank must have spoken before that.
-        exchange(None)
+        # A barrier. The encoded rows must outlive every rank that reads them. And torchrun ends
+        # all ranks once one exits, so every host must have printed its error by then.
+        all_gather(None)
     if problem:
         raise SystemExit(1)
-    return result if rank == 0 else None
+    return results if rank == 0 else None
 
 
-def _began_the_run(out: str | None, store: Any) -> bool:
-    """Whether `out` holds a run that this job began before torchrun restarted it."""
+def _is_restart(out: str | None, store: "Store") -> bool:
+    """Return whether `out` has a run that this job began before torchrun restarted its ranks."""
     if out is not None and RunFolder(locate(out)).has_run():
         return store.check(["found no run"])
     store.set("found no run", "")
     return False
 
 
-def _sees(folder: RunFolder) -> bool:
+def _sees_run(folder: RunFolder) -> bool:
     with contextlib.suppress(UserError):
         return folder.has_run()
     return False
 
 
-def _patient_exchange(ranks: list[int]) -> Callable[[Any], list[Any]]:
-    """Every rank makes it, and those in `ranks` call it to get each other's values."""
+def _make_all_gather(ranks: list[int]) -> AllGather:
+    """Return an all-gather of objects among `ranks`. Every rank must call this, to make the group.
+
+    The group has a long timeout, since reading the files may outlast the default one.
+    """
     import torch.distributed as dist
 
     group: Any = dist.new_group(ranks, timedelta(days=2), "gloo")
 
-    def exchange(value: object) -> list[Any]:
-        values: list[Any] = [None] * len(ranks)
+    def all_gather(value: Value) -> list[Value]:
+        values = [value] * len(ranks)
         dist.all_gather_object(values, value, group=group)
         return values
 
-    return exchange
+    return all_gather
 
 
-def _disagreement(jobs: list[Job | UserError]) -> str | None:
-    """Why the hosts cannot train together, if so."""
-    seen = set()
-    for job in jobs:
-        if isinstance(job, UserError):
-            return str(job)
-        settings = replace(job.record.settings, files=[], test_files=[], from_run=None)
-        rows = job.record.rows, job.record.checksum, job.test.spool.checksum
-        seen.add(repr((settings, rows, job.record.parent, job.folder)))
-    if len(seen) > 1:
-        return "the hosts read different rows or options; each needs the same"
-    return None
+def _comparison_key(job: Job) -> str:
+    """Return what all hosts must have in common. Their input paths may differ."""
+    settings = replace(job.record.settings, files=[], test_files=[], from_run=None)
+    rows = job.record.rows, job.record.checksum, job.test.spool.checksum
+    return repr((settings, rows, job.record.parent, job.folder))

@@ -5,7 +5,7 @@ Only this module looks at a format number. Other code reads the fields of `RunRe
 
 import json
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from recsys_tools import stored
 from recsys_tools.data.features import Features
@@ -15,6 +15,14 @@ from recsys_tools.locations import Location
 from recsys_tools.train.settings import Settings
 
 FORMAT_VERSION = 3
+
+
+class TableUsage(TypedDict):
+    """How full a table is, as a run's results report it."""
+
+    rows: int
+    full: float  # The fraction of rows that are trained.
+    ids: int  # An estimate of the distinct ids that this run and its ancestors have seen.
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,7 @@ class Parent:
 
     checksum: int
     steps: int
-    tables: dict[str, dict[str, float]]
+    tables: dict[str, TableUsage]
     fingerprint: int | None = None
 
 
@@ -46,16 +54,14 @@ class RunRecord:
         checksum: The checksum of those rows.
         parent: The run that this one started from, if any.
         test_checksum: The checksum of the rows of `--test`. If None, a resume cannot check them.
-
-    The other fields differ from their defaults only in runs that began with an earlier release.
-
-    Attributes:
         checksum_kind: How `checksum` is computed: `Spool.checksum` or `Spool.crc32()`.
         selects_files_by_name: Whether a resume picks a folder's files by their names alone, and
             trains on every one of them, even duplicates and test files.
         strict_quotes: Whether a resume reads text as with `--quotes`.
         has_shortcuts: Whether the model has linear shortcuts beside the DLRM.
         adagrad_eps: The tables' epsilon. If None, it follows from the rows of a step.
+
+    The last five differ from their defaults only if an earlier release began the run, or its model.
     """
 
     settings: Settings
@@ -94,8 +100,8 @@ def read_verified(path: Location) -> dict[str, Any]:
         saved = json.loads(path.read_bytes())
         version = int(saved["format_version"])
         # Format 1 has no checksum. If a file has one, its version may be what was edited.
-        if version <= FORMAT_VERSION and (version > 1 or stored.SEAL in saved):
-            saved = stored.unsealed(saved)
+        if version <= FORMAT_VERSION and (version > 1 or stored.CHECKSUM_KEY in saved):
+            saved = stored.verified(saved)
     except (OSError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} cannot be read ({describe(error)})") from None
     if version > FORMAT_VERSION:

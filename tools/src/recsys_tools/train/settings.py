@@ -7,10 +7,15 @@ from typing import Any
 from recsys_tools.data.chunks import TextOptions
 from recsys_tools.errors import UserError
 
+GivenSettings = dict[str, Any]  # The fields of `Settings` that the user passed, by name.
+
 
 @dataclass(frozen=True)
 class Settings:
-    """What decides a run's result. A run folder keeps these, and a resumed run uses the same."""
+    """The options that decide a run's result. A run stores them, and resumes with the same.
+
+    Each field holds the value of the command-line option that `flag_of` names.
+    """
 
     files: list[str] = field(default_factory=list)
     test_files: list[str] = field(default_factory=list)
@@ -40,23 +45,25 @@ class Settings:
 
     @property
     def step_rows(self) -> int:
-        """Of one update, over all ranks."""
+        """The number of rows in one optimizer step, over all ranks."""
         return self.batch_size * self.accumulate
 
     @property
     def text_options(self) -> TextOptions:
+        """The options that say how text files are written."""
         return TextOptions(self.header, self.delimiter, self.decimal, self.encoding, self.quotes)
 
 
-def option_of(setting: str) -> str:
+def flag_of(setting: str) -> str:
+    """Return the command-line flag of a field of `Settings`."""
     return "--" + {"test_files": "test", "from_run": "from"}.get(setting, setting.replace("_", "-"))
 
 
 @dataclass(frozen=True)
 class Request:
-    """What to train on, and where to keep it."""
+    """What to train on, and the values of `--out`, `--resume` and `--cache`."""
 
-    given: dict[str, Any]  # The `Settings` that the user passed.
+    given: GivenSettings
     out: str | None = None
     resume: bool = False
     cache: Path | None = None
@@ -64,7 +71,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Execution:
-    """Where and how a run executes. These may change when it resumes."""
+    """The options that say where and how a run executes. They may change when it resumes."""
 
     device: str = "auto"
     kernel: str = "triton"
@@ -73,7 +80,22 @@ class Execution:
     fully_sharded: bool = False
     checkpoint_every: int | None = None
 
+    def check_groups(self, ranks: int) -> None:
+        """Raise unless `ranks` ranks can form the sharding groups that were asked for."""
+        size = self.sharding_group_size
+        if size and ranks % size:
+            raise UserError(
+                f"--sharding-group-size {size} does not divide the {ranks} rank(s) into equal "
+                "groups"
+            )
+        if self.fully_sharded and (size or ranks) == ranks:
+            raise UserError(
+                "--fully-sharded needs at least two groups, such as --ranks 4 "
+                "--sharding-group-size 2"
+            )
+
     def check_accumulate(self, accumulate: int) -> None:
+        """Raise unless the chosen kernel can accumulate gradients over so many micro-batches."""
         if accumulate > 1 and self.kernel == "fbgemm":
             raise UserError(
                 "--accumulate needs --kernel triton, since FBGEMM updates its tables at every batch"

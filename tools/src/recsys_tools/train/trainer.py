@@ -1,7 +1,6 @@
 """One rank's training run, with all five libraries. Start here to copy it into your own code."""
 
 import os
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,18 +16,22 @@ from recsys_monitoring import JsonLinesSink, StatsReporterConfig, set_statistics
 from recsys_pipeline import TrainPipeline
 from recsys_sharding import ModelParallel2D, fused_params
 from recsys_tools.errors import UserError, say
-from recsys_tools.train import placement, quality, table_use
+from recsys_tools.train import placement
 from recsys_tools.train.batches import Batcher
-from recsys_tools.train.checkpoints import Checkpoints
+from recsys_tools.train.checkpoints import Checkpoints, load_parent
 from recsys_tools.train.job import Job
-from recsys_tools.train.logs import Logs
-from recsys_tools.train.model import BAGS, ClickModel, table_sizes
+from recsys_tools.train.logs import Logs, Tracker, steps_between_reports
+from recsys_tools.train.metrics import compute_scores, table_usage
+from recsys_tools.train.model import COLLECTION_PATH, ClickModel, table_sizes
+from recsys_tools.train.run_folder import Results
 from recsys_tools.train.settings import Execution
-from recsys_tools.train.tracker import Tracker, steps_between_reports
 
 
-def train(job: Job, execution: Execution, logs: Logs | None) -> dict[str, Any]:
-    """Train, save and test. Every rank of the default process group calls this."""
+def train(job: Job, execution: Execution, logs: Logs | None) -> Results:
+    """Train `job` as `execution` says, save checkpoints, test, and return the results.
+
+    Every rank of the default process group calls this. Curves and statistics go to `logs`.
+    """
     settings, rank, ranks = job.record.settings, dist.get_rank(), dist.get_world_size()
     on_gpu = execution.device == "cuda"
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
@@ -53,7 +56,7 @@ def train(job: Job, execution: Execution, logs: Logs | None) -> dict[str, Any]:
     checkpoints = Checkpoints(job, model, optimizer)
     first_step = checkpoints.restore()
     if job.record.parent and not first_step:
-        table_use.load_parent(job.record, model, optimizer)
+        load_parent(job.record, model, optimizer)
     decay_learning_rate(first_step)
     set_statistics_step(model, first_step * accumulate)
     tracker = Tracker(job, logs, first_step, steps)
@@ -61,28 +64,29 @@ def train(job: Job, execution: Execution, logs: Logs | None) -> dict[str, Any]:
     pipeline = TrainPipeline(model, optimizer, device, cuda_graphs=on_gpu, accumulate=accumulate)
     batcher = Batcher(job.record, device, ranks)
     save_every = execution.checkpoint_every or -(-steps // 5)
-    shares = job.train.rank_rows(
+    train_rows = job.train.rank_rows(
         settings.step_rows, rank, ranks, settings.epochs, first_step, accumulate
     )
-    groups = zip(*[pipeline.train(batcher(shares))] * accumulate, strict=True)
+    # The pipeline yields a loss for each micro-batch, so `accumulate` of them make one step.
+    losses_by_step = zip(*[pipeline.train(batcher(train_rows))] * accumulate, strict=True)
     try:
         with tracker:
-            for step, losses in enumerate(groups, first_step + 1):
+            for step, losses in enumerate(losses_by_step, first_step + 1):
                 decay_learning_rate(step)
                 saving = logs is not None and (step % save_every == 0 or step == steps)
-                tracker.add(step, losses, check_now=saving)
+                tracker.add(step, losses, report_now=saving)  # A diverged model is never saved.
                 if saving and logs:
-                    logs.collect_statistics()
+                    logs.gather_statistics()
                     checkpoints.save(step)
-        tables = table_use.measure(job.record, model)
-        shares = job.test.rank_rows(settings.batch_size, rank, ranks)
-        scores = quality.measure(pipeline.evaluate(batcher(shares)), device)
+        tables = table_usage(job.record, model)
+        test_rows = job.test.rank_rows(settings.batch_size, rank, ranks)
+        scores = compute_scores(pipeline.evaluate(batcher(test_rows)), device)
     finally:
         checkpoints.wait()
     tracker.add_test_scores(scores)
     if stats and logs:
         stats.flush()
-        logs.collect_statistics()
+        logs.gather_statistics()
     our_kernel = "triton" if on_gpu else "torch"
     return scores | {
         "train_rows": job.train.rows,
@@ -96,6 +100,7 @@ def train(job: Job, execution: Execution, logs: Logs | None) -> dict[str, Any]:
 
 
 def make_dense_optimizer(model: torch.nn.Module, learning_rate: float) -> KeyedOptimizerWrapper:
+    """Return Adam for every parameter of `model` but the tables, which have a fused optimizer."""
     return KeyedOptimizerWrapper(
         dict(in_backward_optimizer_filter(model.named_parameters())),
         lambda parameters: torch.optim.Adam(parameters, learning_rate, fused=True),
@@ -105,41 +110,43 @@ def make_dense_optimizer(model: torch.nn.Module, learning_rate: float) -> KeyedO
 def shard_model(
     job: Job, execution: Execution, device: torch.device, stats: StatsReporterConfig | None
 ) -> DistributedModelParallel:
-    ranks = dist.get_world_size()
+    """Build `job`'s model on `device`, sharded table-wise and reporting to `stats`. Collective."""
+    record, settings, ranks = job.record, job.record.settings, dist.get_world_size()
     group_size = execution.sharding_group_size or ranks
-    model = ClickModel(job.record, table_device=torch.device("meta"))
-    settings, rooms = job.record.settings, placement.measure_rooms(device)
-    shape = table_sizes(job.record), settings.embedding_dim
-    places = placement.place_tables(*shape, group_size, rooms, not execution.fully_sharded)
-    if places.notice and dist.get_rank() == 0:
-        say(places.notice)
+    model = ClickModel(record, table_device=torch.device("meta"))
+    sizes, memory = table_sizes(record), placement.measure_free_memory(device)
+    layout = placement.place_tables(
+        sizes, settings.embedding_dim, group_size, memory, not execution.fully_sharded
+    )
+    if layout.notice and dist.get_rank() == 0:
+        say(layout.notice)
     sharder = EmbeddingBagCollectionSharder(
         fused_params=fused_params(
             optimizer="exact_rowwise_adagrad",
             learning_rate=settings.embedding_learning_rate,
-            # A rare id's first small gradients then move it a little, not a whole step.
-            eps=job.record.adagrad_eps or 0.05 / min(settings.step_rows, job.train.rows),
+            # With a tiny eps, a rare id's first small gradient would move it a full step.
+            eps=record.adagrad_eps or 0.05 / min(settings.step_rows, job.train.rows),
             stats_reporter_config=stats,
-            cache_load_factor=places.cache_share,
-            uvm_host_mapped=True,  # Pinned memory, where FBGEMM's default is CUDA's managed.
+            cache_load_factor=layout.cache_load_factor,
+            uvm_host_mapped=True,  # Pinned memory instead of FBGEMM's default, managed memory.
         )
     )
-    owners = {
+    shardings = {
         name: table_wise(
-            rank, compute_kernel="fused_uvm_caching" if name in places.on_host else "fused"
+            rank, compute_kernel="fused_uvm_caching" if name in layout.on_host else "fused"
         )
-        for name, rank in places.owners.items()
+        for name, rank in layout.owners.items()
     }
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-    tables = construct_module_sharding_plan(
-        model.dlrm.sparse_arch.embedding_bag_collection,
-        owners,
+    collection_plan = construct_module_sharding_plan(
+        model.get_submodule(COLLECTION_PATH),
+        shardings,
         sharder,
         local_size=min(local_ranks, torch.cuda.device_count() or local_ranks),
         world_size=group_size,
         device_type=device.type,
     )
-    plan = ShardingPlan({BAGS: tables})
+    plan = ShardingPlan({COLLECTION_PATH: collection_plan})
     if group_size == ranks:
         return DistributedModelParallel(model, device=device, plan=plan, sharders=[sharder])
     return ModelParallel2D(

@@ -27,7 +27,7 @@ _LOSS_TOLERANCE = 1e-3
 
 @dataclass
 class _Batch(Pipelineable):
-    table: torch.Tensor
+    dense: torch.Tensor
     sparse: KeyedJaggedTensor
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "_Batch":
