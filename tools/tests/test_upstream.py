@@ -1,6 +1,7 @@
 """What the command relies on in other libraries without their documentation's promise."""
 
 import json
+import os
 from pathlib import Path
 
 import fbgemm_gpu
@@ -31,6 +32,7 @@ def check_attributes(kind):
         (torch.ops.aten, "_assert_scalar"),
         (torch.ops.higher_order, "cond"),
         (torch.cuda, "_sleep"),
+        (os, "_exit"),
         (record_writer, "RecordWriter"),
         (event_pb2.Event(), "wall_time step file_version summary session_log"),
     ]
