@@ -92,7 +92,7 @@ def test_another_format_is_left_alone(log, folder, monkeypatch):
 
 def test_a_fault_leaves_no_rows_behind(log, tmp_path):
     totals = as_text([[*row[1:], row[0]] for row in [HEADER, *ROWS]]) + "Sum,1,1,a,b,1\n"
-    with pytest.raises(UserError, match="line 302: this row holds totals"):
+    with pytest.raises(UserError, match="line 302: this row has totals"):
         read(write(tmp_path / "bad.csv", totals), cache=tmp_path, categorical=["price"])
     assert not list(tmp_path.glob("*.rows"))
     with pytest.raises(UserError, match=r"cannot keep the encoded rows .* --cache"):

@@ -55,6 +55,7 @@ SAVED_AS = {
     "UTF-16": as_text(TABLE, "\t", "\r\n").encode("utf-16"),
     "UTF-32": CLEAN.encode("utf-32"),
     "UTF-16 with no mark": CLEAN.encode("utf-16-be"),
+    "zero bytes at the start": "\0" * 64 + CLEAN,
     "quoted cells": as_text([[f'"{cell}"' for cell in row] for row in TABLE]),
     "spaces after commas": as_text(TABLE, ", "),
     "upper case": CLEAN.upper(),

@@ -48,6 +48,11 @@ def test_every_attribute_that_is_read_exists():
     run_once("cpu", 2, check_attributes)
 
 
+def test_json_tells_the_encoding_of_any_text():
+    encodings = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+    assert [json.detect_encoding("a,b".encode(name)) for name in encodings] == encodings
+
+
 def test_fbgemm_names_its_build_where_the_doctor_looks():
     target = Path(fbgemm_gpu.__file__).parent / "docs" / "target.default.json.py"
     build = json.loads(target.read_text())

@@ -40,13 +40,13 @@ _COMPILED = {point: re.compile(pattern) for point, pattern in _PATTERNS.items()}
 
 
 def is_text(column: pa.Array) -> bool:
-    """Return whether the column holds strings, plain or dictionary-encoded."""
+    """Return whether the column has strings, plain or dictionary-encoded."""
     kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
     return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def is_list(column: pa.Array) -> bool:
-    """Return whether the column holds lists, of any of Arrow's list types."""
+    """Return whether the column has lists, of any of Arrow's list types."""
     checks = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
     return any(check(column.type) for check in checks)
 
@@ -124,7 +124,7 @@ def number_readings(text: str) -> dict[str, str]:
 
 
 def parse_number(text: str, decimal: str) -> float:
-    """Return one cell's value: NaN if it is missing, or `NOT_A_NUMBER` or `AMBIGUOUS`."""
+    """Return one cell's value, or NaN if it is missing, or `NOT_A_NUMBER` or `AMBIGUOUS`."""
     if is_missing(text):
         return math.nan
     values = {point: float(plain) for point, plain in number_readings(_undecorated(text)).items()}

@@ -52,7 +52,7 @@ class Encoder:
 
     schema: Schema
     known_names: KnownNames
-    temporary: str  # The file for rows that are not cached.
+    temporary: str
     cache: Cache | None = None
     labelled: bool = True
 

@@ -52,7 +52,7 @@ _CHECKPOINT_FIELDS = [
     "sidecar.path",
 ]
 
-Action = dict[str, Any]  # The JSON object of one entry in a Delta log.
+_Action = dict[str, Any]  # The JSON object of one entry in a Delta log.
 
 
 def list_files(
@@ -260,7 +260,7 @@ class _LakeTables:
 
 def _live_files(root: Path) -> dict[Path, Partition]:
     """Replay a Delta table's log, and return its current files with their partitions."""
-    live: dict[Path, Action] = {}
+    live: dict[Path, _Action] = {}
     options: dict[str, str] = {}
     try:
         for actions in _versions(root / "_delta_log"):
@@ -276,7 +276,7 @@ def _live_files(root: Path) -> dict[Path, Partition]:
         ) from None
     if any(action.get("deletionVector") for action in live.values()):
         raise UserError(
-            f"{root}: the Delta table's files hold rows that deletion vectors hide; run "
+            f"{root}: the Delta table's files have rows that deletion vectors hide; run "
             f"REORG TABLE ... APPLY (PURGE), or {_EXPORT_ADVICE}"
         )
     if options.get("delta.columnMapping.mode", "none") != "none":
@@ -289,7 +289,7 @@ def _live_files(root: Path) -> dict[Path, Partition]:
     }
 
 
-def _versions(log: Path) -> Iterator[dict[str, list[Action]]]:
+def _versions(log: Path) -> Iterator[dict[str, list[_Action]]]:
     """Yield the actions, by kind, of the last complete checkpoint and of each later commit."""
     commits, parts = {}, defaultdict(list)
     for path in sorted(log.iterdir()):
@@ -310,8 +310,8 @@ def _versions(log: Path) -> Iterator[dict[str, list[Action]]]:
         yield _actions([commits[version]])
 
 
-def _actions(paths: list[Path]) -> dict[str, list[Action]]:
-    rows: list[dict[str, Action | None]] = []
+def _actions(paths: list[Path]) -> dict[str, list[_Action]]:
+    rows: list[dict[str, _Action | None]] = []
     for path in paths:
         if path.suffix == ".json":
             rows += [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
@@ -321,7 +321,7 @@ def _actions(paths: list[Path]) -> dict[str, list[Action]]:
     return {kind: [action for row in rows if (action := row.get(kind))] for kind in _ACTIONS}
 
 
-def _logged_path(folder: Path, action: Action) -> Path:
+def _logged_path(folder: Path, action: _Action) -> Path:
     """Return the path of an action's file. The log has a URL, usually relative to `folder`."""
     path = action["path"]
     return folder / unquote(urlsplit(path).path if path.startswith("file:") else path)

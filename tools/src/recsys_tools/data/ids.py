@@ -1,7 +1,7 @@
 """Ids: the canonical spelling of each, and its hash.
 
-Saved models depend on both, so neither may ever change; the tests have known values. Any change to
-the code must be checked against `scoring/torch_ids.py`, which says why it exists.
+Saved models depend on both, so neither may ever change; the tests have known values. The exported
+program has a second implementation: see `scoring/torch_ids.py`.
 """
 
 import re
@@ -109,15 +109,14 @@ def canonical_ids(
             respelled.append(_respell(cell, decimal, keep_case, allows_rounded))
         except ValueError as error:
             raise CellError(pc.index(text, cell).as_py(), f"{quoted(cell)} {error}") from None
-    return pc.replace_with_mask(
-        text, is_special, pa.array(respelled, pa.string()).take(coded.indices)
-    )
+    replacements = pa.array(respelled, pa.string()).take(coded.indices)
+    return pc.replace_with_mask(text, is_special, replacements)
 
 
 def split_lists(column: pa.Array, separator: str) -> tuple[pa.Array, np.ndarray]:
-    """Return the items of all lists that are not empty, and the row of each.
+    """Return the non-empty items of all lists, and the row of each.
 
-    The column holds lists, or text such as `a|b` or `[1, 2]`. Text is split at any character of
+    The column has lists, or text such as `a|b` or `[1, 2]`. Text is split at any character of
     `separator`.
     """
     if is_list(column):

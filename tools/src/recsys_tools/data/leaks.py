@@ -48,7 +48,7 @@ def find_leaks(spool: Spool, schema: Schema) -> dict[str, str]:
 
     It examines a sample from all over `spool`, whose rows `schema` encoded.
     """
-    rows = Split(spool, False, 0).sample_rows(_SAMPLED_VALUES)
+    rows = Split(spool, test=False, test_fraction=0).sample_rows(_SAMPLED_VALUES)
     labels = rows.labels == 1
     classes = np.flatnonzero(labels), np.flatnonzero(~labels)
     if min(map(len, classes)) < _FEWEST_OF_A_CLASS:
@@ -132,7 +132,7 @@ def _scores(rows: Rows, schema: Schema) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _names_entities(name: str) -> bool:
-    """Return whether a column is named as if it held users or items, and not states like `paid`."""
+    """Return whether a column is named for entities such as users, and not for states."""
     key = name_key(name)
     return bool(_ENTITY.fullmatch(key) or (is_named_like_id(key) and not _STATE_ID.search(key)))
 

@@ -142,7 +142,7 @@ def _refuse_long_lines(name: str, data: bytes, first_line: int) -> None:
 
 
 class _Unreadable(Exception):
-    """A fault in the file's bytes. `_complete_lines` adds the file's name and the line."""
+    """An error in the file's bytes. `_complete_lines` adds the file's name and the line."""
 
     def __init__(self, reason: str, text_before: str = "") -> None:
         self.reason = reason
@@ -192,10 +192,11 @@ def _file_text(blocks: Iterator[bytes], given: str | None) -> Iterator[str]:
 
 
 def _encoding(start: bytes, given: str | None) -> str:
-    # Despite its module, this tells UTF-8, UTF-16 and UTF-32 apart for any text.
-    detected = json.detect_encoding(start)
-    has_byte_order_mark = detected in ("utf-8-sig", "utf-16", "utf-32")
-    return codecs.lookup(given).name if given and not has_byte_order_mark else detected
+    detected = json.detect_encoding(start)  # It tells UTF-8, -16 and -32 apart for any text.
+    if detected in ("utf-8-sig", "utf-16", "utf-32"):  # These have a byte-order mark.
+        return detected
+    # Zero bytes at the start are no sign of UTF-32: a log that was rotated in place has them.
+    return codecs.lookup(given or ("utf-8" if detected == "utf-32-be" else detected)).name
 
 
 def _decoded(blocks: Iterable[bytes], encoding: str) -> Iterator[str]:

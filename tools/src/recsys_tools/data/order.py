@@ -25,7 +25,7 @@ class RankRows(NamedTuple):
     """One rank's rows for some consecutive steps.
 
     Attributes:
-        rows: The same number for each step. Where a step has too few, filler rows repeat one.
+        rows: Equally many for each step. A step with too few is filled with repeats of one row.
         is_real: `[steps, rows in a step]`: False for the filler rows.
         step_rows: `[steps]`: the number of real rows on all ranks together.
     """
@@ -98,15 +98,16 @@ class Split:
             first_step: The number of steps to skip, when resuming.
             micro_batches: How many micro-batches to cut each step into.
         """
+        # This rank's rows in a step, rounded up to fill every micro-batch.
         size = -(-min(batch_size, self.spool.rows) // (ranks * micro_batches)) * micro_batches
         for rows, order, edges in prefetched(self._shuffled(batch_size, epochs, first_step)):
             steps = -(-(len(edges) - 1) // _YIELDS_PER_WINDOW)
             for first in range(0, len(edges) - 1, steps):
-                own = edges[first : first + steps + 1, None]
-                positions = own[:-1] + rank + ranks * np.arange(size)
-                is_real = positions < own[1:]
-                chosen = order[np.where(is_real, positions, own[:-1])]
-                taken = RankRows(rows.take(chosen.ravel()), is_real, np.diff(own[:, 0]))
+                step_edges = edges[first : first + steps + 1, None]
+                positions = step_edges[:-1] + rank + ranks * np.arange(size)
+                is_real = positions < step_edges[1:]
+                chosen = order[np.where(is_real, positions, step_edges[:-1])]
+                taken = RankRows(rows.take(chosen.ravel()), is_real, np.diff(step_edges[:, 0]))
                 yield taken.as_micro_batches(micro_batches)
 
     def _shuffled(

@@ -24,7 +24,7 @@ from recsys_tools.errors import UserError, naming_os_errors, quoted
 GENERATED_LOG = "the generated click log"
 _GENERATED_ROWS = 100_000
 _SAMPLE_ROWS, _SAMPLE_BYTES = 50_000, 128 << 20
-_CHUNK_ROWS = 16_384
+_CHUNK_ROWS = 16_384  # Of a Parquet file.
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,8 @@ class Source:
     name: str
     options: TextOptions | None
     partition: Partition = field(default_factory=dict)
-    _sampled_pieces: Iterator[Piece] | None = (
-        None  # Kept after sampling, since a pipe cannot be reopened.
-    )
+    # Kept after sampling, since a pipe cannot be reopened.
+    _sampled_pieces: Iterator[Piece] | None = None
 
     @property
     def size(self) -> int | None:
@@ -105,9 +104,9 @@ def columns_of(path: str, options: TextOptions) -> list[str]:
     """
     if os.path.isfile(path):  # Reading a pipe would use it up.
         with contextlib.suppress(OSError, UserError), open(path, "rb") as file:
-            return (
-                _parquet_columns(path) if _is_parquet(file) else text_columns(path, file, options)
-            )
+            if _is_parquet(file):
+                return _parquet_columns(path)
+            return text_columns(path, file, options)
     return []
 
 

@@ -57,7 +57,7 @@ class TextPiece:
 def text_pieces(
     name: str, file: io.BufferedReader, options: TextOptions, known_names: KnownNames
 ) -> Iterator[TextPiece]:
-    """Cut an open text file into pieces. The arguments are those of `find_layout`.
+    """Cut an open text file into pieces. See `find_layout` for the other arguments.
 
     The layout and the decimal marks are detected in the first block, and apply to all pieces.
     """
@@ -103,7 +103,7 @@ def totals_row_error(chunk: Chunk) -> str:
         return ""
     *above, cell = (cell or "" for cell in chunk.cells.column(0)[-20:].to_pylist())
     if re.fullmatch(r"(?i)\s*((grand )?totals?|sum):?\s*", cell) and all(map(is_number, above)):
-        return f"this row holds totals ({quoted(cell)}); remove it"
+        return f"this row has totals ({quoted(cell)}); remove it"
     return ""
 
 
@@ -171,11 +171,11 @@ class _Parser:
 
         Returns the rows, and which of them are still blank.
         """
-        separators = self.layout.delimiter_char * (len(self.layout.names) - 1)
+        delimiters = self.layout.delimiter_char * (len(self.layout.names) - 1)
         is_row = blank & ~matches(rows, r"\x1a")
-        if separators:
+        if delimiters:
             is_row &= pc.count_substring(rows, self.layout.delimiter_char).to_numpy() > 0
-        return pc.if_else(is_row, f"{separators}\n", rows), blank & ~is_row
+        return pc.if_else(is_row, f"{delimiters}\n", rows), blank & ~is_row
 
     def _ragged_row_error(self, row: pyarrow.csv.InvalidRow, lines: np.ndarray) -> UserError:
         problem = self.layout.other_format or (
@@ -305,7 +305,7 @@ class _Quoting:
         except csv.Error:
             return True
         counts = [line.count(delimiter) for line in text.split("\n")]
-        # In a narrow table, two lines of prose may hold a row's worth of commas by chance.
+        # In a narrow table, two lines of prose may have a row's worth of commas by chance.
         all_like_rows = set(counts) == {expected} and expected * (len(counts) - 1) >= 4
         return all_like_rows or len(cells) != expected + 1
 

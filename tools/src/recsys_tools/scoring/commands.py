@@ -76,7 +76,7 @@ def evaluate(
     quotes: train.Quotes = None,
     allow_rounded_ids: train.AllowRoundedIds = None,
 ) -> None:
-    """Give a run's AUC, log loss and calibration on labelled rows."""
+    """Print a run's AUC, log loss and calibration on labelled rows."""
     from recsys_tools.scoring.trained import TrainedRun
     from recsys_tools.train.dataset import require_both_classes
 

@@ -65,9 +65,8 @@ class Program(nn.Module):
         values = numbers[:, column].float().double()
         logs = values.sign() * values.abs().log1p()
         scaled = (logs - self.model.means[column]) / self.model.deviations[column]
-        bins = (
-            (scaled.clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS) + MAX_DEVIATIONS) * BINS_PER_DEVIATION
-        ).round()
+        scaled = scaled.clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+        bins = ((scaled + MAX_DEVIATIONS) * BINS_PER_DEVIATION).round()
         return bins.nan_to_num(BINS - 1).long()
 
 
@@ -117,6 +116,7 @@ class _DeferredErrorFile(io.BytesIO):
     """
 
     def __init__(self, file: BinaryIO) -> None:
+        super().__init__()
         self._file = file
         self.failure: OSError | None = None
 

@@ -131,8 +131,7 @@ class Hasher(nn.Module):
             refusals: Receives the reason if a cell cannot be hashed.
 
         Returns:
-            int64 `[batch, columns]` and `[batch, columns, items]`. An empty item gets the padding
-                id, -1.
+            int64 `[batch, columns]` and `[batch, columns, items]`, with -1 for empty items.
         """
         schema, inputs = self._schema, {}
         if ids is not None:
@@ -169,14 +168,15 @@ class Hasher(nn.Module):
         ]
         traits = lists.new_tensor(column_traits, dtype=torch.int64)[:, None]
         is_given = (lists.sum(3) > 0) & (traits & Trait.ITEM.value != 0)
-        numbers = is_given.cumsum(2)
-        ends = (numbers == 1) * Trait.FIRST_ITEM.value
-        ends |= (numbers == is_given.sum(2, keepdim=True)) * Trait.LAST_ITEM.value
+        item_numbers = is_given.cumsum(2)
+        ends = (item_numbers == 1) * Trait.FIRST_ITEM.value
+        ends |= (item_numbers == is_given.sum(2, keepdim=True)) * Trait.LAST_ITEM.value
         return traits | ends * is_given
 
     def _hash(self, inputs: list[tuple[Tensor, Tensor]], refusals: Refusals) -> list[Tensor]:
         """Return the hashes for each pair of bytes and cell traits. Missing text gets -1."""
         text, traits, indices = _flatten(inputs)
+        # ASCII is folded here, so that upper case alone does not take the slow branch.
         folds = (traits & Trait.FOLDS.value != 0)[text.cells]
         text = text.with_codes(
             text.codes + 32 * (folds & (text.codes >= ord("A")) & (text.codes <= ord("Z")))
@@ -309,7 +309,11 @@ def _is(text: JaggedText, character: str) -> Tensor:
 
 
 def _is_content(text: JaggedText, has: _TraitTest) -> Tensor:
-    """Return the codes to keep: not outer blanks, brackets or quotes, nor a dash for NaN."""
+    """Return which codes to keep.
+
+    The others are outer blanks, a list's brackets, an item's quotes, and punctuation that stands
+    for a missing number.
+    """
     is_blank, is_bracket = has(Trait.BLANK), has(Trait.BRACKET)
     left, right = (is_blank | is_bracket & has(end) for end in (Trait.FIRST_ITEM, Trait.LAST_ITEM))
     is_blank = is_blank | has(Trait.QUOTE) & has(Trait.ITEM)
