@@ -71,15 +71,15 @@ def test_kills_at_each_stage_of_saving_do_not_change_the_result(log, expected, t
         (("os.rename", "settings.json", 1), []),
         (("open", ".metadata", 1), []),  # The tensors are written, and nothing else.
         (("os.remove", "step-000000010/unfinished", 1), [5]),
-        (("os.remove", "step-000000005/checksums.json", 1), [10, 15]),  # It is on its way out.
+        (("os.remove", "step-000000005/checksums.json", 1), [10, 15]),  # It is being deleted.
     ]
-    for moment, whole_steps in moments:
+    for moment, intact_steps in moments:
         assert finish(start(tmp_path / "log", command, die_before, *moment)) == -signal.SIGKILL
         assert "damaged" not in (tmp_path / "log").read_text()
         found = [
             path for path in folder.glob("checkpoints/*") if not (path / "unfinished").exists()
         ]
-        assert sorted(int(path.name[5:]) for path in found) == whole_steps
+        assert sorted(int(path.name[5:]) for path in found) == intact_steps
     train("--out", folder, "--resume")
     assert predict(folder, log) == expected
 
@@ -98,7 +98,7 @@ def test_a_failed_write_leaves_the_last_checkpoint(log, expected, interrupted, t
 
 
 @pytest.mark.parametrize("kernel", ["triton", "fbgemm"])
-def test_statistics_go_on_after_a_resume(interrupted, kernel):
+def test_statistics_continue_after_a_resume(interrupted, kernel):
     path = interrupted / "tbe_stats.jsonl"
     before = {json.loads(line)["module"] for line in path.read_text().splitlines()}
     path.unlink()
@@ -114,7 +114,7 @@ def test_a_run_resumes_on_other_ranks_and_another_kernel(log, finished, interrup
     assert predict(interrupted, log) == pytest.approx(predict(finished, log), abs=1e-4)
 
 
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(log, finished, expected, tmp_path):
+def test_a_damaged_checkpoint_is_replaced_by_the_one_before(log, finished, expected, tmp_path):
     folder = shutil.copytree(finished, tmp_path / "run")
     [file] = folder.glob("checkpoints/step-000000015/*.distcp")
     data = bytearray(file.read_bytes())

@@ -21,6 +21,7 @@ from .recsys_command import finish, predict, recsys, refusal, start, train
 
 ROWS = click_rows(1503)
 SCORES = ["auc", "log_loss", "normalized_entropy", "calibration"]
+SHORT = "--batch-size", 128  # Ten steps, since a step on several ranks is slow.
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +33,11 @@ def log(tmp_path_factory):
 def run(log, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     return folder, train(log, "--out", folder)
+
+
+@pytest.fixture(scope="module")
+def short_result(log):
+    return train(log, *SHORT)
 
 
 def assert_same_scores(result, expected, tolerance=1e-3):
@@ -92,22 +98,23 @@ def test_ids_alone_or_numbers_alone_suffice(ignored, log):
     assert train(log, "--ignore", ignored, "--split", "random")["auc"] > 0.55
 
 
-def test_more_ranks_than_tables_train_the_same_model(log, run):
-    assert_same_scores(train(log, "--ranks", 3, "--ignore", "tags"), train(log, "--ignore", "tags"))
+def test_more_ranks_than_tables_train_the_same_model(log):
+    command = log, *SHORT, "--ignore", "tags"
+    assert_same_scores(train(*command, "--ranks", 3), train(*command))
 
 
-def test_two_groups_learn_as_well_and_save_what_they_tested(log, run, tmp_path):
+def test_two_groups_learn_as_well_and_save_what_they_tested(log, short_result, tmp_path):
     options = ["--ranks", 4, "--sharding-group-size", 2, "--fully-sharded", "--out", tmp_path]
-    result = train(log, *options, "--checkpoint-every", 20)
-    assert result["auc"] == pytest.approx(run[1]["auc"], abs=0.02)
+    result = train(log, *SHORT, *options, "--checkpoint-every", 5)
+    assert result["auc"] == pytest.approx(short_result["auc"], abs=0.02)
     assert_same_scores(train("--resume", "--out", tmp_path), result, 1e-5)
 
 
 def test_accumulated_batches_on_two_replicas_train_one_ranks_model_and_resume(log, tmp_path):
-    options = ["--batch-size", 20, "--accumulate", 3, "--ranks", 2, "--sharding-group-size", 1]
-    result = train(log, *options, "--out", tmp_path, "--checkpoint-every", 12)
-    expected = train(log, "--batch-size", 60, "--kernel", "fbgemm")
-    assert result["steps"] == expected["steps"] == 21
+    options = ["--batch-size", 50, "--accumulate", 3, "--ranks", 2, "--sharding-group-size", 1]
+    result = train(log, *options, "--out", tmp_path, "--checkpoint-every", 5)
+    expected = train(log, "--batch-size", 150, "--kernel", "fbgemm")
+    assert result["steps"] == expected["steps"] == 9
     assert_same_scores(result, expected, 2e-4)
     shutil.rmtree(max((tmp_path / "checkpoints").glob("step-*")))
     assert "--accumulate needs" in refusal(
@@ -123,21 +130,21 @@ def as_host(rank, port, folder):
 
 
 def run_on_two_hosts(tmp_path, contents):
-    """With torchrun's variables, and a file for each rank. Their statuses and logs."""
+    """Start two ranks as torchrun would, each with its own file. Return statuses and logs."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     hosts = [tmp_path / "first", tmp_path / "second"]
-    command, processes = ["train", "clicks.csv", "--json", "--device", "cpu"], []
+    command, processes = ["train", "clicks.csv", *SHORT, "--json", "--device", "cpu"], []
     for rank, (host, content) in enumerate(zip(hosts, contents, strict=True)):
         write(host / "clicks.csv", content)
         processes.append(start(host / "log", command, as_host, rank, port, host))
     return list(map(finish, processes)), [(host / "log").read_text() for host in hosts]
 
 
-def test_the_same_command_runs_on_two_hosts(run, tmp_path):
+def test_the_same_command_runs_on_two_hosts(short_result, tmp_path):
     statuses, logs = run_on_two_hosts(tmp_path, [as_text([HEADER, *ROWS])] * 2)
     assert (statuses, logs[1]) == ([0, 0], "")
-    assert_same_scores(json.loads(logs[0].splitlines()[-1]), run[1])
+    assert_same_scores(json.loads(logs[0].splitlines()[-1]), short_result)
 
 
 def test_hosts_with_different_rows_stop_together(tmp_path):
@@ -202,7 +209,7 @@ def test_help_and_bad_files_do_not_wait_for_torch(arguments):
 
 def test_a_fresh_process_and_its_ranks_print_only_our_own_lines(log, tmp_path):
     command = [sys.executable, "-m", "recsys_tools", "train", log, "--json", "--device", "cpu"]
-    command += ["--ranks", "2", "--sharding-group-size", "1", "--out", tmp_path]
+    command += ["--ranks", "2", "--sharding-group-size", "1", "--out", tmp_path, "--batch-size=256"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert json.loads(done.stdout)["test_rows"] == 301
     ours = r"Columns|  (label|dense|categorical|multi-hot) |Read|1,202 rows|Training: "

@@ -1,4 +1,4 @@
-"""`--from` goes on from a finished run, and `--test` tests on other files."""
+"""`--from` starts from a finished run's weights, and `--test` tests on other files."""
 
 import shutil
 

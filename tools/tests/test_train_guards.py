@@ -13,7 +13,7 @@ QUICK = "--batch-size", 50, "--checkpoint-every", 2, "--table-rows", 64  # Four 
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    """`next` goes on from `first`, and `twin` has the rows of `first` and another seed."""
+    """`first` is the parent of `next`, and `twin` has the rows of `first` and another seed."""
     folder = tmp_path_factory.mktemp("runs")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
@@ -104,7 +104,7 @@ def test_a_resume_takes_no_other_parent_and_no_other_test_rows(stored, copy):
     assert train(*resume, "--from", "first", "--test", "2.csv")["steps"] == 4  # Both have moved.
 
 
-def test_the_whole_command_resumes_once_its_parent_is_deleted_but_not_replaced(copy):
+def test_the_full_command_resumes_once_its_parent_is_deleted_but_not_replaced(copy):
     command = "1.csv", "--from", "first", "--out", "other", "--resume"
     expected = train(*command)["log_loss"]
     shutil.rmtree("first")

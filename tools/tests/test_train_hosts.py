@@ -1,4 +1,4 @@
-"""Hosts split the parsing between them, and end together. Threads stand in for them here."""
+"""Hosts split the parsing between them, and fail together. Threads simulate the hosts."""
 
 import pickle
 import threading

@@ -20,7 +20,7 @@ def place(on_gpu, on_host=200 * GB, hosts="a", group_size=1, may_spill=True):
     ("on_gpu", "spilled"),
     [(80 * GB, []), (None, []), (40 * GB, ["users"]), (10 * GB, ["users", "items", "small"])],
 )
-def test_the_largest_go_first_and_the_cache_takes_the_room_that_is_left(on_gpu, spilled):
+def test_the_largest_go_first_and_the_cache_takes_the_remaining_memory(on_gpu, spilled):
     placement = place(on_gpu)
     assert (placement.on_host, bool(placement.notice)) == (spilled, bool(spilled))
     if spilled:
@@ -42,13 +42,13 @@ def test_replicas_on_one_host_need_its_memory_twice():
         place(40 * GB, 60 * GB, hosts="aa")
 
 
-def test_rows_beyond_even_the_caches_records_are_refused():
+def test_tables_whose_cache_index_alone_is_too_large_are_refused():
     with pytest.raises(UserError, match="too many rows"):
         place(2 * GB)
 
 
 @pytest.mark.parametrize(
-    ("own", "limit", "held"),
+    ("own", "limit", "stat"),
     [
         ("0::/job/rank", "job/memory.max", "anon 300\nfile 600\nshmem 100\nanon_thp 50"),
         (
@@ -58,10 +58,10 @@ def test_rows_beyond_even_the_caches_records_are_refused():
         ),
     ],
 )
-def test_the_room_in_a_cgroup_is_what_its_limit_leaves(own, limit, held, tmp_path, monkeypatch):
+def test_free_memory_in_a_cgroup_is_what_its_limit_leaves(own, limit, stat, tmp_path, monkeypatch):
     (file := tmp_path / limit).parent.mkdir(parents=True)
     file.write_text("1000\n")
-    file.with_name("memory.stat").write_text(held)
+    file.with_name("memory.stat").write_text(stat)
     (tmp_path / "own").write_text(own)
     monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
     monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "own")
