@@ -100,7 +100,7 @@ class TrainedRun:
         if self.last_step not in (None, step) and not any_step:
             raise UserError(
                 f"the run's last checkpoint, of step {self.last_step:,}, is damaged or missing; "
-                f"`recsys train --out {self._folder.path} --resume` makes it anew"
+                f"`recsys train --out {self._folder.path} --resume` rebuilds it"
             )
         if step != self.last_step:
             say(f"The run is unfinished: using step {step:,}")

@@ -74,7 +74,7 @@ def load_parent(
         with reporting_load_errors(show_warnings=False):
             report = load_checkpoint(model, last, optimizer=optimizer, strict=False)
     except UserError as error:
-        raise UserError(f"{error}; --out {path} --resume makes it anew") from None
+        raise UserError(f"{error}; --out {path} --resume rebuilds it") from None
     if report.new or report.mismatched or report.dropped or report.state_left:
         raise UserError(f"the checkpoint {last} does not belong to the run in {path}")
     if report.grown:
