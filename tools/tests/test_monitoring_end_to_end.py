@@ -28,11 +28,11 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def make_module(device, config):
-    place = (EmbeddingLocation.HOST, ComputeDevice.CPU)
+    location = (EmbeddingLocation.HOST, ComputeDevice.CPU)
     if device == "cuda":
-        place = (EmbeddingLocation.DEVICE, ComputeDevice.CUDA)
+        location = (EmbeddingLocation.DEVICE, ComputeDevice.CUDA)
     return TableBatchedEmbeddingBags(
-        [(10, 4, *place), (100, 8, *place)],
+        [(10, 4, *location), (100, 8, *location)],
         feature_table_map=[0, 1, 1],
         optimizer="exact_row_wise_adagrad",
         table_names=["user", "item"],
@@ -159,7 +159,7 @@ del module
 
 
 def train_sharded(device_type, folder):
-    """Returns how often the rank-0 logger spoke here."""
+    """Returns how many records the rank-0 logger emitted on this rank."""
     device = torch.device(
         device_type, torch.cuda.current_device() if device_type == "cuda" else None
     )
@@ -191,14 +191,14 @@ def train_sharded(device_type, folder):
             )
             model(batch.to(device)).values().sum().backward()
         assert config.flush()
-    spoken = []
+    records = []
     logger = one_time_rank0_logger("sharded")
-    logger.addFilter(spoken.append)
+    logger.addFilter(records.append)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RANK", str(1 - dist.get_rank()))  # The process group knows better.
         for _ in range(5):
             logger.warning("once")
-    return len(spoken)
+    return len(records)
 
 
 @pytest.mark.parametrize("device", DEVICES)

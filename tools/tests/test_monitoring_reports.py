@@ -96,7 +96,7 @@ def test_the_step_counter_counts_replays_and_not_captures():
     assert TableBatchedEmbeddingBags([(5, 4)], device="cpu").step_counter() is None
 
 
-def test_shards_are_one_table_and_a_mended_feature_falls_to_zero():
+def test_shards_are_one_table_and_a_fixed_feature_falls_to_zero():
     begin, reported = make([5, 5], names=["wide"] * 2, feature_names=["clicks"] * 2)
     begin([1, 9, 1, 9], [0, 2, 4]).time_forward(nothing)
     begin([1, 1, 1, 1], [0, 2, 4]).time_forward(nothing)
@@ -117,14 +117,14 @@ def test_fbgemms_own_reporter_gets_the_reports(caplog):
 
 def test_running_out_of_memory_loses_only_the_counts(monkeypatch, caplog):
     def no_memory(*args, **kwargs):
-        raise torch.OutOfMemoryError("no room to count")
+        raise torch.OutOfMemoryError("no memory to count")
 
     begin, reported = make([5])
     monkeypatch.setattr(Engine, "count_ids", no_memory)
     for _ in range(2):
         begin([1], [0, 1]).time_forward(nothing)
     assert set(reported()) == {(step, "tbe.forward_time", "t0") for step in (1, 2)}
-    assert sum("no room to count" in message for message in caplog.messages) == 1
+    assert sum("no memory to count" in message for message in caplog.messages) == 1
 
 
 def test_a_fatal_bad_id_is_still_traced_to_its_feature():

@@ -1,6 +1,7 @@
 """Statistics keep their names and steps across a restart."""
 
 import io
+import itertools
 
 import pytest
 import torch
@@ -24,6 +25,8 @@ from testkit.ranks import run_once
 
 from .test_monitoring_end_to_end import DEVICES, make_module, train
 
+ID_COUNTS = ("tbe.ids", "tbe.fwd_input_count")  # From our kernels, and from FBGEMM's.
+
 
 class Run:
     def __init__(self):
@@ -31,9 +34,9 @@ class Run:
         self.stats = StatsReporterConfig(3, [self.events.append])
 
     def points(self):
-        """Of the curve of ids that FBGEMM or our kernels draw."""
+        """The module, tables and step of each reported count of ids."""
         assert self.stats.flush()
-        counts = [e for e in self.events if e.name in ("tbe.ids", "tbe.fwd_input_count")]
+        counts = [e for e in self.events if e.name in ID_COUNTS]
         return sorted((event.module, *event.tables, event.step) for event in counts)
 
 
@@ -101,7 +104,7 @@ def restarts(_kind, path):
     assert on_fbgemm.points() == ([] if rank else expected)
 
 
-def test_a_sharded_model_goes_on_under_any_plan_and_kernel(tmp_path):
+def test_a_sharded_models_statistics_continue_under_any_plan_and_kernel(tmp_path):
     run_once("cpu", 2, restarts, tmp_path)
 
 
@@ -153,7 +156,20 @@ def test_each_module_meets_the_contract_that_checkpoints_use(make):
     assert [(name, at) for name, *_, at in run.points()] == [("tbe", 3), ("tbe", 33)]
 
 
-def test_the_counter_that_graphs_hold_follows_a_new_step():
+@pytest.mark.parametrize(
+    "makers", list(itertools.permutations([make_stock, make_accelerated, make_bare]))
+)
+def test_modules_of_any_kind_are_numbered_in_the_order_of_construction(makers):
+    run = Run()
+    modules = [make(run.stats) for make in makers]
+    for ids, module in list(enumerate(modules, 1))[::-1] * 3:
+        module(torch.ones(ids, dtype=torch.int64), torch.tensor([0, ids]))
+    assert run.stats.flush()
+    counts = {(e.value, e.module) for e in run.events if e.name in ID_COUNTS}
+    assert counts == {(1, "tbe"), (2, "tbe#2"), (3, "tbe#3")}
+
+
+def test_the_counter_that_graphs_use_follows_a_new_step():
     run = Run()
     module = make_bare(run.stats)
     counter = module.step_counter()

@@ -59,7 +59,7 @@ def test_stacklevel_moves_the_call_site(name, caplog):
 
 
 @pytest.mark.parametrize("gate", ["logger", "parent", "handler"])
-def test_a_disabled_level_does_not_spend_the_emission(gate, name, caplog, monkeypatch):
+def test_a_disabled_level_does_not_count_as_the_one_emission(gate, name, caplog, monkeypatch):
     logger = one_time_logger(f"{name}.leaf")
     monkeypatch.setattr(logger, "propagate", False)
     logger.addHandler(caplog.handler)
@@ -141,8 +141,11 @@ def test_format_size(nbytes, text):
 def test_the_package_works_on_the_standard_library_alone(tmp_path):
     (tmp_path / "recsys_monitoring").symlink_to(Path(recsys_monitoring.__file__).parent)
     script = """
-import logging
+import atexit, logging, multiprocessing.util
+exit_hooks = atexit._ncallbacks()
 from recsys_monitoring import *
+from recsys_monitoring import _delivery
+assert atexit._ncallbacks() == exit_hooks
 one_time_rank0_logger("app").warning("hello")
 assert not logging.root.handlers
 for make in (lambda: TensorBoardSink("runs"), PrometheusSink):

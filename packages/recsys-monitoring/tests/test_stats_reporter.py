@@ -78,8 +78,76 @@ def test_stock_fbgemm_reports_through_it(names, tables, monkeypatch):
     inputs = {(event.value, event.unit) for event in sink.events if "input_count" in event.name}
     assert inputs == {(3, "count")}
     assert {(event.rank, event.module, event.tables) for event in sink.events} == {
-        (5, module.uuid, tables)
+        (5, "tbe", tables)
     }
+
+
+def names_by_batch_size(events):
+    """Each module below is given a batch of its own size."""
+    return {(e.value, e.module) for e in events if e.name == "tbe.fwd_input_count"}
+
+
+def call(module, ids):
+    module(torch.zeros(ids, dtype=torch.int64), torch.tensor([0, 0, ids])).sum().backward()
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3, 4), (4, 3, 2, 1, 0), (2, 4, 0, 3, 1)])
+@pytest.mark.parametrize("steps", [2, 5])
+def test_names_follow_the_order_of_construction_not_of_reports(order, steps):
+    sink = Collector()
+    config = StatsReporterConfig(2, [sink])
+    tables = [["a", "b"], ["b", "c"], ["c", "d"], None, None]
+    modules = [stock_module(config, names) for names in tables]
+    for index in order * steps:
+        call(modules[index], index + 1)
+    assert config.flush()
+    assert names_by_batch_size(sink.events) == set(
+        enumerate(["tbe", "tbe#2", "tbe", "tbe", "tbe#2"], 1)
+    )
+    own = [e.step for e in sink.events if e.name == "tbe.fwd_input_count" and e.value == 5]
+    assert own == list(range(2, steps + 1, 2))
+
+
+@pytest.mark.timeout(20)
+def test_a_module_that_never_runs_delays_another_by_one_step():
+    events = queue.SimpleQueue()
+    config = StatsReporterConfig(2, [events.put])
+    _unused, module = stock_module(config, ["a", "b"]), stock_module(config, ["c", "d"])
+    train(module, 3)
+    event = events.get()
+    assert (event.step, event.module) == (2, "tbe")
+
+
+def test_modules_that_share_a_reporter_get_names_of_their_own():
+    sink = Collector()
+    config = StatsReporterConfig(1, [sink])
+    first, second = stock_module(config, None), stock_module(config, None)
+    second.stats_reporter = first.stats_reporter
+    call(first, 1)
+    call(second, 2)
+    assert config.flush()
+    assert names_by_batch_size(sink.events) == {(1, "tbe"), (2, "tbe#2")}
+
+
+@pytest.mark.parametrize("has_reported", [False, True])
+@pytest.mark.parametrize("how", ["deepcopy", "pickle"])
+def test_copies_keep_their_names(how, has_reported, tmp_path):
+    config = StatsReporterConfig(1, [JsonLinesSink(tmp_path / "stats")])
+    modules = [stock_module(config, None) for _ in range(2)]
+    for module in modules * has_reported:
+        train(module, 1)
+    modules.reverse()
+    copies = copy.deepcopy(modules)
+    if how == "pickle":  # FBGEMM's own module does not pickle.
+        reporters = pickle.loads(pickle.dumps([module.stats_reporter for module in modules]))
+        for module, reporter in zip(copies, reporters, strict=True):
+            module.stats_reporter = reporter
+    for ids, module in zip((20, 10), copies, strict=True):
+        call(module, ids)
+    assert config.flush()
+    lines = map(json.loads, (tmp_path / "stats").read_text().splitlines())
+    names = {line["value"]: line["module"] for line in lines if "input_count" in line["name"]}
+    assert (names[10], names[20]) == ("tbe", "tbe#2")
 
 
 def test_it_subclasses_fbgemm_without_a_deprecation_warning(monkeypatch):
@@ -174,11 +242,11 @@ def test_a_stuck_sink_holds_a_bounded_queue_and_warns_once(caplog):
 
 
 def test_many_amounts_give_the_events_of_single_ones_up_to_the_queues_size(caplog):
-    subjects = (("tbe.ids", "a"), ("tbe.table_bytes", "b\n"), ("tbe.bad_ids[f]", "a"))
+    labels = (("tbe.ids", "a"), ("tbe.table_bytes", "b\n"), ("tbe.bad_ids[f]", "a"))
     many, single = Collector(), Collector()
     configs = StatsReporterConfig(1, [many], queue_size=3), StatsReporterConfig(1, [single])
-    configs[0].create_reporter().report_data_amounts(7, subjects * 2, [1, 2, 3] * 2, "module")
-    for amount, (name, table) in enumerate(subjects, 1):
+    configs[0].create_reporter().report_data_amounts(7, labels * 2, [1, 2, 3] * 2, "module")
+    for amount, (name, table) in enumerate(labels, 1):
         configs[1].create_reporter().report_data_amount(7, name, amount, table, "module")
     assert all(config.flush() for config in configs)
     assert [e._replace(time=0) for e in many.events] == [e._replace(time=0) for e in single.events]
@@ -189,8 +257,8 @@ def test_many_amounts_give_the_events_of_single_ones_up_to_the_queues_size(caplo
 
 @pytest.mark.timeout(20)
 @pytest.mark.parametrize("ending", ["flush", "filling queue", "time"])
-def test_a_sinks_rest_ends(ending, monkeypatch):
-    monkeypatch.setattr(_delivery, "_REST_SECONDS", 0.1 if ending == "time" else 1000)
+def test_a_sinks_pause_ends(ending, monkeypatch):
+    monkeypatch.setattr(_delivery, "_PAUSE_SECONDS", 0.1 if ending == "time" else 1000)
     received = queue.SimpleQueue()
     config = StatsReporterConfig(1, [received.put], queue_size=20)
     reporter = config.create_reporter()

@@ -4,6 +4,7 @@ import inspect
 import io
 import logging
 import sys
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -15,12 +16,12 @@ from tensorboard.compat.tensorflow_stub import pywrap_tensorflow
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 import recsys_monitoring
-from recsys_monitoring._fbgemm import TBEStatsReporter, parse_subjects
+from recsys_monitoring._fbgemm import TBEStatsReporter, is_random_id, parse_series
 from recsys_monitoring._reporter import StatsReporter
 from recsys_monitoring._sinks import tensorboard
 from testkit.upstream import assert_upstream_has
 
-from .test_stats_reporter import stock_module
+from .test_stats_reporter import stock_module, train
 
 
 def test_every_attribute_that_is_read_exists():
@@ -32,14 +33,13 @@ def test_every_attribute_that_is_read_exists():
             (dist, "is_initialized"),
             (logging.getLogger(), "_log"),
             (sys, "_getframe"),
-            (module, "_modules logging_table_name split_embedding_weights step uuid"),
-            (module, "last_reported_step"),
+            (module, "last_reported_step split_embedding_weights step"),
             (pywrap_tensorflow, "crc32c"),
             (event, "wall_time step file_version"),
             (event.summary.value.add(), "tag simple_value"),
         ],
-        # Endings of metrics' names, and TorchRec's list, which the tests across packages read.
-        elsewhere=["_bytes", "_count", "_hit_rate", "_rows", "_seconds", "_lookups"],
+        # Endings of metrics' names.
+        elsewhere=["_bytes", "_count", "_hit_rate", "_rows", "_seconds"],
     )
 
 
@@ -53,10 +53,17 @@ def test_the_reporter_takes_every_argument_that_fbgemm_may_pass(method):
 
 
 @pytest.mark.parametrize("names", [None, ["user"], ["item", "user"]])
-def test_fbgemm_words_table_names_as_they_are_parsed(names):
-    worded = SplitTableBatchedEmbeddingBagsCodegen.get_table_name_for_logging(names)
-    (subject,) = parse_subjects((("tbe.ids", worded),), "module")
-    assert subject.tables == tuple(names or ())
+def test_fbgemm_joins_table_names_as_they_are_parsed(names):
+    joined = SplitTableBatchedEmbeddingBagsCodegen.get_table_name_for_logging(names)
+    (series,) = parse_series((("tbe.ids", joined),), "module")
+    assert series.tables == tuple(names or ())
+
+
+def test_fbgemm_reports_under_a_uuid_and_with_its_table_names():
+    reporter = mock.Mock()
+    train(stock_module(mock.Mock(create_reporter=lambda: reporter), ["user"] * 2), 1)
+    reports = [call.kwargs for call in reporter.report_data_amount.call_args_list]
+    assert {(is_random_id(r["tbe_id"]), r["embedding_id"]) for r in reports} == {(True, "user")}
 
 
 @pytest.mark.parametrize("message", [b"", b"one", bytes(range(256)) * 20], ids=len)

@@ -1,17 +1,16 @@
-"""Embedding statistics that reach a dashboard, and loggers that speak once."""
+"""Embedding statistics for TorchRec models, and loggers that emit each message once."""
 
 import importlib.util as _importlib_util
 import sys as _sys
 import typing as _typing
 
 from recsys_monitoring._event import Event
-from recsys_monitoring._loggers import one_time_logger, one_time_rank0_logger
+from recsys_monitoring._loggers import LazyStr, format_size, one_time_logger, one_time_rank0_logger
 from recsys_monitoring._restarts import set_statistics_step
 from recsys_monitoring._sinks.json_lines import JsonLinesSink
 from recsys_monitoring._sinks.log import LoggingSink
 from recsys_monitoring._sinks.prometheus import PrometheusSink
 from recsys_monitoring._sinks.tensorboard import TensorBoardSink
-from recsys_monitoring._text import LazyStr, format_size
 
 __all__ = [
     "Event",
@@ -27,7 +26,7 @@ __all__ = [
     "set_statistics_step",
 ]
 
-# The reporter subclasses FBGEMM's, so it is imported on first use: the loggers need nothing.
+# The config subclasses FBGEMM's, so it is imported on first use. The rest needs no torch.
 if _typing.TYPE_CHECKING:
     from recsys_monitoring._reporter import StatsReporterConfig
 else:

@@ -1,6 +1,7 @@
-"""One bounded queue and one thread per sink, so that no sink holds up training or another sink."""
+"""One bounded queue and one thread per sink, so that no sink delays training or another sink."""
 
 import atexit
+import functools
 import logging
 import multiprocessing
 import multiprocessing.util
@@ -11,34 +12,37 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from types import BuiltinMethodType, MethodType
-from typing import Any
+from typing import TypeVar
 
-from recsys_monitoring._event import Event, Report
+from recsys_monitoring._event import Report, Sink
 from recsys_monitoring._sinks.base import BatchSink
 
 _logger = logging.getLogger("recsys_monitoring")
 
+_Payload = TypeVar("_Payload")
+
 _EXIT_SECONDS = 60.0
-_EXIT_STALL_SECONDS = 10.0
+_EXIT_STALL_SECONDS = 10.0  # At exit, a sink that takes no event for this long is abandoned.
 _BATCH_EVENTS = 1024
-# Waking a thread, and each call that it makes to the system, takes the interpreter lock from
-# training. A rest after each delivery bounds that cost, however short the steps are.
-_REST_SECONDS = 0.5
+# Waking a thread, and each system call that it makes, takes the interpreter lock from training.
+# A pause after each delivery bounds that cost, however short the steps are.
+_PAUSE_SECONDS = 0.5
 
 
 class Channel:
-    """The queue in front of one sink. `put` never waits for the sink."""
+    """The queue and the thread that serve one sink."""
 
-    def __init__(self, sink: Callable[[Event], object]) -> None:
+    def __init__(self, sink: Sink) -> None:
         self._sink = sink
         self._warned: set[str] = set()
         self.reset()
 
     def reset(self) -> None:
+        """Start again with an empty queue and no thread."""
         self._reports: deque[Report] = deque()
-        # In events. One counts as delivered only after the sink has had it.
+        # Counts of events. One is delivered only after the sink has returned.
         self._accepted = self._delivered = 0
-        self._awaited = 0  # The most that a flush has waited for.
+        self._awaited = 0  # The highest count that a flush has waited for.
         self._has_work = threading.Event()
         self._is_urgent = threading.Event()
         self._counting = threading.RLock()
@@ -47,6 +51,7 @@ class Channel:
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
+        """Start the thread, unless it is running."""
         if self._thread is not None:
             return
         with self._starting:
@@ -64,28 +69,32 @@ class Channel:
             multiprocessing.util.Finalize(None, _flush_at_exit, exitpriority=0)
 
     def put(self, report: Report, queue_size: int) -> None:
+        """Queue `report` without waiting. Drop the events that exceed `queue_size`."""
         size = len(report.values)
         with self._counting:
             waiting = self._accepted - self._delivered
-            room = max(queue_size - waiting, 0)
-            if size > room:
-                report = report._replace(
-                    subjects=report.subjects[:room], values=report.values[:room]
-                )
-            if room:
+            free = max(queue_size - waiting, 0)
+            if size > free:
+                report = report._replace(series=report.series[:free], values=report.values[:free])
+            if free:
                 self._reports.append(report)
                 self._accepted += len(report.values)
         if not self._has_work.is_set():
             self.start()
             self._has_work.set()
-        # A rest must not be what fills the queue.
+        # End the thread's pause well before the queue is full.
         if 4 * (waiting + size) >= queue_size and not self._is_urgent.is_set():
             self._is_urgent.set()
-        if size > room:
+        if size > free:
             self._warn_of_overflow(queue_size)
 
     def wait(self, deadline: float, stall_seconds: float) -> int:
-        """Wait for the events queued so far, and return how many of them are still waiting."""
+        """Wait for the events queued so far, and return how many of them are still undelivered.
+
+        Args:
+            deadline: When to give up, on the clock of `time.monotonic`.
+            stall_seconds: Also give up if the sink makes no progress for this long.
+        """
         with self._progress:
             goal = self._awaited = self._accepted
             if self._delivered < goal:
@@ -100,7 +109,7 @@ class Channel:
             self._has_work.clear()
             while self._reports:
                 self._deliver_some()
-            self._is_urgent.wait(_REST_SECONDS)
+            self._is_urgent.wait(_PAUSE_SECONDS)
             self._is_urgent.clear()
 
     def _deliver_some(self) -> None:
@@ -114,9 +123,9 @@ class Channel:
             events += len(reports[-1].values)
         self._deliver(self._sink.write_reports, reports, events)
 
-    def _deliver(self, take: Callable[[Any], object], delivery: object, events: int) -> None:
+    def _deliver(self, write: Callable[[_Payload], object], payload: _Payload, events: int) -> None:
         try:
-            take(delivery)
+            write(payload)
         except BaseException as error:  # Even a sink's `sys.exit()` must not end this thread.
             self._warn_once("failed, and loses events for as long as it fails: %r", error)
         self._delivered += events
@@ -143,6 +152,7 @@ class Channel:
         return first
 
     def warn(self, problem: str, detail: object) -> None:
+        """Log that the sink has `problem`, a format string for `detail`. Never raise."""
         # A collecting sink's repr may hold every event, and the log itself may be what fails.
         with suppress(Exception):
             name = getattr(self._sink, "__qualname__", type(self._sink).__name__)
@@ -152,19 +162,30 @@ class Channel:
 
 _channels: dict[Hashable, Channel] = {}
 before_flush: set[Callable[[], None]] = set()
+delayed: deque[Callable[[], None]] = deque()  # Each queues a report whose TBE has no name yet.
 _has_exited = False
 
 
-def channel_for(sink: Callable[[Event], object]) -> Channel:
-    """The process's one channel to `sink`, however many modules and copies report to it."""
+def channel_for(sink: Sink) -> Channel:
+    """Return the process's one channel to `sink`, however many TBEs report to it."""
+    _register_process_hooks()
     key = sink if isinstance(sink, BatchSink | MethodType | BuiltinMethodType) else id(sink)
     return _channels.get(key) or _channels.setdefault(key, Channel(sink))
 
 
+def send_delayed() -> None:
+    """Queue the reports in `delayed`, under the names that can be given now."""
+    with suppress(IndexError):  # Another thread may be emptying it too.
+        while delayed:
+            delayed.popleft()()
+
+
 def flush(channels: Iterable[Channel], timeout: float) -> bool:
+    """Wait for the events so far to be delivered, and return False after `timeout` seconds."""
     deadline = time.monotonic() + timeout
     for deliver in list(before_flush):
         deliver()
+    send_delayed()
     return sum(channel.wait(deadline, threading.TIMEOUT_MAX) for channel in channels) == 0
 
 
@@ -182,9 +203,12 @@ def _flush_at_exit() -> None:
 
 def _reset_in_forked_child() -> None:
     # The parent delivers what it had queued, and its threads do not exist here.
+    delayed.clear()
     for channel in _channels.values():
         channel.reset()
 
 
-atexit.register(_flush_at_exit)
-os.register_at_fork(after_in_child=_reset_in_forked_child)
+@functools.cache
+def _register_process_hooks() -> None:
+    atexit.register(_flush_at_exit)
+    os.register_at_fork(after_in_child=_reset_in_forked_child)

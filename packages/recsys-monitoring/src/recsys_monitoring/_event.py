@@ -1,11 +1,23 @@
-"""The record that sinks receive, and the form in which records wait for them."""
+"""The events that sinks receive, and the compact form in which they are queued."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 
 class Event(NamedTuple):
-    """One measurement. Read fields by name: later releases may add more."""
+    """One measurement. Read its fields by name, because later releases may add more.
+
+    Attributes:
+        name: What was measured, such as "tbe.ids".
+        value: The measurement, in `unit`.
+        unit: "count", "bytes", "ratio" or a unit of time, usually "ms".
+        step: The module's forward call at which it was measured, counted from 1.
+        rank: The rank on which it was measured.
+        module: The name of the TBE (table-batched embedding module).
+        tables: The name of one table, or the names of all the TBE's tables.
+        feature: The feature's name or index, or None for a measurement of tables.
+        time: The Unix time at which the result reached the host.
+    """
 
     name: str
     value: float
@@ -18,8 +30,11 @@ class Event(NamedTuple):
     time: float
 
 
-class Subject(NamedTuple):
-    """The fields of an event that are the same at every report."""
+Sink = Callable[[Event], object]
+
+
+class Series(NamedTuple):
+    """The fields of an event that are the same at every step."""
 
     name: str
     unit: str
@@ -29,9 +44,9 @@ class Subject(NamedTuple):
 
 
 class Report(NamedTuple):
-    """Events of one moment. Making each an `Event` is left to the sinks that need it."""
+    """A value for each of several series, at one step. Most sinks need no `Event` objects."""
 
-    subjects: tuple[Subject, ...]
+    series: tuple[Series, ...]
     values: Sequence[float]
     step: int
     rank: int
@@ -39,13 +54,15 @@ class Report(NamedTuple):
 
     @classmethod
     def of(cls, event: Event) -> "Report":
-        subject = Subject(event.name, event.unit, event.module, event.tables, event.feature)
-        return cls((subject,), (event.value,), event.step, event.rank, event.time)
+        """Return a report of `event` alone."""
+        series = Series(event.name, event.unit, event.module, event.tables, event.feature)
+        return cls((series,), (event.value,), event.step, event.rank, event.time)
 
     def events(self) -> list[Event]:
-        subjects, values, step, rank, time = self
-        new = tuple.__new__  # Skips a constructor that is written in Python.
+        """Return an event for each value."""
+        series, values, step, rank, time = self
+        new = tuple.__new__  # Faster than `Event`'s constructor, which is written in Python.
         return [
             new(Event, (name, value, unit, step, rank, module, tables, feature, time))
-            for (name, unit, module, tables, feature), value in zip(subjects, values, strict=True)
+            for (name, unit, module, tables, feature), value in zip(series, values, strict=True)
         ]

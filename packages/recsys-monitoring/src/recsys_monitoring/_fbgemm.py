@@ -1,12 +1,10 @@
-"""What this package knows of FBGEMM: its base classes, its modules, and how it words a report."""
+"""FBGEMM's reporter base classes, and parsers of the strings in its reports."""
 
 import ast
 import re
-from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
 
-from recsys_monitoring._event import Subject
+from recsys_monitoring._event import Series
 
 try:
     try:
@@ -22,48 +20,45 @@ except ModuleNotFoundError as error:
 
 __all__ = ["TBEStatsReporter", "TBEStatsReporterConfig"]
 
+# For each value of a report, its event name and FBGEMM's `embedding_id`, which names its tables.
+Labels = tuple[tuple[str, str], ...]
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _SEVERAL_TABLES = re.compile(r"<(\d+) tables>: (\[.*\])")
 _NAME_WITH_FEATURE = re.compile(r"([\w.]+)\[(.*)\]", re.DOTALL)
 _UNITS = {"_count": "count", "ids": "count", "_rows": "count", "_hit_rate": "ratio"}
 
 
-def rename(module: Any, name_module: Callable[[str, Sequence[str]], str]) -> None:
-    """If `module` is FBGEMM's, replace the random id that it reports under."""
-    if hasattr(module, "uuid") and hasattr(module, "logging_table_name"):
-        module.uuid = name_module("", _parse_tables(module.logging_table_name))
-
-
-def set_steps(module: Any, step: int) -> None:
-    """In FBGEMM's modules and recsys-kernels'. TorchRec hides its own from `modules()`."""
-    if hasattr(module, "split_embedding_weights") and hasattr(module, "step"):
-        module.step = step
-        if hasattr(module, "last_reported_step"):
-            module.last_reported_step = step  # Cache statistics are means over the steps since.
-    for child in (*module._modules.values(), *vars(module).get("_lookups", ())):
-        if child is not None:
-            set_steps(child, step)
+def is_random_id(tbe_id: str) -> bool:
+    """Return whether `tbe_id` is a UUID, such as FBGEMM draws for each TBE in every run."""
+    return _UUID.fullmatch(str(tbe_id)) is not None
 
 
 @lru_cache(maxsize=65536)
-def parse_subjects(
-    names: tuple[tuple[str, str], ...], tbe_id: str, unit: str | None = None
-) -> tuple[Subject, ...]:
-    """The subject of each pair of event name and embedding id. Amounts come with no unit."""
-    return tuple(_parse_subject(*pair, tbe_id, unit) for pair in names)
+def parse_series(labels: Labels, module: str, unit: str | None = None) -> tuple[Series, ...]:
+    """Return the series of each label.
+
+    Args:
+        labels: Pairs of event name and embedding id. A name may end in `[feature]`.
+        module: The name of the TBE that reports.
+        unit: The unit of all the values, or None to infer each from its event name.
+    """
+    return tuple(_parse_label(*label, module, unit) for label in labels)
 
 
-def _parse_subject(event_name: str, embedding_id: str, tbe_id: str, unit: str | None) -> Subject:
+def _parse_label(event_name: str, embedding_id: str, module: str, unit: str | None) -> Series:
     name, feature = _encodable(event_name), None
     if match := _NAME_WITH_FEATURE.fullmatch(name):
         name, feature = match.groups()
     # `report_data_amount` carries counts and ratios too, and only the name tells which.
     unit = unit or next((own for suffix, own in _UNITS.items() if name.endswith(suffix)), "bytes")
-    tables = tuple(map(_encodable, _parse_tables(str(embedding_id))))
-    return Subject(name, unit, _encodable(tbe_id), tables, feature)
+    tables = tuple(map(_encodable, parse_tables(embedding_id)))
+    return Series(name, unit, _encodable(module), tables, feature)
 
 
-def _parse_tables(embedding_id: str) -> list[str]:
-    """Undo `get_table_name_for_logging`, which folds a module's table names into one string."""
+def parse_tables(embedding_id: str) -> list[str]:
+    """Return the table names that FBGEMM's `get_table_name_for_logging` joined into one string."""
+    embedding_id = str(embedding_id)
     if embedding_id in ("", "<Unknown>"):
         return []
     if match := _SEVERAL_TABLES.fullmatch(embedding_id):
@@ -77,5 +72,5 @@ def _parse_tables(embedding_id: str) -> list[str]:
 
 
 def _encodable(text: str) -> str:
-    """Spell out lone surrogates, which undecodable file names leave and UTF-8 cannot hold."""
+    """Escape lone surrogates, which come from undecodable file names and which UTF-8 rejects."""
     return str(text).encode(errors="backslashreplace").decode()

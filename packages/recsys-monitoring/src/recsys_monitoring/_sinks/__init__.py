@@ -1,1 +1,1 @@
-"""The built-in sinks. Each is a frozen description, and opens nothing before its first event."""
+"""The built-in sinks. Each is an immutable value, and opens nothing before its first event."""

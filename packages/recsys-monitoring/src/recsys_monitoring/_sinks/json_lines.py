@@ -1,4 +1,4 @@
-"""Statistics as a JSON Lines file."""
+"""A sink that writes a JSON Lines file."""
 
 import json
 import os
@@ -9,16 +9,19 @@ from itertools import groupby
 from math import isfinite
 from operator import attrgetter
 
-from recsys_monitoring._event import Report, Subject
-from recsys_monitoring._sinks.base import BatchSink
-from recsys_monitoring._sinks.files import append, local_path
+from recsys_monitoring._event import Report, Series
+from recsys_monitoring._sinks.base import BatchSink, append, local_path
 
 _FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class JsonLinesSink(BatchSink):
-    """Appends one JSON object per event. Ranks share the file, unless `path` contains `{rank}`."""
+    """Appends one JSON object per event to a file.
+
+    Args:
+        path: A local file. All ranks share it, unless the path contains `{rank}`.
+    """
 
     path: str | os.PathLike[str]
 
@@ -33,7 +36,7 @@ class JsonLinesSink(BatchSink):
 
 def _lines(report: Report) -> str:
     middle, end = f', "step": {report.step}, "value": ', f', "time": {report.time:.3f}}}\n'
-    pairs = zip(_line_starts(report.subjects, report.rank), report.values, strict=True)
+    pairs = zip(_line_starts(report.series, report.rank), report.values, strict=True)
     lines = [
         f"{start}{middle}{value if isfinite(value) else 'null'}{end}" for start, value in pairs
     ]
@@ -42,8 +45,8 @@ def _lines(report: Report) -> str:
 
 # Encoding holds the interpreter lock that training needs, so the fields that repeat are cached.
 @lru_cache(maxsize=65536)
-def _line_starts(subjects: tuple[Subject, ...], rank: int) -> list[str]:
+def _line_starts(all_series: tuple[Series, ...], rank: int) -> list[str]:
     return [
-        json.dumps({"version": _FORMAT_VERSION, **subject._asdict(), "rank": rank})[:-1]
-        for subject in subjects
+        json.dumps({"version": _FORMAT_VERSION, **series._asdict(), "rank": rank})[:-1]
+        for series in all_series
     ]

@@ -1,4 +1,4 @@
-"""Statistics as log lines."""
+"""A sink that writes log lines."""
 
 import logging
 from collections.abc import Sequence
@@ -7,16 +7,21 @@ from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
 
-from recsys_monitoring._event import Report, Subject
+from recsys_monitoring._event import Report, Series
+from recsys_monitoring._loggers import format_size
 from recsys_monitoring._sinks.base import BatchSink
-from recsys_monitoring._text import format_size
 
 _DEFAULT_LOGGER = "recsys_monitoring.stats"
 
 
 @dataclass(frozen=True)
 class LoggingSink(BatchSink):
-    """Logs a line per step and table, to a logger or the logger of that name."""
+    """Logs one line per step and table.
+
+    Args:
+        logger: A logger, or its name. The default one shows INFO unless its level has been set.
+        level: The level of the lines.
+    """
 
     logger: str | logging.Logger = _DEFAULT_LOGGER
     level: int = logging.INFO
@@ -39,23 +44,23 @@ class LoggingSink(BatchSink):
 
 
 def _pieces(report: Report) -> list[tuple[str, str]]:
-    """Each measurement's text, after the heading of the line that it belongs on."""
+    """Return each value's text, paired with the heading of the line that it belongs on."""
     moment = f"rank {report.rank} step {report.step} "
     return [
-        (moment + place, f"{name} {value if unit == 'count' else _amount(value, unit)}")
-        for (place, name, unit), value in zip(_labels(report.subjects), report.values, strict=True)
+        (moment + source, f"{name} {value if unit == 'count' else _amount(value, unit)}")
+        for (source, name, unit), value in zip(_labels(report.series), report.values, strict=True)
     ]
 
 
 @lru_cache(maxsize=65536)
-def _labels(subjects: tuple[Subject, ...]) -> list[tuple[str, str, str]]:
+def _labels(all_series: tuple[Series, ...]) -> list[tuple[str, str, str]]:
     # `repr` escapes quotes, newlines and terminal controls, and leaves other scripts readable.
-    return [(_place(subject), repr(subject.name)[1:-1], subject.unit) for subject in subjects]
+    return [(_source(series), repr(series.name)[1:-1], series.unit) for series in all_series]
 
 
-def _place(subject: Subject) -> str:
-    text = f"module {subject.module!r} tables {[*subject.tables]}"
-    return text if subject.feature is None else f"{text} feature {subject.feature!r}"
+def _source(series: Series) -> str:
+    text = f"module {series.module!r} tables {[*series.tables]}"
+    return text if series.feature is None else f"{text} feature {series.feature!r}"
 
 
 def _amount(value: float, unit: str) -> str:

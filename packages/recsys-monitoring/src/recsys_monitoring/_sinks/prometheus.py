@@ -1,4 +1,4 @@
-"""Statistics as Prometheus gauges."""
+"""A sink that serves Prometheus gauges."""
 
 import json
 import os
@@ -6,19 +6,25 @@ import re
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from recsys_monitoring._event import Event, Report
 from recsys_monitoring._sinks.base import BatchSink, require_extra
+
+if TYPE_CHECKING:
+    from prometheus_client.core import GaugeMetricFamily
 
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
 
 @dataclass(frozen=True)
 class PrometheusSink(BatchSink):
-    """Serves each statistic's latest value at `address`, on `port` plus the local rank.
+    """Serves each statistic's latest value as a gauge, from the first report on.
 
-    Without a port, the gauges join the client's default registry, for a server you already run.
+    Args:
+        port: Each rank listens on this port plus its local rank. With None, the gauges join the
+            client's default registry, for a server that you already run.
+        address: The address to listen on.
     """
 
     port: int | None = None
@@ -42,7 +48,7 @@ class PrometheusSink(BatchSink):
     def _open(self, rank: int) -> "_Collector":
         from prometheus_client import REGISTRY, CollectorRegistry, start_http_server
 
-        collector: Any = _Collector()
+        collector = _Collector()
         registry = REGISTRY if self.port is None else CollectorRegistry()
         registry.register(collector)
         if self.port is not None:
@@ -57,7 +63,7 @@ class _Collector:
     def __init__(self) -> None:
         self.latest: dict[tuple[object, ...], Event] = {}
 
-    def collect(self) -> Iterable[Any]:
+    def collect(self) -> Iterable["GaugeMetricFamily"]:
         from prometheus_client.core import GaugeMetricFamily
 
         families: dict[str, GaugeMetricFamily] = {}

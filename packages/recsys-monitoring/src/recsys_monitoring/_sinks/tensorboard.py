@@ -1,7 +1,6 @@
-"""Statistics as TensorBoard scalars."""
+"""A sink that writes TensorBoard scalars."""
 
 import os
-import re
 import socket
 import struct
 import time
@@ -11,17 +10,19 @@ from functools import cache, lru_cache
 from itertools import groupby
 from operator import attrgetter
 
-from recsys_monitoring._event import Report, Subject
-from recsys_monitoring._sinks.base import BatchSink, require_extra
-from recsys_monitoring._sinks.files import append, local_path
+from recsys_monitoring._event import Report, Series
+from recsys_monitoring._sinks.base import BatchSink, append, local_path, require_extra
 
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _TABLES_IN_A_TAG = 3
 
 
 @dataclass(frozen=True)
 class TensorBoardSink(BatchSink):
-    """Writes scalars tagged `name/module/table` to one run per rank, `log_dir/rank<N>`."""
+    """Writes scalars tagged `name/module/table`.
+
+    Args:
+        log_dir: A local folder. Each rank writes a run of its own, `log_dir/rank<N>`.
+    """
 
     log_dir: str | os.PathLike[str]
 
@@ -38,7 +39,7 @@ class TensorBoardSink(BatchSink):
 
 @cache
 def _event_file(folder: str, pid: int) -> tuple[str, bytes]:
-    """This process's file in a run, and the record that starts it."""
+    """Return the path of this process's file in a run, and the record that starts the file."""
     from tensorboard.compat.proto import event_pb2
 
     now = time.time()
@@ -48,7 +49,7 @@ def _event_file(folder: str, pid: int) -> tuple[str, bytes]:
 
 
 def _record(message: bytes) -> bytes:
-    """The bytes that TensorBoard's `RecordWriter` gives, with a faster checksum.
+    """Return the bytes that TensorBoard's `RecordWriter` would write for `message`.
 
     `RecordWriter` checksums in a Python loop, which makes a report about four times as costly.
     `EventFileWriter` also adds a second thread and queue, and keeps a torn record on a full disk.
@@ -58,7 +59,7 @@ def _record(message: bytes) -> bytes:
 
 
 def _checksum(data: bytes) -> bytes:
-    """A CRC-32C, rotated and offset as the TFRecord format requires."""
+    """Return the CRC-32C, rotated and offset as the TFRecord format requires."""
     crc = _find_crc32c()(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
@@ -80,20 +81,19 @@ def _scalars(reports: list[Report]) -> bytes:
     message = event_pb2.Event(wall_time=reports[0].time, step=reports[0].step)
     add = message.summary.value.add
     for report in reports:
-        for tag, value in zip(_tags(report.subjects), report.values, strict=True):
+        for tag, value in zip(_tags(report.series), report.values, strict=True):
             add(tag=tag, simple_value=value)
     return message.SerializeToString()
 
 
 @lru_cache(maxsize=65536)
-def _tags(subjects: tuple[Subject, ...]) -> list[str]:
-    return [_tag(subject) for subject in subjects]
+def _tags(all_series: tuple[Series, ...]) -> list[str]:
+    return [_tag(series) for series in all_series]
 
 
-def _tag(subject: Subject) -> str:
-    name, _, module, tables, feature = subject
+def _tag(series: Series) -> str:
+    name, _, module, tables, feature = series
     shown = ", ".join(tables[:_TABLES_IN_A_TAG])
     if len(tables) > _TABLES_IN_A_TAG:
         shown += f" and {len(tables) - _TABLES_IN_A_TAG} more"
-    module = module[:8] if _UUID.fullmatch(module) else module
     return "/".join(part for part in (name, module, shown, feature) if part)
