@@ -19,7 +19,7 @@ from recsys_kernels._triton.host.slots import Slots
 from recsys_kernels._triton.host.tables import HostTables
 from recsys_monitoring import StatsReporterConfig
 from recsys_pipeline import TrainPipeline
-from recsys_pipeline._compat.tables import kernels_in
+from recsys_pipeline._common.tables import find_table_groups
 from recsys_sharding import ReplicaSync, fused_params, load_checkpoint, save_checkpoint
 from testkit import training as kit
 from testkit.host_tables import Stock, placing_tables
@@ -50,9 +50,13 @@ def batches_for(setup, count, first=0):
     return kit.make_batches(count * (1 if setup.device.type == "cpu" else 5), first, size=3)
 
 
+def sharded_groups(model):
+    return [group for group in find_table_groups(model) if not group.is_data_parallel]
+
+
 def traffic(model):
     """Ids, misses and rows written back, of all tables."""
-    hosts = [kernel.module._engine.host for kernel in kernels_in(model)]
+    hosts = [group.tbe._engine.host for group in sharded_groups(model)]
     return sum(host.traffic.sum(0) for host in hosts if host).tolist()
 
 
@@ -162,7 +166,7 @@ def check_both_replica_syncs_leave_the_cache_warm(setup):
             loop.train(batches[:1])
             assert loop.model.sync().dense_tables == 0
             loop.model.sync(dense=True)
-        (cached,) = (each.module for each in kernels_in(ours.model) if each.tables == ["b"])
+        (cached,) = (g.tbe for g in sharded_groups(ours.model) if g.table_names == ["b"])
         cached._engine.host.traffic.zero_()
         ours.evaluate(batches[:1])
         ids = len(batches[0].ids["b"].values())

@@ -197,7 +197,7 @@ def check_a_rank_that_is_left_waiting_says_so(setup):
     pipeline, _, _ = setup.pair()
     is_short = rank() > 0
     outputs = pipeline.evaluate(make_batches(2 if is_short else 8))
-    with mock.patch.object(_agreement, "_PATIENCE", timedelta(seconds=0.3)), logged() as records:
+    with mock.patch.object(_agreement, "_WARN_AFTER", timedelta(seconds=0.3)), logged() as records:
         assert len(list(itertools.islice(outputs, 4))) == (2 if is_short else 4)
         if not is_short and dist.get_world_size() > 1:
             time.sleep(1.5)
@@ -238,7 +238,7 @@ def check_no_gloo_thread_frees_a_vote(setup):
         return
     if rank():
         dist.barrier()
-    weakref.finalize(agreement.cast(1)._tensor, lambda: threads.append(threading.get_ident()))
+    weakref.finalize(agreement.vote(1)._tensor, lambda: threads.append(threading.get_ident()))
     if not rank():
         dist.barrier()  # So this rank has dropped its ballot before the vote can end.
     while not agreement.everyone(bool(threads)):

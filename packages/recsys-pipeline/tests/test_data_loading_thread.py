@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from recsys_pipeline import DataLoadingThread
-from recsys_pipeline._input import loader as loader_module
+from recsys_pipeline._input import loading_thread
 from testkit.logs import logged
 
 pytestmark = pytest.mark.timeout(60)
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.timeout(60)
 
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
-    monkeypatch.setattr(loader_module, "_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(loading_thread, "_GRACE_SECONDS", 0.1)
 
 
 def numbered(count=None):
@@ -64,7 +64,11 @@ def failing_iterator():
     ("batches", "error", "message"),
     [
         (failing_iterator, OSError, "bad shard"),
-        (lambda: [*numbered(2), Unmovable(ValueError("no room"))], ValueError, "no room"),
+        (
+            lambda: [*numbered(2), Unmovable(ValueError("out of memory"))],
+            ValueError,
+            "out of memory",
+        ),
         (lambda: [*numbered(2), Unmovable(StopIteration())], RuntimeError, "raised StopIteration"),
     ],
 )

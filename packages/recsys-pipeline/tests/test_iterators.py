@@ -3,6 +3,7 @@
 import gc
 import io
 import itertools
+import logging
 import weakref
 
 import numpy as np
@@ -11,6 +12,8 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data.datapipes.iter import IterableWrapper
 from torchdata import nodes
+
+from testkit.logs import logged
 
 from .kit import echoing, numbered, numbers, steps_of
 
@@ -41,14 +44,69 @@ def test_a_persistent_loader_starts_again_from_its_first_batch(taken):
     assert numbers(steps_of(pipeline, iterator)) == [0, 1, 2, 3]
 
 
-def test_an_abandoned_iterator_is_freed():
-    pipeline, iterator = echoing(), (batch for batch in numbered(9))
+def test_an_abandoned_iterator_is_freed_with_its_batches():
+    staged = []
+
+    class Watched(list):
+        def to(self, device):
+            staged.append(weakref.ref(moved := Watched()))
+            return moved
+
+    pipeline, iterator = echoing(), (Watched() for _ in range(9))
     pipeline.progress(iterator)
     reference = weakref.ref(iterator)
     del iterator
     list(pipeline.train(numbered(2)))
-    gc.collect()
     assert reference() is None
+    assert [batch() for batch in staged] == [None] * 3
+
+
+def test_an_abandoned_iterators_workers_end():
+    pipeline, iterator = echoing(), iter(DataLoader(numbered(9), None, num_workers=1))
+    pipeline.progress(iterator)
+    list(pipeline.evaluate(numbered(2)))
+    (worker,) = iterator._workers
+    del iterator
+    assert not worker.is_alive()
+
+
+def test_many_unfinished_built_in_iterators_lose_nothing(monkeypatch):
+    monkeypatch.setattr("recsys_pipeline._input.batch_queue.one_time_logger", logging.getLogger)
+    pipeline, iterators = echoing(), [map(torch.clone, numbered(4)) for _ in range(10)]
+    with logged(level=logging.WARNING) as records:
+        for number in range(4):
+            assert numbers(map(pipeline.progress, iterators)) == [number] * 10
+    assert "call reset() to free them" in records[0].getMessage()
+
+
+class Mapped:
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        return map(torch.clone, self.make())
+
+
+RELEASES = {
+    "end": lambda pipeline, loader: list(pipeline.train(iter(loader))),
+    "last batch": lambda pipeline, loader: list(map(pipeline.progress, [iter(loader)] * 9)),
+    "limit": lambda pipeline, loader: list(pipeline.train(iter(loader), limit=1)),
+    "reset": lambda pipeline, loader: (pipeline.progress(iter(loader)), pipeline.reset()),
+    "made by the pipeline": lambda pipeline, loader: next(pipeline.train(loader)),
+}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_built_in_iterator_is_freed_once_no_batch_is_kept_for_it(release):
+    pipeline, references = echoing(), []
+
+    def make():
+        references.append(weakref.ref(inner := (batch for batch in numbered(9))))
+        return inner
+
+    RELEASES[release](pipeline, Mapped(make))
+    list(pipeline.train(numbered(1)))
+    assert references[0]() is None
 
 
 class Counting:
@@ -102,7 +160,7 @@ class Seeking:
 
 
 def hiding():
-    """Its place is in a closure, as it might be in C++."""
+    """Its position is in a closure, as it might be in C++."""
     source = Counting()
 
     class Hiding:
@@ -119,7 +177,7 @@ def hiding():
 
 
 class Reusing:
-    """It rewinds the one iterator that it hands out."""
+    """It rewinds the one iterator that it returns."""
 
     def __init__(self):
         self.iterator = type("Bare", (Counting,), {"__iter__": lambda self: self})()
@@ -184,8 +242,8 @@ def test_a_loader_that_is_rewound_by_reset(make):
     assert numbers(outputs) == [0, 1, 2, 3, 4]
 
 
-class Dealing:
-    """It deals out one stream, five batches a pass."""
+class Slicing:
+    """It spreads one stream over its passes, five batches in each."""
 
     inner = None
 
@@ -197,16 +255,16 @@ class Dealing:
         return itertools.islice(self.stream(), 5)
 
 
-class Yielding(Dealing):
+class Yielding(Slicing):
     def __iter__(self):
         yield from super().__iter__()
 
 
-class Sharing(Dealing):
-    __iter__ = Dealing.stream
+class Sharing(Slicing):
+    __iter__ = Slicing.stream
 
 
-class Lazy(Dealing):
+class Lazy(Slicing):
     def __iter__(self):
         self.stream()
         return self
@@ -215,7 +273,7 @@ class Lazy(Dealing):
         return next(self.inner)
 
 
-@pytest.mark.parametrize("kind", [Dealing, Yielding, Sharing, Lazy])
+@pytest.mark.parametrize("kind", [Slicing, Yielding, Sharing, Lazy])
 def test_a_loader_whose_iter_does_not_rewind_loses_nothing(kind):
     pipeline, loader = echoing(), kind()
     passes = [numbers(itertools.islice(pipeline.train(loader), 3)) for _ in range(3)]

@@ -79,14 +79,23 @@ def test_a_batchs_own_to_decides_what_moves(device):
     assert output.on_host.is_cpu
 
 
-def test_buffers_are_reused_when_sizes_vary(device):
-    # Storages are told apart by a mark, since an allocator may reuse a freed one's address.
-    def buffer_number(batch):
-        return vars(batch.untyped_storage()).setdefault("mark", object())
+def test_buffers_keep_their_size_when_batches_vary(device):
+    def sizes(**options):
+        pipeline = echoing(device, lambda batch: batch.untyped_storage().nbytes() // 4, **options)
+        return list(pipeline.train(torch.zeros(size) for size in (150, 140, 160, 165, 10, 170)))
 
-    batches = [torch.zeros(100 - step % 7) for step in range(50)]
-    assert len(set(echoing(device, buffer_number).train(batches))) <= 4
-    assert len(set(echoing(device, buffer_number, inplace_copy=False).train(batches))) == 50
+    assert sizes() == [150, 150, 170, 170, 170, 170]
+    assert sizes(inplace_copy=False) == [150, 140, 160, 165, 10, 170]
+
+
+@pytest.mark.gpu
+def test_the_allocator_reuses_a_few_buffers_behind_a_slow_device():
+    def slow_address(batch):
+        torch.cuda._sleep(2_000_000)
+        return batch.data_ptr()
+
+    batches = [torch.zeros(2**20 - 1000 * (step % 7)) for step in range(50)]
+    assert len(set(echoing("cuda", slow_address).train(batches))) <= 5
 
 
 def test_only_the_first_batchs_size_is_logged(monkeypatch):

@@ -1,8 +1,7 @@
-"""What the pipeline needs to know of a model: its wrappers, its sharded modules and its ranks."""
+"""Inspecting a model: its wrappers, sharded modules, id transforms, ranks and replica syncs."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,30 +17,29 @@ from recsys_pipeline._common.contracts import (
     forward_owner,
     is_transparent_wrapper,
 )
-from recsys_pipeline._compat import (
-    nn_modules,
-    process_groups,
-    sharded,
-)
+from recsys_pipeline._compat import distributed, nn_modules, sharded
 
 _PARALLEL_BASES = (DistributedModelParallel, DistributedDataParallel)
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    """Whether `module` is there to make its one child parallel."""
+    """Return whether `module` only makes its one child parallel, as DDP does."""
     is_parallel = isinstance(module, _PARALLEL_BASES) or is_transparent_wrapper(module)
     return is_parallel and len(nn_modules.children(module)) == 1
 
 
 def has_transparent_forward(module: nn.Module) -> bool:
-    """Whether `module.forward` returns what its child does, and computes nothing else."""
+    """Return whether `module.forward` only calls its child and returns the result."""
     return is_transparent_wrapper(module) or forward_owner(module) in _PARALLEL_BASES
 
 
 def named_modules(
     model: nn.Module, leaves: Sequence[nn.Module] = ()
 ) -> list[tuple[str, nn.Module]]:
-    """Each module once, named as in the unwrapped model, but none inside a sharded one."""
+    """Return each module once, named as in the unwrapped model.
+
+    It does not enter sharded modules, or those in `leaves`.
+    """
     found: dict[int, tuple[str, nn.Module]] = {}
     pending = [("", model)]
     while pending:
@@ -56,36 +54,35 @@ def named_modules(
 
 
 def find_transforms(model: nn.Module, declared: Sequence[nn.Module | str]) -> dict[str, nn.Module]:
+    """Return the `id_transforms` option's modules by name, or raise if one cannot run early."""
     if isinstance(declared, (str, nn.Module)) or callable(declared):
         raise TypeError("id_transforms must be a list of the model's submodules, or of their names")
     modules = named_modules(model)
     transforms = {}
     for wanted in declared:
-        matches = [(name, each) for name, each in modules if wanted is each or wanted == name]
+        matches = [(name, m) for name, m in modules if wanted is m or wanted == name]
         if not matches and isinstance(wanted, str):
-            matches = [(name, each) for name, each in modules if name.endswith(f".{wanted}")]
+            matches = [(name, m) for name, m in modules if name.endswith(f".{wanted}")]
             if len(matches) > 1:
                 raise ValueError(f"id_transforms: {wanted!r} may be any of {[*dict(matches)]}")
         if not matches:
             raise ValueError(f"id_transforms: {wanted!r} is not a submodule of the model")
         name, module = matches[0]
-        if any(isinstance(each, ShardedModule) for _, each in named_modules(module)):
-            raise ValueError(f"id_transforms: {name!r} holds a sharded module")
+        if any(isinstance(child, ShardedModule) for _, child in named_modules(module)):
+            raise ValueError(f"id_transforms: {name!r} contains a sharded module")
         if any(parameter.requires_grad for parameter in module.parameters()):
             raise ValueError(
-                f"id_transforms: {name!r} has trainable parameters, which would be a step old"
-                " when it runs ahead"
+                f"id_transforms: {name!r} has trainable parameters, which would be out of date"
+                " when it runs a step early"
             )
         transforms[name] = module
     return transforms
 
 
 def find_group(model: nn.Module) -> dist.ProcessGroup | None:
-    """The ranks that step `model` together, or None for a model that is local to this one."""
+    """Return the ranks that step `model` together, or None if it is local to this rank."""
     modules = [module for _, module in named_modules(model)]
-    groups = [
-        group for module in modules if (group := process_groups.model_group(module)) is not None
-    ]
+    groups = [group for module in modules if (group := distributed.model_group(module)) is not None]
     if groups:
         return max(groups, key=lambda group: group.size())
     spans_ranks = any(isinstance(parameter, DTensor) for parameter in model.parameters())
@@ -93,19 +90,21 @@ def find_group(model: nn.Module) -> dist.ProcessGroup | None:
 
 
 def replicated_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """The parameters whose gradients are the same on every rank."""
-    found: dict[int, Any] = {}
+    """Return the parameters whose gradients are the same on every rank."""
+    found: dict[int, nn.Parameter] = {}
     for _, module in named_modules(model):
         if isinstance(module, ShardedModule):
             own = sharded.replicated_parameters(module)
         else:
             own = list(nn_modules.parameter_slots(module).values())
-        found.update((id(each), each) for each in own if each is not None)
+        found.update((id(parameter), parameter) for parameter in own if parameter is not None)
     return list(found.values())
 
 
-def replica_syncs(model: nn.Module, given: Any, interval: int | None) -> list[ReplicaSync]:
-    """What keeps 2D replicas together."""
+def replica_syncs(
+    model: nn.Module, given: ReplicaSync | None, interval: int | None
+) -> list[ReplicaSync]:
+    """Return the syncs to call after each update: the `given` one, or else the model's own."""
     if given is not None:
         if as_replica_sync(given) is None:
             raise TypeError(f"replica_sync must have a maybe_sync method, and {given!r} has none")
@@ -113,13 +112,15 @@ def replica_syncs(model: nn.Module, given: Any, interval: int | None) -> list[Re
     syncs: list[ReplicaSync] = []
     for _, module in named_modules(model):
         if (own := as_replica_sync(module)) is not None:
-            return [*syncs, own]  # it answers for whatever it wraps
+            return [*syncs, own]  # It syncs whatever it wraps.
         if isinstance(module, DMPCollection) and interval is not None:
             syncs.append(_StockSync(module, interval))
     return syncs
 
 
 class _StockSync:
+    """Calls a `DMPCollection`'s `sync()` every `interval` updates."""
+
     def __init__(self, module: DMPCollection, interval: int) -> None:
         self._module, self._interval, self._steps = module, interval, 0
 
@@ -129,7 +130,8 @@ class _StockSync:
             self._module.sync()
 
 
-def split_result(result: Any, training: bool) -> tuple[Any, Any]:
+def split_result(result: object, training: bool) -> tuple[torch.Tensor, object]:
+    """Return the model's loss and output, or raise `TypeError`. Only training checks the loss."""
     if not isinstance(result, (tuple, list)) or len(result) != 2:
         raise TypeError(f"the model must return (loss, output), not a {type(result).__name__}")
     if training and not isinstance(result[0], torch.Tensor):
@@ -139,7 +141,7 @@ def split_result(result: Any, training: bool) -> tuple[Any, Any]:
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module, modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Evaluation mode, and afterwards the mode that each of `modules` had."""
+    """Put `model` in evaluation mode, and afterwards restore the mode of each of `modules`."""
     if not model.training:
         yield
         return
@@ -153,5 +155,5 @@ def evaluating(model: nn.Module, modules: Sequence[nn.Module]) -> Iterator[None]
         for module in frozen:
             module.train(False)
         for module in trained:
-            if not module.training:  # the child of a frozen module
+            if not module.training:  # It is the child of a frozen module.
                 module.training = True

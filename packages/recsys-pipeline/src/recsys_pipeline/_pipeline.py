@@ -1,4 +1,4 @@
-"""The training loop: passes over the caller's iterators."""
+"""`TrainPipeline`: training and evaluation passes over the caller's iterators."""
 
 import logging
 import operator
@@ -12,48 +12,52 @@ from torch import nn
 from recsys_monitoring import LazyStr, format_size, one_time_logger
 from recsys_pipeline import _model
 from recsys_pipeline._agreement import agreement_among
-from recsys_pipeline._batch import batch_nbytes
+from recsys_pipeline._batch import batch_nbytes, side_stream
+from recsys_pipeline._common.contracts import ReplicaSync
 from recsys_pipeline._compat import stock_pipeline
-from recsys_pipeline._input.buffers import BufferPool
-from recsys_pipeline._input.feed import Feed, Leftover, Position
-from recsys_pipeline._input.source import Source, Sources
-from recsys_pipeline._input.transfer import Transfer, resolve_device
-from recsys_pipeline._overlap.contents import tracking_versions
-from recsys_pipeline._report import Report
-from recsys_pipeline._step import StepRunner
-from recsys_pipeline._streams import side_stream
+from recsys_pipeline._input.batch_queue import BatchQueue, Leftover, QueueEntry, Source, Sources
+from recsys_pipeline._input.transfer import Buffers, Transfer, resolve_device
+from recsys_pipeline._overlap.mutation import tracking_versions
+from recsys_pipeline._step import Report, StepRunner
 
 _END = object()
 
 
 class TrainPipeline:
-    """Trains and evaluates `model`, overlapping the copy, the id all-to-all and compute.
+    """Trains and evaluates a model, overlapping the copy to the device, input dist and compute.
 
-    `model(batch)` returns `(loss, output)`. Results equal a plain loop's. Every rank makes the
-    same calls in the same order, but may have a different number of batches.
+    `model(batch)` must return `(loss, output)`. The results equal a plain loop's. Every rank must
+    make the same calls in the same order, but may have a different number of batches.
 
     Args:
-        model: Sharded or not. It is left unchanged between steps.
-        optimizer: May be None when there is nothing to step.
-        device: Where batches go.
-        execute_all_batches: Taken for `TrainPipelineSparseDist`'s sake. Every batch runs before
-            its iterator ends, even if this is False.
-        custom_model_fwd: Called as `custom_model_fwd(batch)` in place of `model(batch)`.
+        model: A sharded or unsharded model. It is left unchanged between steps.
+        optimizer: The optimizer, or None if there is nothing to step.
+        device: The CPU or CUDA device that batches are copied to.
+        execute_all_batches: Accepted for compatibility with `TrainPipelineSparseDist`. Every batch
+            runs before its iterator ends, even if this is False.
+        custom_model_fwd: A function that is called instead of `model(batch)`.
         cuda_graphs: Replay each step, or as much of it as possible, from a CUDA graph.
-        pad_sequences: Let a graph pad an `EmbeddingCollection`'s rows, if that changes no result.
-        autocast: The dtype to autocast the forward to. Under float16 the loss is scaled, and an
-            update whose gradients overflow is skipped.
+        pad_sequences: Let a graph add zero rows to an `EmbeddingCollection`'s output, if that
+            changes no result.
+        autocast: The dtype to autocast forward to. Under float16 the loss is scaled, and an update
+            whose gradients overflow is skipped.
         max_grad_norm: Clip the replicated parameters' gradients to this total norm.
-        clip_tables: Let that norm cover the sharded tables' gradients, and clip them too.
-        accumulate: Average this many batches into one update. Like `clip_tables`, it needs the
-            fused tables on `recsys_kernels.accelerate`.
+        clip_tables: Include the sharded tables' gradients in that norm, and clip them too.
+        accumulate: Average this many batches into one update. Like `clip_tables`, it needs
+            `recsys_kernels.accelerate` for fused tables.
         id_transforms: Submodules, or their names, that compute ids from the batch alone. They
             run a step early, so that the sharded modules they feed are overlapped too.
-        inplace_copy: Copy batches into reused buffers.
+        inplace_copy: Copy batches into buffers of a steady size, whose memory is reused.
         replica_sync: An object whose `maybe_sync()` is called after each optimizer step. By
             default that is the model, if it has the method.
-        sync_interval: Steps between calls of a stock `DMPCollection`'s `sync()`; None for never.
+        sync_interval: Steps between calls of a stock `DMPCollection`'s `sync()`, or None for never.
         process_group: The ranks that step together. By default, the model's.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or is an option that only
+            `TrainPipelineSparseDist` has, or if a subclass overrides one of that class's hooks.
+        ValueError: If a value is out of range, or a table cannot defer its update as `accumulate`
+            and `clip_tables` require.
     """
 
     def __init__(
@@ -63,7 +67,7 @@ class TrainPipeline:
         device: torch.device | str,
         execute_all_batches: bool = True,
         *,
-        custom_model_fwd: Callable[[Any], Any] | None = None,
+        custom_model_fwd: Callable[[Any], object] | None = None,
         cuda_graphs: bool = False,
         pad_sequences: bool = False,
         autocast: torch.dtype | None = None,
@@ -72,12 +76,12 @@ class TrainPipeline:
         accumulate: int = 1,
         id_transforms: Sequence[nn.Module | str] = (),
         inplace_copy: bool = True,
-        replica_sync: Any = None,
+        replica_sync: ReplicaSync | None = None,
         sync_interval: int | None = 1,
         process_group: dist.ProcessGroup | None = None,
-        **refused: Any,
+        **unsupported: object,
     ) -> None:
-        stock_pipeline.refuse_options(refused)
+        stock_pipeline.refuse_options(unsupported)
         stock_pipeline.refuse_hooks(self)
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
@@ -91,7 +95,7 @@ class TrainPipeline:
             raise ValueError(f"max_grad_norm must be positive, not {max_grad_norm!r}")
         if clip_tables and max_grad_norm is None:
             raise ValueError("clip_tables needs a max_grad_norm")
-        accumulate = _checked_batches("accumulate", accumulate, least=1)
+        accumulate = _checked_count("accumulate", accumulate, minimum=1)
         if sync_interval is not None and (not isinstance(sync_interval, int) or sync_interval < 1):
             raise ValueError(f"sync_interval must be a positive integer, not {sync_interval!r}")
         if not execute_all_batches:
@@ -118,18 +122,25 @@ class TrainPipeline:
             accumulate=accumulate,
         )
         self._copy_stream = side_stream(self._device)
-        self._pool = BufferPool(self._device) if inplace_copy else None
-        self._transfer = Transfer(self._device, self._copy_stream, self._pool)
+        self._buffers = Buffers(self._device) if inplace_copy else None
+        self._transfer = Transfer(self._device, self._copy_stream, self._buffers)
         self._sources = Sources()
-        self._feed: Feed | None = None
-        self._feed_owner: object = None
+        self._queue: BatchQueue | None = None
+        self._queue_loop: object = None  # Identifies the loop that `_queue` serves.
         self._leftover: Leftover | None = None
         self._has_logged_size = self._is_stepping = False
 
-    def progress(self, dataloader_iter: Iterator[Any]) -> Any:
-        """Run the iterator's next batch and return its output, or raise StopIteration.
+    def progress(self, dataloader_iter: Iterator[object]) -> Any:
+        """Run the iterator's next batch, and return the model's output.
 
         It trains if `model.training`, and otherwise evaluates without gradients.
+
+        Args:
+            dataloader_iter: An iterator of batches. Pass the same one for each step of a pass.
+
+        Raises:
+            StopIteration: At the end of the pass. Training ends when any rank runs out of batches,
+                and evaluation when all have.
         """
         source = self._sources.of_iterator(dataloader_iter)
         output = self._next_output(source, source, None, self._model.training)
@@ -137,15 +148,23 @@ class TrainPipeline:
             raise StopIteration
         return output
 
-    def train(self, batches: Iterable[Any], *, limit: int | None = None) -> Iterator[Any]:
-        """Train on each batch and yield its output, until a rank runs out or reaches `limit`."""
+    def train(self, batches: Iterable[object], *, limit: int | None = None) -> Iterator[Any]:
+        """Train on each batch and yield the model's output, until any rank runs out of batches.
+
+        Args:
+            batches: A loader, or an iterator, which continues at its first batch that has not run.
+            limit: The most batches to read and run.
+        """
         limit = _checked_limit(limit)
         return self._outputs(self._sources.of_iterable(batches), limit, training=True)
 
-    def evaluate(self, batches: Iterable[Any], *, limit: int | None = None) -> Iterator[Any]:
-        """Yield the output of each of this rank's batches, up to `limit`, in evaluation mode.
+    def evaluate(self, batches: Iterable[object], *, limit: int | None = None) -> Iterator[Any]:
+        """Yield the output for each of this rank's batches, in evaluation mode without gradients.
 
-        Unlike leaving the loop early, `limit` is safe when some ranks have fewer batches.
+        Args:
+            batches: A loader, or an iterator, which continues at its first batch that has not run.
+            limit: The most batches to read and run. Unlike leaving the loop early, it is safe when
+                some ranks have fewer batches.
         """
         limit = _checked_limit(limit)
         return self._outputs(self._sources.of_iterable(batches), limit, training=False)
@@ -157,75 +176,77 @@ class TrainPipeline:
 
     @property
     def leftover(self) -> Leftover | None:
-        """What the last finished training pass left unused, or None if it used every batch."""
+        """The batches that the last finished training pass left unused, or None if it used all."""
         return self._leftover
 
     @property
     def scaler(self) -> torch.amp.GradScaler:
-        """Scales the loss under float16 autocast. Checkpoint it with the optimizer."""
+        """The scaler of the loss under float16 autocast. Checkpoint it with the optimizer."""
         return self._steps.scaler
 
     def report(self) -> Report:
-        """What the latest pass overlaps and captures, and why not the rest."""
+        """Return what the latest pass overlaps and captures, with a reason for each exception."""
         return self._steps.report()
 
-    def remaining(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        """The batches read ahead from `iterator` and not run, then the rest of it.
+    def remaining(self, iterator: Iterator[object]) -> Iterator[Any]:
+        """Return the batches that were read ahead from `iterator` and not run, then the rest of it.
 
-        Call it on every rank, to go on with an iterator outside this pipeline.
+        Use it to continue with an iterator outside this pipeline. Call it on every rank.
         """
-        self._close_feed()
+        self._close_queue()
         return self._sources.of_iterator(iterator).remaining(self._device)
 
     def reset(self) -> None:
         """Drop the batches read ahead, the buffers and the graphs. Call it on every rank."""
-        self._close_feed()
+        self._close_queue()
         self._sources.clear()
-        if self._pool is not None:
-            self._pool.clear()
+        if self._buffers is not None:
+            self._buffers.reset()
         self._steps.drop_graphs()
 
-    def _outputs(self, source: Source, limit: int | None, training: bool) -> Iterator[Any]:
-        owner = object()
+    def _outputs(self, source: Source, limit: int | None, training: bool) -> Iterator[object]:
+        loop = object()
         try:
             while True:
                 # In a list, so that this frame does not keep the output alive once it is yielded.
-                output = [self._next_output_in_mode(source, owner, limit, training)]
+                output = [self._next_output_in_mode(source, loop, limit, training)]
                 if output[0] is _END:
                     return
                 limit = limit and limit - 1
                 yield output.pop()
         finally:
-            if self._feed_owner is owner:
-                self._close_feed()
-            self._sources.drop_abandoned()
+            if self._queue_loop is loop:
+                self._close_queue()
 
     def _next_output_in_mode(
-        self, source: Source, owner: object, limit: int | None, training: bool
-    ) -> Any:
+        self, source: Source, loop: object, limit: int | None, training: bool
+    ) -> object:
         if training:
             if not self._model.training:
                 self._model.train()
-            return self._next_output(source, owner, limit, training)
-        # Set per step: a loop that is left early must not leave the model in evaluation mode.
+            return self._next_output(source, loop, limit, training)
+        # The mode is set for each step, so that leaving the loop early does not leave it set.
         with _model.evaluating(self._model, self._modules):
-            return self._next_output(source, owner, limit, training)
+            return self._next_output(source, loop, limit, training)
 
-    def _next_output(self, source: Source, owner: object, limit: int | None, training: bool) -> Any:
+    def _next_output(
+        self, source: Source, loop: object, limit: int | None, training: bool
+    ) -> object:
+        """Run steps until one has a batch of this rank's own. Return its output, or `_END`."""
         self._require_no_step()
         if training and not torch.is_grad_enabled():
             raise RuntimeError("cannot train with gradients disabled: did you mean to evaluate?")
-        feed = self._feed_for(source, owner, limit)
+        queue = self._queue_for(source, loop, limit)
         compute = None if self._copy_stream is None else torch.cuda.current_stream(self._device)
         self._is_stepping = True
         try:
-            while (position := self._advance(feed, training, compute)) is not None:
-                self._log_first_size(position)
-                output = self._steps.run(feed, position, training, compute)
+            while (entry := self._advance(queue, training, compute)) is not None:
+                self._log_first_size(entry)
+                output = self._steps.run(queue, entry, training, compute)
                 if compute is None:
                     with tracking_versions():
-                        feed.finish_sending()
-                if position.is_real:
+                        queue.wait_for_input_dist()
+                if entry.has_own_batch:
                     return output
             return _END
         finally:
@@ -235,57 +256,57 @@ class TrainPipeline:
         if self._is_stepping:
             raise RuntimeError("this pipeline is in the middle of a step; use a second one here")
 
-    def _feed_for(self, source: Source, owner: object, limit: int | None) -> Feed:
-        if self._feed is None or self._feed_owner is not owner or source.reader.was_rewound():
-            self._close_feed()
-            self._sources.drop_abandoned()
-            stock_pipeline.refuse_hooks(self)  # those set on the instance since it was made
+    def _queue_for(self, source: Source, loop: object, limit: int | None) -> BatchQueue:
+        if self._queue is None or self._queue_loop is not loop or source.was_rewound():
+            self._close_queue()
+            self._sources.drop_stale()
+            stock_pipeline.refuse_hooks(self)  # One may have been set on the instance since.
             agreement = agreement_among(self._group)
-            self._feed = Feed(source, limit, self._transfer, agreement, self._device)
-            self._feed_owner = owner
-        return self._feed
+            self._queue = BatchQueue(source, limit, self._transfer, agreement, self._device)
+            self._queue_loop = loop
+        return self._queue
 
-    def _close_feed(self) -> None:
-        feed, self._feed, self._feed_owner = self._feed, None, None
-        if feed is not None:
-            feed.close()
-            self._steps.end_feed()
+    def _close_queue(self) -> None:
+        queue, self._queue, self._queue_loop = self._queue, None, None
+        if queue is not None:
+            queue.close()
+            self._sources.pause(queue.source)
+            self._steps.after_queue_closed()
 
     def _advance(
-        self, feed: Feed, training: bool, compute: torch.cuda.Stream | None
-    ) -> Position | None:
-        position = None
+        self, queue: BatchQueue, training: bool, compute: torch.cuda.Stream | None
+    ) -> QueueEntry | None:
+        entry = None
         try:
             with tracking_versions():
-                position = feed.advance(training)
+                entry = queue.advance(training)
         finally:
-            if position is None:
-                self._close_feed()
-        if position is None and training:
-            self._leftover = feed.leftover
-            self._steps.finish_group()  # One that an earlier loop left, or whose last batch failed.
-        # Only now, so that a batch read on demand is copied while the step before it computes.
-        if self._pool is not None:
-            self._pool.reclaim()
-            if self._copy_stream is not None and compute is not None:
-                # Whatever read the reclaimed buffers is already queued on the compute stream.
-                self._copy_stream.wait_stream(compute)
-        return position
+            if entry is None:
+                self._close_queue()
+        if entry is None and training:
+            self._leftover = queue.leftover
+            # A group is still open if an earlier loop left it, or if its last batch raised.
+            self._steps.finish_group()
+        if self._buffers is not None and self._copy_stream is not None and compute is not None:
+            # This keeps the host within two steps of the device, and so bounds the buffers in use.
+            # It follows the read, so that a batch read on demand is copied during the step before.
+            self._copy_stream.wait_stream(compute)
+        return entry
 
-    def _log_first_size(self, position: Position) -> None:
-        if not self._has_logged_size and self._pool is not None:
+    def _log_first_size(self, entry: QueueEntry) -> None:
+        if not self._has_logged_size and self._buffers is not None:
             self._has_logged_size = True
             logger = one_time_logger("recsys_pipeline")
             if logger.isEnabledFor(logging.INFO):
-                size = LazyStr(lambda: format_size(batch_nbytes(position.staged.batch)))
+                size = LazyStr(lambda: format_size(batch_nbytes(entry.staged.batch)))
                 logger.info("Copying batches in place to %s; the first is %s", self._device, size)
 
 
-def _checked_limit(limit: Any) -> int | None:
-    return None if limit is None else _checked_batches("limit", limit, least=0)
+def _checked_limit(limit: int | None) -> int | None:
+    return None if limit is None else _checked_count("limit", limit, minimum=0)
 
 
-def _checked_batches(name: str, count: Any, least: int) -> int:
-    if isinstance(count, bool) or not hasattr(count, "__index__") or count < least:
-        raise ValueError(f"{name} must be a number of batches, {least} or more, not {count!r}")
+def _checked_count(name: str, count: int, minimum: int) -> int:
+    if isinstance(count, bool) or not hasattr(count, "__index__") or count < minimum:
+        raise ValueError(f"{name} must be a number of batches, {minimum} or more, not {count!r}")
     return operator.index(count)

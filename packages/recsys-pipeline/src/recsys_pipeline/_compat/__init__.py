@@ -1,1 +1,1 @@
-"""All that this package reads of the private parts of torch and TorchRec."""
+"""The code that depends on private parts of torch and TorchRec."""

@@ -1,6 +1,7 @@
-"""The loaders and iterators of torch and torchdata. torchdata need not be installed."""
+"""Inspecting the loaders and iterators of torch and torchdata, which need not be installed."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
@@ -11,47 +12,44 @@ def _torchdata_bases(cls: type) -> list[str]:
     return [base.__name__ for base in cls.__mro__ if base.__module__.startswith("torchdata.")]
 
 
-def _is_torchdatas(value: object, name: str) -> bool:
+def _is_torchdata_instance(value: object, name: str) -> bool:
     cls: type = type(value)
     return name in _torchdata_bases(cls)
 
 
-def is_node(iterator: Any) -> bool:
-    return _is_torchdatas(iterator, "BaseNode")
-
-
-def rewinding_methods(iterator: Any) -> list[str]:
-    """Each method that rewinds a `DataLoader`'s iterator or a node; none for another object."""
+def rewinding_methods(iterator: object) -> list[str]:
+    """Return the methods that rewind a `DataLoader`'s iterator or a torchdata node, by name."""
     if isinstance(iterator, _BaseDataLoaderIter):
         return [name for name in ("_reset", "load_state_dict") if hasattr(iterator, name)]
-    return ["reset"] if is_node(iterator) else []
+    return ["reset"] if _is_torchdata_instance(iterator, "BaseNode") else []
 
 
 def has_started(loader: Any) -> bool | None:
-    """Whether a stateful loader of torchdata's is or has an iterator; None if it is not theirs.
+    """Return whether a torchdata loader is or has an iterator, or None for any other loader.
 
-    If it has none, its `state_dict` would make one.
+    If it has none, calling its `state_dict` would make one.
     """
     if rewinding_methods(loader):
         return True
-    if _is_torchdatas(loader, "StatefulDataLoader"):
+    if _is_torchdata_instance(loader, "StatefulDataLoader"):
         return loader._iterator is not None
-    return loader._it is not None if _is_torchdatas(loader, "Loader") else None
+    return loader._it is not None if _is_torchdata_instance(loader, "Loader") else None
 
 
-def has_workers(loader: Any) -> bool:
-    """Whether this is a `DataLoader`, or its iterator, whose data set is in other processes."""
+def has_workers(loader: object) -> bool:
+    """Return whether `loader` is a `DataLoader` with worker processes, or the iterator of one."""
     if isinstance(loader, _BaseDataLoaderIter):
         return loader._num_workers > 0
     return isinstance(loader, DataLoader) and loader.num_workers > 0
 
 
-def identity(loader: Any) -> Any:
-    """Like `id`, but the same for the iterators of all of one `DataLoader`'s epochs."""
-    is_iterator = isinstance(loader, _BaseDataLoaderIter)
-    return ("epoch", id(loader._index_sampler)) if is_iterator else id(loader)
+def identity(loader: object) -> Hashable:
+    """Return a key like `id(loader)`, but the same for all iterators of one `DataLoader`."""
+    if isinstance(loader, _BaseDataLoaderIter):
+        return "epoch", id(loader._index_sampler)
+    return id(loader)
 
 
-def loader_position(iterator: Any) -> int | None:
-    """How many batches a `DataLoader`'s iterator has given since its last reset."""
+def loader_position(iterator: object) -> int | None:
+    """Return how many batches a `DataLoader`'s iterator has yielded, or None for another object."""
     return iterator._num_yielded if isinstance(iterator, _BaseDataLoaderIter) else None

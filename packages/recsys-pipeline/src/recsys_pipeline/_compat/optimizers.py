@@ -1,10 +1,10 @@
-"""Looking through TorchRec's optimizer wrappers, and torch's updates as single kernels."""
+"""Unwrapping TorchRec's optimizers, and running torch's updates as fused kernels in a graph."""
 
 import contextlib
 import functools
 import inspect
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -13,25 +13,30 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torchrec.distributed.batched_embedding_kernel import EmbeddingFusedOptimizer
 from torchrec.optim.clipping import GradientClipping, GradientClippingOptimizer
 from torchrec.optim.fused import EmptyFusedOptimizer, FusedOptimizer
-from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper, OptimizerWrapper
+from torchrec.optim.keyed import (
+    CombinedOptimizer,
+    KeyedOptimizer,
+    KeyedOptimizerWrapper,
+    OptimizerWrapper,
+)
 from torchrec.optim.warmup import WarmupOptimizer
 
 from recsys_pipeline._common.patching import overriding
 
-Clipper = GradientClippingOptimizer
+Clipper: TypeAlias = GradientClippingOptimizer
 FUSABLE = (SGD, Adagrad, Adam, AdamW)
-_PASS_ON = (KeyedOptimizerWrapper, OptimizerWrapper, WarmupOptimizer)
+_WRAPPERS = (KeyedOptimizerWrapper, OptimizerWrapper, WarmupOptimizer)
 
 
-def stages(optimizer: Any) -> Iterator[Any]:
-    """What `optimizer.step()` does to dense parameters, in order: clippers and optimizers."""
-    kind = _steps_like(optimizer.__class__)
-    if _is_customised(optimizer):
+def stages(optimizer: KeyedOptimizer) -> Iterator[Any]:
+    """Yield, in order, the clippers and dense optimizers that `optimizer.step()` runs."""
+    kind = _step_owner(optimizer.__class__)
+    if _has_custom_step(optimizer):
         yield optimizer
     elif kind is CombinedOptimizer:
         for _, inner in optimizer.optimizers:
             yield from stages(inner)
-    elif kind in _PASS_ON or kind is Clipper:
+    elif kind in _WRAPPERS or kind is Clipper:
         if kind is Clipper:
             yield optimizer
         yield from stages(optimizer._optimizer)
@@ -39,8 +44,8 @@ def stages(optimizer: Any) -> Iterator[Any]:
         yield optimizer
 
 
-def zero_grad(optimizer: Any, **options: bool) -> None:
-    """`optimizer.zero_grad`, without the profiler's label, which takes most of its time."""
+def zero_grad(optimizer: KeyedOptimizer, **options: bool) -> None:
+    """Do what `optimizer.zero_grad` does, without the profiler label, which is most of its cost."""
     bound = optimizer.zero_grad
     method = getattr(bound, "__func__", None)
     if method is CombinedOptimizer.zero_grad:
@@ -56,12 +61,12 @@ def zero_grad(optimizer: Any, **options: bool) -> None:
         bound(**options)
 
 
-def only_updates(optimizer: Any) -> bool:
-    """Whether `optimizer.step()` does nothing to parameters without gradients, or to itself.
+def only_updates(optimizer: KeyedOptimizer) -> bool:
+    """Return whether `optimizer.step()` may be skipped when no parameter has a gradient.
 
-    TorchRec's fused optimizers pass their learning rate on, but `zero_grad` does that too.
+    TorchRec's fused optimizers pass their learning rate to the TBEs, but so does their `zero_grad`.
     """
-    kind = _steps_like(optimizer.__class__)
+    kind = _step_owner(optimizer.__class__)
     if "step" in getattr(optimizer, "__dict__", ()):
         return False
     if kind is CombinedOptimizer:
@@ -72,24 +77,25 @@ def only_updates(optimizer: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _steps_like(kind: Any) -> type:
-    """The wrapper whose `step` a class inherits, as `ModelParallel2D.fused_optimizer` does."""
-    for base in (CombinedOptimizer, *_PASS_ON):
+def _step_owner(kind: type[KeyedOptimizer]) -> type:
+    """Return the TorchRec wrapper whose `step` the class inherits unchanged, or else the class."""
+    for base in (CombinedOptimizer, *_WRAPPERS):
         if issubclass(kind, base) and inspect.unwrap(kind.step) is inspect.unwrap(base.step):
             return base
     return kind
 
 
-def _is_customised(optimizer: Any) -> bool:
+def _has_custom_step(optimizer: object) -> bool:
     own = getattr(optimizer, "__dict__", {})
     if "step" in own and not hasattr(own["step"], "_wrapped_by_lr_sched"):
         return True
     return bool(own.get("_optimizer_step_pre_hooks") or own.get("_optimizer_step_post_hooks"))
 
 
-def why_not_capturable(stage: Any) -> str | None:
+def why_not_capturable(stage: KeyedOptimizer) -> str | None:
+    """Return why a graph cannot do the work of one of the `stages`, or None if it can."""
     name = type(stage).__name__
-    if _is_customised(stage) or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+    if _has_custom_step(stage) or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
         return f"{name} has hooks, or a step of its own"
     if type(stage) is Clipper:
         is_plain = not stage._sharded_params and not getattr(stage, "_track_grad_norm", False)
@@ -97,15 +103,16 @@ def why_not_capturable(stage: Any) -> str | None:
     return None if type(stage) in FUSABLE else f"{name} is not SGD, Adagrad, Adam or AdamW"
 
 
-def clip_settings(clipper: Any) -> tuple[Any, ...]:
+def clip_settings(clipper: Clipper) -> tuple[GradientClipping, float, float]:
+    """Return the kind of clipping, its limit and its norm type."""
     return clipper._clipping, clipper._max_gradient, clipper._norm_type
 
 
-def clipped_parameters(clipper: Any) -> list[Tensor]:
+def clipped_parameters(clipper: Clipper) -> list[Tensor]:
     return [] if clipper._clipping is GradientClipping.NONE else clipper._replicate_params
 
 
-def clip(clipper: Any, parameters: Sequence[Tensor]) -> Tensor | None:
+def clip(clipper: Clipper, parameters: Sequence[Tensor]) -> Tensor | None:
     """Clip as `clipper` would, and return the norm if it records one."""
     kind, limit, norm_type = clip_settings(clipper)
     if kind is GradientClipping.VALUE:
@@ -116,8 +123,8 @@ def clip(clipper: Any, parameters: Sequence[Tensor]) -> Tensor | None:
 
 
 @contextlib.contextmanager
-def having_clipped(norms: dict[Any, Tensor | None]) -> Iterator[None]:
-    """The clippers in `norms` leave gradients alone, and then report those norms."""
+def having_clipped(norms: dict[Clipper, Tensor | None]) -> Iterator[None]:
+    """Turn off the clippers that a graph has run, and afterwards have them report its `norms`."""
     with overriding((clipper, {"_clipping": GradientClipping.NONE}) for clipper in norms):
         yield
     for clipper, norm in norms.items():
@@ -126,11 +133,12 @@ def having_clipped(norms: dict[Any, Tensor | None]) -> Iterator[None]:
 
 
 def is_updated_in_backward(parameter: Tensor) -> bool:
+    """Return whether `apply_optimizer_in_backward` was called on `parameter`."""
     return hasattr(parameter, "_in_backward_optimizers")
 
 
-def state_names(optimizer: Any, group: dict[str, Any]) -> list[str]:
-    """The state that each parameter of `group` has, apart from its step count."""
+def state_names(optimizer: Optimizer, group: dict[str, Any]) -> list[str]:
+    """Return the names of each parameter's state in `group`, apart from its step count."""
     if type(optimizer) is SGD:
         return ["momentum_buffer"] if group["momentum"] else []
     if type(optimizer) is Adagrad:
@@ -139,13 +147,21 @@ def state_names(optimizer: Any, group: dict[str, Any]) -> list[str]:
 
 
 def fused_update(
-    optimizer: Any,
+    optimizer: Optimizer,
     group: dict[str, Any],
     tensors: tuple[list[Tensor], ...],
     steps: list[Tensor],
     lr: Tensor,
 ) -> None:
-    """`tensors` are parameters, gradients, then `state_names`. `steps` have been advanced."""
+    """Update one parameter group with torch's fused kernel for `optimizer`.
+
+    Args:
+        optimizer: One of `FUSABLE`.
+        group: The parameter group, for its hyperparameters.
+        tensors: The parameters, their gradients, and then a list for each of `state_names`.
+        steps: The step counts on the device, which already include this step.
+        lr: The learning rate on the device.
+    """
     parameters, grads, *state = tensors
     shared = {"lr": lr, "weight_decay": group["weight_decay"], "maximize": group["maximize"]}
     if type(optimizer) is SGD:

@@ -23,8 +23,8 @@ from torchrec.streamable import Multistreamable
 
 from recsys_pipeline._common.tables import lookups_of, tbe_of, wrappers_of
 from recsys_pipeline._compat import kjts
+from recsys_pipeline._compat.distributed import sharding_group
 from recsys_pipeline._compat.nn_modules import children
-from recsys_pipeline._compat.process_groups import sharding_group
 
 _FUSED_WRAPPERS = (BatchedFusedEmbeddingBag, BatchedFusedEmbedding)
 _TRACKERS = ("post_lookup_tracker_fn", "post_odist_tracker_fn", "optim_state_tracker_fn")
@@ -84,10 +84,6 @@ def replayable_callees(module: ShardedModule) -> Callees | str:
         if any(map(vars(owner).get, _TRACKERS)):
             return "it has a tracker"
     return Callees(tbes, [*lookups, *wrappers, *tbes, *module._output_dists])
-
-
-def any_kernels(module: ShardedModule) -> list[nn.Module | None]:
-    return [tbe_of(wrapper) for lookup in lookups_of(module) for wrapper in wrappers_of(lookup)]
 
 
 def ids_by_kernel(

@@ -1,4 +1,4 @@
-"""What code written for `TrainPipelineSparseDist` may ask for, and this pipeline does not do."""
+"""Refusing the options and hooks of `TrainPipelineSparseDist` that `TrainPipeline` lacks."""
 
 import inspect
 from collections.abc import Collection
@@ -6,11 +6,11 @@ from collections.abc import Collection
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 
 _OPTIONS = inspect.signature(TrainPipelineSparseDist.__init__).parameters
-# Its own `progress` calls none of these: callers do.
+# Users call these, and `TrainPipelineSparseDist.progress` does not.
 _NOT_HOOKS = {"attach", "detach", "progress", "register_backward_hook", "reset"}
 _HOOKS = {
     "_model_fwd",
-    "_optimizer_step",  # new in TorchRec 1.9
+    "_optimizer_step",  # Only in TorchRec 1.9 and later.
     *(name for name, _ in inspect.getmembers(TrainPipelineSparseDist, inspect.isfunction)),
 } - {*_NOT_HOOKS, *dir(object), "__del__"}
 
@@ -29,18 +29,20 @@ _INSTEAD = {
 
 
 def refuse_options(names: Collection[str]) -> None:
+    """Raise `TypeError` for any of these keyword arguments, and say what to use instead."""
     for name in names:
         if name not in _OPTIONS and name not in _INSTEAD:
             raise TypeError(f"TrainPipeline got an unexpected keyword argument {name!r}")
     if names:
-        cures = "; ".join(f"{name}: {_INSTEAD.get(name, 'leave it out')}" for name in names)
-        raise TypeError(f"TrainPipeline lacks these options of TrainPipelineSparseDist. {cures}")
+        fixes = "; ".join(f"{name}: {_INSTEAD.get(name, 'leave it out')}" for name in names)
+        raise TypeError(f"TrainPipeline lacks these options of TrainPipelineSparseDist. {fixes}")
 
 
 def refuse_hooks(pipeline: object) -> None:
+    """Raise `TypeError` if `pipeline` defines a hook, which would silently never be called."""
     if found := sorted(name for name in _HOOKS if hasattr(pipeline, name)):
-        cures = "; ".join(f"{name}: {_INSTEAD.get(name, 'remove or rename it')}" for name in found)
+        fixes = "; ".join(f"{name}: {_INSTEAD.get(name, 'remove or rename it')}" for name in found)
         raise TypeError(
             f"{type(pipeline).__name__} overrides hooks of TrainPipelineSparseDist, which"
-            f" TrainPipeline would never call. {cures}"
+            f" TrainPipeline would never call. {fixes}"
         )

@@ -1,9 +1,8 @@
-"""Tensors' storage and versions, operator dispatch, and pytrees."""
+"""Tensors' storage, versions and hooks, CUDA streams and pools, dispatch modes, and pytrees."""
 
 import contextlib
-import ctypes
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,17 +13,13 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 _gradient_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
-def storage_users(storage: torch.UntypedStorage) -> int:
-    return torch._C._storage_Use_Count(storage._cdata)
-
-
 def version(tensor: torch.Tensor) -> int | None:
-    """A number that in-place changes raise. Inference tensors have none."""
+    """Return the counter that in-place changes increment, or None for an inference tensor."""
     return None if tensor.is_inference() else tensor._version
 
 
 def mark_copy_on_write(tensor: torch.Tensor) -> None:
-    """Mark the tensor's storage, if torch allocated it. `data_ptr()` clears the mark."""
+    """Mark the storage as copy-on-write, if torch allocated it. `data_ptr()` clears the mark."""
     with contextlib.suppress(RuntimeError):
         tensor._lazy_clone()
 
@@ -33,40 +28,52 @@ def is_copy_on_write(tensor: torch.Tensor) -> bool:
     return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
-def parse_to(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-    """The device and dtype that `Tensor.to(*args, **kwargs)` asks for, if that is all it asks."""
+def parse_to(
+    args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[torch.device | None, torch.dtype | None]:
+    """Return the device and dtype of `Tensor.to(*args, **kwargs)`, or Nones if it asks for more."""
     if "copy" in kwargs or "memory_format" in kwargs or len(args) > 3:
-        return None
+        return None, None
     device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
     return device, dtype
 
 
 def unowned_alias(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, without keeping it allocated. `tensor` must be contiguous."""
+    """Return a view of a contiguous tensor's memory that does not keep it allocated."""
     storage = torch._C._construct_storage_from_data_pointer(
         tensor.data_ptr(), tensor.device, tensor.nbytes
     )
     return tensor.new_empty(0).set_(storage, 0, tensor.shape)  # type: ignore[call-overload]
 
 
-def stop_allocating_to_pool(device: torch.device, pool: Any) -> None:
-    """A failed `capture_end` raises before it does this."""
+def stop_allocating_to_pool(device: torch.device, pool: tuple[int, int]) -> None:
+    """Stop allocating from a graph's memory pool. A failed `capture_end` leaves that undone."""
     with contextlib.suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
-def stream_of_its_own(device: torch.device) -> torch.cuda.Stream:
-    """`torch.cuda.Stream` hands out the same 32 in turn, so another thread may hold any of them."""
-    handle, non_blocking = ctypes.c_void_p(), 1
-    create = ctypes.CDLL(torch._C.__file__).cudaStreamCreateWithFlags
+def create_private_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return a new CUDA stream that no other code has. It is never destroyed.
+
+    `torch.cuda.Stream` returns the same 32 streams in turn, so another thread may be using any.
+    """
+    from cuda.bindings import driver  # Only the CUDA builds of torch install it.
+
     with torch.cuda.device(device):
-        if error := create(ctypes.byref(handle), non_blocking):
-            raise torch.cuda.CudaError(error)
-    return torch.cuda.ExternalStream(handle.value, device)
+        torch.cuda.current_stream().query()  # It makes torch's context current on this thread.
+        status, stream = driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"cannot create a CUDA stream on {device}: {status.name}")
+    return torch.cuda.ExternalStream(int(stream), device)
 
 
-def accumulator_hooks(parameter: torch.Tensor) -> tuple[Any, Any]:
-    """The node that adds to `.grad`, which must be kept, and a live view of its Python hooks."""
+def accumulator_hooks(
+    parameter: torch.Tensor,
+) -> tuple[torch.autograd.graph.Node, Mapping[int, object] | None]:
+    """Return the autograd node that adds to `.grad`, and a live view of its Python hooks.
+
+    Keep the node, or autograd makes another one.
+    """
     with torch.inference_mode(False), torch.enable_grad():
         node = torch.autograd.graph.get_gradient_edge(parameter).node
     with node.register_hook(lambda *_: None) as handle:
@@ -74,10 +81,10 @@ def accumulator_hooks(parameter: torch.Tensor) -> tuple[Any, Any]:
 
 
 def any_has_hooks(parameters: Sequence[torch.Tensor]) -> bool:
+    """Return whether any of the parameters has a hook on its gradient."""
     return any(map(any, map(_gradient_hooks, parameters)))
 
 
-def pytree_functions(kind: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-    """The flatten and unflatten functions registered for `kind`."""
-    node = _pytree.SUPPORTED_NODES.get(kind)
-    return None if node is None else (node.flatten_fn, node.unflatten_fn)
+def pytree_node(cls: type) -> _pytree.NodeDef | None:
+    """Return the flatten and unflatten functions that are registered for `cls`, if any."""
+    return _pytree.SUPPORTED_NODES.get(cls)

@@ -24,8 +24,7 @@ from recsys_pipeline._graphs.readiness import NotYet, Readiness, describe
 from recsys_pipeline._graphs.recording import Uncapturable
 from recsys_pipeline._graphs.shapes import Shape
 from recsys_pipeline._graphs.update import Optimization
-from recsys_pipeline._overlap.calls import Call
-from recsys_pipeline._overlap.prefetch import Prefetch
+from recsys_pipeline._overlap.prefetch import Call, Prefetch
 
 _logger = logging.getLogger("recsys_pipeline")
 
@@ -141,8 +140,8 @@ class GraphCache:
         """Each rank's mask, and its shape's number or 0. If any rank's graphs are stale, all go."""
         ranks, readiness = agreement_among(self._parts.group), self._readiness[training]
         number = 0 if shape is None else shape.number
-        ballot = ranks.cast(readiness.is_stale, *ranks.own_place(mask), *ranks.own_place(number))
-        any_stale, *rest = ballot.result()
+        vote = ranks.vote(readiness.is_stale, *ranks.at_own_rank(mask), *ranks.at_own_rank(number))
+        any_stale, *rest = vote.result()
         if any_stale:
             self._graphs[training].clear()
             readiness.is_stale = False

@@ -32,8 +32,7 @@ from recsys_pipeline._graphs.standing_in import StaticBatch, aliased, as_in_back
 from recsys_pipeline._graphs.static_ids import StaticIds, make_static
 from recsys_pipeline._graphs.update import Optimization, Outside, Update
 from recsys_pipeline._model import split_result
-from recsys_pipeline._overlap.calls import Call
-from recsys_pipeline._overlap.prefetch import Prefetch
+from recsys_pipeline._overlap.prefetch import Call, Prefetch
 
 GRADIENTS, OPTIMIZER = "dense gradients", "optimizer"
 

@@ -11,8 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from recsys_pipeline._compat import ddp as ddp_parts
-from recsys_pipeline._compat import torch_core
+from recsys_pipeline._compat import distributed, torch_core
 from recsys_pipeline._graphs.recording import Uncapturable
 
 # As in DDP, the first bucket is small, so that the all-reduce starts early.
@@ -45,7 +44,7 @@ class Gradients:
         """It averages what `ddp` would, if that is not None."""
         self.parameters: list[Tensor] = []
         self._ddp = ddp
-        self._reduced = set(ddp_parts.reduced_parameters(ddp)) if ddp else set()
+        self._reduced = set(distributed.reduced_parameters(ddp)) if ddp else set()
         self._layouts: list[_Layout] = []
         self._buckets: list[Tensor] = []
         self._waiting: dict[tuple[torch.dtype, bool], dict[Tensor, Tensor]] = {}

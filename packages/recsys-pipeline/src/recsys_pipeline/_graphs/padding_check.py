@@ -13,8 +13,7 @@ from recsys_pipeline._graphs.embeddings import ResultForm
 from recsys_pipeline._graphs.recording import Uncapturable
 from recsys_pipeline._graphs.standing_in import StaticBatch, aliased, as_in_backward
 from recsys_pipeline._model import split_result
-from recsys_pipeline._overlap.calls import Call
-from recsys_pipeline._overlap.prefetch import Prefetch
+from recsys_pipeline._overlap.prefetch import Call, Prefetch
 
 _CHANGES = "padding the sequences' rows changes"
 # Relative to the whole of a result. Other shapes get other kernels, which round differently.

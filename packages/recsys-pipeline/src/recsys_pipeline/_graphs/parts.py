@@ -11,7 +11,7 @@ from torchrec.distributed.types import ShardedModule
 
 from recsys_pipeline import _model
 from recsys_pipeline._common.patching import overriding
-from recsys_pipeline._compat import ddp, nn_modules, optimizers, torch_core
+from recsys_pipeline._compat import distributed, nn_modules, optimizers, torch_core
 
 
 class ModelParts:
@@ -86,14 +86,16 @@ class ModelParts:
             return "a dense parameter is updated during backward"
         if self.ddp is None:
             return None
-        if len(self._ddps) > 1 or not dense.issuperset(ddp.reduced_parameters(self.ddp)):
+        if len(self._ddps) > 1 or not dense.issuperset(distributed.reduced_parameters(self.ddp)):
             return "DDP also averages parameters inside a sharded module"
         return self.why_no_collectives
 
     def why_autograd(self, training: bool) -> str | None:
         """Why this step's dense gradients must go through autograd, and its forward through DDP."""
         accumulates = self.accumulate > 1
-        if reason := self._why_autograd or (self.ddp and ddp.why_needed(self.ddp, accumulates)):
+        if reason := self._why_autograd or (
+            self.ddp and distributed.why_needed(self.ddp, accumulates)
+        ):
             return reason
         if not training:
             return None
@@ -111,6 +113,6 @@ class ModelParts:
         replaced = self.root
         if skips_ddp and self.ddp is not None:
             replaced = self.ddp
-            ddp.send_buffers(self.ddp, training)
+            distributed.send_buffers(self.ddp, training)
         with overriding([(replaced, {"forward": lambda _: replay()})]):
             return self._model(batch)

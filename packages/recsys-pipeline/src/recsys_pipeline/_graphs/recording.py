@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from recsys_pipeline._compat import group_shutdown, torch_core
-from recsys_pipeline._input.loader import loaders_paused
+from recsys_pipeline._input.loading_thread import loaders_paused
 
 
 class Uncapturable(Exception):
@@ -23,7 +23,10 @@ class Recorder:
         if device.type != "cuda":
             raise Uncapturable(f"the device is {device}")
         self.was_freed = False
-        self._stream = torch_core.stream_of_its_own(device)
+        try:
+            self._stream = torch_core.create_private_stream(device)
+        except ImportError as error:
+            raise Uncapturable("the package cuda-bindings is not installed") from error
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._pool: Any = None
 

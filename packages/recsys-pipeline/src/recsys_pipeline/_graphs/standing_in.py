@@ -14,8 +14,7 @@ from recsys_pipeline._common.patching import overriding
 from recsys_pipeline._compat import kjts, nn_modules
 from recsys_pipeline._graphs.copying import Copy
 from recsys_pipeline._graphs.recording import Uncapturable
-from recsys_pipeline._overlap.calls import Call
-from recsys_pipeline._overlap.prefetch import Prefetch
+from recsys_pipeline._overlap.prefetch import Call, Prefetch
 
 DIFFERENT_CALLS = "forward calls its sharded modules differently from step to step"
 

@@ -1,1 +1,1 @@
-"""From the caller's iterator to batches on the device, in step on every rank."""
+"""Reads batches from the caller's iterator and copies them to the device, ahead of their steps."""

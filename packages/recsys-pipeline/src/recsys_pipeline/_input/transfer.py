@@ -1,23 +1,32 @@
-"""Copying a batch to the device, on a stream of its own and into reused buffers."""
+"""Copying a batch to the device on a side stream.
 
+The staged batch shares no memory with the loader's, which the loader may refill while the staged
+one waits in the queue. So what the batch's `to` leaves on the host is copied too.
+"""
+
+import array
+import copy
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from recsys_pipeline import _batch
-from recsys_pipeline._batch import Kind
+from recsys_pipeline._batch import Kind, Nodes, StagedBatch, on_stream, record_stream
 from recsys_pipeline._compat import kjts, torch_core
-from recsys_pipeline._input.buffers import BufferPool
-from recsys_pipeline._input.copies import with_own_data, with_own_tensors
-from recsys_pipeline._streams import Staged, on_stream, record_stream
+
+# An object with more parts than this is taken for a vocabulary or a data set, which batches share.
+_MOST_COPIED_PARTS = 256
 
 
 def resolve_device(device: torch.device | str | int) -> torch.device:
+    """Return the CPU, or a CUDA device with its index. Raise `ValueError` for any other."""
     device = torch.device(device)
     if device.type == "cpu":
         return torch.device("cpu")
@@ -28,111 +37,196 @@ def resolve_device(device: torch.device | str | int) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-class _Copies(TorchFunctionMode):
-    """Carries out the `Tensor.to(device)` calls that a batch's own `to` makes.
+class Buffers:
+    """Allocates each of a batch's tensors at a steady capacity, though jagged sizes vary.
 
-    The batch still decides what moves and what is cast, as it does in a plain loop.
+    Each batch owns its buffers. Because their sizes repeat, torch's caching allocator gives a later
+    batch the same blocks, once no tensor points into them and their streams are done. So an output
+    that aliases its batch, as DLRM's labels do, is never overwritten.
     """
 
-    def __init__(self, device: torch.device, pool: BufferPool | None, non_blocking: bool) -> None:
-        super().__init__()
-        self.origins: dict[int, torch.Tensor] = {}
-        self._copies: list[torch.Tensor] = []  # kept alive, so that their ids stay theirs
-        self._device, self._pool, self._non_blocking = device, pool, non_blocking
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._capacities: dict[tuple[int, torch.dtype], int] = {}
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is torch.Tensor.to and _batch.is_plain(args[0]):
-            device, dtype = torch_core.parse_to(args[1:], kwargs) or (None, None)
-            if device is not None and self._is_ours(device):
-                return self._copy(args[0], dtype or args[0].dtype)
-        return func(*args, **kwargs)
+    def allocate(self, index: int, like: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return an empty tensor for the batch's `index`-th, which is `like` and is contiguous."""
+        size = like.numel()
+        capacity = self._capacities.setdefault((index, dtype), size)
+        if size > capacity:  # Leave a margin, or every new largest batch would need new blocks.
+            capacity = self._capacities[index, dtype] = size + size // 16
+        buffer = torch.empty(capacity, dtype=dtype, device=self._device)
+        return buffer.as_strided(like.shape, like.stride())
 
-    def made_all(self, tensors: list[torch.Tensor]) -> bool:
-        return set(map(id, self._copies)).issuperset(map(id, tensors))
-
-    def _is_ours(self, device: torch.device) -> bool:
-        return device.type == self._device.type and device.index in (None, self._device.index)
-
-    def _copy(self, source: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        uploading = source.is_cpu and self._device.type == "cuda"
-        # A copy from pageable memory would hold the host until the stream reached it.
-        sent = source.pin_memory() if uploading and self._non_blocking else source
-        if self._pool is not None and source.is_contiguous() and source.numel():
-            copy = self._pool.take(len(self._copies), source, dtype)
-            copy.copy_(sent, non_blocking=self._non_blocking)
-        else:
-            # Always a copy: the batch waits in a queue while its iterator may reuse the memory.
-            copy = sent.to(self._device, dtype, non_blocking=self._non_blocking, copy=True)
-        self._copies.append(copy)
-        if uploading:
-            self.origins[id(copy)] = source
-        return copy
-
-
-@functools.lru_cache(maxsize=1024)
-def _takes_non_blocking(cls: Any) -> bool:
-    try:
-        parameters = inspect.signature(cls.to).parameters.values()
-    except (TypeError, ValueError):  # built in, as `Tensor.to` is
-        return True
-    return any(each.name == "non_blocking" or each.kind is each.VAR_KEYWORD for each in parameters)
+    def reset(self) -> None:
+        """Forget the capacities."""
+        self._capacities.clear()
 
 
 class Transfer:
-    """Stages batches on `device`, through `stream` and into `pool` where they are given."""
+    """Copies batches to `device`, on `stream` and into `buffers` if those are given."""
 
     def __init__(
         self,
         device: torch.device,
         stream: torch.cuda.Stream | None,
-        pool: BufferPool | None,
+        buffers: Buffers | None,
         non_blocking: bool = True,
     ) -> None:
-        self._device, self._stream, self._pool = device, stream, pool
+        self._device, self._stream, self._buffers = device, stream, buffers
         self._non_blocking = non_blocking and device.type == "cuda"
         self._last_copy: torch.cuda.Event | None = None
 
-    def finish_reading(self) -> None:
-        """Wait for the last copy, after which the iterator may overwrite what it gave."""
+    def wait_for_last_copy(self) -> None:
+        """Block until the last batch is copied, after which its loader may overwrite it."""
         if self._last_copy is not None:
             self._last_copy.synchronize()
             self._last_copy = None
 
-    def stage(self, batch: Any) -> Staged:
+    def stage(self, batch: object) -> StagedBatch:
+        """Queue the copy of `batch`. Raise `TypeError` if it is not a supported kind of batch."""
         if batch is None or _batch.kind_of(batch) is Kind.OPAQUE:
             raise TypeError(
                 f"the iterator gave a {type(batch).__name__}, but a batch must be a tensor, have a"
                 " `to` method, or be a dataclass, dict, list, tuple or registered pytree"
             )
-        sources = _batch.tensors_in(_batch.walk(batch))
-        if self._stream is not None and any(tensor.is_cuda for tensor in sources):
+        originals = _batch.tensors_in(_batch.walk(batch))
+        if self._stream is not None and any(tensor.is_cuda for tensor in originals):
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
-            record_stream(sources, self._stream)
-        uploads = _Copies(self._device, self._pool, self._non_blocking)
+            record_stream(originals, self._stream)
+        mode = _CopyMode(self._device, self._buffers, self._non_blocking)
         with on_stream(self._stream):
-            batch = with_own_data(batch)
-            with uploads:
+            batch = _batch.rebuild(batch, _copy_host_data)
+            with mode:
                 moved = _batch.rebuild(batch, self._move)
             nodes = _batch.walk(moved)
-            if not uploads.made_all(tensors := _batch.tensors_in(nodes)):
-                nodes = with_own_tensors(nodes, sources)
+            tensors = _batch.tensors_in(nodes)
+            if not all(id(tensor) in mode.copies for tensor in tensors):
+                nodes = _clone_shared_tensors(nodes, originals)
                 tensors = _batch.tensors_in(nodes)
         if self._stream is not None:
             self._last_copy = self._stream.record_event()
-        jagged = [node for node in nodes.values() if _batch.kind_of(node) is Kind.KJT]
-        for kjt in jagged:
-            kjts.after_copy(kjt, uploads.origins)
-        return Staged(nodes["batch"], nodes, tensors, self._last_copy)
+        for node in nodes.values():
+            if _batch.kind_of(node) is Kind.KJT:
+                kjts.set_caches_after_copy(node, mode.host_originals)
+        # `to` may have put a copy where the walk does not look. That needs `record_stream` too.
+        every_tensor = mode.copies | {id(tensor): tensor for tensor in tensors}
+        return StagedBatch(nodes["batch"], nodes, list(every_tensor.values()), self._last_copy)
 
-    def _move(self, node: Any) -> Any:
+    def _move(self, node: Any) -> object:
         cls = node.__class__
         if not callable(getattr(cls, "to", None)) or isinstance(node, nn.Module):
             return _batch.DESCEND
-        options = {"non_blocking": self._non_blocking} if _takes_non_blocking(cls) else {}
+        options = {"non_blocking": self._non_blocking} if _takes_non_blocking(cls.to) else {}
         moved = node.to(self._device, **options)
         if moved is None:
             raise TypeError(f"{cls.__name__}.to returned None; it must return the moved batch")
         return moved
+
+
+@functools.lru_cache(maxsize=1024)
+def _takes_non_blocking(method: Callable[..., object]) -> bool:
+    try:
+        parameters = inspect.signature(method).parameters.values()
+    except (TypeError, ValueError):  # It is built in, as `Tensor.to` is.
+        return True
+    return any(p.name == "non_blocking" or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+class _CopyMode(TorchFunctionMode):
+    """Carries out the `Tensor.to(device)` calls that a batch's own `to` makes.
+
+    The batch still decides what moves and what is cast, as it does in a plain loop.
+    """
+
+    def __init__(self, device: torch.device, buffers: Buffers | None, non_blocking: bool) -> None:
+        super().__init__()
+        # Both are by the `id` of a copy.
+        self.copies: dict[int, Tensor] = {}
+        self.host_originals: dict[int, Tensor] = {}
+        self._device, self._buffers, self._non_blocking = device, buffers, non_blocking
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if func is Tensor.to and _batch.is_plain(args[0]):
+            device, dtype = torch_core.parse_to(args[1:], kwargs)
+            if device is not None and self._is_target(device):
+                return self._copy(args[0], dtype or args[0].dtype)
+        return func(*args, **kwargs)
+
+    def _is_target(self, device: torch.device) -> bool:
+        return device.type == self._device.type and device.index in (None, self._device.index)
+
+    def _copy(self, source: Tensor, dtype: torch.dtype) -> Tensor:
+        is_upload = source.is_cpu and self._device.type == "cuda"
+        # A copy from pageable memory would block the host until the stream reached it.
+        sent = source.pin_memory() if is_upload and self._non_blocking else source
+        if self._buffers is not None and source.is_contiguous() and source.numel():
+            result = self._buffers.allocate(len(self.copies), source, dtype)
+            result.copy_(sent, non_blocking=self._non_blocking)
+        else:
+            result = sent.to(self._device, dtype, non_blocking=self._non_blocking, copy=True)
+        self.copies[id(result)] = result
+        if is_upload:
+            self.host_originals[id(result)] = source
+        return result
+
+
+def _clone_shared_tensors(moved: Nodes, originals: list[Tensor]) -> Nodes:
+    """Return a moved batch's nodes, with a clone of each tensor that aliases one of `originals`."""
+    storages = set(map(_storage_key, originals))
+
+    def is_shared(tensor: Tensor) -> bool:
+        is_data = not tensor.requires_grad and tensor.numel() > 0
+        return is_data and _storage_key(tensor) in storages
+
+    if not any(map(is_shared, _batch.tensors_in(moved))):
+        return moved
+    batch = _batch.map_tensors(moved["batch"], lambda t: t.clone() if is_shared(t) else t)
+    return _batch.walk(batch)
+
+
+def _storage_key(tensor: Tensor) -> int:
+    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided
+    return tensor.untyped_storage().data_ptr() if is_dense else id(tensor)
+
+
+def _copy_host_data(node: object) -> object:
+    """Copy arrays and small records, for `rebuild`, which copies the containers around them."""
+    if _batch.kind_of(node) is not Kind.OPAQUE:
+        return _batch.DESCEND
+    if isinstance(node, memoryview):
+        return numpy.array(node).data
+    if _is_array(node):
+        return copy.copy(node)
+    return copy.deepcopy(node) if _batch.attributes(node) and _is_record(node) else node
+
+
+def _is_array(node: object) -> bool:
+    # NumPy's and pandas' arrays have `__array__`. A list is opaque, and comes here, if it is long.
+    is_numpy = hasattr(type(node), "__array__") and hasattr(type(node), "copy")
+    return is_numpy or isinstance(node, (array.array, bytearray, list, set))
+
+
+def _is_record(node: object) -> bool:
+    """Return whether `node` is a small object of the user's that contains nothing but data."""
+    pending = [node]
+    for count in itertools.count():
+        if not pending or count > _MOST_COPIED_PARTS:
+            break
+        part = pending.pop()
+        if isinstance(part, Tensor) and part.requires_grad:
+            return False
+        if (kind := _batch.kind_of(part)) is not Kind.OPAQUE:
+            pending += [child for _, child in _batch.children(part, kind)]
+        elif not _is_array(part):
+            if callable(part) or not (attributes := _batch.attributes(part)):
+                return False
+            pending += [child for _, child in attributes]
+    return not pending

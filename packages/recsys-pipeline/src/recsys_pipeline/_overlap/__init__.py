@@ -1,1 +1,1 @@
-"""Sending the next batch's ids while this batch computes."""
+"""Runs the next batch's input dist while the current batch computes."""

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from recsys_pipeline._overlap import contents
-from recsys_pipeline._overlap.contents import CHANGED, Contents, WriteWatch
+from recsys_pipeline._overlap import mutation
+from recsys_pipeline._overlap.mutation import CHANGED, MutationCheck, WriteWatch
 
 WRITES = {
     "data": lambda ids, other: ids.data.add_(1),
@@ -19,19 +19,19 @@ WRITES = {
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def watched(request, monkeypatch):
-    monkeypatch.setattr(contents, "_MARKED_DEVICE", request.param)
+    monkeypatch.setattr(mutation, "_MARKED_DEVICE", request.param)
     ids, other = (torch.arange(start, start + 8, device=request.param) for start in (0, 8))
-    kept, writes = Contents(ids).keep_values(), WriteWatch([ids, other])
+    check, writes = MutationCheck(ids).save_values(), WriteWatch([ids, other])
     writes.watch()
-    return ids, other, kept, writes
+    return ids, other, check, writes
 
 
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_is_seen_at_once_and_from_then_on(watched, write):
-    ids, other, kept, writes = watched
+    ids, other, check, writes = watched
     WRITES[write](ids, other)
     for _ in range(2):
-        assert kept.what_changed(writes.pause()) == CHANGED
+        assert check.what_changed(writes.pause()) == CHANGED
         writes.watch()
 
 
@@ -46,7 +46,7 @@ def test_reads_need_no_comparison(watched):
 
 
 def test_a_write_that_changes_nothing_is_no_change(watched):
-    ids, other, kept, writes = watched
+    ids, other, check, writes = watched
     ids.data.clamp_(min=0)
     assert set(writes.pause()) == {id(other)}
-    assert kept.what_changed(writes.pause()) is None
+    assert check.what_changed(writes.pause()) is None

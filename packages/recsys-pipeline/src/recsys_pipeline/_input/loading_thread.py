@@ -1,36 +1,41 @@
-"""Loading, pinning and copying batches in the background."""
+"""`DataLoadingThread`: loads, pins and copies batches in the background."""
 
 import atexit
 import contextlib
+import functools
 import itertools
 import logging
 import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 
 from recsys_monitoring import one_time_rank0_logger
+from recsys_pipeline._batch import StagedBatch
 from recsys_pipeline._input.reader import Read, Reader
 from recsys_pipeline._input.transfer import Transfer, resolve_device
-from recsys_pipeline._streams import Staged
 
 Batch = TypeVar("Batch")
 
 # How long a stop waits for a `next` or a copy that is under way.
 _GRACE_SECONDS = 1.0
-# How long a pause does. An iterator that takes longer is waiting for data, not using the GPU.
+# How long a pause waits. An iterator that takes longer is waiting for data, not using the GPU.
 _PAUSE_SECONDS = 10.0
 
 _serial_numbers = itertools.count()
-_running: "weakref.WeakSet[DataLoadingThread[Any]]" = weakref.WeakSet()
+_running: "weakref.WeakSet[DataLoadingThread]" = weakref.WeakSet()
 
 
-@atexit.register
+@functools.cache
+def _stop_all_at_exit() -> None:
+    # A daemon thread that is inside torch when the interpreter exits aborts the process.
+    atexit.register(_stop_all)
+
+
 def _stop_all() -> None:
-    # A daemon thread that is inside torch when the interpreter ends aborts the process.
     threads = list(_running)
     for thread in threads:
         thread.stop()
@@ -40,7 +45,7 @@ def _stop_all() -> None:
 
 @contextlib.contextmanager
 def loaders_paused() -> Iterator[None]:
-    """While a CUDA graph is captured, no other thread may draw random numbers on the GPU."""
+    """Pause all loading threads, since none may draw GPU random numbers during a capture."""
     with contextlib.ExitStack() as paused:
         # Newest first, since a loader may be reading from an older one.
         for thread in sorted(_running, key=lambda thread: -thread._serial_number):
@@ -54,6 +59,19 @@ class DataLoadingThread(threading.Thread, Generic[Batch]):
 
     Iterate over it, or call `get_next_batch`. It starts on first use if `start` was not called.
     An exception in the iterator or in `batch.to` is raised after the batches that preceded it.
+    As a context manager, it stops and joins the thread on exit.
+
+    Args:
+        device: The CPU or CUDA device that batches are copied to.
+        dataloader_iter: A loader or an iterator of batches.
+        to_device_non_blocking: Pin the batches, and copy them asynchronously.
+        memcpy_stream_priority: The priority of the copy stream, unless `memcpy_stream` is given.
+        memcpy_stream: The CUDA stream to copy on. By default, a new one.
+        queue_size: The most batches that may wait to be taken.
+
+    Raises:
+        ValueError: If `queue_size` is not positive, `device` is unusable, or `memcpy_stream` is on
+            another device.
     """
 
     def __init__(
@@ -70,7 +88,12 @@ class DataLoadingThread(threading.Thread, Generic[Batch]):
             raise ValueError(f"queue_size must be a positive integer, not {queue_size!r}")
         super().__init__(name=type(self).__name__, daemon=True)
         self._device = resolve_device(device)
-        self._reader = Reader(iter(dataloader_iter), dataloader_iter)
+        iterator = iter(dataloader_iter)
+        # If this thread is wrapped, an outer `Reader` searches its attributes for loaders. It must
+        # find our reader, but not the iterator, which is advancing on another thread.
+        self._reader = Reader(iterator, dataloader_iter)
+        self._start_reading = functools.partial(self._reader.start, iterator)
+        self._read = functools.partial(self._reader.read, iterator)
         stream, origin, priority = None, "none", memcpy_stream_priority
         if memcpy_stream is not None:
             origin, priority = "given", getattr(memcpy_stream, "priority", priority)
@@ -99,18 +122,20 @@ class DataLoadingThread(threading.Thread, Generic[Batch]):
         )
 
     def start(self) -> None:
-        """Start loading, unless that has begun or been stopped."""
+        """Start loading, unless the thread has been started or stopped already."""
         with self._changed:
             if self._launched or self._stopping:
                 return
             self._launched = True
-            self._reader.start()
+            self._start_reading()
+            _stop_all_at_exit()
             _running.add(self)
             super().start()
 
     def run(self) -> None:
-        # Nothing can interrupt an iterator that blocks. It runs one thread further away, which
-        # a stop can leave behind.
+        """Load until the data ends or `stop` is called. `start` calls this on the new thread."""
+        # Nothing can interrupt an iterator that blocks. So it runs on a second thread, which a
+        # stop can leave behind.
         worker = threading.Thread(target=self._load, name=f"{self.name}-worker", daemon=True)
         worker.start()
         with self._changed:
@@ -126,11 +151,11 @@ class DataLoadingThread(threading.Thread, Generic[Batch]):
         try:
             if self._device.type == "cuda":
                 torch.cuda.set_device(self._device)
-            while self._wait_for_room():
+            while self._wait_for_capacity():
                 with self._loading:
-                    self._transfer.finish_reading()
-                    read = self._reader.read(self._stage)
-                if not isinstance(read.item, Staged):
+                    self._transfer.wait_for_last_copy()
+                    read = self._read(self._stage)
+                if not isinstance(read.item, StagedBatch):
                     self._end = read
                     break
                 self._put(read)
@@ -141,15 +166,15 @@ class DataLoadingThread(threading.Thread, Generic[Batch]):
             self._loaded_all = True
             self._changed.notify_all()
 
-    def _stage(self, batch: Batch) -> Staged:
-        if self._stopping:  # The program may be ending, which a thread inside torch would abort.
+    def _stage(self, batch: object) -> StagedBatch:
+        if self._stopping:  # Python may be exiting, and a thread inside torch would abort that.
             raise RuntimeError("the thread was stopped")
         return self._transfer.stage(batch)
 
     def _is_full(self) -> bool:
         return len(self._queue) >= self._queue_size
 
-    def _wait_for_room(self) -> bool:
+    def _wait_for_capacity(self) -> bool:
         with self._changed:
             self._changed.wait_for(lambda: self._stopping or not self._is_full())
             return not self._stopping
@@ -177,7 +202,10 @@ class DataLoadingThread(threading.Thread, Generic[Batch]):
         return self._next_read().use(self._device)
 
     def get_next_batch(self, none_throws: bool = False) -> Batch | None:
-        """The next batch, ready for the current stream. At the end: None, or StopIteration."""
+        """Wait for the next batch, and return it ready for the current stream.
+
+        At the end of the data, return None, or with `none_throws` raise `StopIteration`.
+        """
         return next(self) if none_throws else next(self, None)
 
     def stop(self) -> None:
@@ -190,7 +218,8 @@ class DataLoadingThread(threading.Thread, Generic[Batch]):
     def join(self, timeout: float | None = None) -> None:
         """Wait for the thread to end, which after `stop` takes at most a second.
 
-        Without a timeout it also returns, with a warning, when nothing drains a full queue.
+        `timeout` is the most seconds to wait. Without one, it also returns, with a warning, when
+        the queue is full and nothing takes from it.
         """
         if not self._launched:
             return
