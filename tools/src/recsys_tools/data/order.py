@@ -60,6 +60,7 @@ class Split:
 
     @property
     def rows(self) -> int:
+        """The number of rows in this split."""
         return int(self._counts.sum())
 
     def sample(self, most_blocks: int | None = None) -> Iterator[Rows]:

@@ -299,11 +299,8 @@ def _fraction_matching(text: pa.Array, pattern: str) -> float:
 def _find_separator(text: pa.Array) -> str | None:
     """Return the character that joins the items, if the cells are lists."""
     if _fraction_matching(text, r"^\[.*\]$") > 0.9:
-        return (
-            " "
-            if _fraction_matching(text, ",") == 0 and _fraction_matching(text, r"\S \S") > 0
-            else ","
-        )
+        has_commas = _fraction_containing(text, ",") > 0
+        return " " if not has_commas and _fraction_matching(text, r"\S \S") > 0 else ","
     for separator in _SURE_SEPARATORS + _OTHER_SEPARATORS:
         is_common = _fraction_containing(text, separator) >= 0.02
         if is_common and (separator in _SURE_SEPARATORS or _joins_ids(text, separator)):
@@ -338,9 +335,7 @@ def _separator_of(name: str, sample: list[Chunk]) -> str:
     usual = " " if declared_type(name) == "token_seq" else USUAL_SEPARATORS
     if usual == " " and _fraction_containing(text, " "):
         return usual
-    shown = (
-        separator for separator in _SURE_SEPARATORS + ";, " if _fraction_containing(text, separator)
-    )
+    shown = (char for char in _SURE_SEPARATORS + ";, " if _fraction_containing(text, char))
     return _find_separator(text) or next(shown, usual)
 
 

@@ -63,6 +63,7 @@ class Schema:
 
     @property
     def widths(self) -> Widths:
+        """The number of columns of each kind."""
         return Widths(len(self.dense), len(self.categorical), len(self.multi_hot))
 
     @property

@@ -55,6 +55,7 @@ class Source:
 
     @property
     def is_pipe(self) -> bool:
+        """Whether it is a pipe or a device, which can be read only once."""
         return self.options is not None and self.size is None
 
     def pieces(self, known_names: KnownNames, wanted: int = 1) -> Iterator[Piece]:

@@ -86,18 +86,22 @@ class Rows:
 
     @property
     def labels(self) -> np.ndarray:
+        """`[rows]`: 0 or 1."""
         return self.table[:, 0]
 
     @property
     def dense(self) -> np.ndarray:
+        """float32 `[rows, widths.dense]`, with NaN for a missing number."""
         return self.table[:, 1 : 1 + self.widths.dense].view(np.float32)
 
     @property
     def ids(self) -> np.ndarray:
+        """`[rows, widths.ids]`: the hashes of the categorical columns."""
         return self.table[:, 1 + self.widths.dense : self.widths.total - self.widths.bags]
 
     @property
     def lengths(self) -> np.ndarray:
+        """`[rows, widths.bags]`: the number of ids in each bag."""
         return self.table[:, self.widths.total - self.widths.bags :]
 
     @functools.cached_property
