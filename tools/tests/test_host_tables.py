@@ -85,15 +85,15 @@ def check_a_graph_holds_the_lookups_and_hears_of_writes_between_its_replays(setu
 
 def check_the_pipeline_fetches_a_step_early_while_it_accumulates(setup):
     ours, plain = build(setup, cache_sets=8), build(setup, locations={})
-    batches, admit, late = batches_for(setup, 4), Slots.admit, []
+    batches, refill, late = batches_for(setup, 4), Slots.refill, []
     pipeline = exact.pipeline_of(ours, kit.Setup(setup.device), accumulate=2)
 
-    def count_late_rows(slots, want, ids, is_ahead):
+    def count_late_rows(slots, request, ids, is_prefetch):
         before = traffic(ours.model)[1]
-        admit(slots, want, ids, is_ahead)
-        late.append(0 if is_ahead else traffic(ours.model)[1] - before)
+        refill(slots, request, ids, is_prefetch)
+        late.append(0 if is_prefetch else traffic(ours.model)[1] - before)
 
-    with mock.patch.object(Slots, "admit", count_late_rows):
+    with mock.patch.object(Slots, "refill", count_late_rows):
         outputs = pipeline.train(batches)
         next(outputs)
         first_misses = sum(late)

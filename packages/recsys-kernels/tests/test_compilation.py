@@ -78,6 +78,6 @@ def test_every_kernel_fits_other_cards(card, tmp_path, capfd):
         ([(300, 4096)], {"weights_precision": "bf16", "pooling_mode": "none"}, [(1, 1, False)]),
     ]
     source = "".join(path.read_text() for path in Path(_triton.__file__).parent.rglob("*.py"))
-    launched = set(re.findall(r"(?<!def )\blaunch\(\s*(\w+),", source))
+    launched = set(re.findall(r"(?<!def )\b[Ll]aunch\(\s*(?!kernel,)(\w+),", source))
     assert compile_in_subprocess(tmp_path, "load", card, cases) == sorted(launched)
     assert capfd.readouterr().err.count("Triton is compiling") == 1

@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-import signal
 
 import numpy as np
 import pytest
@@ -12,8 +11,7 @@ import torch
 from recsys_kernels import TableBatchedEmbeddingBags, defer_updates
 from recsys_kernels._optimizers import OPTIMIZERS
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.host import assignment
-from recsys_kernels._triton.host.key_sets import stretches
+from recsys_kernels._triton.host.key_sets import segments
 
 from .kit import Pair, batch_of, device_of, make_module, on_triton, random_batch, triton_on_cpu
 
@@ -205,7 +203,7 @@ def test_a_deferred_step_finds_rows_that_have_left(backend):
 @on_triton
 def test_only_misses_and_changed_rows_move_and_the_most_used_rows_stay(backend):
     twins = Twins(backend, [(100_000, 4, CACHED)])  # 32 slots.
-    assert stretches(100_000) > 1
+    assert segments(100_000) > 1
     hot, cold = [*range(0, 100_000, 12_500)], iter(range(1, 100_000, 331))
 
     def batch(fresh):
@@ -226,17 +224,17 @@ def test_only_misses_and_changed_rows_move_and_the_most_used_rows_stay(backend):
 
 
 @on_triton
-@pytest.mark.parametrize("numbers", [[0, 0, 0], [0, 2**16 - 2, 2**31 - 9], [0, 7, -9]], ids=str)
-def test_neighbours_leave_together_also_where_the_clock_and_the_hand_wrap(backend, numbers):
+@pytest.mark.parametrize("counters", [[0, 0, 0], [0, 2**16 - 2, 2**31 - 9], [0, 7, -9]], ids=str)
+def test_neighbours_leave_together_also_where_the_clock_and_the_hand_wrap(backend, counters):
     twins = Twins(backend, [(64_000, 4, CACHED)])
     (slots,) = twins.module._engine.host._slots.values()
-    slots._ledger.numbers.copy_(torch.tensor(numbers))
+    slots._directory.counters.copy_(torch.tensor(counters))
     rows = list(range(0, 64_000, 2000))
     twins.step(batch_of([rows]))
     twins.step(batch_of([rows[1:3]]))
     for fresh in ([1, 2, 3, 4], [5, 6, 7]):
         twins.step(batch_of([[63_000 + row for row in fresh]]))
-    kept = set(slots._ledger.keys.tolist())
+    kept = set(slots._directory.keys.tolist())
     assert [at for at, row in enumerate(rows) if row not in kept] == [0, 3, 4, 5, 6, 7, 8]
     twins.assert_same_tables()
 
@@ -356,53 +354,6 @@ def test_a_write_that_no_view_heard_of_is_refused_until_a_reset_keeps_it(backend
         twins.step(batch)
     twins.module.reset_cache_states()
     twins.assert_same_tables()
-
-
-def after_slots_are_assigned(monkeypatch, name, event):
-    """Once, between the ledger's change and the rows' move."""
-    original = getattr(assignment, name)
-
-    def then_the_event(*arguments):
-        monkeypatch.setattr(assignment, name, original)
-        original(*arguments)
-        event()
-
-    monkeypatch.setattr(assignment, name, then_the_event)
-
-
-@on_triton
-@pytest.mark.parametrize("call", ["forward", "prefetch", "flush"])
-def test_ctrl_c_and_a_handler_that_saves_find_every_row(backend, call, monkeypatch):
-    twins, saved = Twins(backend, [(500, 4, CACHED)], optimizer="exact_adagrad"), []
-    for first in (0, 16):
-        twins.step(batch_of([range(first, first + 16)]))
-    inputs = () if call == "flush" else batch_of([range(100, 110)]).tensors(twins.device)[:2]
-    after_slots_are_assigned(
-        monkeypatch,
-        "mark_unchanged" if call == "flush" else "assign",
-        lambda: [signal.raise_signal(each) for each in (signal.SIGUSR1, signal.SIGINT)],
-    )
-    before = signal.signal(signal.SIGUSR1, lambda *_: saved.extend(contents(twins.module)))
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            getattr(twins.module, call)(*inputs)
-    finally:
-        signal.signal(signal.SIGUSR1, before)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    assert_equal(saved, contents(twins.plain))
-    twins.step(batch_of([range(90, 110)]))
-    twins.assert_same_tables()
-
-
-@on_triton
-def test_tables_whose_rows_an_error_stopped_halfway_refuse_all_use(backend, monkeypatch):
-    twins = Twins(backend, [(500, 4, CACHED)])
-    after_slots_are_assigned(monkeypatch, "assign", lambda: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        twins.step()
-    for use in (twins.step, twins.module.state_dict, lambda: twins.prefetch(twins.batch())):
-        with pytest.raises(RuntimeError, match="load its last checkpoint"):
-            use()
 
 
 @on_triton

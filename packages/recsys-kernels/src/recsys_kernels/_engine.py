@@ -16,7 +16,7 @@ from recsys_kernels._geometry import Geometry
 from recsys_kernels._options import Options, Rates
 from recsys_kernels._triton.backend import TritonBackend
 from recsys_kernels._triton.bounds import alarm_is_set
-from recsys_kernels._triton.host.demand import Ids
+from recsys_kernels._triton.host.slots import Ids
 from recsys_kernels._triton.host.tables import HostTables
 
 _logger = logging.getLogger("recsys_kernels")

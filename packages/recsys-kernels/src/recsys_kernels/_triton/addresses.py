@@ -1,12 +1,16 @@
-"""Where a row lies, in a module that has tables in host memory.
+"""How a kernel finds a row from its key, on the device or in host memory.
 
-An address is an element's number within one memory, with that memory's number in its top bits. A
-row's home is its address in its table. While it has a slot, kernels use the slot's address instead.
-A row that has none is read and written at home, so no result depends on which rows have one.
+An address is an element's number within one memory, with that memory's number in its top bits. In
+a module with no table in host memory those bits are zero, and the address is a plain offset.
 
-`places` has an int32 for each key: -1, or twice the row's slot, plus 1 if home is out of date.
-`memories` has a record for each memory: how far its weights and two states lie from the device
-tables', in units of 16 bytes, and then the width of its rows' slots.
+While a row of a host table has a slot on the GPU, kernels use the slot's address instead of its
+address in the table. A row with no slot is read and written in host memory, so no result depends
+on which rows have one. Two arrays describe the slots:
+
+- `slot_map` has an int32 for each key: -1, or twice the row's slot, plus 1 if the row has changed
+  there (its dirty bit).
+- `memories` has a record for each memory: how far its weights and two optimizer states lie from
+  those of the device's tables, in units of 16 bytes, and then the width of its slots.
 """
 
 from typing import NamedTuple
@@ -18,11 +22,12 @@ from recsys_kernels._geometry import Location
 from recsys_kernels._triton.language import Mask, OptionalPointer, Pointer, Scalar, Tile, aligned
 from recsys_kernels._triton.plan import MEMORY_SHIFT, Page
 
-# The memories are the `Location`s, and then the slots of each location on the host.
+# The memories are the `Location`s, and then the slots of each location in host memory.
 TO_SLOTS = tl.constexpr(len(Location) - 1)
 UNIT_BYTES = tl.constexpr(16)
-WEIGHTS, MOMENTUM1, MOMENTUM2, _LINE, _RECORD = map(tl.constexpr, range(5))
+WEIGHTS, MOMENTUM1, MOMENTUM2, _SLOT_WIDTH, _RECORD = map(tl.constexpr, range(5))
 _WITHIN = tl.constexpr((1 << MEMORY_SHIFT.value) - 1)
+# A kernel reads a field of a `Page` as `tl.load(page_table + i * PAGE + PAGE_DIM)`.
 PAGE = tl.constexpr(len(Page._fields))
 ELEMENT_BASE = tl.constexpr(Page._fields.index("element_base"))
 _ROW_BASE = tl.constexpr(Page._fields.index("row_base"))
@@ -31,7 +36,7 @@ PAGE_TABLE = tl.constexpr(Page._fields.index("table"))
 
 
 class Tables(NamedTuple):
-    """What an update reads and writes, as one kernel argument. The host fills it with tensors."""
+    """A module's tensors, as one kernel argument."""
 
     weights: Pointer
     momentum1: OptionalPointer
@@ -40,12 +45,13 @@ class Tables(NamedTuple):
     page_shift: Scalar
     scalars: Pointer  # `Saved.scalars`
     seed: OptionalPointer  # For stochastic rounding.
-    places: OptionalPointer = None  # With tables in host memory; see `addresses.py`.
+    slot_map: OptionalPointer = None  # These two only with tables in host memory.
     memories: OptionalPointer = None
 
 
 @triton.jit
 def within_memory(address: Tile, TRAITS: tl.constexpr) -> Tile:
+    """Return an address without its memory's number."""
     return aligned(address & _WITHIN, TRAITS)
 
 
@@ -53,7 +59,8 @@ def within_memory(address: Tile, TRAITS: tl.constexpr) -> Tile:
 def offset_of(
     array: Pointer, memories: Pointer, address: Tile, ARRAY: tl.constexpr, TRAITS: tl.constexpr
 ) -> Tile:
-    """The elements from the device tables' `array` to that array's value at `address`."""
+    """Return the offset from the device's `array` at which the element of `address` lies. `ARRAY`
+    says which array that is: `WEIGHTS`, `MOMENTUM1` or `MOMENTUM2`."""
     if TRAITS.on_host:
         units = tl.load(memories + (address >> MEMORY_SHIFT) * _RECORD + ARRAY)
         per_unit: tl.constexpr = 8 * UNIT_BYTES // array.dtype.element_ty.primitive_bitwidth
@@ -62,39 +69,42 @@ def offset_of(
 
 
 @triton.jit
-def is_on_host(home: Tile) -> Mask:
-    return home >> MEMORY_SHIFT != 0
+def is_on_host(in_table: Tile) -> Mask:
+    """Return whether each address in a table is in host memory."""
+    return in_table >> MEMORY_SHIFT != 0
 
 
 @triton.jit
-def slots_of(memories: Pointer, home: Tile, TRAITS: tl.constexpr) -> tuple[Tile, Tile]:
-    """The address of the first slot for rows of this home, and the width of each."""
-    memory = home >> MEMORY_SHIFT
-    line = tl.load(memories + memory * _RECORD + _LINE).to(tl.int32)
-    return (memory + TO_SLOTS) << MEMORY_SHIFT, aligned(line, TRAITS)
+def slots_of(memories: Pointer, in_table: Tile, TRAITS: tl.constexpr) -> tuple[Tile, Tile]:
+    """Return the address of the first slot that a table's rows use, and the width of a slot."""
+    memory = in_table >> MEMORY_SHIFT
+    slot_width = tl.load(memories + memory * _RECORD + _SLOT_WIDTH).to(tl.int32)
+    return (memory + TO_SLOTS) << MEMORY_SHIFT, aligned(slot_width, TRAITS)
 
 
 @triton.jit
-def current_address(
-    places: Pointer,
+def _current_address(
+    slot_map: Pointer,
     memories: Pointer,
     key: Tile,
-    home: Tile,
+    in_table: Tile,
     live: Mask,
     TRAITS: tl.constexpr,
     WRITES: tl.constexpr,
 ) -> Tile:
-    """A row's slot, or else its home. A row that is not live gets an address that is in range."""
-    home = tl.where(live, home, 0)
-    place = tl.load(places + key, is_on_host(home), -1)
+    """Return the address of each row's slot, or else `in_table`. With `WRITES`, set its dirty bit.
+    A row that is not live gets some address that is in range."""
+    in_table = tl.where(live, in_table, 0)
+    entry = tl.load(slot_map + key, is_on_host(in_table), -1)
     if WRITES:
-        tl.store(places + key, place | 1, (place & 1) == 0)
-    first, line = slots_of(memories, home, TRAITS)
-    return tl.where(place >= 0, first + (place >> 1).to(tl.int64) * line, home)
+        tl.store(slot_map + key, entry | 1, (entry & 1) == 0)
+    first, slot_width = slots_of(memories, in_table, TRAITS)
+    return tl.where(entry >= 0, first + (entry >> 1).to(tl.int64) * slot_width, in_table)
 
 
 @triton.jit
 def row_dim(tables: Tables, key: Tile, live: Mask, TRAITS: tl.constexpr) -> Tile:
+    """Return the width of each key's row."""
     if TRAITS.dim:
         dim = TRAITS.dim
     else:
@@ -104,10 +114,10 @@ def row_dim(tables: Tables, key: Tile, live: Mask, TRAITS: tl.constexpr) -> Tile
 
 
 @triton.jit
-def home_of(
+def locate_in_table(
     tables: Tables, key: Tile, dim: Tile, live: Mask, TRAITS: tl.constexpr
 ) -> tuple[Tile, Tile]:
-    """A row's first element in its table, and its number among all rows."""
+    """Return the address of each row in its table, and its number among all rows."""
     row = key.to(tl.int64)
     element = row * dim
     if TRAITS.on_host or not TRAITS.dim:
@@ -121,9 +131,10 @@ def home_of(
 def locate(
     tables: Tables, key: Tile, dim: Tile, live: Mask, TRAITS: tl.constexpr, WRITES: tl.constexpr
 ) -> tuple[Tile, Tile]:
-    """The same, but in its slot if it has one."""
-    element, row = home_of(tables, key, dim, live, TRAITS)
+    """Return what `locate_in_table` does, but with the address of the row's slot if it has one.
+    With `WRITES`, mark that slot as changed."""
+    element, row = locate_in_table(tables, key, dim, live, TRAITS)
     if TRAITS.on_host:
-        places, memories = tables.places, tables.memories
-        element = current_address(places, memories, key, element, live, TRAITS, WRITES)
+        slot_map, memories = tables.slot_map, tables.memories
+        element = _current_address(slot_map, memories, key, element, live, TRAITS, WRITES)
     return element, row

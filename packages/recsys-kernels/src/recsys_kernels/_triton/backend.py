@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -29,13 +30,13 @@ from recsys_kernels._triton.histogram import (
     gradient_from_counts,
     update_from_counts,
 )
-from recsys_kernels._triton.host.demand import Ids
+from recsys_kernels._triton.host.slots import Ids
 from recsys_kernels._triton.host.tables import HostTables, tables_of
 from recsys_kernels._triton.plan import FrozenTables, Route, make_plan
 from recsys_kernels._triton.reducer import TritonReducer
 from recsys_kernels._triton.statistics import IdCounter
 
-_NO_CONTEXT = nullcontext()
+_Result = TypeVar("_Result")
 _NO_BATCH = Shape(ids=0, bags=0, samples=0, output=(0,), sizes=None)
 
 
@@ -140,8 +141,8 @@ class TritonBackend:
             keys = keys.masked_fill((wanted == 0)[self._features(shape, saved)], self._plan.no_key)
         gradients = self._gradients(saved, self._readable(grad), saved.sources, None)
         tables = self._tables(storage, saved, seed=None)
-        with self._in_backward(storage, saved, writes=False):
-            return row_products(self._plan, tables, keys, gradients)
+        kernels = partial(row_products, self._plan, tables, keys, gradients)
+        return self._run_backward(storage, saved, kernels, writes=False)
 
     def _features(self, shape: Shape, saved: Saved) -> Tensor:
         """The feature of each id."""
@@ -174,8 +175,11 @@ class TritonBackend:
             else:
                 keys, carried = self._sorter.sort(keys, positions_of(keys))
             gradients = self._gradients(saved, grad, sources, per_sample_weights)
-            with self._in_backward(storage, saved, writes=True):
-                reduce_and_update(plan, route.gather.passes, rule, tables, keys, carried, gradients)
+            passes = route.gather.passes
+            kernels = partial(
+                reduce_and_update, plan, passes, rule, tables, keys, carried, gradients
+            )
+            self._run_backward(storage, saved, kernels, writes=True)
 
     def gradient(
         self, shape: Shape, saved: Saved, grad: Tensor, per_sample_weights: Tensor | None
@@ -206,10 +210,12 @@ class TritonBackend:
     def _tables(self, storage: Storage, saved: Saved, seed: Tensor | None) -> Tables:
         return tables_of(self._plan, storage, self.host, saved.scalars, seed)
 
-    def _in_backward(
-        self, storage: Storage, saved: Saved, writes: bool
-    ) -> AbstractContextManager[None]:
-        return self.host.backward(storage, saved.scalars, writes) if self.host else _NO_CONTEXT
+    def _run_backward(
+        self, storage: Storage, saved: Saved, kernels: Callable[[], _Result], writes: bool
+    ) -> _Result:
+        if self.host is None:
+            return kernels()
+        return self.host.backward(storage, saved.scalars, kernels, writes)
 
     def _gradients(
         self, saved: Saved, grad: Tensor, sources: Tensor | None, weights: Tensor | None

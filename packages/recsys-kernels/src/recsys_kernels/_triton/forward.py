@@ -90,7 +90,7 @@ def pool(
     across = bag_length <= tiles.OUTPUT_BOUND_BAG
     grid = (int(across), strips if across else blocks, groups, most_pieces)
 
-    rows = tables.weights, tables.places, tables.memories
+    rows = tables.weights, tables.slot_map, tables.memories
     inputs = (classes.strips, *rows, indices, offsets, per_sample_weights, shape.samples)
     outputs = (output, shape.output[-1], *(layout or (None, None)), faults, alarm)
     for_backward = (saved.keys, plan.no_key, saved.sources, saved.shares, plan.share_shift)
@@ -109,10 +109,10 @@ def pool(
 class _Slots(NamedTuple):
     """Of a table that may be in host memory. Without such tables they are zeros."""
 
-    places: Pointer  # From its row 0 on.
+    slot_map: Pointer  # From its row 0 on.
     are_used: Scalar
     first: Scalar  # In elements from the table's own first.
-    line: Scalar
+    width: Scalar
 
 
 class _Table(NamedTuple):
@@ -133,7 +133,7 @@ class _Batch(NamedTuple):
 
 
 class _Output(NamedTuple):
-    """A variable batch places a bag by `bag_outputs`, and any other by `width` and `column`."""
+    """A variable batch slot_map a bag by `bag_outputs`, and any other by `width` and `column`."""
 
     pooled: Pointer
     bag_outputs: OptionalPointer
@@ -164,7 +164,7 @@ class _Bags(NamedTuple):
 def _pool(
     records: Pointer,
     weights: Pointer,
-    places: OptionalPointer,
+    slot_map: OptionalPointer,
     memories: OptionalPointer,
     indices: Pointer,
     offsets: Pointer,
@@ -202,12 +202,14 @@ def _pool(
     column = round_down(tl.load(record + STRIP).to(tl.int32), 8) if HAS_STRIPS else 0
     feature, output_column = tl.load(record + FEATURE), tl.load(record + COLUMN)
     dim = feature_dim(record, TRAITS)
-    home = aligned(tl.load(record + FIRST_ELEMENT), TRAITS)
-    to_table, slots = offset_of(weights, memories, home, WEIGHTS, TRAITS), _Slots(0, 0, 0, 0)
+    in_table = aligned(tl.load(record + FIRST_ELEMENT), TRAITS)
+    to_table, slots = offset_of(weights, memories, in_table, WEIGHTS, TRAITS), _Slots(0, 0, 0, 0)
     if TRAITS.on_host:
-        first_slot, slot_width = slots_of(memories, home, TRAITS)
+        first_slot, slot_width = slots_of(memories, in_table, TRAITS)
         to_slots = offset_of(weights, memories, first_slot, WEIGHTS, TRAITS) - to_table
-        slots = _Slots(places + tl.load(record + FIRST_KEY), is_on_host(home), to_slots, slot_width)
+        slots = _Slots(
+            slot_map + tl.load(record + FIRST_KEY), is_on_host(in_table), to_slots, slot_width
+        )
     table = _Table(
         weights=weights + to_table,
         rows=tl.load(record + ROWS).to(key_type),
@@ -292,7 +294,7 @@ def _first_outputs(output: _Output, bags: _Bags, DTYPE: tl.constexpr) -> Tile:
 def _load_rows(table: _Table, row: Tile, columns: Tile, TRAITS: tl.constexpr) -> Tile:
     first, reads = row.to(tl.int64) * table.dim, row >= 0
     if TRAITS.on_host:
-        in_slot = table.slots.first + (-2 - row).to(tl.int64) * table.slots.line
+        in_slot = table.slots.first + (-2 - row).to(tl.int64) * table.slots.width
         first, reads = tl.where(row >= 0, first, in_slot), row != -1
     return tl.load(table.weights + first + columns, reads & (columns < table.dim), 0.0)
 
@@ -342,8 +344,8 @@ def _pool_bags(
             tl.store(output.keys + at, tl.where(reads, table.first_key + row, table.no_key), saves)
             tl.store(output.sources + at, sources, saves)
         if TRAITS.on_host:  # From here on slot s is row -2 - s.
-            place = tl.load(table.slots.places + row, (row >= 0) & table.slots.are_used, -1)
-            row = tl.where(place >= 0, -2 - (place >> 1), row)
+            entry = tl.load(table.slots.slot_map + row, (row >= 0) & table.slots.are_used, -1)
+            row = tl.where(entry >= 0, -2 - (entry >> 1), row)
         for first in range(0, SPAN if SPAN == DEPTH else tl.minimum(longest - done, SPAN), DEPTH):
             rows: Unrolled = ()
             factors: Unrolled = ()

@@ -1,6 +1,6 @@
 """Sums a held gradient by row, with the backward's kernels. A rule says what becomes of a sum."""
 
-import contextlib
+import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
@@ -77,8 +77,12 @@ class TritonReducer:
     ) -> None:
         plan, host = self._plan, self._host
         noise = rounding_seed(scalars, seed) if plan.traits.stochastic_rounding else None
-        with host.step(storage, gradient.keys) if host else contextlib.nullcontext():
-            self._reduce(plan, self._rule, tables_of(plan, storage, host, scalars, noise), gradient)
+        tables = tables_of(plan, storage, host, scalars, noise)
+        kernels = functools.partial(self._reduce, plan, self._rule, tables, gradient)
+        if host is None:
+            kernels()
+        else:
+            host.deferred_update(storage, gradient.keys, kernels)
 
     def sum_by_row(
         self, gradient: Gradient | None, scalars: Tensor, rows: Tensor, counts: Sequence[int]

@@ -55,8 +55,8 @@ MULTIPLY_REGISTERS = 168
 
 # Tables in host memory. Each program takes a whole SM, so that no other kernel's waits behind its
 # slow loads. Eight fill the link, and many more would spread too far.
-LINK_PROGRAMS = 8
-LINK_WARPS = 16
+PCIE_PROGRAMS = 8
+PCIE_WARPS = 16
 # A prefetch of up to this much hides behind a step with half of them, and slows that step less.
 SMALL_PREFETCH_BYTES = 128 << 20
 STAGING_BYTES = 1 << 30
@@ -148,10 +148,10 @@ def _log2(number: int) -> int:
     return max(number, 1).bit_length() - 1
 
 
-def link_tile(dim: int, align: int) -> tuple[int, int]:
+def pcie_tile(dim: int, align: int) -> tuple[int, int]:
     """The rows and columns that a program moves at once: eight loads for each thread."""
     width = min(width_class(dim), WIDEST_ROW_PER_WARP)
-    return 8 * 32 * LINK_WARPS * min(align, 4) // max(width, 32), width
+    return 8 * 32 * PCIE_WARPS * min(align, 4) // max(width, 32), width
 
 
 def histogram_tier(ids: int, bags: int) -> int:

@@ -19,8 +19,8 @@ from recsys_kernels._triton.addresses import (
     MOMENTUM2,
     WEIGHTS,
     Tables,
-    home_of,
     locate,
+    locate_in_table,
     offset_of,
     row_dim,
 )
@@ -181,7 +181,7 @@ def update_elements(
     if TRAITS.stochastic_rounding:
         key = rows.key
         if TRAITS.on_host and TRAITS.dim:  # The key that the row would have on the device.
-            _, key = home_of(tables, key, rows.dim, rows.live, TRAITS)
+            _, key = locate_in_table(tables, key, rows.dim, rows.live, TRAITS)
         noise = rounding_noise(settings.seed, key, columns)
         weights = round_stochastically(weights, noise, old.weights.dtype)
 

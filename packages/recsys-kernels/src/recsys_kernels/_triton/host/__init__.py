@@ -1,1 +1,1 @@
-"""Tables in host memory, and the slots on the device that stand in for some of their rows."""
+"""Tables in host memory, and their cache on the GPU. Start at `tables.py`."""
