@@ -7,7 +7,6 @@ import typer
 
 from recsys_tools.bench.common import machine, options, output
 from recsys_tools.bench.common.dlrm_shape import BAGS
-from recsys_tools.bench.monitoring.calls import measure_calls
 from recsys_tools.bench.monitoring.settings import Settings, Sink
 from recsys_tools.ranks import run_ranks
 from recsys_tools.stack import start_torch
@@ -47,7 +46,7 @@ def command(
     kind = options.choose_device(device)
     import torch
 
-    from recsys_tools.bench.monitoring.calls import measure_sinks
+    from recsys_tools.bench.monitoring.calls import measure_calls, measure_sinks
     from recsys_tools.bench.monitoring.overhead import DIM, DLRM_ROWS, ROWS
 
     on_gpu = kind == "cuda"
