@@ -23,7 +23,7 @@ import numpy as np
 
 from recsys_tools.data.spool import explaining_write_errors, temporary_file
 from recsys_tools.errors import UserError
-from recsys_tools.ranks import end_with_parent
+from recsys_tools.ranks import end_with_parent, killing_new_children
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -52,18 +52,16 @@ def processes(count: int) -> Iterator[ProcessPoolExecutor]:
 
     They are forked on entry, so they need no imports. Raises `UserError` if one of them dies.
     """
-    others = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_worker)
     try:
-        pool.submit(int).result()  # The first task forks them all.
-        yield pool
+        with killing_new_children():
+            pool.submit(int).result()  # The first task forks them all.
+            yield pool
     except BrokenExecutor:
         raise UserError(
             "a process that read the files died; it may have run out of memory"
         ) from None
     finally:
-        for process in set(multiprocessing.active_children()) - others:
-            process.kill()
         pool.shutdown(cancel_futures=True)
 
 
