@@ -23,11 +23,13 @@ _wait = dist.Work.wait
 
 
 def is_in_use():
+    """Return whether this runs inside `simulating`."""
     return recording.Recorder is _Recorder
 
 
 @contextlib.contextmanager
 def simulating():
+    """Make the pipelines that start inside the block capture simulated graphs."""
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(recording, "Recorder", _Recorder))
         patches.enter_context(mock.patch.object(torch_core, "unowned_alias", lambda each: each))
@@ -41,14 +43,14 @@ def simulating():
 
 
 def _only_in_replays(backend, method, *args):
-    """What these change of a cache could not be undone."""
+    """Record a Triton kernel without running it, since its changes to a cache cannot be undone."""
     if _capturing:
-        return _capturing[0].put_off(functools.partial(method, backend), args)
+        return _capturing[0].record_without_running(functools.partial(method, backend), args)
     return method(backend, *args)
 
 
 def _as_one_kernel(backend, method, *args):
-    """The CPU's lookups read their ids in Python, which a GPU's do not."""
+    """Record a CPU lookup as one operator. Unlike a GPU's, it reads its ids in Python."""
     if not _capturing:
         return method(backend, *args)
     with _disable_current_modes():
@@ -107,7 +109,7 @@ class _Graph(TorchDispatchMode):
         self._calls.append((function, *given))
         return result
 
-    def put_off(self, function, args):
+    def record_without_running(self, function, args):
         self._calls.append(
             (function, tree_map_only(torch.Tensor, torch.Tensor.detach, args), {}, [])
         )

@@ -116,7 +116,7 @@ def check_counts_that_fall_to_none_and_jump_on_one_rank(setup):
     assert (report.graph_replays, report.graph_captures, report.outside_graph) == (9, 2, {})
 
 
-def check_weights_padding_and_bad_ids_under_each_sharding(setup):
+def check_weights_padding_and_out_of_range_ids_under_each_sharding(setup):
     class Weighted(kit.Model):
         def __init__(self):
             super().__init__()
@@ -256,7 +256,7 @@ def check_a_replayable_hook_that_is_added_later_is_captured(setup):
     assert (Counting.calls, pipeline.report().lookups_in_graph) == (4, True)
 
 
-def check_a_bad_id_in_a_replay_is_warned_of(setup):
+def check_an_out_of_range_id_in_a_replay_logs_a_warning(setup):
     pipeline, _, _ = pair(setup)
     batches = kit.make_batches(5) + [with_lengths(kit.make_batch(5), 2, 2)] * 2
     batches[-1].ids.values().add_(10 * kit.ROWS)
@@ -271,7 +271,7 @@ def check_stats_are_those_of_a_plain_loop(setup):
     def counts(events):
         return sorted((e.step, e.name, e.tables, e.unit == "ms" or e.value) for e in events)
 
-    for kind, interval, replays_whole in (
+    for kind, interval, full_replays in (
         (kit.Model, 1, []),
         (kit.Model, 4, [5, 6, 7, 9, 10, 11]),
         (Twice, 5, [4, 6, 7, 9, 11, 12]),
@@ -279,12 +279,12 @@ def check_stats_are_those_of_a_plain_loop(setup):
         ours, theirs = [], []
         configs = [StatsReporterConfig(interval, [events.append]) for events in (ours, theirs)]
         pipeline, _, plain = pair(setup, kind, stats=configs)
-        outputs, whole = [], []
+        outputs, full = [], []
         for step, output in enumerate(pipeline.train(kit.make_batches(12)), 1):
             outputs.append(output)
-            whole += [step] * pipeline.report().lookups_in_graph
+            full += [step] * pipeline.report().lookups_in_graph
         kit.assert_same(outputs, plain.train(kit.make_batches(12)))
-        assert (whole, pipeline.report().graph_replays) == (replays_whole, 9)
+        assert (full, pipeline.report().graph_replays) == (full_replays, 9)
         assert all(config.flush() for config in configs)
         assert counts(ours) == counts(theirs)
         assert any(event.name == "tbe.ids" for event in ours)

@@ -47,7 +47,7 @@ def check_padded_rows_train_and_evaluate_like_a_plain_loop(setup):
     assert pipeline.report().why_no_graph is None
 
 
-def check_a_model_that_sees_the_padding_is_not_captured(setup):
+def check_a_model_that_sees_the_added_rows_is_not_captured(setup):
     def by_sample(rows):
         values = rows.values()
         sample = torch.repeat_interleave(rows.lengths(), output_size=len(values))
@@ -62,11 +62,11 @@ def check_a_model_that_sees_the_padding_is_not_captured(setup):
         with logged() as records:
             report = train_both(setup, pooled_by(pool), pad_sequences=True)
         assert report.graph_replays == 0
-        assert "padding the sequences' rows changes" in report.why_no_graph
-        assert sum("padding" in record.getMessage() for record in records) == 1
+        assert "the rows that pad_sequences adds change" in report.why_no_graph
+        assert sum("pad_sequences" in record.getMessage() for record in records) == 1
 
 
-def check_the_check_leaves_buffers_and_random_numbers_alone(setup):
+def check_the_trial_of_added_rows_leaves_buffers_and_random_numbers_alone(setup):
     class Noisy(pooled_by(attend)):
         def __init__(self):
             super().__init__()

@@ -25,7 +25,7 @@ def test_a_hundredfold_drift_takes_few_changes():
     assert follow([[1000 + 33 * step] for step in range(3000)])[0] <= 13
 
 
-def test_room_is_given_back_after_one_jump_and_kept_for_many():
+def test_capacity_is_given_back_after_one_jump_and_kept_for_many():
     changes, (size,) = follow([[1000], [100_000], *[[1000]] * 600])
     assert (changes, size < 1500) == (2, True)
     assert follow([[100_000 if step % 900 == 1 else 1000] for step in range(20_000)])[0] <= 5

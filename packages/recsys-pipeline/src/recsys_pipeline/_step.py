@@ -179,7 +179,7 @@ class StepRunner:
         overlapped = {name: ", ".join(call.paths) for name, call in calls.items() if call.arguments}
         if (graphs := self._graphs) is None:
             return Report(overlapped, reasons, 0, "cuda_graphs is off", False)
-        counts = graphs.replays, graphs.why_not, graphs.holds_lookups
+        counts = graphs.replays, graphs.why_not, graphs.includes_lookups
         return Report(overlapped, reasons, *counts, dict(graphs.left_out), graphs.captures)
 
     def _new_lookahead(self) -> Lookahead:
@@ -238,7 +238,7 @@ class StepRunner:
                 prefetch = Prefetch([], staged, None)
             graph = self._graphs.choose(list(self._lookahead.calls.values()), prefetch, training)
             if graph is None or prefetch is None:
-                return None, self._graphs.watch(run_eagerly)
+                return None, self._graphs.run_eagerly(run_eagerly)
             if graph.has_collectives:
                 with tracking_versions():
                     _send_ids(upcoming)  # Now, or they would queue behind the graph's collectives.

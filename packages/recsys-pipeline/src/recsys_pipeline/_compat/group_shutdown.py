@@ -58,7 +58,8 @@ def _collective_counts(device: torch.device) -> dict[dist.ProcessGroup, int | No
     counts: dict[dist.ProcessGroup, int | None] = {}
     for group in list(dist.distributed_c10d._world.pg_map):
         try:
-            counts[group] = group._get_backend(device)._get_sequence_number_for_group()
+            backend = group._get_backend(device)
+            counts[group] = backend._get_sequence_number_for_group()  # type: ignore[attr-defined]
         except (AttributeError, RuntimeError):
             counts[group] = None
     return counts

@@ -1,35 +1,39 @@
-"""A module's children, tensors and hooks, as torch stores them."""
+"""Reads a module's children, tensors and hooks from where torch stores them."""
 
 import itertools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-# An instance attribute of this name replaces `module(...)` whole, hooks included.
-WHOLE_CALL = "_compiled_call_impl"
+# An instance attribute of this name replaces all of `module(...)`, hooks included.
+CALL_OVERRIDE = "_compiled_call_impl"
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """TorchRec's overrides of `named_children` and `named_modules` hide some of these."""
+    """Return the named children, including those that TorchRec's `named_children` hides."""
     return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
-def call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """What `module(...)` does when `WHOLE_CALL` is not overridden."""
+def call_with_hooks(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+    """Call `module` with its hooks, even if its `CALL_OVERRIDE` is set."""
     return module._call_impl(*args, **kwargs)
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    """Return the live dict of the module's own parameters."""
     return module._parameters
 
 
 def tensor_slots(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """Return the live dicts of the module's own parameters and buffers."""
     return module._parameters, module._buffers
 
 
 def own_tensors(module: nn.Module) -> list[torch.Tensor]:
+    """Return the module's parameters and buffers, without its children's."""
     tensors = itertools.chain(module._parameters.values(), module._buffers.values())
     return [tensor for tensor in tensors if tensor is not None]
 
@@ -37,19 +41,21 @@ def own_tensors(module: nn.Module) -> list[torch.Tensor]:
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _hook_registries = operator.attrgetter(*_HOOKS)
 _global_hook_registries = operator.attrgetter(*(f"_global{kind}" for kind in _HOOKS))
-# Where a module keeps what is not one of its ordinary attributes.
+# The dicts in which a module keeps its tensors, children and hooks.
 REGISTRIES = ("_parameters", "_buffers", "_modules", *_HOOKS)
 
 
 def is_set_up(module: nn.Module) -> bool:
-    """False until `nn.Module.__init__` has run."""
+    """Return whether `nn.Module.__init__` has run on `module`."""
     return all(registry in vars(module) for registry in REGISTRIES)
 
 
-def hooks(*modules: nn.Module) -> list[Any]:
+def hooks(*modules: nn.Module) -> list[Callable[..., object]]:
+    """Return the forward and backward hooks of `modules`, without their children's."""
     registries = itertools.chain.from_iterable(map(_hook_registries, modules))
     return [hook for registry in filter(None, registries) for hook in registry.values()]
 
 
 def has_global_hooks() -> bool:
+    """Return whether any forward or backward hook is registered for all modules."""
     return any(_global_hook_registries(nn.modules.module))

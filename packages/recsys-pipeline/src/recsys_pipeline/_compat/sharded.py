@@ -86,7 +86,7 @@ def replayable_callees(module: ShardedModule) -> Callees | str:
     return Callees(tbes, [*lookups, *wrappers, *tbes, *module._output_dists])
 
 
-def ids_by_kernel(
+def ids_by_tbe(
     module: ShardedModule, received: KJTList
 ) -> Iterator[tuple[nn.Module | None, KeyedJaggedTensor]]:
     """Yield each TBE with its part of `received`, the result of the input dist.

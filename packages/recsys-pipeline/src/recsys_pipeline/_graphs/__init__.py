@@ -1,1 +1,1 @@
-"""Replaying a step's forward and backward from a CUDA graph."""
+"""Captures training and evaluation steps as CUDA graphs, and replays them. Start at `cache`."""

@@ -1,4 +1,4 @@
-"""Several copies on the device in one launch, since launches are what the host is short of."""
+"""Makes several device copies in one launch, since a replayed step is bound by the host."""
 
 from collections.abc import Iterable
 
@@ -7,12 +7,12 @@ from torch import Tensor
 
 Copy = tuple[Tensor, Tensor]  # destination, source
 
-# The shared kernel gives a block 256 KiB, so a tensor this large is copied sooner on its own.
+# The joint copy's kernel gives each block 256 KiB, so a larger tensor is copied faster alone.
 _LARGE_BYTES = 2**24
 
 
 def copy_all(copies: Iterable[Copy]) -> None:
-    """Each pair has one shape and one dtype."""
+    """Copy each source to its destination, which has the same shape and dtype."""
     destinations, sources = [], []
     for destination, source in copies:
         is_dense = source.is_contiguous() and destination.is_contiguous()
@@ -31,5 +31,5 @@ def copy_all(copies: Iterable[Copy]) -> None:
 
 
 def _with_unit_stride(tensor: Tensor) -> Tensor:
-    """A view as a narrower dtype needs a last stride of 1, which a scalar, for one, lacks."""
+    """Return a view with a last stride of 1, which a view as a narrower dtype requires."""
     return tensor if tensor.stride()[-1:] == (1,) else tensor.as_strided((tensor.numel(),), (1,))

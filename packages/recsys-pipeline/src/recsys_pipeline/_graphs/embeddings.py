@@ -1,4 +1,7 @@
-"""A lookup outside a graph: its embeddings are copied in, and their gradients come back out."""
+"""Describes lookups' results, and connects a graph to a lookup that runs outside it.
+
+Such a lookup's embeddings are copied into the graph, and their gradients are read back from it.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -14,49 +17,57 @@ from recsys_pipeline._compat import sharded, torch_core
 
 
 @dataclass(frozen=True)
-class Part:
-    """The form of one tensor in a lookup's result."""
+class TensorSpec:
+    """Describes one tensor of a lookup's result."""
 
     shape: torch.Size
     dtype: torch.dtype
     requires_grad: bool
-    feature: str = ""  # of a sequence
-    is_by_id: bool = False  # Whether it has a row for each of the feature's ids.
+    feature: str = ""  # The feature's name, for sequences.
+    has_row_per_id: bool = False
 
 
 @dataclass(frozen=True)
-class ResultForm:
-    """Pooled embeddings, which have `widths`, or a `JaggedTensor` for each of `keys`."""
+class ResultSpec:
+    """Describes a lookup's result: a `KeyedTensor`, or a dict of `JaggedTensor`s.
+
+    Attributes:
+        keys: The result's keys.
+        widths: The width of each key's pooled embedding, or None for sequences.
+        tensors: Describes each of `tensors_of(result)`.
+    """
 
     keys: list[str]
     widths: list[int] | None
-    parts: list[Part]
+    tensors: list[TensorSpec]
 
     @property
     def is_jagged(self) -> bool:
+        """Whether it is a result for sequences."""
         return self.widths is None
 
     @functools.cached_property
     def features(self) -> list[str]:
-        """Those that have a row for each id."""
-        return list(dict.fromkeys(part.feature for part in self.parts if part.is_by_id))
+        """The features that have a row for each id."""
+        return list(dict.fromkeys(spec.feature for spec in self.tensors if spec.has_row_per_id))
 
     def count_rows(self, ids: KeyedJaggedTensor) -> list[int]:
-        """The rows of each of `features`, in the result for `ids`."""
+        """Return how many rows each of `features` has in the result for `ids`."""
         if not self.is_jagged:
             return []
         counts = dict(zip(ids.keys(), ids.length_per_key(), strict=True))
         return [counts[feature] for feature in self.features]
 
     def shapes(self, rows: Sequence[int]) -> list[tuple[int, ...]]:
+        """Return each tensor's shape, given the number of rows for each of `features`."""
         by_feature = dict(zip(self.features, rows, strict=False))
         return [
-            (by_feature[part.feature], *part.shape[1:]) if part.is_by_id else part.shape
-            for part in self.parts
+            (by_feature[spec.feature], *spec.shape[1:]) if spec.has_row_per_id else spec.shape
+            for spec in self.tensors
         ]
 
-    def build(self, tensors: Sequence[Tensor]) -> Any:
-        """The inverse of `tensors_of`, as the model is given it."""
+    def build(self, tensors: Sequence[Tensor]) -> sharded.ReadyOutput:
+        """Return the result whose `tensors_of` are `tensors`, as the sharded module would."""
         if self.widths is not None:
             return sharded.ReadyOutput(KeyedTensor(self.keys, self.widths, tensors[0]))
         size = len(tensors) // len(self.keys)
@@ -67,42 +78,52 @@ class ResultForm:
         return sharded.ReadyOutput(jagged)
 
 
-def tensors_of(result: Any) -> list[Tensor]:
+def tensors_of(result: KeyedTensor | dict[str, JaggedTensor]) -> list[Tensor]:
+    """Return the pooled values, or each key's lengths, values and any ids."""
     if isinstance(result, KeyedTensor):
         return [result.values()]
-    parts = [(each.lengths(), each.values(), each.weights_or_none()) for each in result.values()]
-    return [tensor for tensors in parts for tensor in tensors if tensor is not None]
+    by_key = [(jt.lengths(), jt.values(), jt.weights_or_none()) for jt in result.values()]
+    return [tensor for tensors in by_key for tensor in tensors if tensor is not None]
 
 
-def form_of(result: Any, ids: Any) -> ResultForm | None:
-    """None for a result that is neither an `EmbeddingBagCollection`'s nor a sequence's."""
+def spec_of(result: object, ids: object) -> ResultSpec | None:
+    """Describe the `result` of looking up `ids`. Return None unless it is embeddings alone."""
     if isinstance(result, KeyedTensor):
-        return ResultForm(result.keys(), result.length_per_key(), [_part(result.values())])
+        return ResultSpec(result.keys(), result.length_per_key(), [_tensor_spec(result.values())])
     if not result or type(result) is not dict or not isinstance(ids, KeyedJaggedTensor):
         return None
-    parts = []
+    specs = []
     for key, jagged in result.items():
-        # A key names its feature, and its table too if several read that feature.
+        # A key is "feature", or "feature@table" if several tables read that feature.
         feature = key if key in ids.keys() else key.rpartition("@")[0]  # noqa: SIM118
         if not isinstance(jagged, JaggedTensor) or feature not in ids.keys():  # noqa: SIM118
             return None
         lengths, *by_id = tensors_of({key: jagged})
-        parts += [_part(lengths, feature), *(_part(tensor, feature, True) for tensor in by_id)]
-    return ResultForm(list(result), None, parts)
+        specs += [
+            _tensor_spec(lengths, feature),
+            *(_tensor_spec(tensor, feature, True) for tensor in by_id),
+        ]
+    return ResultSpec(list(result), None, specs)
 
 
-def _part(tensor: Tensor, feature: str = "", is_by_id: bool = False) -> Part:
-    return Part(tensor.shape, tensor.dtype, tensor.requires_grad, feature, is_by_id)
+def _tensor_spec(tensor: Tensor, feature: str = "", has_row_per_id: bool = False) -> TensorSpec:
+    return TensorSpec(tensor.shape, tensor.dtype, tensor.requires_grad, feature, has_row_per_id)
 
 
-class _Input(torch.autograd.Function):
-    """Memory that is filled before each replay.
+class _StaticInput(torch.autograd.Function):
+    """Allocates memory that is filled before each replay, and passes its gradient to `keep`.
 
     Unlike a leaf, it is freed after its last use, so the rest of the graph can reuse the memory.
     """
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, shape: Any, dtype: Any, keep: Callable[..., Any]) -> Any:
+    def forward(
+        ctx: Any,
+        anchor: Tensor,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        keep: Callable[[Tensor], None],
+    ) -> Tensor:
         ctx.keep = keep
         return torch.empty(shape, dtype=dtype, device=anchor.device)
 
@@ -113,35 +134,44 @@ class _Input(torch.autograd.Function):
 
 
 class StaticEmbeddings:
-    def __init__(self, name: str, form: ResultForm, rows: Sequence[int]) -> None:
-        """`rows` is the room for each of `form.count_rows`. What a step leaves of it is zeros."""
-        self._name, self._form, self._shapes = name, form, form.shapes(rows)
+    """A graph's buffers for the result of a lookup that runs outside it.
+
+    Args:
+        name: The name of the call, for errors.
+        spec: Describes the result.
+        rows: The capacity for each of `spec.features`. Rows that a step does not use are zeros.
+    """
+
+    def __init__(self, name: str, spec: ResultSpec, rows: Sequence[int]) -> None:
+        self._name, self._spec, self._shapes = name, spec, spec.shapes(rows)
         self._inputs: list[Tensor] = []
         self._grads: dict[int, Tensor] = {}
 
-    def allocate(self, anchor: Tensor) -> Any:
-        """The lookup's result, during a capture. `anchor` is a leaf, to make backward reach it."""
+    def allocate(self, anchor: Tensor) -> sharded.ReadyOutput:
+        """Return the result for a capture. Backward reaches it on its way to the leaf `anchor`."""
         tensors = []
-        for index, (part, shape) in enumerate(zip(self._form.parts, self._shapes, strict=True)):
+        for index, (spec, shape) in enumerate(zip(self._spec.tensors, self._shapes, strict=True)):
 
             def keep(grad: Tensor, index: int = index) -> None:
                 self._grads[index] = grad
 
-            origin = anchor if part.requires_grad else anchor.detach()
-            tensors.append(_Input.apply(origin, shape, part.dtype, keep))
+            origin = anchor if spec.requires_grad else anchor.detach()
+            tensors.append(_StaticInput.apply(origin, shape, spec.dtype, keep))
         self._inputs = [torch_core.unowned_alias(tensor.detach()) for tensor in tensors]
-        return self._form.build(tensors)
+        return self._spec.build(tensors)
 
     def release_gradients(self) -> None:
-        """They are spent within their step, so other graphs may reuse the room."""
-        self._grads = {index: torch_core.unowned_alias(each) for index, each in self._grads.items()}
+        """Let other graphs reuse the gradients' memory, since they are consumed within the step."""
+        self._grads = {index: torch_core.unowned_alias(grad) for index, grad in self._grads.items()}
 
-    def fill(self, result: Any) -> Iterator[tuple[Tensor, Tensor]]:
-        """Copy `result` in, and yield each tensor that is trained with its coming gradient."""
+    def fill(
+        self, result: Awaitable | KeyedTensor | dict[str, JaggedTensor]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Copy `result` in. Yield each trained tensor with the gradient that a replay writes."""
         tensors = tensors_of(result.wait() if isinstance(result, Awaitable) else result)
         for index, (static, tensor) in enumerate(zip(self._inputs, tensors, strict=True)):
             rows = len(tensor)
-            if self._form.parts[index].is_by_id:
+            if self._spec.tensors[index].has_row_per_id:
                 static[rows:].zero_()
                 static = static[:rows]
             if static.shape != tensor.shape:

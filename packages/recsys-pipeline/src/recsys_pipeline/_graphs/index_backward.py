@@ -1,4 +1,4 @@
-"""A quicker backward for `x[:, rows, columns]`, which is how interaction layers take a triangle.
+"""A faster backward for `x[:, rows, columns]`, which is how interaction layers take a triangle.
 
 Autograd sorts every element's position in case two are equal, which can cost more than all the
 matrix products beside it. When the positions are distinct, atomic adds give the same bits. If they
@@ -6,17 +6,20 @@ later stop being distinct, the sums are still right, and only their order is not
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-_WHOLE = slice(None)
+_ALL = slice(None)
 
 
-def identify(source: torch.Tensor, indices: Sequence[Any]) -> Any:
-    """A key for `source[indices]`, if those are whole dimensions (None) and then index vectors."""
+def identify(source: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Hashable:
+    """Return a key that identifies `source[indices]`, or None if it is not supported.
+
+    `indices` must be any number of None, for full dimensions, and then int64 vectors of one length.
+    """
     vectors = [index for index in indices if index is not None]
     if not vectors or any(index is None for index in indices[-len(vectors) :]):
         return None
@@ -24,12 +27,15 @@ def identify(source: torch.Tensor, indices: Sequence[Any]) -> Any:
         is_ids = type(vector) is torch.Tensor and vector.dtype is torch.int64
         if not is_ids or vector.dim() != 1 or vector.shape != vectors[0].shape:
             return None
-    places = tuple((vector.data_ptr(), vector.stride(), len(vector)) for vector in vectors)
-    return len(indices) - len(vectors), places, source.shape
+    addresses = tuple((vector.data_ptr(), vector.stride(), len(vector)) for vector in vectors)
+    return len(indices) - len(vectors), addresses, source.shape
 
 
-def are_distinct(source: torch.Tensor, indices: Sequence[Any]) -> bool:
-    """It waits for the device. `identify` must accept the arguments."""
+def are_distinct(source: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> bool:
+    """Return whether `source[indices]` reads no element twice. It waits for the device.
+
+    `identify` must accept the arguments.
+    """
     vectors = [index for index in indices if index is not None]
     positions = _positions(source.shape[len(indices) - len(vectors) : len(indices)], vectors)
     return len(positions.unique()) == len(positions)
@@ -47,11 +53,11 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, source: torch.Tensor, first: int, *vectors: torch.Tensor) -> torch.Tensor:
         ctx.shape, ctx.first = source.shape, first
         ctx.save_for_backward(*vectors)
-        index: Any = (*[_WHOLE] * first, *vectors)
+        index: tuple[slice | torch.Tensor, ...] = (*[_ALL] * first, *vectors)
         return source[index]
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         shape, first, vectors = ctx.shape, ctx.first, ctx.saved_tensors
         end = first + len(vectors)
         flat = grad.new_zeros((*shape[:first], math.prod(shape[first:end]), *shape[end:]))
@@ -62,19 +68,23 @@ class _Gather(torch.autograd.Function):
 
 
 class DistinctGathers(TorchFunctionMode):
-    """Gives the gathers whose keys are in `distinct` the quicker backward."""
+    """Uses the faster backward for each indexing whose key, from `identify`, is in `distinct`."""
 
-    def __init__(self, distinct: Collection[Any]) -> None:
+    def __init__(self, distinct: Collection[Hashable]) -> None:
         super().__init__()
         self._distinct = distinct
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if func is torch.Tensor.__getitem__ and args[0].requires_grad:
             source, given = args[0], args[1] if type(args[1]) is tuple else (args[1],)
-            indices = [None if type(each) is slice and each == _WHOLE else each for each in given]
-            adds_dimension = any(each is None for each in given)
+            indices = [None if type(item) is slice and item == _ALL else item for item in given]
+            adds_dimension = any(item is None for item in given)
             if not adds_dimension and identify(source, indices) in self._distinct:
                 vectors = [index for index in indices if index is not None]
                 return _Gather.apply(source, len(indices) - len(vectors), *vectors)

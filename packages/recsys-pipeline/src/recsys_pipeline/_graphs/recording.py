@@ -1,10 +1,9 @@
-"""Starting and ending a CUDA graph's capture, and freeing the graph in time."""
+"""Starts and ends the capture of a CUDA graph."""
 
 import contextlib
 import gc
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -13,11 +12,18 @@ from recsys_pipeline._input.loading_thread import loaders_paused
 
 
 class Uncapturable(Exception):
-    """Its message completes "CUDA graphs are not in use: ..."."""
+    """A step cannot be captured. The message completes "CUDA graphs are not in use: ..."."""
 
 
 class Recorder:
-    """Captures graphs that share one stream and one pool of memory, so they run one at a time."""
+    """Captures graphs on `device` that share one memory pool, and so must run one at a time.
+
+    Attributes:
+        was_freed: Set by `free`. The owner must then drop its graphs, and clear this.
+
+    Raises:
+        Uncapturable: If this process cannot capture on `device`.
+    """
 
     def __init__(self, device: torch.device) -> None:
         if device.type != "cuda":
@@ -28,11 +34,15 @@ class Recorder:
         except ImportError as error:
             raise Uncapturable("the package cuda-bindings is not installed") from error
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
-        self._pool: Any = None
+        self._pool = torch.cuda.graph_pool_handle()
 
     @contextlib.contextmanager
     def capturing(self, has_collectives: bool) -> Iterator[torch.cuda.CUDAGraph]:
-        """Like `torch.cuda.graph`, but a failure leaves CUDA usable and raises the first error."""
+        """Capture the block, and yield its graph.
+
+        Unlike in `torch.cuda.graph`, a failure leaves CUDA usable and raises the first error.
+        A graph that `has_collectives` is freed before any of its process groups ends.
+        """
         others = list(self._graphs)  # A pool lasts only as long as one of its graphs.
         if not others:
             self._pool = torch.cuda.graph_pool_handle()
@@ -42,7 +52,7 @@ class Recorder:
         with (
             guard if has_collectives else contextlib.nullcontext(),
             loaders_paused(),
-            _quiet(device),
+            _ready_for_capture(device),
             torch.cuda.stream(self._stream),
         ):
             # Thread-local, so that other threads, such as NCCL's watchdog, may go on using CUDA.
@@ -52,12 +62,13 @@ class Recorder:
             except BaseException:
                 with contextlib.suppress(RuntimeError):
                     self._end(graph)
-                    graph.reset()  # A traceback may keep it, and with it NCCL's communicators.
+                    graph.reset()  # A traceback may keep it and its NCCL communicators alive.
                 raise
             self._end(graph)
         self._graphs.add(graph)
 
     def free(self) -> None:
+        """Destroy every graph, which releases their NCCL communicators."""
         for graph in self._graphs:
             graph.reset()
         self._graphs.clear()
@@ -68,7 +79,7 @@ class Recorder:
             graph.capture_end()
         except RuntimeError:
             torch_core.stop_allocating_to_pool(self._stream.device, self._pool)
-            # The random generator still thinks it is being captured, until a capture ends well.
+            # The random generator stays in capture mode until some capture ends without error.
             spare = torch.cuda.CUDAGraph()
             spare.capture_begin(capture_error_mode="thread_local")
             torch.zeros(1, device=self._stream.device)
@@ -77,12 +88,13 @@ class Recorder:
 
 
 @contextlib.contextmanager
-def _quiet(device: torch.device) -> Iterator[None]:
+def _ready_for_capture(device: torch.device) -> Iterator[None]:
+    """Wait for the device, empty its caches, and pause garbage collection during the block."""
     torch.cuda.synchronize(device)
     torch.cuda.empty_cache()
     torch.clear_autocast_cache()
     collecting = gc.isenabled()
-    gc.disable()  # a collection could destroy another graph, which a capture forbids
+    gc.disable()  # A collection could destroy another graph, which CUDA forbids during a capture.
     try:
         yield
     finally:

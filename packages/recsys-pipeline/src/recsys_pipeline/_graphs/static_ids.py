@@ -1,24 +1,28 @@
-"""A lookup inside a graph: its ids go into buffers of a fixed size, however many they are."""
+"""Copies the ids of a captured lookup into buffers of a fixed size, however many they are.
+
+Unused capacity is filled with the padding id. A TBE is a table-batched embedding module.
+"""
 
 import abc
 import copy
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torchrec.distributed.embedding_types import KJTList
+from torchrec.distributed.types import LazyAwaitable, ShardedModule
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+from torchrec.streamable import Multistreamable
 
 from recsys_pipeline._compat import kjts, sharded
 from recsys_pipeline._graphs.copying import Copy
-from recsys_pipeline._graphs.embeddings import ResultForm
+from recsys_pipeline._graphs.embeddings import ResultSpec
 
 _PADDING = -1
 
 
-def count_ids(module: Any, received: KJTList) -> list[int]:
-    """How many ids each kernel is given."""
+def count_ids(module: ShardedModule, received: KJTList) -> list[int]:
+    """Return how many of the ids that `module` has `received` go to each of its TBEs."""
     counts = []
     for ids, splits in zip(received, sharded.keys_per_tbe(module), strict=True):
         by_key = iter(ids.length_per_key())
@@ -28,57 +32,70 @@ def count_ids(module: Any, received: KJTList) -> list[int]:
 
 
 def _spans(sizes: Sequence[int]) -> list[tuple[int, int]]:
+    """Return the start and end of each of `sizes`, when they are laid end to end."""
     return list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
 
 
-def _part(vector: torch.Tensor, start: int, count: int) -> torch.Tensor:
-    """A slice, at a fraction of its cost to the host."""
+def _slice(vector: torch.Tensor, start: int, count: int) -> torch.Tensor:
+    """Return `vector[start : start + count]`, at a fraction of a slice's cost to the host."""
     if count == vector.numel():
         return vector
     (step,) = vector.stride()
     return vector.as_strided((count,), (step,), int(vector.storage_offset()) + start * step)
 
 
-class _Buffers(abc.ABC):
-    """The ids of one type of sharding, in stretches that each have `room` for some `keys`."""
+class _IdBuffers(abc.ABC):
+    """The ids, weights and lengths of one sharding type. Ids and weights lie in segments.
 
-    def __init__(self, like: KeyedJaggedTensor, keys: Sequence[int], room: Sequence[int]) -> None:
+    Args:
+        like: One batch's ids, for their keys, batch size and dtypes.
+        keys: How many keys each segment has.
+        capacities: How many ids fit in each segment.
+    """
+
+    def __init__(
+        self, like: KeyedJaggedTensor, keys: Sequence[int], capacities: Sequence[int]
+    ) -> None:
         self._keys, self._samples = like.keys(), like.stride()
-        self._stretches = list(zip(_spans(keys), _spans(room), strict=True))
-        self.values = like.values().new_full((sum(room),), _PADDING)
+        self._segments = list(zip(_spans(keys), _spans(capacities), strict=True))
+        self.values = like.values().new_full((sum(capacities),), _PADDING)
         weights = like.weights_or_none()
-        self._weights = None if weights is None else weights.new_zeros(sum(room))
+        self._weights = None if weights is None else weights.new_zeros(sum(capacities))
         self._lengths = torch.zeros_like(like.lengths())
 
     @abc.abstractmethod
-    def for_kernels(self) -> KeyedJaggedTensor: ...
+    def for_tbes(self) -> KeyedJaggedTensor:
+        """Return the buffers as the input of a lookup."""
 
     @abc.abstractmethod
-    def _place(self, start: int, end: int, count: int) -> int:
-        """Where in a stretch its ids begin."""
+    def _first_index(self, start: int, end: int, count: int) -> int:
+        """Return the index at which `count` ids begin, in the segment from `start` to `end`."""
 
     def copies(self, ids: KeyedJaggedTensor) -> Iterator[Copy]:
+        """Yield the copies that fill the buffers with `ids`."""
         yield self._lengths, ids.lengths()
         by_key, taken = ids.length_per_key(), 0
-        for (first, last), stretch in self._stretches:
+        for (first, last), segment in self._segments:
             count = sum(by_key[first:last])
-            place = self._place(*stretch, count)
-            yield _part(self.values, place, count), _part(ids.values(), taken, count)
+            index = self._first_index(*segment, count)
+            yield _slice(self.values, index, count), _slice(ids.values(), taken, count)
             if self._weights is not None:
-                yield _part(self._weights, place, count), _part(ids.weights(), taken, count)
+                yield _slice(self._weights, index, count), _slice(ids.weights(), taken, count)
             taken += count
 
 
-class _Bags(_Buffers):
-    """A stretch for each kernel. Its ids sit at the end, and its offsets are moved up to match:
-    the kernels take ids before the first offset to be in no bag."""
+class _BagBuffers(_IdBuffers):
+    """Has a segment for each TBE, with the ids at its end.
 
-    def _place(self, start: int, end: int, count: int) -> int:
+    The offsets are shifted to match. Our kernels ignore the ids before the first offset.
+    """
+
+    def _first_index(self, start: int, end: int, count: int) -> int:
         return end - count
 
-    def for_kernels(self) -> KeyedJaggedTensor:
+    def for_tbes(self) -> KeyedJaggedTensor:
         groups = []
-        for (first, last), (start, end) in self._stretches:
+        for (first, last), (start, end) in self._segments:
             lengths = self._lengths[first * self._samples : last * self._samples]
             offsets = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)
             group = KeyedJaggedTensor(
@@ -92,49 +109,61 @@ class _Bags(_Buffers):
         return kjts.grouped(self.values, self._samples, groups)
 
 
-class _Sequences(_Buffers):
-    """A stretch for each key. Its ids sit at the start, and the padding reads rows of zeros."""
+class _SequenceBuffers(_IdBuffers):
+    """Has a segment for each key, with the ids at its start. The padding looks up zero rows."""
 
-    def __init__(self, like: KeyedJaggedTensor, room: list[int]) -> None:
-        super().__init__(like, [1] * len(room), room)
-        self._room = room
-        # Without pooling, a kernel needs to know only where each key's ids begin.
-        self._whole_stretches = torch.zeros_like(self._lengths)
-        self._whole_stretches[:: self._samples] = self._lengths.new_tensor(room)
+    def __init__(self, like: KeyedJaggedTensor, capacities: list[int]) -> None:
+        super().__init__(like, [1] * len(capacities), capacities)
+        self._capacities = capacities
+        # Without pooling, a TBE needs to know only where each key's ids begin.
+        self._full_segments = torch.zeros_like(self._lengths)
+        self._full_segments[:: self._samples] = self._lengths.new_tensor(capacities)
 
-    def _place(self, start: int, end: int, count: int) -> int:
+    def _first_index(self, start: int, end: int, count: int) -> int:
         return start
 
-    def for_kernels(self) -> KeyedJaggedTensor:
-        return self._cut_by(self._whole_stretches)
+    def for_tbes(self) -> KeyedJaggedTensor:
+        return self._with_lengths(self._full_segments)
 
     def for_model(self) -> KeyedJaggedTensor:
-        return self._cut_by(self._lengths)
+        """Return the ids with their true lengths, by which the looked-up rows are split."""
+        return self._with_lengths(self._lengths)
 
-    def _cut_by(self, lengths: torch.Tensor) -> KeyedJaggedTensor:
+    def _with_lengths(self, lengths: torch.Tensor) -> KeyedJaggedTensor:
         return KeyedJaggedTensor(
-            self._keys, self.values, None, lengths, stride=self._samples, length_per_key=self._room
+            self._keys,
+            self.values,
+            None,
+            lengths,
+            stride=self._samples,
+            length_per_key=self._capacities,
         )
 
 
 class StaticIds:
-    def __init__(self, module: Any, context: Any, buffers: Sequence[_Buffers]) -> None:
+    """The inputs of a captured lookup. `make_static` builds it."""
+
+    def __init__(
+        self, module: ShardedModule, context: Multistreamable, buffers: Sequence[_IdBuffers]
+    ) -> None:
         self._module, self._context, self._buffers = module, copy.copy(context), buffers
-        # Of means whose rows are split among ranks.
+        # Under row-wise sharding, TorchRec divides the pooled sums by this to get means.
         self._divisor = getattr(context, "divisor", None)
         if self._divisor is not None:
             self._divisor = self._context.divisor = self._divisor.clone()
 
-    def look_up(self) -> Any:
-        ids = KJTList([buffers.for_kernels() for buffers in self._buffers])
+    def look_up(self) -> LazyAwaitable:
+        """Run the sharded module's lookups and output dists on the buffers, during a capture."""
+        ids = KJTList([buffers.for_tbes() for buffers in self._buffers])
         return self._module.compute_and_output_dist(self._context, ids)
 
     def clear(self) -> None:
-        """So that no later step finds these ids in its spare room."""
+        """Fill the buffers with padding, so that no later step finds old ids in unused capacity."""
         for buffers in self._buffers:
             buffers.values.fill_(_PADDING)
 
-    def copies(self, context: Any, received: KJTList) -> Iterator[Copy]:
+    def copies(self, context: Multistreamable, received: KJTList) -> Iterator[Copy]:
+        """Yield the copies that fill the buffers from an input dist's `context` and result."""
         if self._divisor is not None:
             yield self._divisor, context.divisor
         for buffers, ids in zip(self._buffers, received, strict=True):
@@ -142,17 +171,29 @@ class StaticIds:
 
 
 def make_static(
-    module: Any, context: Any, received: KJTList, form: ResultForm, sizes: Sequence[int]
+    module: ShardedModule,
+    context: Multistreamable,
+    received: KJTList,
+    spec: ResultSpec,
+    capacities: Sequence[int],
 ) -> StaticIds:
-    """`sizes` is the room for each of `count_ids`, or for each of a sequence's `form.features`."""
-    if form.is_jagged:
-        room = dict(zip(form.features, sizes, strict=True))
-        sequences = [_Sequences(ids, list(map(room.__getitem__, ids.keys()))) for ids in received]
-        context = sharded.with_sequences(context, [each.for_model() for each in sequences])
+    """Allocate the inputs of a lookup that is about to be captured.
+
+    Args:
+        module: The sharded module.
+        context: The context of one batch's input dist.
+        received: That input dist's result.
+        spec: Describes the lookup's result.
+        capacities: One for each of `count_ids`, or for sequences one for each of `spec.features`.
+    """
+    if spec.is_jagged:
+        by_key = dict(zip(spec.features, capacities, strict=True)).__getitem__
+        sequences = [_SequenceBuffers(ids, list(map(by_key, ids.keys()))) for ids in received]
+        context = sharded.with_sequences(context, [buffers.for_model() for buffers in sequences])
         return StaticIds(module, context, sequences)
-    remaining = iter(sizes)
+    remaining = iter(capacities)
     bags = [
-        _Bags(ids, splits, list(itertools.islice(remaining, len(splits))))
+        _BagBuffers(ids, splits, list(itertools.islice(remaining, len(splits))))
         for ids, splits in zip(received, sharded.keys_per_tbe(module), strict=True)
     ]
     return StaticIds(module, context, bags)

@@ -207,7 +207,7 @@ class HostRowFetcher:
         with on_stream(self._stream), torch.no_grad():
             for call, module_ids in zip(prefetch.lookups, received, strict=True):
                 if self._needs_rows(call.module):
-                    for tbe, ids in sharded.ids_by_kernel(call.module, module_ids):
+                    for tbe, ids in sharded.ids_by_tbe(call.module, module_ids):
                         if host_rows(tbe):
                             _fetch_rows(cast(HostTables, tbe), ids)
 

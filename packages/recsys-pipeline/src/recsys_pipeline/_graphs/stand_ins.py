@@ -1,4 +1,4 @@
-"""Running a model's `forward` on stand-ins for its batch, its lookups and its parameters."""
+"""Runs a model's `forward` on stand-ins for its batch, its lookups and its parameters."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from recsys_pipeline import _batch
-from recsys_pipeline._batch import Kind
+from recsys_pipeline._batch import Kind, Nodes
 from recsys_pipeline._common.patching import overriding
 from recsys_pipeline._compat import kjts, nn_modules
 from recsys_pipeline._graphs.copying import Copy
@@ -20,28 +20,36 @@ DIFFERENT_CALLS = "forward calls its sharded modules differently from step to st
 
 
 class StaticBatch:
-    """A copy of a batch, and of its id transforms' results, in which the ids cannot be read."""
+    """A copy of the batch of `prefetch` and of its id transforms' results, at fixed addresses.
+
+    The copy has no ids, whose number varies. Reading them makes `forward` raise `Uncapturable`.
+    """
 
     def __init__(self, prefetch: Prefetch) -> None:
         self._calls = prefetch.calls
-        self._batch = _batch.rebuild(prefetch.nodes["batch"], _static_twin)
+        self._batch = _batch.rebuild(prefetch.nodes["batch"], _static_copy)
         self._nodes = _batch.walk(self._batch)
         self._transformed = {}
         for name, output in prefetch.transformed.items():
-            self._transformed[name] = _batch.rebuild(output, _static_twin)
+            self._transformed[name] = _batch.rebuild(output, _static_copy)
             self._nodes.update(_batch.walk(self._transformed[name], f"{name}()"))
         self._tensors = _fixed_tensors(self._nodes)
 
     def copies(self, prefetch: Prefetch) -> Iterator[Copy]:
+        """Yield the copies that refill this batch from another of the same shape."""
         for path, static in self._tensors.items():
             node = prefetch.nodes[path]
             yield static, node if isinstance(node, Tensor) else kjts.bag_sizes(node)  # type: ignore[misc]
 
-    def forward(self, root: nn.Module, look_up: Callable[[Call], Any]) -> Any:
-        """Run `root` on the copy. It must make the same calls, which `look_up` answers."""
+    def forward(self, root: nn.Module, look_up: Callable[[Call], object]) -> object:
+        """Run `root.forward` on the copy, with `look_up(call)` as the result of each lookup.
+
+        Raises:
+            Uncapturable: If it reads ids, or does not make exactly the prefetched calls.
+        """
         expected = list(self._calls)
 
-        def answer(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        def answer(module: nn.Module, /, *args: object, **kwargs: object) -> object:
             call = expected.pop(0) if expected else None
             if (
                 call is None
@@ -53,7 +61,7 @@ class StaticBatch:
 
         modules = dict.fromkeys(call.module for call in expected)
         answers = [
-            (module, {nn_modules.WHOLE_CALL: functools.partial(answer, module)})
+            (module, {nn_modules.CALL_OVERRIDE: functools.partial(answer, module)})
             for module in modules
         ]
         try:
@@ -67,8 +75,8 @@ class StaticBatch:
         return result
 
 
-def _fixed_tensors(nodes: dict[str, Any]) -> dict[str, Tensor]:
-    """The inputs that a graph may read: all but the ids and weights of jagged tensors."""
+def _fixed_tensors(nodes: Nodes) -> dict[str, Tensor]:
+    """Return the tensors that a graph may read: all but the ids and weights of jagged tensors."""
     tensors = {}
     for path, node in nodes.items():
         kind = _batch.kind_of(node)
@@ -78,7 +86,7 @@ def _fixed_tensors(nodes: dict[str, Any]) -> dict[str, Tensor]:
     return tensors
 
 
-def _static_twin(node: Any) -> Any:
+def _static_copy(node: Any) -> object:
     kind = _batch.kind_of(node)
     if kind is Kind.TENSOR:
         return node.clone()
@@ -87,13 +95,13 @@ def _static_twin(node: Any) -> Any:
 
 @contextlib.contextmanager
 def aliased(modules: Sequence[nn.Module]) -> Iterator[dict[Tensor, Tensor]]:
-    """Swap each of the modules' trainable tensors for a new leaf over the same memory.
+    """Replace each of the modules' trainable tensors by a new leaf over the same memory.
 
-    The real ones' gradient accumulators belong to the compute stream and carry DDP's hooks, and a
-    capture may touch neither.
+    It yields a map from the real tensors to their aliases. The real ones' gradient accumulators
+    belong to the compute stream and carry DDP's hooks, and a capture may touch neither.
     """
     aliases: dict[Tensor, Tensor] = {}
-    # A module may note its parameters in an attribute, as the recurrent layers do.
+    # A module may cache its parameters in an attribute, as the recurrent layers do.
     attributes = [(vars(module), dict(vars(module))) for module in modules]
     swapped = [
         (slots, name, tensor)
@@ -115,6 +123,7 @@ def aliased(modules: Sequence[nn.Module]) -> Iterator[dict[Tensor, Tensor]]:
 
 @contextlib.contextmanager
 def as_in_backward(device: torch.device) -> Iterator[None]:
+    """Turn off autocast and autograd's worker threads, as the pipeline's eager backward does."""
     with (
         torch.autocast(device.type, enabled=False),
         torch.autograd.set_multithreading_enabled(False),

@@ -1,4 +1,8 @@
-"""What a Python value holds, as views that show its later changes."""
+"""Walks a Python object's attributes, items, closures and globals, to detect later mutation.
+
+A value is inert (it needs no watching), opaque (it is compared by its pickle), or has live views of
+its contents, which are compared item by item.
+"""
 
 import dis
 import enum
@@ -23,13 +27,13 @@ from torch import nn
 
 from recsys_pipeline import _batch
 
-# What is watched is compared at every step.
-_MOST_VALUES, _MOST_BYTES = 100_000, 2**20
-_IS_IMMUTABLE_TYPE = 1 << 8  # In `type.__flags__`. No class statement makes one.
+# Limits on the time that it takes to compare everything at every step.
+_MAX_VALUES, _MAX_BYTES = 100_000, 2**20
+_IS_IMMUTABLE_TYPE = 1 << 8  # In `type.__flags__`. Only types written in C have it.
 
 _VALUES = (str, bytes, int, float, complex, range, slice, type(None), type(...), enum.Enum)
 _UNCHANGING = (np.generic, np.dtype, np.ufunc, pathlib.PurePath, re.Pattern)
-_PLUMBING = (
+_INFRASTRUCTURE = (
     logging.Logger,
     logging.LoggerAdapter,
     type(threading.Lock()),
@@ -43,8 +47,8 @@ _PLUMBING = (
     types.WrapperDescriptorType,
 )
 _TORCH_VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo)
-# A module reports each of its attributes as it is used.
-_INERT = (*_VALUES, *_UNCHANGING, *_PLUMBING, *_TORCH_VALUES, nn.Module)
+# Modules are among these, because the probe reports each of their attributes that is read.
+_INERT = (*_VALUES, *_UNCHANGING, *_INFRASTRUCTURE, *_TORCH_VALUES, nn.Module)
 _OPERATOR_MODULES = ("torch._ops", "torch._dynamo", "torch._inductor", "torch.jit", "triton.")
 # Any other built-in function, such as `time.time`, may answer differently at each call.
 _PURE_MODULES = ("torch", "math", "cmath", "_operator", "_functools", "builtins", "numpy")
@@ -52,7 +56,7 @@ _LIBRARIES = {"torch", "torchrec", "fbgemm_gpu", "numpy", "triton", *sys.stdlib_
 
 _MAPPINGS = (dict, OrderedDict, defaultdict, types.MappingProxyType)
 _COLLECTIONS = (list, tuple, deque, set, frozenset, torch.Size)
-_LINKS: dict[type, tuple[str, ...]] = {
+_REFERENCES: dict[type, tuple[str, ...]] = {
     object: (),
     types.ModuleType: (),
     types.SimpleNamespace: (),
@@ -64,21 +68,29 @@ _LINKS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-_TRANSPARENT = {*_MAPPINGS, *_COLLECTIONS, *_LINKS, types.FunctionType, weakref.ref, type}
+_TRANSPARENT = {*_MAPPINGS, *_COLLECTIONS, *_REFERENCES, types.FunctionType, weakref.ref, type}
 
 
 class Unwatchable(Exception):
-    """Its message completes "forward uses model.attribute, which ..."."""
+    """Changes to a value cannot be detected. The message completes "forward uses x, which ..."."""
 
 
-class Part(NamedTuple):
-    view: Iterable[Any]
-    children: Sequence[tuple[str, Any]]  # each with the step to it, such as ".rate" or "[2]"
+class StateView(NamedTuple):
+    """Some of an object's contents.
+
+    Attributes:
+        live: Yields the current contents each time that it is iterated.
+        children: The values to walk next, each with the end of its path, such as ".rate" or "[2]".
+        is_global: Whether the children are a function's globals.
+    """
+
+    live: Iterable[object]
+    children: Sequence[tuple[str, object]]
     is_global: bool = False
 
 
 def is_inert(value: Any) -> bool:
-    """Whether `value` cannot change, or computes nothing."""
+    """Return whether `value` needs no watching: it cannot change, or does not affect results."""
     kind = type(value)
     if issubclass(kind, _INERT) or str(kind.__module__).startswith(_OPERATOR_MODULES):
         return True
@@ -90,68 +102,74 @@ def is_inert(value: Any) -> bool:
     return issubclass(kind, type) and not own_classes(value)
 
 
-def is_opaque(value: Any) -> bool:
-    """Whether `value` keeps state that Python cannot see, as arrays and random generators do."""
+def is_opaque(value: object) -> bool:
+    """Return whether `value` has state that Python cannot see, as an array does."""
     return not isinstance(value, type) and _native_base(type(value)) not in _TRANSPARENT
 
 
-def fingerprint(value: Any) -> bytes:
+def fingerprint(value: object) -> bytes:
+    """Return bytes that change when an opaque value does, or raise `Unwatchable`."""
     name = type(value).__name__
-    too_large = Unwatchable(f"is a {name} of over {_MOST_BYTES >> 20} MiB, too much to compare")
-    if isinstance(value, (torch.Tensor, np.ndarray)) and value.nbytes > _MOST_BYTES:
+    too_large = Unwatchable(f"is a {name} of over {_MAX_BYTES >> 20} MiB, too much to compare")
+    if isinstance(value, (torch.Tensor, np.ndarray)) and value.nbytes > _MAX_BYTES:
         raise too_large
     try:
-        if isinstance(value, torch.Tensor):  # Its pickle holds an address.
+        if isinstance(value, torch.Tensor):  # Its pickle would include an address.
             value = value.dtype, value.shape, value.detach().flatten().tolist()
         state = pickle.dumps(value)
     except Exception:  # whatever its `__reduce__` raises
         raise Unwatchable(f"is a {name}, whose changes cannot be seen") from None
-    if len(state) > 4 * _MOST_BYTES:
+    if len(state) > 4 * _MAX_BYTES:
         raise too_large
     return state
 
 
-def parts_of(value: Any) -> list[Part]:
-    """For a value that is neither inert nor opaque."""
+def views_of(value: Any) -> list[StateView]:
+    """Return views of all the contents of a value that is neither inert nor opaque.
+
+    Raises:
+        Unwatchable: If it is too large, or is a built-in function that may not be pure.
+    """
     if isinstance(value, type):
         return [_attributes(vars(base)) for base in own_classes(value) if not _is_module(base)]
     base = _native_base(type(value))
     if base is types.FunctionType:
-        return list(_function_parts(value))
+        return list(_function_views(value))
     if base is types.BuiltinFunctionType and _is_unbound(value) and is_inert(value.__self__):
         raise Unwatchable(f"is {value.__name__}, and may give something else at each call")
-    names = (*_LINKS.get(base, ()), *_batch.slot_names(value.__class__))
+    names = (*_REFERENCES.get(base, ()), *_batch.slot_names(value.__class__))
     getters = {f".{name}": functools.partial(getattr, value, name, None) for name in names}
     if base is weakref.ref:
         getters["()"] = value
-    parts = [_read_by(getters), Part((), [("", type(value))])]
+    views = [_view_of_getters(getters), StateView((), [("", type(value))])]
     if base in (*_MAPPINGS, *_COLLECTIONS):
         check_count(len(value))
         items = value.items() if base in _MAPPINGS else enumerate(value)
-        parts.append(Part(value, [(f"[{key!r}]", each) for key, each in items]))
-        parts += [Part(value.values(), ())] if base in _MAPPINGS else []
+        views.append(StateView(value, [(f"[{key!r}]", item) for key, item in items]))
+        views += [StateView(value.values(), ())] if base in _MAPPINGS else []
     if base is not types.MethodType and hasattr(value, "__dict__"):
-        parts.append(_attributes(vars(value)))
-    return parts
+        views.append(_attributes(vars(value)))
+    return views
 
 
 def check_count(values: int) -> None:
-    if values > _MOST_VALUES:
-        raise Unwatchable(f"makes more than {_MOST_VALUES:,} values to compare")
+    """Raise `Unwatchable` if this many values are too many to compare at every step."""
+    if values > _MAX_VALUES:
+        raise Unwatchable(f"makes more than {_MAX_VALUES:,} values to compare")
 
 
-def class_data(kind: type) -> list[tuple[str, Any]]:
-    """The class's own attributes, apart from methods and properties."""
+def class_data(kind: type) -> list[tuple[str, object]]:
+    """Return the names and values of a class's own attributes, except methods and properties."""
     named = _attributes(vars(kind)).children
-    return [(step[1:], each) for step, each in named if not hasattr(type(each), "__get__")]
+    return [(step[1:], value) for step, value in named if not hasattr(type(value), "__get__")]
 
 
 def own_classes(kind: type) -> list[type]:
-    """The classes behind `kind` that are the user's."""
+    """Return the classes in the MRO of `kind` that the user wrote, as opposed to a library."""
     return [base for base in kind.__mro__ if not _is_library(base.__module__)]
 
 
-def _is_unbound(built_in: Any) -> bool:
+def _is_unbound(built_in: types.BuiltinFunctionType) -> bool:
     return built_in.__self__ is None or isinstance(built_in.__self__, (type, types.ModuleType))
 
 
@@ -159,36 +177,36 @@ def _is_module(kind: type) -> bool:
     return issubclass(kind, nn.Module)
 
 
-def _function_parts(function: Any) -> Iterator[Part]:
+def _function_views(function: types.FunctionType) -> Iterator[StateView]:
     yield _attributes(vars(function))  # with `__wrapped__`, if it is a decorator's
-    home = str(function.__globals__.get("__name__"))
-    if home.partition(".")[0] == "torch":  # Its decorators keep caches in their closures.
+    module_name = str(function.__globals__.get("__name__"))
+    if module_name.partition(".")[0] == "torch":  # Its decorators keep caches in their closures.
         return
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     getters = {f"'s {name}": functools.partial(_cell_value, cell) for name, cell in cells}
     for name in ("__defaults__", "__kwdefaults__"):
         getters[f".{name}"] = functools.partial(getattr, function, name)
-    yield _read_by(getters)
-    if not _is_library(home):
-        yield from _global_parts(function)
+    yield _view_of_getters(getters)
+    if not _is_library(module_name):
+        yield from _global_views(function)
 
 
-def _global_parts(function: Any) -> Iterator[Part]:
+def _global_views(function: types.FunctionType) -> Iterator[StateView]:
     reads = list(_instructions(function.__code__))
-    names = {each.argval for each in reads if each.opname == "LOAD_GLOBAL"}
-    attributes = {each.argval for each in reads if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+    names = {read.argval for read in reads if read.opname == "LOAD_GLOBAL"}
+    attributes = {read.argval for read in reads if read.opname in ("LOAD_ATTR", "LOAD_METHOD")}
     spaces = [(function.__globals__, names)]
-    for each in map(function.__globals__.get, names):  # as in `config.SCALE`
-        if isinstance(each, types.ModuleType) and not is_inert(each):
-            spaces.append((vars(each), attributes))
+    for value in map(function.__globals__.get, names):  # as in `config.SCALE`
+        if isinstance(value, types.ModuleType) and not is_inert(value):
+            spaces.append((vars(value), attributes))
     for space, wanted in spaces:
         getters = {f"'s {n}": functools.partial(space.get, n) for n in wanted & space.keys()}
-        view, children, _ = _read_by(getters)
-        others = [each for each in children if not isinstance(each[1], types.ModuleType)]
-        yield Part(view, others, is_global=True)
+        view, children, _ = _view_of_getters(getters)
+        others = [child for child in children if not isinstance(child[1], types.ModuleType)]
+        yield StateView(view, others, is_global=True)
 
 
-def _cell_value(cell: types.CellType) -> Any:
+def _cell_value(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:  # not yet assigned
@@ -196,30 +214,37 @@ def _cell_value(cell: types.CellType) -> Any:
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    inner = (_instructions(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    inner = (_instructions(const) for const in code.co_consts if isinstance(const, types.CodeType))
     return itertools.chain(dis.get_instructions(code), *inner)
 
 
-def _attributes(space: Any) -> Part:
-    # Python's own entries, such as a dataclass's fields, describe the code and hold no state.
+def _attributes(space: Mapping[str, object]) -> StateView:
+    # Python's own entries, such as a dataclass's fields, describe the code and are not state.
     wanted = [
-        (n, v) for n, v in space.items() if not str(n).startswith(("__", "_abc_")) or callable(v)
+        (name, value)
+        for name, value in space.items()
+        if not str(name).startswith(("__", "_abc_")) or callable(value)
     ]
-    return Part(space.values(), [(f".{name}", value) for name, value in wanted])
+    return StateView(space.values(), [(f".{name}", value) for name, value in wanted])
 
 
-class _Getters(list[Callable[[], Any]]):
-    def __iter__(self) -> Iterator[Any]:
-        return (get() for get in super().__iter__())
+class _Getters:
+    """Yields the current results of some functions, each time that it is iterated."""
+
+    def __init__(self, getters: Iterable[Callable[[], object]]) -> None:
+        self._getters = list(getters)
+
+    def __iter__(self) -> Iterator[object]:
+        return (get() for get in self._getters)
 
 
-def _read_by(getters: Mapping[str, Callable[[], Any]]) -> Part:
+def _view_of_getters(getters: Mapping[str, Callable[[], object]]) -> StateView:
     view = _Getters(getters.values())
-    return Part(view if getters else (), list(zip(getters, view, strict=True)))
+    return StateView(view if getters else (), list(zip(getters, view, strict=True)))
 
 
 def _native_base(kind: type) -> type:
-    """The nearest class behind `kind` that is not written in Python."""
+    """Return the first class in the MRO of `kind` that is not written in Python."""
     return next(
         base
         for base in kind.__mro__

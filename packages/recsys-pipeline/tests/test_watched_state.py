@@ -1,4 +1,4 @@
-"""What a module holds and `forward` uses is either watched, or prevents the capture."""
+"""Python state that a module owns and `forward` uses is either watched, or prevents the capture."""
 
 import abc
 import contextlib
@@ -207,7 +207,7 @@ def test_what_cannot_be_frozen_or_watched_says_so(device, name):
     assert report.graph_replays == 0
 
 
-def test_what_forward_does_not_use_bars_nothing(device):
+def test_state_that_forward_does_not_use_prevents_no_capture(device):
     model = Scaled(logging.getLogger("a model"), lambda logger: logger.debug("a step") or 1.0)
     model.history, model.stream, model.table = [], (n for n in range(9)), np.ones(2**20)
     pipeline = pipeline_of(model, device)
@@ -263,6 +263,18 @@ def test_a_forward_that_runs_another_pipeline():
 
     with simulated_graphs.simulating():
         compare("cpu", dict, evaluate_another)
+    assert "__getattribute__" not in vars(nn.Module)
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_error_in_the_probed_forward_leaves_torch_unpatched(error):
+    def fail_if_probed(_state):
+        if "__getattribute__" in vars(nn.Module):
+            raise error
+        return 1.0
+
+    with simulated_graphs.simulating(), pytest.raises(error):
+        list(pipeline_of(Scaled(read=fail_if_probed), "cpu").train(list(torch.randn(3, 16, 8))))
     assert "__getattribute__" not in vars(nn.Module)
 
 
