@@ -135,7 +135,8 @@ def tbe_of(wrapper: nn.Module) -> nn.Module | None:
 def wrappers_of(lookup: nn.Module) -> Collection[Any]:
     """A lookup's wrappers, in the order of its features. Any other module has none."""
     # This runs several times a step, and `nn.Module.__getattr__` is slow.
-    wrappers = lookup._modules.get("_emb_modules")
+    children = lookup._modules  # A scripted module's has no `get`.
+    wrappers = children["_emb_modules"] if "_emb_modules" in children else None  # noqa: SIM401
     return () if wrappers is None else wrappers._modules.values()
 
 
