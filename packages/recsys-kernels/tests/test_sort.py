@@ -19,7 +19,7 @@ from .kit import Pair, device_of, on_each_device
 def ready_sorter(no_key, key_dtype, device):
     sorter = KeySorter(no_key, key_dtype, device)
     keys = torch.zeros(1, dtype=key_dtype, device=device)
-    sorter.sort(keys, keys.int())  # The next one waits.
+    sorter.sort(keys, keys.int())  # The second sort waits for the library to compile.
     return sorter
 
 
@@ -70,7 +70,7 @@ def test_the_library_keeps_no_tensor_alive():
     sorter = ready_sorter(9, torch.int32, device_of("cuda"))
     keys, payload = torch.ones(2, 1000, dtype=torch.int32, device="cuda")
     with without_torch_sort():
-        tensors = [weakref.ref(each) for each in (keys, payload, *sorter.sort(keys, payload))]
+        tensors = [weakref.ref(tensor) for tensor in (keys, payload, *sorter.sort(keys, payload))]
     del keys, payload
     gc.collect()
     assert [tensor() for tensor in tensors] == [None] * 4
@@ -88,7 +88,7 @@ def test_a_later_process_takes_the_compiled_sort_from_disk(monkeypatch, tmp_path
         monkeypatch.setattr("cuda.compute.make_radix_sort", None)
 
 
-def test_a_library_that_fails_is_named_once_and_torch_sorts(monkeypatch, caplog):
+def test_a_library_that_fails_is_logged_once_and_torch_sorts(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "cuda", None)  # Importing it now raises.
     monkeypatch.setattr(sort, "library_is_installed", lambda: True)
     monkeypatch.setattr(sort, "_library_sort", functools.cache(sort._LibrarySort))
@@ -98,4 +98,4 @@ def test_a_library_that_fails_is_named_once_and_torch_sorts(monkeypatch, caplog)
         for _ in range(2):
             assert sorter.sort(keys, -keys)[1].tolist() == [0, -1, -2]
     (message,) = caplog.messages
-    assert "torch.sort stands in: ModuleNotFoundError" in message
+    assert "torch.sort is used: ModuleNotFoundError" in message

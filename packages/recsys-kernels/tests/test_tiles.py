@@ -8,7 +8,7 @@ from recsys_kernels._triton import tiles
 from .kit import CUDA, Pair, batch_of, on_triton
 
 ADAGRAD = {"optimizer": "exact_row_wise_adagrad", "learning_rate": 0.1}
-# Its ids, in a small batch of width 8.
+# The ids of a chunk, in a small batch of width 8.
 CHUNK = tiles.window(1, tiles.WARP_ELEMENTS, 8, 1) * 8 // tiles.WARP_ELEMENTS
 
 
@@ -48,7 +48,7 @@ def test_bags_in_pieces_that_are_uneven_or_empty(backend, pooling, weighted, mon
 
 @on_triton
 @pytest.mark.parametrize("length", [tiles.OUTPUT_BOUND_BAG, tiles.OUTPUT_BOUND_BAG + 1])
-def test_strips_in_either_order_of_programs_count_a_bad_id_once(backend, length):
+def test_strips_in_either_order_of_programs_count_an_out_of_range_id_once(backend, length):
     pair = Pair(backend, [(5, 140), (5, 16)], pooling_mode="mean")
     batch = pair.batch(2, (length, length))
     batch.indices[1] = 5
@@ -92,8 +92,8 @@ def test_a_wide_rows_last_strip_is_pooled_once_by_the_narrow_launch(backend):
 @on_triton
 def test_sharing_a_window_among_programs_changes_no_bit(backend, monkeypatch):
     tables = []
-    for parts in (tiles.Parts(0, 0, 0), tiles.Parts(1, 2, 1)):
-        monkeypatch.setattr(tiles, "parts", lambda *_, parts=parts: parts)
+    for parts in (tiles.WindowParts(0, 0, 0), tiles.WindowParts(1, 2, 1)):
+        monkeypatch.setattr(tiles, "window_parts", lambda *_, parts=parts: parts)
         pair = Pair(backend, [(300, 16)], **ADAGRAD)
         pair.step(batch_of_runs(pair.rng, [1, 2, 3, 1, 9, 1, 1, 5, 20, 2, 1, 4, 17, 1, 3, 6]))
         tables += pair.module.split_embedding_weights()

@@ -1,1 +1,1 @@
-"""The GPU backend. Each kernel lies beside its launcher, and `backend.py` puts them in order."""
+"""The GPU backend. Start at `backend.py`, which launches the kernels of a step in order."""

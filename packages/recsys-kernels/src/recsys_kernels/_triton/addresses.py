@@ -35,7 +35,7 @@ PAGE_DIM = tl.constexpr(Page._fields.index("dim"))
 PAGE_TABLE = tl.constexpr(Page._fields.index("table"))
 
 
-class Tables(NamedTuple):
+class TableTensors(NamedTuple):
     """A module's tensors, as one kernel argument."""
 
     weights: Pointer
@@ -103,7 +103,7 @@ def _current_address(
 
 
 @triton.jit
-def row_dim(tables: Tables, key: Tile, live: Mask, TRAITS: tl.constexpr) -> Tile:
+def row_dim(tables: TableTensors, key: Tile, live: Mask, TRAITS: tl.constexpr) -> Tile:
     """Return the width of each key's row."""
     if TRAITS.dim:
         dim = TRAITS.dim
@@ -115,7 +115,7 @@ def row_dim(tables: Tables, key: Tile, live: Mask, TRAITS: tl.constexpr) -> Tile
 
 @triton.jit
 def locate_in_table(
-    tables: Tables, key: Tile, dim: Tile, live: Mask, TRAITS: tl.constexpr
+    tables: TableTensors, key: Tile, dim: Tile, live: Mask, TRAITS: tl.constexpr
 ) -> tuple[Tile, Tile]:
     """Return the address of each row in its table, and its number among all rows."""
     row = key.to(tl.int64)
@@ -129,7 +129,12 @@ def locate_in_table(
 
 @triton.jit
 def locate(
-    tables: Tables, key: Tile, dim: Tile, live: Mask, TRAITS: tl.constexpr, WRITES: tl.constexpr
+    tables: TableTensors,
+    key: Tile,
+    dim: Tile,
+    live: Mask,
+    TRAITS: tl.constexpr,
+    WRITES: tl.constexpr,
 ) -> tuple[Tile, Tile]:
     """Return what `locate_in_table` does, but with the address of the row's slot if it has one.
     With `WRITES`, mark that slot as changed."""

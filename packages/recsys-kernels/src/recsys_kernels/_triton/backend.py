@@ -1,4 +1,4 @@
-"""Which kernels a forward and a backward launch, and in what order."""
+"""Launches the kernels of a forward and a backward, in order."""
 
 import math
 from collections.abc import Callable
@@ -13,15 +13,15 @@ from recsys_kernels._batch import Shape, VariableLayout, variable_layout
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._options import Options
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.addresses import Tables
-from recsys_kernels._triton.backward.gradients import Gradients, positions_of, row_products
+from recsys_kernels._triton.addresses import TableTensors
+from recsys_kernels._triton.backward.gradients import OutputGradient, positions_of, weight_gradient
 from recsys_kernels._triton.backward.reduce import reduce_and_update
 from recsys_kernels._triton.backward.sort import KeySorter
 from recsys_kernels._triton.backward.update import rounding_seed
 from recsys_kernels._triton.bounds import (
+    allocate_offsets,
     begin_forward,
     check_sequence_ids,
-    room_for_offsets,
     shared_alarm,
 )
 from recsys_kernels._triton.forward import copy_rows, pool
@@ -41,6 +41,8 @@ _NO_BATCH = Shape(ids=0, bags=0, samples=0, output=(0,), sizes=None)
 
 
 class TritonBackend:
+    """The `Backend` for GPUs. That protocol documents the methods."""
+
     def __init__(self, geometry: Geometry, options: Options, device: torch.device) -> None:
         self._geometry = geometry
         self._options = options
@@ -68,7 +70,8 @@ class TritonBackend:
         self._frozen = self._frozen_so_far.get(tables)
 
     def _route(self, shape: Shape, weighted: bool) -> Route:
-        """Counts carry no weights, and take the same room for every feature's batch."""
+        """Choose which features to count. Counts cannot carry per-sample weights, and need the
+        same batch size for every feature."""
         counts = self._may_count and not weighted and shape.sizes is None
         return self._plan.routes[tiles.histogram_tier(shape.ids, shape.bags) if counts else 0]
 
@@ -88,7 +91,7 @@ class TritonBackend:
             if self._plan.traits.mean:
                 shares = scalars.new_empty(elements // (1 << self._plan.share_shift))
             if weighted:
-                offsets = room_for_offsets(shape, device)
+                offsets = allocate_offsets(shape, device)
         if route.histogram:
             bins = shape.samples * route.histogram.bins
             counts = torch.empty(bins, dtype=torch.int32, device=device)
@@ -122,14 +125,14 @@ class TritonBackend:
             return
         if route.gather:
             inputs = layout, tables, indices, offsets, per_sample_weights
-            for classes in route.gather.pools:
-                pool(plan, classes, shape, *inputs, *checks, output, saved)
+            for pool_pass in route.gather.pool_passes:
+                pool(plan, pool_pass, shape, *inputs, *checks, output, saved)
         if route.histogram:
             counted = storage.weights, indices, offsets
             count_and_pool(plan, route.histogram, shape, *counted, *checks, output, saved)
 
     def advance_step(self, step: Tensor, rates: Tensor, scalars: Tensor) -> None:
-        """The start of a forward does this, so it is run on an empty batch."""
+        # The kernel that starts a forward does this, so run it on an empty batch.
         zero, saved = self._zero, Saved(scalars)
         begin_forward(self._plan, _NO_BATCH, zero, rates, step, zero, self._alarm, saved)
 
@@ -138,14 +141,15 @@ class TritonBackend:
     ) -> Tensor:
         keys = saved.keys
         if wanted is not None:
-            keys = keys.masked_fill((wanted == 0)[self._features(shape, saved)], self._plan.no_key)
-        gradients = self._gradients(saved, self._readable(grad), saved.sources, None)
+            keys = keys.masked_fill(
+                (wanted == 0)[self._feature_of_each_id(shape, saved)], self._plan.no_key
+            )
+        gradients = self._output_gradient(saved, self._loadable_gradient(grad), saved.sources, None)
         tables = self._tables(storage, saved, seed=None)
-        kernels = partial(row_products, self._plan, tables, keys, gradients)
+        kernels = partial(weight_gradient, self._plan, tables, keys, gradients)
         return self._run_backward(storage, saved, kernels, writes=False)
 
-    def _features(self, shape: Shape, saved: Saved) -> Tensor:
-        """The feature of each id."""
+    def _feature_of_each_id(self, shape: Shape, saved: Saved) -> Tensor:
         if layout := self._layout(shape):
             ends = saved.offsets[layout.first_bags[1:]]
         else:
@@ -162,7 +166,7 @@ class TritonBackend:
     ) -> None:
         plan, route = self._plan, self._route(shape, per_sample_weights is not None)
         seed = rounding_seed(grad) if plan.traits.stochastic_rounding else None
-        grad, rule = self._readable(grad), self._options.rule
+        grad, rule = self._loadable_gradient(grad), self._options.rule
         tables, frozen = self._tables(storage, saved, seed), self._frozen
         if route.histogram:
             histogram = frozen.histogram(route) if frozen else route.histogram
@@ -171,13 +175,13 @@ class TritonBackend:
             keys = frozen.keys(saved.keys) if frozen else saved.keys
             sources = saved.sources if self._pooled else None
             if sources is not None and per_sample_weights is None and sources.dtype == torch.int32:
-                (keys, carried), sources = self._sorter.sort(keys, sources), None
+                (keys, payload), sources = self._sorter.sort(keys, sources), None
             else:
-                keys, carried = self._sorter.sort(keys, positions_of(keys))
-            gradients = self._gradients(saved, grad, sources, per_sample_weights)
-            passes = route.gather.passes
+                keys, payload = self._sorter.sort(keys, positions_of(keys))
+            gradients = self._output_gradient(saved, grad, sources, per_sample_weights)
+            passes = route.gather.reduce_passes
             kernels = partial(
-                reduce_and_update, plan, passes, rule, tables, keys, carried, gradients
+                reduce_and_update, plan, passes, rule, tables, keys, payload, gradients
             )
             self._run_backward(storage, saved, kernels, writes=True)
 
@@ -188,7 +192,7 @@ class TritonBackend:
         parts, frozen = [], self._frozen
         if route.histogram:
             histogram = frozen.histogram(route) if frozen else route.histogram
-            counted = saved.counts, self._readable(grad)
+            counted = saved.counts, self._loadable_gradient(grad)
             parts.append(gradient_from_counts(plan, histogram, shape, *counted))
         if route.gather:
             keys, sources = frozen.keys(saved.keys) if frozen else saved.keys, saved.sources
@@ -207,7 +211,7 @@ class TritonBackend:
     def prepare_to_count(self, shape: Shape, indices: Tensor, offsets: Tensor) -> None:
         self._counter.prepare(shape, indices, offsets)
 
-    def _tables(self, storage: Storage, saved: Saved, seed: Tensor | None) -> Tables:
+    def _tables(self, storage: Storage, saved: Saved, seed: Tensor | None) -> TableTensors:
         return tables_of(self._plan, storage, self.host, saved.scalars, seed)
 
     def _run_backward(
@@ -217,22 +221,22 @@ class TritonBackend:
             return kernels()
         return self.host.backward(storage, saved.scalars, kernels, writes)
 
-    def _gradients(
+    def _output_gradient(
         self, saved: Saved, grad: Tensor, sources: Tensor | None, weights: Tensor | None
-    ) -> Gradients:
+    ) -> OutputGradient:
         width = grad.shape[-1]
         gap = grad.stride(0) - width if grad.dim() == 2 else 0
         shares = saved.shares if self._plan.traits.mean else None
-        return Gradients(grad, width, gap, sources, weights, shares, self._plan.share_shift)
+        return OutputGradient(grad, width, gap, sources, weights, shares, self._plan.share_shift)
 
-    def _readable(self, grad: Tensor) -> Tensor:
-        """A slice of a wider gradient is read where it lies, if its rows allow wide loads and an
-        int32 reaches them."""
+    def _loadable_gradient(self, grad: Tensor) -> Tensor:
+        """Return `grad`, or a contiguous copy if kernels cannot read it where it is. They can read
+        a slice of a wider gradient, if its rows allow wide loads and an int32 reaches them."""
         stride = grad.stride(0)
         if grad.dim() == 1 or stride == grad.shape[1]:
-            rows_suit = True
+            rows_are_aligned = True
         else:
-            rows_suit = stride % self._plan.traits.align == 0 and stride * len(grad) < 2**31
-        if rows_suit and grad.stride(-1) == 1 and grad.data_ptr() % 16 == 0:
+            rows_are_aligned = stride % self._plan.traits.align == 0 and stride * len(grad) < 2**31
+        if rows_are_aligned and grad.stride(-1) == 1 and grad.data_ptr() % 16 == 0:
             return grad
         return grad.new_empty(grad.shape).copy_(grad)

@@ -1,13 +1,12 @@
-"""How kernels find and tell of faults: ids outside their table, and offsets that need repair.
+"""The bounds checks, and the kernel that starts every forward.
 
-They add them to a module's counter, `faults`, and set the `alarm`: a flag in pinned memory that
-the host reads without waiting. The process has one alarm and never frees it, so a kernel cannot
+A fault is an out-of-range id, or an offset that needs repair. A repaired offset is the running
+maximum of those given. Pooled lookups check ids as they load them, and `check_sequence_ids` checks
+them for a lookup without pooling.
+
+Kernels add faults to the module's counter, `faults`, and set the `alarm`: a flag in pinned memory
+that the host reads without waiting. The process has one alarm and never frees it, so no kernel can
 outlive it.
-
-The start of every forward: offsets are checked and repaired, and the step advances.
-
-Pooled lookups check ids as they load them. `check_sequence_ids` is the check that stands alone.
-A repaired offset is the running maximum of those given.
 """
 
 import ctypes
@@ -26,11 +25,21 @@ from recsys_kernels._triton.plan import Plan
 from recsys_kernels._triton.records import FIRST_KEY, RECORD, ROWS
 from recsys_kernels._triton.tiles import ceil_div
 
+_BLOCK = tl.constexpr(2048)
+_REPAIR_BLOCK = tl.constexpr(512)
+# Up to this many bags the offsets are one block, whose check needs no launch of its own.
+ONE_PROGRAM_BAGS = _BLOCK.value - 1
+_RATES = tl.constexpr(len(Rates._fields))
+_BETA1 = tl.constexpr(Rates._fields.index("beta1"))
+_ID_BLOCK = tl.constexpr(1024)
+_MAX_ID_PROGRAMS = 2048
+
 _alarm: Tensor | None = None
 _alarm_value = ctypes.c_int64(0)
 
 
 def shared_alarm() -> Tensor:
+    """Return the process's alarm, which is pinned at the first call."""
     global _alarm, _alarm_value
     if _alarm is None:
         _alarm = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
@@ -39,36 +48,28 @@ def shared_alarm() -> Tensor:
 
 
 def alarm_is_set() -> bool:
+    """Return whether any kernel has found a fault so far. It does not wait for the device."""
     return _alarm_value.value != 0
 
 
 @triton.jit
 def check_ids(ids: Tile, rows: Scalar) -> tuple[Tile, Mask, Mask]:
-    """Each id's row or 0, whether it reads a row, and whether it is bad: outside its table, but
-    not the padding id -1."""
+    """Return each id's row or 0, whether it reads a row, and whether it is out of range. The
+    padding id -1 reads no row, and is not out of range."""
     reads = (ids >= 0) & (ids < rows)
     return tl.where(reads, ids, 0), reads, (ids < -1) | (ids >= rows)
 
 
 @triton.jit
 def report_faults(faults: Pointer, alarm: Pointer, count: Scalar) -> None:
+    """Add `count` to the module's counter, and set the alarm, unless it is 0."""
     if count > 0:
         tl.atomic_add(faults, count.to(tl.int64), sem="relaxed")
         tl.store(alarm, 1)
 
 
-_BLOCK = tl.constexpr(2048)
-_REPAIR_BLOCK = tl.constexpr(512)
-# Up to here the offsets are one block, and need no launch of their own.
-ONE_PROGRAM_BAGS = _BLOCK.value - 1
-_RATES = tl.constexpr(len(Rates._fields))
-_BETA1 = tl.constexpr(Rates._fields.index("beta1"))
-_ID_BLOCK = tl.constexpr(1024)
-_MAX_ID_PROGRAMS = 2048
-
-
-def room_for_offsets(shape: Shape, device: torch.device) -> Tensor:
-    """After the offsets comes a flag for each block: whether it needs repair."""
+def allocate_offsets(shape: Shape, device: torch.device) -> Tensor:
+    """Allocate the repaired offsets, followed by a flag for each block that needs repair."""
     return torch.empty(
         shape.bags + 2 + shape.bags // _BLOCK.value, dtype=torch.int32, device=device
     )
@@ -84,18 +85,24 @@ def begin_forward(
     alarm: Tensor,
     saved: Saved,
 ) -> Tensor:
-    """Return the repaired offsets: int32, with `[bags + 1]` at their start.
+    """Check and repair the offsets, advance the step, and save the rates for the backward.
 
-    offsets        [bags + 1], as the caller gave them
-    rates          the fields of `Rates`
-    step           [1], advanced
-    faults         [1], set to the number of bad offsets
-    saved.scalars  written: the rates and Adam's bias corrections
-    saved.keys     [ids] or None; ids before the first bag get `no_key`
-    saved.offsets  None, or the room to use for the result
+    Args:
+        plan: The module's plan.
+        shape: The batch's sizes.
+        offsets: `[bags + 1]`, as the caller gave them.
+        rates: The fields of `Rates`.
+        step: `[1]`, advanced by one.
+        faults: `[1]`, set to the number of bad offsets.
+        alarm: `[1]`, set if there is any.
+        saved: Its `scalars` get the rates and Adam's bias corrections. In its `keys`, if any, ids
+            before the first bag get `no_key`. Its `offsets`, if any, get the result.
+
+    Returns:
+        An int32 tensor that starts with the `bags + 1` repaired offsets.
     """
     blocks = shape.bags // _BLOCK.value + 1 if shape.bags > ONE_PROGRAM_BAGS else 0
-    repaired = room_for_offsets(shape, offsets.device) if saved.offsets is None else saved.offsets
+    repaired = allocate_offsets(shape, offsets.device) if saved.offsets is None else saved.offsets
     batch, pdl = (offsets, repaired, shape.bags, shape.ids), plan.pdl
     if blocks:
         launch(_check_blocks, (blocks, 1), batch, (pdl,), warps=8, pdl=pdl)
@@ -114,10 +121,10 @@ def begin_forward(
 def _copy_block(
     offsets: Pointer, repaired: Pointer, first: Scalar, bags: Scalar, ids: Scalar
 ) -> Scalar:
-    """Copy offsets as they are, and return 1 if any needs repair."""
+    """Copy a block of offsets as they are, and return 1 if any needs repair."""
     at = first + tl.arange(0, _BLOCK)
     given = tl.load(offsets + at, at <= bags, ids)
-    # If its upper half matters, the next offset is found out of range where it is `given`.
+    # This drops the next offset's upper half, which is checked in the lane where it is `given`.
     end = tl.load(offsets + at + 1, at < bags, ids).to(tl.int32)
     start = given.to(tl.int32)
     tl.store(repaired + at, start, at <= bags)
@@ -146,8 +153,8 @@ def _larger(a: Scalar, b: Scalar) -> Scalar:
 
 @triton.jit
 def _repair(offsets: Pointer, repaired: Pointer, bags: Scalar, ids: Scalar) -> Scalar:
-    """Arrives where FBGEMM's CPU check does, and returns its count: one for each bag that changes,
-    and one for a wrong last offset."""
+    """Repair the offsets as FBGEMM's CPU check does, and return its count of faults: one for each
+    bag that changes, and one for a wrong last offset."""
     first = tl.load(offsets)
     first_is_bad = (first < 0) | (first > ids)
     count = (tl.load(offsets + bags) != ids).to(tl.int32)
@@ -181,11 +188,11 @@ def _finish_check(
     CORRECTS_BIAS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program: it repairs the offsets if any is bad, and saves what backward needs."""
+    """In one program, repair the offsets if any is bad, and save what the backward needs."""
     follow_previous_kernel(PDL)
     bad_blocks = repaired + bags + 1
-    slots = tl.arange(0, _RATES)
-    given_rates = tl.load(rates + slots)
+    fields = tl.arange(0, _RATES)
+    given_rates = tl.load(rates + fields)
     betas = tl.load(rates + _BETA1 + tl.arange(0, 2))
     this_step = tl.load(step) + 1
     before_bags = tl.minimum(tl.maximum(tl.load(offsets), 0), ids).to(tl.int32)
@@ -212,7 +219,7 @@ def _finish_check(
             tl.store(keys + at, no_key, at < before_bags)
 
     tl.store(step, this_step)
-    tl.store(scalars + slots, given_rates)
+    tl.store(scalars + fields, given_rates)
     if CORRECTS_BIAS:
         # In float32, 1 - beta ** step keeps only four digits in the first steps.
         logs = tl.log(tl.maximum(betas.to(tl.float64), 1e-30))
@@ -229,12 +236,19 @@ def check_sequence_ids(
     alarm: Tensor,
     keys: Tensor,
 ) -> None:
-    """Check ids and write their keys. Like FBGEMM's V2 check it caps its grid and counts once per
-    program, but it walks a feature's ids as one stretch, with no warp to a bag.
+    """Check the ids of a lookup without pooling, and write their keys.
 
-    indices  [ids]
-    offsets  [bags + 1], repaired
-    keys     [ids], written
+    Like FBGEMM's V2 check, it caps its grid and counts once per program. Unlike it, it walks a
+    feature's ids as one range instead of giving each bag a warp.
+
+    Args:
+        plan: The module's plan.
+        shape: The batch's sizes.
+        indices: `[ids]`.
+        offsets: `[bags + 1]`, repaired.
+        faults: `[1]`. The number of out-of-range ids is added to it.
+        alarm: `[1]`, set if there is any.
+        keys: `[ids]`, written. An id that reads no row gets `no_key`.
     """
     records, features = plan.all_features.records, plan.all_features.features
     programs = min(ceil_div(shape.ids, _ID_BLOCK.value), ceil_div(_MAX_ID_PROGRAMS, features))

@@ -1,10 +1,11 @@
-"""Pooled forward: one warp sums several bags of one feature, checking ids as it loads them.
+"""The forward: `pool` sums bags of rows, and `copy_rows` looks rows up without pooling.
 
-One load of a warp holds several rows, when they are narrow. Each is for another bag, and those bags
-are a group; or, if bags are long, for another piece of one bag. Wide rows are cut into strips of
-columns, which different programs sum. The depth is how many loads of each bag are in flight.
+In `pool`, one warp sums several bags of one feature, and checks ids as it loads them. The words:
 
-Forward without pooling: copy the row of each checked id.
+- A *group* is the bags whose rows one load of the warp covers. Narrow rows make larger groups.
+- A *piece* is a range of a long bag's ids. A load then covers several pieces of one bag instead.
+- A *strip* is up to 128 columns of a wide row. Different programs sum different strips.
+- The *depth* is how many loads of each bag are in flight.
 """
 
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from recsys_kernels._batch import Shape, VariableLayout
 from recsys_kernels._triton import tiles
 from recsys_kernels._triton.addresses import (
     WEIGHTS,
-    Tables,
+    TableTensors,
     is_on_host,
     locate,
     offset_of,
@@ -54,15 +55,18 @@ from recsys_kernels._triton.records import (
 _MAX_GROUPS = tl.constexpr(tiles.MAX_GROUPS)
 _SHORT_DEPTH = tl.constexpr(tiles.SHORT_BAG_DEPTH)
 _LONG_DEPTH = tl.constexpr(tiles.LONG_BAG_DEPTH)
-_group = triton.constexpr_function(tiles.group)
+# The tile of `copy_rows`.
+_COPY_ELEMENTS = 4096
+_WIDEST_COPY = 256
+_rows_per_load = triton.constexpr_function(tiles.rows_per_load)
 
 
 def pool(
     plan: Plan,
-    classes: PoolPass,
+    pool_pass: PoolPass,
     shape: Shape,
     layout: VariableLayout | None,
-    tables: Tables,
+    tables: TableTensors,
     indices: Tensor,
     offsets: Tensor,
     per_sample_weights: Tensor | None,
@@ -71,47 +75,55 @@ def pool(
     output: Tensor,
     saved: Saved,
 ) -> None:
-    """Pool the strips of `classes`.
+    """Pool the strips of one pass, and write their part of the output.
 
-    indices             [ids]
-    offsets             [bags + 1], repaired
-    per_sample_weights  [ids]
-    output              [samples, sum of widths], or flat; these features' part is written
-    saved               its keys, sources and shares are written for these features, if not None
+    Args:
+        plan: The module's plan.
+        pool_pass: The width classes to cover, and their strips.
+        shape: The batch's sizes.
+        layout: Where the bags of a variable batch are, or None.
+        tables: The module's tensors.
+        indices: `[ids]`.
+        offsets: `[bags + 1]`, repaired.
+        per_sample_weights: `[ids]`, or None.
+        faults: `[1]`. The number of out-of-range ids is added to it.
+        alarm: `[1]`, set if there is any.
+        output: `[samples, sum of widths]`, or flat for a variable batch.
+        saved: Its keys, sources and shares are written for these features, unless they are None.
     """
-    strips, bag_length = len(classes.strips), shape.ids // shape.bags
+    strips, bag_length = len(pool_pass.strips), shape.ids // shape.bags
     most_pieces = tiles.most_pieces(shape.samples * strips, bag_length)
     # The grid suits the widest class. Narrower ones take more bags a program, and leave some idle.
-    group = tiles.group(classes.widths[-1], plan.traits.align)
+    group = tiles.rows_per_load(pool_pass.widths[-1], plan.traits.align)
     bags_per_group = 1 if group <= most_pieces else group
     groups = tiles.forward_groups(shape.samples * strips, bags_per_group, bag_length)
     blocks = tiles.ceil_div(shape.samples, groups * bags_per_group)
     # Neighbouring programs either write neighbouring columns, or read one table.
-    across = bag_length <= tiles.OUTPUT_BOUND_BAG
-    grid = (int(across), strips if across else blocks, groups, most_pieces)
+    strips_inner = bag_length <= tiles.OUTPUT_BOUND_BAG
+    grid = (int(strips_inner), strips if strips_inner else blocks, groups, most_pieces)
 
     rows = tables.weights, tables.slot_map, tables.memories
-    inputs = (classes.strips, *rows, indices, offsets, per_sample_weights, shape.samples)
+    inputs = (pool_pass.strips, *rows, indices, offsets, per_sample_weights, shape.samples)
     outputs = (output, shape.output[-1], *(layout or (None, None)), faults, alarm)
     for_backward = (saved.keys, plan.no_key, saved.sources, saved.shares, plan.share_shift)
-    overlap = plan.pdl, classes.joins, classes.leads
+    overlap = plan.pdl, pool_pass.joins, pool_pass.leads
     launch(
         _pool,
         (blocks * strips, 1),
         (*inputs, *outputs, *for_backward, *grid),
-        (plan.traits, plan.no_key >= 2**31, classes.widths, classes.has_later_strips, *overlap),
+        (plan.traits, plan.no_key >= 2**31, pool_pass.widths, pool_pass.has_later_strips, *overlap),
         warps=1,
         pdl=plan.pdl,
-        registers=classes.registers,
+        registers=pool_pass.registers,
     )
 
 
-class _Slots(NamedTuple):
-    """Of a table that may be in host memory. Without such tables they are zeros."""
+class _TableSlots(NamedTuple):
+    """Where a host table's cached rows are. In a module with no host table these are zeros."""
 
     slot_map: Pointer  # From its row 0 on.
     are_used: Scalar
-    first: Scalar  # In elements from the table's own first.
+    first: Scalar  # The first slot's offset from the table's first element.
     width: Scalar
 
 
@@ -121,7 +133,7 @@ class _Table(NamedTuple):
     dim: Scalar
     first_key: Scalar
     no_key: Scalar
-    slots: _Slots
+    slots: _TableSlots
 
 
 class _Batch(NamedTuple):
@@ -133,7 +145,8 @@ class _Batch(NamedTuple):
 
 
 class _Output(NamedTuple):
-    """A variable batch slot_map a bag by `bag_outputs`, and any other by `width` and `column`."""
+    """What the forward writes. A bag's output starts at its entry of `bag_outputs` in a variable
+    batch, and otherwise at `sample * width + column`."""
 
     pooled: Pointer
     bag_outputs: OptionalPointer
@@ -158,7 +171,7 @@ class _Bags(NamedTuple):
 @triton.jit(
     do_not_specialize=[
         *("indices", "per_sample_weights", "samples", "output_width", "faults", "alarm"),
-        *("no_key", "share_shift", "across", "line", "groups", "most_pieces"),
+        *("no_key", "share_shift", "strips_inner", "inner_programs", "groups", "most_pieces"),
     ]
 )
 def _pool(
@@ -181,8 +194,8 @@ def _pool(
     sources: OptionalPointer,
     shares: OptionalPointer,
     share_shift: Scalar,
-    across: Scalar,
-    line: Scalar,
+    strips_inner: Scalar,
+    inner_programs: Scalar,
     groups: Scalar,
     most_pieces: Scalar,
     TRAITS: tl.constexpr,
@@ -193,21 +206,27 @@ def _pool(
     JOINS: tl.constexpr,
     LEADS: tl.constexpr,
 ) -> None:
-    """A program pools `groups` groups of one strip, in the narrowest tile that holds it. `line`
-    programs in a row share a strip, or with `across` their block of bags."""
+    """Each program pools `groups` groups of one strip, in the narrowest tile that fits it.
+
+    Each `inner_programs` consecutive programs share a strip, or with `strips_inner` a block of
+    bags.
+    """
     key_type: tl.constexpr = tl.int64 if INT64_KEYS else tl.int32
-    slow, fast = tl.program_id(0) // line, tl.program_id(0) % line
-    record = records + tl.where(across != 0, fast, slow) * RECORD
-    block = tl.where(across != 0, slow, fast)
+    slow, fast = tl.program_id(0) // inner_programs, tl.program_id(0) % inner_programs
+    record = records + tl.where(strips_inner != 0, fast, slow) * RECORD
+    block = tl.where(strips_inner != 0, slow, fast)
     column = round_down(tl.load(record + STRIP).to(tl.int32), 8) if HAS_STRIPS else 0
     feature, output_column = tl.load(record + FEATURE), tl.load(record + COLUMN)
     dim = feature_dim(record, TRAITS)
     in_table = aligned(tl.load(record + FIRST_ELEMENT), TRAITS)
-    to_table, slots = offset_of(weights, memories, in_table, WEIGHTS, TRAITS), _Slots(0, 0, 0, 0)
+    to_table, slots = (
+        offset_of(weights, memories, in_table, WEIGHTS, TRAITS),
+        _TableSlots(0, 0, 0, 0),
+    )
     if TRAITS.on_host:
         first_slot, slot_width = slots_of(memories, in_table, TRAITS)
         to_slots = offset_of(weights, memories, first_slot, WEIGHTS, TRAITS) - to_table
-        slots = _Slots(
+        slots = _TableSlots(
             slot_map + tl.load(record + FIRST_KEY), is_on_host(in_table), to_slots, slot_width
         )
     table = _Table(
@@ -218,7 +237,7 @@ def _pool(
         no_key=no_key,
         slots=slots,
     )
-    # Up to here only the plan was read.
+    # Up to here only the plan was read, so the previous kernel need not have ended.
     if LEADS:
         follow_previous_kernel(PDL)
     elif PDL and not JOINS:
@@ -229,8 +248,8 @@ def _pool(
     output = _Output(pooled, bag_outputs, first_bag, output_width, output_column, *for_backward)
 
     for c in tl.static_range(len(WIDTHS)):
-        in_pieces = _group(WIDTHS[c], TRAITS.align) <= most_pieces
-        taken = groups * tl.where(in_pieces, 1, _group(WIDTHS[c], TRAITS.align))
+        in_pieces = _rows_per_load(WIDTHS[c], TRAITS.align) <= most_pieces
+        taken = groups * tl.where(in_pieces, 1, _rows_per_load(WIDTHS[c], TRAITS.align))
         first = block * taken
         in_class = first < bags
         if c > 0:
@@ -259,14 +278,14 @@ def _pool_groups(
     WIDTH: tl.constexpr,
 ) -> None:
     """Keep eight loads in flight: across all groups if bags are short, else along each bag."""
-    GROUP: tl.constexpr = _group(WIDTH, TRAITS.align)
+    GROUP: tl.constexpr = _rows_per_load(WIDTH, TRAITS.align)
     bags = _load_bags(batch, first_sample + tl.arange(0, _MAX_GROUPS * GROUP)[:, None], stop)
     if tl.max(bags.lengths) <= groups * _SHORT_DEPTH:
         _pool_bags(table, batch, output, first_column, bags, None, TRAITS, WIDTH, _SHORT_DEPTH)
     else:
-        slots = tl.arange(0, GROUP)[:, None]
+        lanes = tl.arange(0, GROUP)[:, None]
         for first in range(first_sample, stop, tl.where(in_pieces, 1, GROUP)):
-            group = _load_bags(batch, first + tl.where(in_pieces, 0, slots), stop)
+            group = _load_bags(batch, first + tl.where(in_pieces, 0, lanes), stop)
             pieces = in_pieces if GROUP > 1 else None
             _pool_bags(
                 table, batch, output, first_column, group, pieces, TRAITS, WIDTH, _LONG_DEPTH
@@ -282,6 +301,7 @@ def _load_bags(batch: _Batch, samples: Tile, stop: Scalar) -> _Bags:
 
 @triton.jit
 def _first_outputs(output: _Output, bags: _Bags, DTYPE: tl.constexpr) -> Tile:
+    """Return the element of the output at which each bag starts."""
     if output.bag_outputs is None:
         first = bags.samples.to(DTYPE) * output.width + output.column.to(DTYPE)
     else:
@@ -292,6 +312,7 @@ def _first_outputs(output: _Output, bags: _Bags, DTYPE: tl.constexpr) -> Tile:
 
 @triton.jit
 def _load_rows(table: _Table, row: Tile, columns: Tile, TRAITS: tl.constexpr) -> Tile:
+    """Load some columns of each row. Row -1 gives zeros, and row -2 - s is read from slot s."""
     first, reads = row.to(tl.int64) * table.dim, row >= 0
     if TRAITS.on_host:
         in_slot = table.slots.first + (-2 - row).to(tl.int64) * table.slots.width
@@ -315,11 +336,11 @@ def _pool_bags(
     BAGS: tl.constexpr = bags.samples.shape[0]
     # A span is the ids of each bag that are loaded and checked at once, at least one to a thread.
     SPAN: tl.constexpr = max(DEPTH, 32 // BAGS)
-    columns = first_column + tile_columns(WIDTH, _group(WIDTH, TRAITS.align) * WIDTH // 32)
-    starts, lengths, slots = bags.starts, bags.lengths, tl.arange(0, BAGS)[:, None]
+    columns = first_column + tile_columns(WIDTH, _rows_per_load(WIDTH, TRAITS.align) * WIDTH // 32)
+    starts, lengths, lanes = bags.starts, bags.lengths, tl.arange(0, BAGS)[:, None]
     if in_pieces is not None:
         piece = tl.where(in_pieces, tl.cdiv(lengths, BAGS), lengths)
-        before = tl.where(in_pieces, slots * piece, 0)
+        before = tl.where(in_pieces, lanes * piece, 0)
         starts, lengths = starts + before, tl.minimum(piece, lengths - before)
     if output.sources is not None:
         sources = _first_outputs(output, bags, output.sources.dtype.element_ty)
@@ -367,7 +388,7 @@ def _pool_bags(
 
     first_outputs, stores = _first_outputs(output, bags, tl.int64), bags.samples < bags.stop
     if in_pieces is not None:
-        stores &= (slots == 0) | (in_pieces == 0)
+        stores &= (lanes == 0) | (in_pieces == 0)
         if in_pieces:
             total = tl.broadcast_to(tl.sum(total, 0, keep_dims=True), total.shape)
     if TRAITS.mean:
@@ -378,23 +399,15 @@ def _pool_bags(
             tl.store(shares, 1 / divisor, stores & (first_column == 0))
     outputs = output.pooled + aligned(first_outputs, TRAITS) + columns
     tl.store(outputs, total, stores & (columns < table.dim))
-    # Only a row's first strip tells of a bad id.
+    # Only a row's first strip reports an out-of-range id.
     report_faults(batch.faults, batch.alarm, tl.where(first_column == 0, tl.sum(bad_ids), 0))
 
 
-_ELEMENTS = 4096
-_WIDEST_TILE = 256
-
-
-def copy_rows(plan: Plan, tables: Tables, keys: Tensor, output: Tensor) -> None:
-    """Copy each key's row, and zeros for `no_key`.
-
-    keys    [ids]
-    output  [ids, dim], written
-    """
+def copy_rows(plan: Plan, tables: TableTensors, keys: Tensor, output: Tensor) -> None:
+    """Copy the row of each of `keys`, `[ids]`, to `output`, `[ids, dim]`. `no_key` gives zeros."""
     ids, dim = output.shape
-    width = min(tiles.width_class(dim), _WIDEST_TILE)
-    rows = _ELEMENTS // width
+    width = min(tiles.width_class(dim), _WIDEST_COPY)
+    rows = _COPY_ELEMENTS // width
     grid = (tiles.ceil_div(ids, rows), tiles.ceil_div(dim, width))
     arguments = (keys, tables, output, ids, plan.no_key)
     launch(_copy_rows, grid, arguments, (plan.traits, rows, width, plan.pdl), pdl=plan.pdl)
@@ -403,7 +416,7 @@ def copy_rows(plan: Plan, tables: Tables, keys: Tensor, output: Tensor) -> None:
 @triton.jit(do_not_specialize=["ids", "no_key"])
 def _copy_rows(
     keys: Pointer,
-    tables: Tables,
+    tables: TableTensors,
     output: Pointer,
     ids: Scalar,
     no_key: Scalar,
@@ -421,5 +434,5 @@ def _copy_rows(
     element = offset_of(tables.weights, tables.memories, element, WEIGHTS, TRAITS)
     row = tl.load(tables.weights + element + columns, (key < no_key) & (columns < DIM), 0.0)
     pointers = output + at.to(tl.int64) * DIM + columns
-    # The output streams through the cache once, and must not push the hot rows out.
+    # The output streams through L2 once, and must not push the hot rows out.
     tl.store(pointers, row.to(tl.float32), (at < ids) & (columns < DIM), cache_modifier=".cs")

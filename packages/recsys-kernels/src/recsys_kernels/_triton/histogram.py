@@ -1,14 +1,9 @@
-"""Small tables need no gather and no sort.
+"""The forward and backward of small tables with long bags, which need no gather and no sort.
 
-Forward counts each bag's ids into a matrix C of bags by rows, and the output is C × table. Backward
-reuses it: the table's gradient is Cᵀ × the output's gradient. Both products run on tensor cores.
-This is what the two passes share: where C lies, and how to multiply by it.
-
-Pooled forward of small tables: count each bag's ids, and multiply the counts by the table.
-
-Backward of small tables: multiply the forward's counts by the gradient, and update each row.
-
-The product is long and narrow, so its bags are cut into splits that programs sum apart (split-K).
+The forward counts each bag's ids into a matrix C of bags by rows, and the output is C × table. The
+backward reuses C: the table's gradient is Cᵀ × the output's gradient. Both products run on tensor
+cores. The backward's is long and narrow, so its bags are cut into splits that different programs
+sum (split-K).
 """
 
 from typing import NamedTuple
@@ -22,7 +17,7 @@ from recsys_kernels._backend import Gradient, Saved
 from recsys_kernels._batch import Shape
 from recsys_kernels._optimizers import Rule
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.addresses import Tables
+from recsys_kernels._triton.addresses import TableTensors
 from recsys_kernels._triton.backward.update import load_rows, update_rows
 from recsys_kernels._triton.bounds import check_ids, report_faults
 from recsys_kernels._triton.language import (
@@ -52,10 +47,14 @@ from recsys_kernels._triton.records import (
 
 # Both sides of a product's tile.
 TILE = tl.constexpr(64)
-# bfloat16 holds whole numbers exactly up to here.
+# bfloat16 represents integers exactly up to here.
 LARGEST_EXACT_COUNT = tl.constexpr(256)
 # Triton's interpreter has no bfloat16 product. The terms are the same numbers in either type.
 _OPERAND = tl.constexpr(tl.float32 if triton.knobs.runtime.interpret else tl.bfloat16)
+_ID_BLOCK = tl.constexpr(64)
+# The size of the tile in which a program adds up one row's splits.
+_SUM_ELEMENTS = 4096
+_MAX_SPLITS = tl.constexpr(tiles.MAX_SPLITS)
 
 
 class CountMatrix(NamedTuple):
@@ -69,6 +68,7 @@ class CountMatrix(NamedTuple):
 
 @triton.jit
 def count_matrix(record: Pointer, all_counts: Pointer, samples: Scalar) -> CountMatrix:
+    """Return the C of the feature that `record` describes."""
     rows = tl.load(record + ROWS).to(tl.int32)
     bins = round_down(rows + BIN_ALIGN - 1, BIN_ALIGN)
     counts = all_counts + round_down(tl.load(record + FIRST_BIN), BIN_ALIGN) * samples
@@ -77,12 +77,13 @@ def count_matrix(record: Pointer, all_counts: Pointer, samples: Scalar) -> Count
 
 @triton.jit
 def mean_divisor(lengths: Pointer, sample: Tile, live: Mask) -> Tile:
+    """Return each bag's length as a float32, or 1 for an empty bag."""
     return tl.maximum(tl.load(lengths + sample, live, 0), 1).to(tl.float32)
 
 
 @triton.jit
 def as_operand(counts: Tile) -> Tile:
-    """A count that bfloat16 cannot hold becomes NaN, and spoils the product."""
+    """Convert counts for `product`. One that bfloat16 cannot represent exactly becomes NaN."""
     return tl.where(counts > LARGEST_EXACT_COUNT, float("nan"), counts.to(tl.float32)).to(_OPERAND)
 
 
@@ -93,9 +94,9 @@ def _leading_bits(values: Tile) -> Tile:
 
 @triton.jit
 def product(counts: Tile, values: Tile, SOURCE_DTYPE: tl.constexpr) -> Tile:
-    """counts × values to float32 accuracy, or not finite.
+    """Return counts × values to float32 accuracy, or else something that is not finite.
 
-    Three bfloat16 terms hold all 24 bits of a float32, at any magnitude, so no scale is needed and
+    Three bfloat16 terms carry all 24 bits of a float32, at any magnitude, so no scale is needed and
     small rows survive beside large ones. Tensor cores truncate as they add: the small terms go
     first, and the caller adds up the results.
     """
@@ -110,18 +111,19 @@ def product(counts: Tile, values: Tile, SOURCE_DTYPE: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def is_spoilt(total: Tile) -> Scalar:
-    """By a large count, or by an infinity or NaN, which 0 × spreads to bags that never read it.
-    The caller then adds up `outer_product`s, which is slow and exact."""
+def has_non_finite(total: Tile) -> Scalar:
+    """Return whether a product has an infinity or a NaN.
+
+    It comes from a large count, or from such a value in the input, which a count of 0 spreads to
+    bags that never read it. The caller then adds up `outer_product`s, which is slow and exact.
+    """
     return tl.max(tl.where(tl.abs(total) < float("inf"), 0, 1)) > 0
 
 
 @triton.jit
 def outer_product(counts: Tile, values: Tile) -> Tile:
+    """Return the outer product, with 0 wherever the count is 0, even for an infinite value."""
     return tl.where(counts[:, None] > 0, counts[:, None].to(tl.float32) * values[None, :], 0.0)
-
-
-_ID_BLOCK = tl.constexpr(64)
 
 
 def count_and_pool(
@@ -136,19 +138,25 @@ def count_and_pool(
     output: Tensor,
     saved: Saved,
 ) -> None:
-    """Pool the features of `histogram`.
+    """Count and pool the features of `histogram`, and write their columns of the output.
 
-    weights       [elements of all tables]
-    indices       [ids]
-    offsets       [bags + 1], repaired
-    output        [samples, sum of widths]; these features' columns are written
-    saved.counts  [samples × histogram.bins], written
-    saved.keys    [ids] or None; these features' ids get `no_key`, so that the sort sets them aside
+    Args:
+        plan: The module's plan.
+        histogram: The features to count.
+        shape: The batch's sizes.
+        weights: The flat tensor of all tables on the device.
+        indices: `[ids]`.
+        offsets: `[bags + 1]`, repaired.
+        faults: `[1]`. The number of out-of-range ids is added to it.
+        alarm: `[1]`, set if there is any.
+        output: `[samples, sum of widths]`.
+        saved: Its `counts`, `[samples × histogram.bins]`, are written. In its `keys`, if any,
+            these features' ids get `no_key`, so that the sort sets them aside.
     """
     samples, bags = shape.samples, tiles.counted_bags(shape.samples * histogram.features)
     records, counts = histogram.records, saved.counts
     launch(
-        _count,
+        _count_bags,
         (tiles.ceil_div(samples, bags), histogram.features),
         (records, indices, offsets, counts, saved.keys, faults, alarm, samples, bags, plan.no_key),
         (max(32, tiles.width_class(histogram.most_rows)), plan.traits.mean, plan.pdl),
@@ -157,7 +165,7 @@ def count_and_pool(
     )
     column_tiles = tiles.ceil_div(histogram.widest, TILE.value)
     launch(
-        _multiply,
+        _pool_counts,
         (tiles.ceil_div(samples, TILE.value) * column_tiles, histogram.features),
         (records, weights, counts, output, samples, shape.output[-1], column_tiles),
         (plan.traits, plan.pdl),
@@ -168,7 +176,7 @@ def count_and_pool(
 
 
 @triton.jit(do_not_specialize=["indices", "faults", "alarm", "samples", "bags", "no_key"])
-def _count(
+def _count_bags(
     records: Pointer,
     indices: Pointer,
     offsets: Pointer,
@@ -183,7 +191,7 @@ def _count(
     MEAN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program counts the ids of `bags` bags of one feature."""
+    """Each program counts the ids of `bags` bags of one feature."""
     follow_previous_kernel(PDL)
     record = records + tl.program_id(1) * RECORD
     rows, bins, counts, lengths = count_matrix(record, all_counts, samples)
@@ -193,14 +201,14 @@ def _count(
     stop = tl.minimum(sample + bags, samples)
     first, end = tl.load(offsets + sample), tl.load(offsets + sample + 1)
     start, last = first, tl.load(offsets + stop)
-    places, slots = tl.arange(0, _ID_BLOCK), tl.arange(0, BINS)
+    lanes, bin_numbers = tl.arange(0, _ID_BLOCK), tl.arange(0, BINS)
     counted = tl.zeros([BINS], tl.int32)
     # A round counts up to a block of one bag, while the next round's ids are loaded.
-    next_ids = tl.load(indices + first + places, first + places < last, -1)
+    next_ids = tl.load(indices + first + lanes, first + lanes < last, -1)
     while sample < stop:
-        at, ids = first + places, next_ids
+        at, ids = first + lanes, next_ids
         first = tl.minimum(first + _ID_BLOCK, end)
-        next_ids = tl.load(indices + first + places, first + places < last, -1)
+        next_ids = tl.load(indices + first + lanes, first + lanes < last, -1)
         next_end = tl.load(offsets + tl.minimum(sample + 2, stop))
         row, reads, bad = check_ids(ids, rows)
         counted += tl.histogram(row.to(tl.int32), BINS, reads & (at < end))
@@ -208,7 +216,7 @@ def _count(
         if keys is not None:
             tl.store(keys + at, no_key, at < end)
         if first == end:
-            tl.store(counts + sample.to(tl.int64) * bins + slots, counted, slots < bins)
+            tl.store(counts + sample.to(tl.int64) * bins + bin_numbers, counted, bin_numbers < bins)
             if MEAN:
                 tl.store(lengths + sample, end - start)
             counted = tl.zeros([BINS], tl.int32)
@@ -217,7 +225,7 @@ def _count(
 
 
 @triton.jit(do_not_specialize=["samples", "output_width", "column_tiles"])
-def _multiply(
+def _pool_counts(
     records: Pointer,
     weights: Pointer,
     all_counts: Pointer,
@@ -228,7 +236,7 @@ def _multiply(
     TRAITS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program works out a tile of one feature's C × table."""
+    """Each program computes a tile of one feature's C × table."""
     follow_previous_kernel(PDL)
     record = records + tl.program_id(1) * RECORD
     rows, bins, counts, lengths = count_matrix(record, all_counts, samples)
@@ -250,7 +258,7 @@ def _multiply(
             inside = (row < rows)[:, None] & (columns < dim)
             table = tl.load(weights + row[:, None] * dim + columns, inside, 0.0)
             total += product(as_operand(counted), table.to(tl.float32), table.dtype)
-        if is_spoilt(total):
+        if has_non_finite(total):
             total = tl.zeros([TILE, TILE], tl.float32)
             for one_row in range(rows):
                 values = tl.load(weights + one_row * dim + columns, columns < dim, 0.0)
@@ -261,24 +269,25 @@ def _multiply(
         tl.store(outputs[:, None] + columns, total, live[:, None] & (columns < dim))
 
 
-# Of the tile in which a program adds up one row's splits.
-_SUM_ELEMENTS = 4096
-_MAX_SPLITS = tl.constexpr(tiles.MAX_SPLITS)
-
-
 def update_from_counts(
     plan: Plan,
     histogram: HistogramPlan,
     shape: Shape,
     rule: Rule,
-    tables: Tables,
+    tables: TableTensors,
     counts: Tensor,
     grad: Tensor,
 ) -> None:
-    """Update the rows that the features of `histogram` read.
+    """Apply the optimizer to the rows that the features of `histogram` read.
 
-    counts  [samples × histogram.bins], from the forward
-    grad    [samples, sum of widths]
+    Args:
+        plan: The module's plan.
+        histogram: The features that the forward counted.
+        shape: The batch's sizes.
+        rule: The optimizer's update rule.
+        tables: The module's tensors.
+        counts: `[samples × histogram.bins]`, from the forward.
+        grad: `[samples, sum of widths]`, the output's gradient.
     """
     sums, seen, splits = _sum_by_split(plan, histogram, shape, counts, grad)
     width = tiles.width_class(histogram.widest)
@@ -293,7 +302,8 @@ def update_from_counts(
 def gradient_from_counts(
     plan: Plan, histogram: HistogramPlan, shape: Shape, counts: Tensor, grad: Tensor
 ) -> Gradient:
-    """What `update_from_counts` would apply, with an id for each split of each row that is read."""
+    """Return the gradient that `update_from_counts` would apply for the same arguments, with one
+    id for each split of each row that was read."""
     sums, seen, splits = _sum_by_split(plan, histogram, shape, counts, grad)
     keys = torch.full_like(seen, plan.no_key, dtype=plan.key_dtype)
     sources = torch.empty_like(seen, dtype=torch.int32 if len(sums) < 2**31 else torch.int64)
@@ -305,7 +315,7 @@ def gradient_from_counts(
 def _sum_by_split(
     plan: Plan, histogram: HistogramPlan, shape: Shape, counts: Tensor, grad: Tensor
 ) -> tuple[Tensor, Tensor, int]:
-    """Each row's sum in each split, whether that split read it, and the number of splits."""
+    """Return each row's gradient in each split, whether that split read it, and the splits."""
     splits = tiles.splits(shape.samples)
     # For each feature: [rows, splits, dim] of sums, and [rows, splits] of whether a bag read it.
     sums = grad.new_empty(splits * histogram.elements, dtype=torch.float32)
@@ -337,7 +347,7 @@ def _sum_gradients(
     column_tiles: Scalar,
     TRAITS: tl.constexpr,
 ) -> None:
-    """One tile of a table's gradient, over one split of the bags, and which rows they read."""
+    """Each program sums a tile of a table's gradient over one split, and marks the rows read."""
     record = records + tl.program_id(1) * RECORD
     rows, bins, counts, lengths = count_matrix(record, all_counts, samples)
     dim = feature_dim(record, TRAITS)
@@ -369,7 +379,7 @@ def _sum_gradients(
         marks = seen + tl.load(record + FIRST_BIN) * splits + row * splits + split
         tl.store(marks, tl.max(reads, 0), row < rows)
 
-    if is_spoilt(total):
+    if has_non_finite(total):
         total = tl.zeros([TILE, TILE], tl.float32)
         for bag in range(start, stop):
             values = tl.load(grad + bag * grad_stride + columns, columns < dim, 0.0).to(tl.float32)
@@ -385,7 +395,7 @@ def _sum_gradients(
 @triton.jit(do_not_specialize=["splits"])
 def _apply_sums(
     records: Pointer,
-    tables: Tables,
+    tables: TableTensors,
     first_features: Pointer,
     sums: Pointer,
     seen: Pointer,
@@ -424,6 +434,7 @@ def _apply_sums(
 def _list_sums(
     records: Pointer, seen: Pointer, keys: Pointer, sources: Pointer, splits: Scalar
 ) -> None:
+    """Write the key and the source of each split of one row, if that split read the row."""
     row, record = tl.program_id(0), records + tl.program_id(1) * RECORD
     split, dim = tl.arange(0, _MAX_SPLITS), tl.load(record + DIM)
     at = (tl.load(record + FIRST_BIN) + row) * splits + split

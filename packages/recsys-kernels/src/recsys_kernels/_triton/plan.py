@@ -1,12 +1,11 @@
 """A module's geometry in the form that kernels read. It is made once, and never changes.
 
-Every row has a key, and sorting the ids' keys brings a row's lookups together. With one width the
-key is the row's number among all rows. With several, tables are ordered by width class, so that
-each class is one stretch of the sorted keys. Keys are then like virtual addresses: they are cut
-into equal pages, each table starts on a new one, and a page table says where a key's row lies. So
-it is with one width too, if some tables are in host memory.
+Every row has a key, and sorting the ids' keys brings a row's lookups together. If all tables have
+one width and are on the device, the key is the row's number among all rows.
 
-Keeps a backward away from frozen tables, by changing what its kernels are given.
+Otherwise keys are like virtual addresses: they are cut into equal pages, each table starts on a new
+page, and a page table says where a key's row lies. Tables are then ordered by width, so that each
+width class is one range of the sorted keys.
 """
 
 import math
@@ -25,6 +24,7 @@ from recsys_kernels._triton import tiles
 from recsys_kernels._triton.records import FEATURE, ROWS, Record
 
 _PAGES = 4096
+# An address has its memory's number from this bit up. See `addresses.py`.
 MEMORY_SHIFT = tl.constexpr(56)
 # Bins are padded so that a bag's counts start on a 32-byte sector.
 BIN_ALIGN = tl.constexpr(8)
@@ -41,19 +41,19 @@ class Page(NamedTuple):
 
 @dataclass(frozen=True)
 class PoolPass:
-    """Width classes that one forward launch covers."""
+    """The width classes that one launch of the forward covers."""
 
     widths: tuple[int, ...]
     strips: Tensor  # Records: a wide feature has one for each strip of its columns.
     has_later_strips: bool
     registers: int | None
-    joins: bool  # It runs beside the pass before,
-    leads: bool  # or the next runs beside it.
+    joins: bool  # It may overlap the previous pass.
+    leads: bool  # The next pass may overlap it.
 
 
 @dataclass(frozen=True)
 class ReducePass:
-    """Width classes that one backward launch covers."""
+    """The width classes that one launch of the backward covers."""
 
     widths: tuple[int, ...]
     widths_on_device: Tensor
@@ -68,13 +68,13 @@ class GatherPlan:
 
     records: Tensor
     features: int
-    pools: tuple[PoolPass, ...]
-    passes: tuple[ReducePass, ...]
+    pool_passes: tuple[PoolPass, ...]
+    reduce_passes: tuple[ReducePass, ...]
 
 
 @dataclass(frozen=True)
 class HistogramPlan:
-    """The features whose ids are counted. Those of one table are neighbours."""
+    """The features whose ids are counted. Features that share a table are adjacent."""
 
     records: Tensor
     features: int
@@ -96,20 +96,23 @@ class Route:
 
 @dataclass(frozen=True)
 class Plan:
+    """All that a module's launchers need to know besides the batch and the tables' values."""
+
     traits: tiles.Traits
     key_dtype: torch.dtype
     first_keys: list[int]  # Of each table.
-    no_key: int  # For an id that reads no row. It sorts last.
+    no_key: int  # The key of an id that reads no row. It sorts last.
     page_table: Tensor | None  # None where a key is a row's number.
     page_shift: int  # A key's page is `key >> page_shift`.
-    widest: int
-    share_shift: int
-    routes: tuple[Route, ...]  # By the number of histogram tiers that a batch reaches.
-    all_features: GatherPlan  # In their own order: that of a batch which reaches no tier.
-    pdl: bool
+    widest: int  # The width of the widest table.
+    share_shift: int  # `Geometry.share_shift`
+    routes: tuple[Route, ...]  # Indexed by the number of histogram tiers that a batch reaches.
+    all_features: GatherPlan  # Every feature in order, as a batch that reaches no tier takes them.
+    pdl: bool  # See `supports_pdl`.
 
 
 def make_plan(geometry: Geometry, options: Options, device: torch.device) -> Plan:
+    """Lay out a module's tables and features, and upload the records to `device`."""
     keys = _assign_keys(geometry)
     key_dtype = torch.int32 if keys.no_key < 2**31 else torch.int64
     length_bins = BIN_ALIGN.value if options.pooling == "mean" else 0
@@ -147,47 +150,53 @@ def make_plan(geometry: Geometry, options: Options, device: torch.device) -> Pla
 
 
 def supports_pdl(device: torch.device) -> bool:
-    """Programmatic dependent launch: from Hopper on, a kernel may start while the one before it
-    runs, and wait for it inside. That hides the gaps between launches, which are a seventh of a
-    small batch's forward."""
+    """Return whether the device has programmatic dependent launch, as Hopper and later cards do.
+
+    A kernel may then start while the previous one runs, and wait for it inside. That hides the
+    gaps between launches, which are a seventh of a small batch's forward.
+    """
     is_nvidia = device.type == "cuda" and torch.version.hip is None
     return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
-class _Keys(NamedTuple):
+class _KeyLayout(NamedTuple):
     first_keys: list[int]  # Of each table.
     no_key: int
     pages: list[Page]
     page_shift: int
 
 
-def _assign_keys(geometry: Geometry) -> _Keys:
+def _assign_keys(geometry: Geometry) -> _KeyLayout:
     *first_rows, total_rows = geometry.first_rows
     if geometry.shared_dim is not None and not geometry.host_locations:
-        return _Keys(first_rows, total_rows, [], 0)
+        return _KeyLayout(first_rows, total_rows, [], 0)
     shift = (total_rows // _PAGES).bit_length()
     first_keys = [0] * len(first_rows)
     pages: list[Page] = []
     for table in sorted(range(len(first_rows)), key=geometry.dims.__getitem__):
         key, dim = len(pages) << shift, geometry.dims[table]
         first_keys[table] = key
-        page = Page(_home(geometry, table) - key * dim, first_rows[table] - key, dim, table)
+        page = Page(
+            _table_address(geometry, table) - key * dim, first_rows[table] - key, dim, table
+        )
         pages += [page] * max(1, tiles.ceil_div(geometry.rows[table], 1 << shift))
-    return _Keys(first_keys, len(pages) << shift, pages, shift)
+    return _KeyLayout(first_keys, len(pages) << shift, pages, shift)
 
 
-def _home(geometry: Geometry, table: int) -> int:
+def _table_address(geometry: Geometry, table: int) -> int:
     return geometry.first_elements[table] + (geometry.locations[table] << MEMORY_SHIFT.value)
 
 
 @dataclass(frozen=True)
 class _Planner:
+    """Builds the plans for sets of a module's features."""
+
     geometry: Geometry
     device: torch.device
     first_keys: list[int]
     no_key: int
     key_dtype: torch.dtype
-    length_bins: int  # Room after a feature's counts for its bags' lengths, which a mean needs.
+    length_bins: int  # Extra bins after a feature's counts for its bags' lengths, under a mean.
     align: int
 
     def upload(self, values: Sequence[object], dtype: torch.dtype = torch.int64) -> Tensor:
@@ -210,7 +219,7 @@ class _Planner:
             feature=feature,
             rows=geometry.rows[table],
             dim=geometry.dims[table],
-            first_element=_home(geometry, table),
+            first_element=_table_address(geometry, table),
             first_key=self.first_keys[table],
             column=geometry.first_columns[feature],
             first_bin=first_bin,
@@ -220,16 +229,17 @@ class _Planner:
     def gather(self, features: Sequence[int]) -> GatherPlan:
         widths = sorted({tiles.width_class(self.geometry.feature_dims[f]) for f in features})
         passes = tuple(
-            self._pass(tuple(members), warps)
+            self._reduce_pass(tuple(members), warps)
             for warps, members in groupby(
                 widths, lambda w: tiles.ceil_div(w, tiles.WIDEST_ROW_PER_WARP)
             )
         )
         records = self.upload([self._record(feature) for feature in features])
-        return GatherPlan(records, len(features), self._pools(features, widths), passes)
+        return GatherPlan(records, len(features), self._pool_passes(features, widths), passes)
 
-    def _pools(self, features: Sequence[int], classes: list[int]) -> tuple[PoolPass, ...]:
-        """Very narrow tiles get a launch of their own: their registers would slow the others."""
+    def _pool_passes(self, features: Sequence[int], classes: list[int]) -> tuple[PoolPass, ...]:
+        """Group width classes into launches. Very narrow tiles get one of their own, because the
+        registers that they need would slow the others."""
         widths = sorted({min(width, tiles.WARP_ELEMENTS) for width in classes})
         strips = [
             self._record(feature)._replace(strip=column)
@@ -239,21 +249,23 @@ class _Planner:
         if len(widths) > 1:
             # A narrow tile takes many bags and runs long, so wide ones should end the grid.
             strips.sort(key=lambda record: record.strip > 0)
-        pools: list[PoolPass] = []
+        pool_passes: list[PoolPass] = []
         traits = self.align, bool(self.geometry.host_locations)
         for registers, group in groupby(widths, lambda w: tiles.forward_registers(w, *traits)):
-            members, narrower = tuple(group), pools[-1].widths[-1] if pools else 0
-            own = [
-                each
-                for each in strips
-                if narrower < min(each.dim - each.strip, tiles.WARP_ELEMENTS) <= members[-1]
+            members, narrower = tuple(group), pool_passes[-1].widths[-1] if pool_passes else 0
+            own_strips = [
+                record
+                for record in strips
+                if narrower < min(record.dim - record.strip, tiles.WARP_ELEMENTS) <= members[-1]
             ]
-            later = any(each.strip for each in own)
-            overlap = bool(pools), members[-1] < widths[-1]
-            pools.append(PoolPass(members, self.upload(own), later, registers, *overlap))
-        return tuple(pools)
+            later = any(record.strip for record in own_strips)
+            overlap = bool(pool_passes), members[-1] < widths[-1]
+            pool_passes.append(
+                PoolPass(members, self.upload(own_strips), later, registers, *overlap)
+            )
+        return tuple(pool_passes)
 
-    def _pass(self, widths: tuple[int, ...], warps: int) -> ReducePass:
+    def _reduce_pass(self, widths: tuple[int, ...], warps: int) -> ReducePass:
         def first_key(width: int) -> int:
             classes = map(tiles.width_class, self.geometry.dims)
             keys = [k for k, c in zip(self.first_keys, classes, strict=True) if c >= width]
@@ -271,7 +283,7 @@ class _Planner:
         dims = [geometry.dims[table] for table in tables]
         *first_bins, bins = _starts(_padded(count) + self.length_bins for count in rows)
         *first_sums, elements = _starts(map(int.__mul__, rows, dims))
-        first_features = _starts(len(list(sharers)) for _, sharers in groupby(tables))
+        first_features = _starts(len(list(sharing)) for _, sharing in groupby(tables))
         return HistogramPlan(
             records=self.upload(list(map(self._record, features, first_bins, first_sums))),
             features=len(features),
@@ -293,7 +305,10 @@ def _padded(rows: int) -> int:
 
 
 class FrozenTables:
-    """A frozen table's ids get `no_key`, as padding does, and its counts belong to no rows."""
+    """Keeps a backward away from frozen tables, by changing what its kernels are given.
+
+    A frozen table's ids get `no_key`, as padding does, and its histogram records get zero rows.
+    """
 
     def __init__(self, plan: Plan, geometry: Geometry, tables: frozenset[int]) -> None:
         records = [Record(*fields) for fields in plan.all_features.records.tolist()]
@@ -311,11 +326,13 @@ class FrozenTables:
         }
 
     def keys(self, keys: Tensor) -> Tensor:
-        """A key lies in a frozen table if it is past an odd number of edges."""
+        """Return `keys` with `no_key` in place of those in frozen tables."""
+        # A key is in a frozen table if it is past an odd number of those tables' edges.
         edges_passed = torch.bucketize(keys, self._edges, right=True, out_int32=True)
         return keys.masked_fill((edges_passed & 1).bool(), self._no_key)
 
     def histogram(self, route: Route) -> HistogramPlan:
+        """Return the route's histogram plan, in which frozen tables have no rows."""
         return self._histograms[id(route)]
 
 

@@ -1,4 +1,4 @@
-"""A feature's record: what a kernel knows of the feature and its table, as int64s."""
+"""What a kernel knows of a feature and its table, and where the feature's bags and ids are."""
 
 from typing import NamedTuple
 
@@ -9,15 +9,17 @@ from recsys_kernels._triton.language import OptionalPointer, Pointer, Scalar, Ti
 
 
 class Record(NamedTuple):
+    """A feature's entry in an int64 array on the device."""
+
     feature: int
-    rows: int
+    rows: int  # Of its table.
     dim: int
-    first_element: int  # The address of its table: on the device, its place in the flat weights.
+    first_element: int  # The address of its table. On the device, an offset in the flat weights.
     first_key: int  # The key of its table's row 0.
-    column: int  # Its first, in the pooled output.
-    first_bin: int  # For a counted feature: the bins of those before it,
+    column: int  # Its first column in the pooled output.
+    first_bin: int  # For a counted feature: the bins of the counted features before it,
     first_sum: int  # and the elements of their tables.
-    strip: int = 0  # In a strip's record: its first column of the table.
+    strip: int = 0  # In the record of a strip: the strip's first column in the table.
 
 
 # A kernel reads a field as `tl.load(records + i * RECORD + ROWS)`.
@@ -30,6 +32,7 @@ _FEATURE_BLOCK = tl.constexpr(128)
 
 @triton.jit
 def feature_dim(record: Pointer, TRAITS: tl.constexpr) -> Scalar:
+    """Return the width of a feature's table, as a constant if all tables share it."""
     if TRAITS.dim:
         dim = TRAITS.dim
     else:
@@ -41,7 +44,8 @@ def feature_dim(record: Pointer, TRAITS: tl.constexpr) -> Scalar:
 def feature_bags(
     feature: Scalar, samples: Scalar, first_bags: OptionalPointer
 ) -> tuple[Scalar, Scalar]:
-    """A feature's first bag and its number of bags. Only a variable batch has `first_bags`."""
+    """Return a feature's first bag and its number of bags. Only a variable batch has
+    `first_bags`."""
     if first_bags is None:
         first = feature.to(tl.int32) * samples
         count = samples
@@ -76,8 +80,8 @@ def feature_ids(
     bags: Scalar,
     ids: Scalar,
 ) -> tuple[Scalar, Scalar]:
-    """Where a feature's ids start and end. The start is a running maximum, so that malformed
-    offsets give no id to two features."""
+    """Return where a feature's ids start and end. The start is a running maximum, so that
+    malformed offsets give no id to two features."""
     start = 0
     for first in range(0, feature + 1, _FEATURE_BLOCK):
         earlier = tl.minimum(first + tl.arange(0, _FEATURE_BLOCK), feature)

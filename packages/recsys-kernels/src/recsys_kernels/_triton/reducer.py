@@ -1,4 +1,8 @@
-"""Sums a held gradient by row, with the backward's kernels. A rule says what becomes of a sum."""
+"""Sums a held gradient by row, with the backward's kernels.
+
+What becomes of each row's sum depends on the rule that they are given: the optimizer's, one that
+stores its squared norm, or one that stores the sum itself.
+"""
 
 import functools
 import operator
@@ -12,8 +16,8 @@ from recsys_kernels._backend import Gradient, Storage
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._optimizers import Rule, keep_gradient, keep_square
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.addresses import Tables
-from recsys_kernels._triton.backward.gradients import Gradients, positions_of
+from recsys_kernels._triton.addresses import TableTensors
+from recsys_kernels._triton.backward.gradients import OutputGradient, positions_of
 from recsys_kernels._triton.backward.reduce import reduce_and_update
 from recsys_kernels._triton.backward.sort import KeySorter
 from recsys_kernels._triton.backward.update import rounding_seed
@@ -30,17 +34,19 @@ _NO_OPTIMIZER = {
 
 
 class TritonReducer:
+    """The `Reducer` of the Triton backend. That protocol documents the methods."""
+
     def __init__(
         self, geometry: Geometry, plan: Plan, rule: Rule, sorter: KeySorter, host: HostTables | None
     ) -> None:
         def plan_with(**changes: object) -> Plan:
-            # A held id has a source with or without pooling.
+            # In a held gradient every id has a source, as under pooling.
             traits = vars(plan.traits) | {"pooled": True, "scaled": True} | changes
             return replace(plan, traits=tiles.shared_traits(**traits))
 
         self._geometry, self._rule, self._sorter, self._host = geometry, rule, sorter, host
         self._plan, self._sum_plan = plan_with(), plan_with(**_NO_OPTIMIZER)
-        self._norm_plan = plan_with(**_NO_OPTIMIZER | {"momentum1": "row", "measures": True})
+        self._norm_plan = plan_with(**_NO_OPTIMIZER | {"momentum1": "row", "norm_only": True})
         device = plan.all_features.records.device
         to_keys = map(operator.sub, plan.first_keys, geometry.first_rows)
         self._row_ends = torch.tensor(geometry.first_rows[1:], device=device)
@@ -61,14 +67,16 @@ class TritonReducer:
         return rows.masked_fill_(keys == plan.no_key, self._geometry.first_rows[-1])
 
     def keys(self, rows: Tensor) -> Tensor:
-        """The key of each row among all rows."""
+        """Return the keys of `rows`, which are numbered among all of the module's rows."""
         if self._plan.page_table is not None:
             rows = rows + self._to_keys[torch.bucketize(rows, self._row_ends, right=True)]
         return rows.to(self._plan.key_dtype)
 
     def squared_norm(self, gradient: Gradient, scalars: Tensor) -> Tensor:
         plan, squares = self._norm_plan, scalars.new_zeros(len(gradient.keys))
-        tables = Tables(squares, squares, None, plan.page_table, plan.page_shift, scalars, None)
+        tables = TableTensors(
+            squares, squares, None, plan.page_table, plan.page_shift, scalars, None
+        )
         self._reduce(plan, keep_square, tables, gradient)
         return squares.sum()
 
@@ -87,31 +95,31 @@ class TritonReducer:
     def sum_by_row(
         self, gradient: Gradient | None, scalars: Tensor, rows: Tensor, counts: Sequence[int]
     ) -> Gradient:
-        """The sums are the rows of a small table, whose keys are their places among `rows`."""
+        # The sums are the rows of a temporary table, whose keys are their positions in `rows`.
         plan, pages = self._sum_plan, None
         values = scalars.new_zeros(sum(map(operator.mul, counts, self._geometry.dims)))
-        places = torch.arange(len(rows), device=rows.device)
+        positions = torch.arange(len(rows), device=rows.device)
         if plan.page_table is None:
-            keys, sources = self.keys(rows), places * plan.traits.dim
+            keys, sources = self.keys(rows), positions * plan.traits.dim
         else:
             keys = self.keys(rows).sort().values
             dims = self._page_field(keys, "dim")
             sources = dims.cumsum(0) - dims
             # A page for each key. Nothing reads its row number, since there is no state.
-            pages = torch.stack([sources - places * dims, places, dims, places], 1)
+            pages = torch.stack([sources - positions * dims, positions, dims, positions], 1)
 
-        def place_of(wanted: Tensor) -> Tensor:
+        def position_of(wanted: Tensor) -> Tensor:
             return torch.searchsorted(keys, wanted, out_int32=keys.dtype == torch.int32)
 
         if gradient is not None and len(rows):
-            passes = plan.all_features.passes
-            passes = tuple(replace(each, first_keys=place_of(each.first_keys)) for each in passes)
-            tables = Tables(values, None, None, pages, 0, scalars, None)
-            renumbered = gradient._replace(keys=place_of(gradient.keys))
+            passes = plan.all_features.reduce_passes
+            passes = tuple(replace(old, first_keys=position_of(old.first_keys)) for old in passes)
+            tables = TableTensors(values, None, None, pages, 0, scalars, None)
+            renumbered = gradient._replace(keys=position_of(gradient.keys))
             self._reduce(plan, keep_gradient, tables, renumbered, passes)
         if len(values) < 2**31:
             return Gradient(keys, sources.int(), values)
-        return Gradient(keys, sources, values, order=places.int())
+        return Gradient(keys, sources, values, order=positions.int())
 
     def _page_field(self, keys: Tensor, field: str) -> Tensor:
         assert self._plan.page_table is not None
@@ -122,12 +130,12 @@ class TritonReducer:
         self,
         plan: Plan,
         rule: Rule,
-        tables: Tables,
+        tables: TableTensors,
         gradient: Gradient,
         passes: tuple[ReducePass, ...] = (),
     ) -> None:
         keys, sources, values, weights, shares, order = gradient
-        carried, indirect = (sources, None) if order is None else (order, sources)
-        gradients = Gradients(values, 1, 0, indirect, weights, shares, plan.share_shift)
-        passes = passes or plan.all_features.passes
-        reduce_and_update(plan, passes, rule, tables, keys, carried, gradients)
+        payload, indirect = (sources, None) if order is None else (order, sources)
+        gradients = OutputGradient(values, 1, 0, indirect, weights, shares, plan.share_shift)
+        passes = passes or plan.all_features.reduce_passes
+        reduce_and_update(plan, passes, rule, tables, keys, payload, gradients)

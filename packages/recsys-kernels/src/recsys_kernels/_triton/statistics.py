@@ -1,8 +1,8 @@
-"""A batch's ids, distinct rows and out-of-range ids.
+"""Counts a batch's ids, distinct rows and out-of-range ids, for the statistics.
 
-A bitmap holds a bit for each key, and the id that sets a bit counts its row. Kernels also clear it
-and write the counts to the host: run once in a hundred steps, torch's `zeros` and `to` take twice
-as long to launch.
+A bitmap has a bit for each key, and the id that sets a bit counts its row. Kernels also clear the
+bitmap and copy the counts to the host: when run only once in a hundred steps, torch's `zeros` and
+`to` take twice as long to launch.
 """
 
 from collections.abc import Callable
@@ -33,6 +33,8 @@ _unused_host_buffers: dict[tuple[int, bool], list[Tensor]] = {}
 
 
 class IdCounter:
+    """Counts the batches of one module, without making the host wait."""
+
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self._records = plan.all_features.records
         self._features = plan.all_features.features
@@ -44,11 +46,17 @@ class IdCounter:
     def count(
         self, shape: Shape, first_bags: Tensor | None, indices: Tensor, offsets: Tensor
     ) -> Callable[[], list[int]]:
-        """Start counting. The result reads `[features × COUNTS]` once the stream has got this far.
+        """Start counting a batch.
 
-        first_bags  [features + 1], for a variable batch
-        indices     [ids]
-        offsets     [bags + 1], as the caller gave them
+        Args:
+            shape: The batch's sizes.
+            first_bags: `[features + 1]` for a variable batch, or None.
+            indices: `[ids]`.
+            offsets: `[bags + 1]`, as the caller gave them.
+
+        Returns:
+            A function that returns the `features × COUNTS` numbers. Call it once, after the
+            stream has got this far.
         """
         scratch = torch.empty(self._words, dtype=torch.int32, device=self._device)
         host, block = self._take_host_buffer(), _BLOCK.value
@@ -64,7 +72,8 @@ class IdCounter:
         return read
 
     def prepare(self, shape: Shape, indices: Tensor, offsets: Tensor) -> None:
-        """Pin memory, and compile and load the kernels. An empty grid launches nothing."""
+        """Pin memory, and compile and load the kernels, so that the first `count` is quick. The
+        grids are empty, so the device does no work."""
         unread = torch.empty(1, dtype=torch.int32, device=self._device)
         host, first_bags = self._take_host_buffer(), None if shape.sizes is None else unread
         self._launch((0, 0, 0), unread, host, shape, first_bags, indices, offsets)
@@ -114,9 +123,9 @@ def _copy_out(counts: Pointer, host: Pointer, count: Scalar) -> None:
 
 @triton.jit
 def _mark_rows(ids: Tile, rows: Scalar, first_key: Scalar, bitmap: Pointer) -> tuple[Tile, Tile]:
-    """Whether each id is the first to read its row, and whether it is bad."""
+    """Return whether each id is the first to read its row, and whether it is out of range."""
     row, reads, bad = check_ids(ids, rows)
-    reads = reads != 0  # Triton 3.9's interpreter holds this mask in integers, and refuses them.
+    reads = reads != 0  # Triton 3.9's interpreter keeps this mask as integers, and refuses them.
     return set_bits(bitmap, first_key + row, reads).to(tl.int32), bad.to(tl.int32)
 
 
@@ -151,7 +160,7 @@ def _count_ids(
             present += (block != -1).to(tl.int32)
             new_rows += new
             bad_ids += bad
-        own = counts + _COUNTS * feature
-        tl.atomic_add(own + _IDS, tl.sum(present), sem="relaxed")
-        tl.atomic_add(own + _DISTINCT_ROWS, tl.sum(new_rows), sem="relaxed")
-        tl.atomic_add(own + _BAD_IDS, tl.sum(bad_ids), sem="relaxed")
+        feature_counts = counts + _COUNTS * feature
+        tl.atomic_add(feature_counts + _IDS, tl.sum(present), sem="relaxed")
+        tl.atomic_add(feature_counts + _DISTINCT_ROWS, tl.sum(new_rows), sem="relaxed")
+        tl.atomic_add(feature_counts + _BAD_IDS, tl.sum(bad_ids), sem="relaxed")

@@ -1,4 +1,4 @@
-"""Every tile size and threshold, as a rule of the shapes. Nothing is tuned at run time."""
+"""Every tile size and threshold, as a function of the shapes. Nothing is tuned at run time."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -8,12 +8,12 @@ from typing import NamedTuple
 WARP_ELEMENTS = 128
 NARROWEST_TILE = 8
 
-# Forward; `forward/pool.py` has the words.
+# The forward. `forward.py` defines group, piece and depth.
 MAX_GROUPS = 4
 LONG_BAG_DEPTH = 8
 SHORT_BAG_DEPTH = 2
-# A program takes no further group past this many ids in a row, or the last would end late.
-IDS_IN_A_ROW = 128
+# A program takes no more groups than add up to this many ids a bag, or the last would end late.
+MAX_SERIAL_IDS = 128
 # Several waves of one-warp programs on a large GPU. More would be bound by their launch rate.
 ENOUGH_PROGRAMS = 16_384
 # About as many warps as a large GPU runs at once.
@@ -21,20 +21,20 @@ WAVE = 4096
 # Up to this mean bag length the output is most of a forward's traffic.
 OUTPUT_BOUND_BAG = 2
 
-# Backward; `backward/chunks.py` has the words.
-# Loads in flight per chunk: state that is as wide as the row takes the registers.
+# The backward. `backward/chunks.py` defines run, chunk, window, part and head.
+# Loads in flight per chunk. Optimizer state that is as wide as the row leaves registers for fewer.
 REDUCE_DEPTH = 4
 REDUCE_DEPTH_WITH_WIDE_STATE = 2
 WIDEST_ROW_PER_WARP = 256
 LONGEST_WINDOW = 256
 SHORTEST_PART = 8
-# The parts of each window among a launch's last half wave.
+# Each window of a launch's last half wave is split into this many parts.
 LAST_PARTS = 4
 MERGED_CHUNKS = 16
 # With fewer windows, no run is long enough to repay the launch that merges heads.
 WINDOWS_TO_MERGE = 2048
 FIX_UP_WARPS = 4
-# A run that spans more chunks than this is summed by a whole program.
+# A run that spans more chunks than this is summed by all warps of a program.
 LOCKSTEP_CHUNKS = 4
 
 
@@ -50,117 +50,121 @@ HISTOGRAM_TIERS = (Tier(16, 64), Tier(32, 128), Tier(64, 256))
 BAGS_PER_SPLIT = 256
 MAX_SPLITS = 32
 MAX_COUNTED_BAGS = 4
-# With no more than this, an SM holds three programs of the forward's product.
+# With no more than this, three programs of the forward's matrix product fit on an SM.
 MULTIPLY_REGISTERS = 168
 
-# Tables in host memory. Each program takes a whole SM, so that no other kernel's waits behind its
-# slow loads. Eight fill the link, and many more would spread too far.
+# Tables in host memory. Each program takes an SM to itself, so that no other kernel's programs wait
+# behind its slow loads. Eight saturate PCIe, and many more would spread over too many addresses.
 PCIE_PROGRAMS = 8
 PCIE_WARPS = 16
-# A prefetch of up to this much hides behind a step with half of them, and slows that step less.
+# Up to this size, a prefetch with half the programs still hides behind a step, and slows it less.
 SMALL_PREFETCH_BYTES = 128 << 20
+# The largest staging buffer for a module's uncached rows.
 STAGING_BYTES = 1 << 30
 
 
 def ceil_div(a: int, b: int) -> int:
-    # Triton's own `cdiv` takes microseconds on the host.
+    """Return a ÷ b, rounded up. Triton's own `cdiv` takes microseconds on the host."""
     return -(-a // b)
 
 
 def width_class(dim: int) -> int:
-    """The width of the tile that holds such a row. Tables of one class share their code."""
+    """Return the width of the tile for such a row. Tables of one width class share their code."""
     return max(1 << (dim - 1).bit_length(), NARROWEST_TILE)
 
 
-def group(width: int, align: int) -> int:
-    """The rows in one load of a warp, in the forward. A thread loads four elements, or eight."""
+def rows_per_load(width: int, align: int) -> int:
+    """Return how many rows one load of a warp covers in the forward. A thread loads four elements,
+    or eight if `align` allows."""
     return 32 * max(4, align) // width
 
 
 def forward_groups(bags: int, bags_per_group: int, bag_length: int) -> int:
-    """Groups that one program takes: as many as leave the GPU enough programs, and short ones."""
-    most = min(MAX_GROUPS, IDS_IN_A_ROW // max(bag_length, 1))
+    """Return the most groups a program can take while programs stay many and short."""
+    most = min(MAX_GROUPS, MAX_SERIAL_IDS // max(bag_length, 1))
     return max(1, min(most, bags // (bags_per_group * ENOUGH_PROGRAMS)))
 
 
 def most_pieces(bags: int, bag_length: int) -> int:
-    """A group of up to this many holds pieces of one bag, in place of as many bags. A piece should
-    fill the depth, unless the bags are too few to keep the GPU busy."""
+    """Return the most pieces to cut a bag into. A load that covers no more rows than this reads
+    pieces of one bag, instead of several bags. A piece should fill the depth, unless the bags are
+    too few to keep the GPU busy."""
     if bags <= 2 * WAVE and bag_length > LONG_BAG_DEPTH:
         return 4 * bag_length // LONG_BAG_DEPTH
     return bag_length // LONG_BAG_DEPTH
 
 
 def forward_registers(width: int, align: int, on_host: bool) -> int | None:
-    """With 64, an SM holds all the programs that it can. Very narrow tiles would spill, and so
-    would the choice between a row's slot and its home."""
-    return (80 if on_host else 64) if group(width, align) <= 4 else None
+    """Return the forward's register limit, or None. With 64, an SM runs as many programs as it can.
+    Very narrow tiles would spill, and so would the choice between a row's slot and its table."""
+    return (80 if on_host else 64) if rows_per_load(width, align) <= 4 else None
 
 
 def counted_bags(bags: int) -> int:
-    """Bags whose ids one program counts."""
+    """Return how many bags one program counts the ids of."""
     return max(1, min(MAX_COUNTED_BAGS, bags // ENOUGH_PROGRAMS))
 
 
 def window(ids: int, elements: int, narrowest: int, features: int) -> int:
-    """Sorted positions per program. Each leaves two tiles of partial sums, so at least half a
-    tile's elements keep those under 16 bytes an id."""
+    """Return how many sorted ids a window has. Each window leaves two tiles of partial sums, and a
+    length of at least half a tile's `elements` keeps those under 16 bytes an id."""
     longest = LONGEST_WINDOW
     if narrowest >= WARP_ELEMENTS and features > 1:
         longest //= 2  # The programs in flight then span few features, whose gradients fit in L2.
     return max(elements // 2, 1 << _log2(min(longest, ids // ENOUGH_PROGRAMS)))
 
 
-class Parts(NamedTuple):
-    """A window is shared by 2 ** `shift` programs, and each of the last by 2 ** `last_shift`."""
+class WindowParts(NamedTuple):
+    """2 ** `shift` programs share a window, and 2 ** `last_shift` each of the `last_windows`."""
 
     shift: int
     last_shift: int
     last_windows: int
 
 
-def parts(windows: int, chunk: int, warps: int) -> Parts:
-    """Few windows would not fill the GPU. Of many, the last would run on while it empties."""
+def window_parts(windows: int, chunk: int, warps: int) -> WindowParts:
+    """Return how to split windows among programs. A few windows would not fill the GPU, and of
+    many, the last ones would run on while it drains."""
     most = chunk // SHORTEST_PART
     everywhere = min(most, ENOUGH_PROGRAMS // windows)
     at_the_end = max(everywhere, min(most, LAST_PARTS))
-    return Parts(_log2(everywhere), _log2(at_the_end), min(windows, WAVE // (2 * warps)))
+    return WindowParts(_log2(everywhere), _log2(at_the_end), min(windows, WAVE // (2 * warps)))
 
 
 def sum_depth(width: int, classes: int) -> int:
-    """Loads in flight per chunk where no run ends, or 0 for no such path: the time to compile grows
-    with the square of a kernel's length."""
+    """Return the loads in flight per chunk on the fast path for ids that end no run, or 0 to leave
+    that path out: the time to compile grows with the square of a kernel's length."""
     if width > WARP_ELEMENTS:
         return 4
     return min(8, width // 4) if classes <= 2 else 0
 
 
 def walk_registers(narrowest: int, states: tuple[str, str]) -> int | None:
-    """More programs on an SM hide more waiting. Narrower rows or wider states would spill, and with
-    no state the compiler takes fewer by itself."""
+    """Return the walk's register limit, or None. More programs on an SM hide more latency. Narrower
+    rows or wider states would spill, and with no state the compiler uses fewer by itself."""
     return (
         80 if narrowest >= WARP_ELEMENTS and "row" in states and "element" not in states else None
     )
 
 
 def _log2(number: int) -> int:
-    """Rounded down, and at least 0."""
+    """Return the logarithm rounded down, and at least 0."""
     return max(number, 1).bit_length() - 1
 
 
 def pcie_tile(dim: int, align: int) -> tuple[int, int]:
-    """The rows and columns that a program moves at once: eight loads for each thread."""
+    """Return the rows and columns that a program moves at once: eight loads for each thread."""
     width = min(width_class(dim), WIDEST_ROW_PER_WARP)
     return 8 * 32 * PCIE_WARPS * min(align, 4) // max(width, 32), width
 
 
 def histogram_tier(ids: int, bags: int) -> int:
-    """How many of `HISTOGRAM_TIERS` a batch reaches."""
+    """Return how many of `HISTOGRAM_TIERS` a batch reaches."""
     return sum(1 for length, _ in HISTOGRAM_TIERS if bags > 0 and ids >= length * bags)
 
 
 def splits(samples: int) -> int:
-    """Programs that share a small table's gradient."""
+    """Return how many programs share the sum of a small table's gradient."""
     return min(MAX_SPLITS, ceil_div(samples, BAGS_PER_SPLIT))
 
 
@@ -176,10 +180,11 @@ class Traits:
     momentum2: str
     limits_norm: bool
     stochastic_rounding: bool
-    on_host: bool = False  # Some tables are, so a row's address is as in `addresses.py`.
+    on_host: bool = False  # Some tables are in host memory.
     scaled: bool = False  # A sum is multiplied by `scalars[SCALE]`.
-    measures: bool = False  # No element is touched, and a run's state is at one of its positions.
+    # For a gradient's norm: touch no weight, and keep a run's state at one of its sorted positions.
+    norm_only: bool = False
 
 
-# Equal traits are one object, so that a launch finds its variant without comparing fields.
+# Returns one object for equal traits, so that a launch finds its variant by identity.
 shared_traits = cache(Traits)

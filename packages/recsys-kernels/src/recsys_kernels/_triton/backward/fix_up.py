@@ -1,17 +1,16 @@
-"""The kernel between the walk and the fix-up: it shortens the long runs.
+"""The kernels after the walk, which finish the runs that cross chunks. See `chunks.py`.
 
-A hot row leaves a head in thousands of chunks, and one program would add them all while the GPU
-waits. Here chunks are taken `MERGED_CHUNKS` at a time, and a run's heads among them are added into
-the first.
-
-The last kernel over the sorted keys: it finishes the runs that cross chunks.
+`fix_up` adds each such run's tail and heads, and updates its row. But a hot row leaves a head in
+thousands of chunks, and one program would add them all while the GPU waits. So in a large batch
+`merge_heads` runs first. It takes chunks `MERGED_CHUNKS` at a time, and adds a run's heads among
+them into the first.
 """
 
 import triton
 import triton.language as tl
 
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.addresses import Tables
+from recsys_kernels._triton.addresses import TableTensors
 from recsys_kernels._triton.backward.chunks import (
     Partials,
     SortedKeys,
@@ -33,8 +32,10 @@ from recsys_kernels._triton.launch import follow_previous_kernel, outlast_previo
 
 _MERGED = tl.constexpr(tiles.MERGED_CHUNKS)
 _WARP_ELEMENTS = tl.constexpr(tiles.WARP_ELEMENTS)
-_MOST_STRETCHES = tl.constexpr(tiles.WARP_ELEMENTS // tiles.NARROWEST_TILE)
+_MOST_SEGMENTS = tl.constexpr(tiles.WARP_ELEMENTS // tiles.NARROWEST_TILE)
 _DEPTH = tl.constexpr(4)
+_LOCKSTEP = tl.constexpr(tiles.LOCKSTEP_CHUNKS)
+_NO_CHUNK = tl.constexpr(2**31 - 1)
 
 
 @triton.jit(do_not_specialize=["classes", "elements", "ids", "window"])
@@ -49,8 +50,8 @@ def merge_heads(
     window: Scalar,
     PDL: tl.constexpr,
 ) -> None:
-    """A program takes a strip of the heads of `MERGED_CHUNKS` windows. Widths are no constants
-    here, so that one variant serves every module."""
+    """Each program merges one strip of the heads of `MERGED_CHUNKS` windows. Widths are not
+    constants here, so that one variant serves every module."""
     follow_previous_kernel(PDL)
     first, strip = tl.program_id(0) * _MERGED * window, tl.program_id(1) * _WARP_ELEMENTS
     lowest = tl.load(keys + first)
@@ -59,23 +60,26 @@ def merge_heads(
         batch = SortedKeys(keys, ids, tl.load(first_keys + c), tl.load(first_keys + c + 1))
         width = tl.load(widths + c)
         if (lowest < batch.high) & (highest >= batch.low) & (strip < width):
-            own = heads + round_down(c * elements + strip, 4)
-            _merge(batch, own, elements, window, tl.minimum(width, _WARP_ELEMENTS))
+            strip_heads = heads + round_down(c * elements + strip, 4)
+            _merge(batch, strip_heads, elements, window, tl.minimum(width, _WARP_ELEMENTS))
 
 
 @triton.jit
 def _merge(
     batch: SortedKeys, heads: Pointer, elements: Scalar, window: Scalar, width: Scalar
 ) -> None:
-    """Each thread takes four columns, of as many stretches of chunks as fill a warp."""
+    """Merge one width class's heads. Each thread takes four columns, and as many segments of
+    `MERGED_CHUNKS` chunks as fill a warp are merged side by side."""
     side_by_side = _WARP_ELEMENTS // width
     length, stride = window // side_by_side, elements // side_by_side
-    stretch, place = tl.arange(0, _MOST_STRETCHES)[:, None], tl.arange(0, _MERGED)[None, :]
-    chunk = (tl.program_id(0) * side_by_side + stretch % side_by_side) * _MERGED + place
+    segment, position = tl.arange(0, _MOST_SEGMENTS)[:, None], tl.arange(0, _MERGED)[None, :]
+    chunk = (tl.program_id(0) * side_by_side + segment % side_by_side) * _MERGED + position
     key = first_key(batch, chunk, length)
     is_head = (key == key_before(batch, chunk * length)) & (key >= batch.low) & (key < batch.high)
-    joins_next = is_head & (place < _MERGED - 1) & (key == first_key(batch, chunk + 1, length))
-    joins = tl.sum(joins_next.to(tl.int32) << place, 1)  # Bit i: head i and the next share a run.
+    joins_next = is_head & (position < _MERGED - 1) & (key == first_key(batch, chunk + 1, length))
+    joins = tl.sum(
+        joins_next.to(tl.int32) << position, 1
+    )  # Bit i: head i and the next share a run.
     if tl.max(joins) > 0:
         element = tl.arange(0, _WARP_ELEMENTS // 4) * 4
         joined = tl.gather(joins, element // width, 0)[:, None]
@@ -99,14 +103,10 @@ def _bit(bits: Tile, number: Scalar) -> Mask:
     return (bits >> number) & 1 != 0
 
 
-_LOCKSTEP = tl.constexpr(tiles.LOCKSTEP_CHUNKS)
-_NO_CHUNK = tl.constexpr(2**31 - 1)
-
-
 @triton.jit(do_not_specialize=["to_tails", "ids", "window", "merged"])
 def fix_up(
     keys: Pointer,
-    tables: Tables,
+    tables: TableTensors,
     first_keys: Pointer,
     heads: Pointer,
     to_tails: Scalar,
@@ -121,7 +121,7 @@ def fix_up(
     JOINS: tl.constexpr,
     WINDOWS: tl.constexpr,
 ) -> None:
-    """A program takes the runs that start in `WINDOWS` windows, once for each class in them.
+    """Each program finishes the runs that start in `WINDOWS` windows, one width class at a time.
     `merged` is `MERGED_CHUNKS` after `merge_heads`, and otherwise 1."""
     follow_previous_kernel(PDL, JOINS)
     first = tl.program_id(0) * WINDOWS * window
@@ -147,7 +147,7 @@ def fix_up(
 
 @triton.jit
 def _finish_runs(
-    tables: Tables,
+    tables: TableTensors,
     batch: SortedKeys,
     partials: Partials,
     length: Scalar,
@@ -158,8 +158,9 @@ def _finish_runs(
     STRIDE: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
-    """A run belongs to the chunk in which it starts: that chunk's tail, then the others' heads.
-    Chunks hold `length` ids, and their heads lie `STRIDE` elements apart."""
+    """For the run that starts in each chunk and leaves it, add that chunk's tail and the later
+    chunks' heads, and update the row. Chunks have `length` ids, and their heads lie `STRIDE`
+    elements apart."""
     first_chunk = tl.program_id(0) * CHUNKS
     chunk = first_chunk + tl.arange(0, CHUNKS)[:, None]
     columns = tile_columns(WIDTH)
@@ -178,7 +179,7 @@ def _finish_runs(
         total += tl.load(partials.heads + further.to(tl.int64) * STRIDE + columns, reaches, 0.0)
         further += merged
 
-    # The longer ones then get the whole program, one after another.
+    # The longer ones then get all of the program's threads, one run after another.
     reaches = owns & (first_key(batch, further, length) == key)
     waiting = tl.where(reaches, chunk, _NO_CHUNK)
     owner = tl.min(waiting)
@@ -202,7 +203,7 @@ def _sum_heads(
     STRIDE: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> Tile:
-    """The heads of a very long run from chunk `first` on, `CHUNKS` at a time."""
+    """Return the sum of a very long run's heads from chunk `first` on, `CHUNKS` at a time."""
     key = tl.load(batch.keys + first * length)
     chunk = first + tl.arange(0, CHUNKS)[:, None] * merged
     total = tl.zeros([CHUNKS, WIDTH], tl.float32)

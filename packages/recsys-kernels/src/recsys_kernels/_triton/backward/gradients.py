@@ -1,9 +1,8 @@
-"""The way from an id to its part of the output's gradient.
+"""How an id finds its part of the output's gradient, and the per-sample weights' gradient.
 
-An id's source is the element of the output at which its bag starts, and the forward writes it. Its
-factor multiplies the gradient there: its per-sample weight, and under a mean its bag's share.
-
-The gradient of the per-sample weights: each id's row times its bag's gradient.
+An id's *source* is the element of the output at which its bag starts. The forward writes it. Its
+*factor* multiplies the gradient there: its per-sample weight, and under a mean its bag's *share*,
+which is one over the bag's length.
 """
 
 from typing import NamedTuple
@@ -14,29 +13,33 @@ import triton.language as tl
 from torch import Tensor
 
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.addresses import WEIGHTS, Tables, locate, offset_of, row_dim
+from recsys_kernels._triton.addresses import WEIGHTS, TableTensors, locate, offset_of, row_dim
 from recsys_kernels._triton.language import Mask, OptionalPointer, Pointer, Scalar, Tile, aligned
 from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.plan import Plan
 from recsys_kernels._triton.tiles import ceil_div
 
 _BLOCK = tl.constexpr(2048)
+# The tile of `weight_gradient`.
+_ELEMENTS = 2048
+_WIDEST_TILE = 64
 
 
-class Gradients(NamedTuple):
-    """The host fills it with tensors."""
+class OutputGradient(NamedTuple):
+    """The output's gradient, and what leads from an id to its part of that."""
 
     grad: Pointer  # [samples, sum of widths], flat for a variable batch, or [ids, width]
     width: Scalar  # Of the output.
     gap: Scalar  # The elements between two rows of `grad`, if it is a slice of a wider one.
-    sources: OptionalPointer  # [ids]. None without pooling, or where the sort has carried them.
+    sources: OptionalPointer  # [ids]. None without pooling, or if they are the sort's payload.
     weights: OptionalPointer  # [ids]
     shares: OptionalPointer  # A bag's is at `source >> share_shift`.
     share_shift: Scalar
 
 
 def positions_of(keys: Tensor) -> Tensor:
-    """0, 1, 2 and so on. `torch.arange` writes them at a tenth of the memory's speed."""
+    """Return 0, 1, 2 and so on as int32s, one for each key. `torch.arange` would write them at a
+    tenth of the memory's speed."""
     positions, ids = torch.empty_like(keys, dtype=torch.int32), keys.numel()
     launch(_write_positions, (ceil_div(ids, _BLOCK.value), 1), (positions, ids))
     return positions
@@ -50,20 +53,23 @@ def _write_positions(positions: Pointer, ids: Scalar) -> None:
 
 @triton.jit
 def find_gradient(
-    gradients: Gradients, carried: Tile, live: Mask, POOLED: tl.constexpr
+    gradients: OutputGradient, payload: Tile, live: Mask, POOLED: tl.constexpr
 ) -> tuple[Tile, Tile]:
-    """The element of `grad` at which each id's gradient starts, or -1, and its factor. `carried`
-    is an id's source if that is all it needs, and otherwise its position in the batch."""
-    if not POOLED:
-        source = tl.where(live, carried.to(tl.int64) * (gradients.width + gradients.gap), -1)
-    elif gradients.sources is None:
-        source = tl.where(live, carried, -1)
-    else:
-        source = tl.load(gradients.sources + carried, live, -1)
+    """Return the element of `grad` at which each id's gradient starts, or -1, and its factor.
 
-    factor = tl.full(carried.shape, 1.0, tl.float32)
+    `payload` is what was sorted along with the keys: an id's source if that is all it needs, and
+    otherwise its position in the batch.
+    """
+    if not POOLED:
+        source = tl.where(live, payload.to(tl.int64) * (gradients.width + gradients.gap), -1)
+    elif gradients.sources is None:
+        source = tl.where(live, payload, -1)
+    else:
+        source = tl.load(gradients.sources + payload, live, -1)
+
+    factor = tl.full(payload.shape, 1.0, tl.float32)
     if gradients.weights is not None:
-        factor = tl.load(gradients.weights + carried, live, 0.0)
+        factor = tl.load(gradients.weights + payload, live, 0.0)
     if gradients.shares is not None:
         factor *= tl.load(gradients.shares + (source >> gradients.share_shift), live, 0.0)
     if POOLED and gradients.gap != 0:
@@ -72,7 +78,8 @@ def find_gradient(
 
 
 @triton.jit
-def scaled(gradients: Gradients, values: Tile, factor: Tile) -> Tile:
+def apply_factor(gradients: OutputGradient, values: Tile, factor: Tile) -> Tile:
+    """Return `values` in float32, times `factor` if the batch has weights or shares."""
     if gradients.weights is None and gradients.shares is None:
         product = values.to(tl.float32)
     else:
@@ -80,25 +87,24 @@ def scaled(gradients: Gradients, values: Tile, factor: Tile) -> Tile:
     return product
 
 
-_ELEMENTS = 2048
-_WIDEST_TILE = 64
-
-
-def row_products(plan: Plan, tables: Tables, keys: Tensor, gradients: Gradients) -> Tensor:
-    """Return the gradient, `[ids]` in float32. `keys` are `[ids]`, in the batch's order."""
+def weight_gradient(
+    plan: Plan, tables: TableTensors, keys: Tensor, gradients: OutputGradient
+) -> Tensor:
+    """Return the per-sample weights' gradient, `[ids]` in float32: the dot product of each id's row
+    and its bag's gradient. `keys` are `[ids]`, in the batch's order."""
     ids = keys.numel()
     products = keys.new_empty(ids, dtype=torch.float32)
     width = min(tiles.width_class(plan.widest), _WIDEST_TILE)
     rows = _ELEMENTS // width
     arguments = (keys, tables, products, ids, plan.no_key, *gradients)
-    launch(_row_products, (tiles.ceil_div(ids, rows), 1), arguments, (plan.traits, rows, width))
+    launch(_weight_gradient, (tiles.ceil_div(ids, rows), 1), arguments, (plan.traits, rows, width))
     return products
 
 
 @triton.jit(do_not_specialize=["ids", "no_key", "width", "gap", "share_shift"])
-def _row_products(
+def _weight_gradient(
     keys: Pointer,
-    tables: Tables,
+    tables: TableTensors,
     products: Pointer,
     ids: Scalar,
     no_key: Scalar,
@@ -116,7 +122,7 @@ def _row_products(
     at = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     key = tl.load(keys + at, at < ids, no_key)
     live = key < no_key
-    gradients = Gradients(grad, width, gap, sources, weights, shares, share_shift)
+    gradients = OutputGradient(grad, width, gap, sources, weights, shares, share_shift)
     source, factor = find_gradient(gradients, at, live, TRAITS.pooled)
     dim = row_dim(tables, key, live, TRAITS)
     element, _ = locate(tables, key, dim, live, TRAITS, WRITES=False)

@@ -1,7 +1,7 @@
-"""Sorts a batch's keys, each with a number that leads to its gradient.
+"""Sorts a batch's keys, each with a payload that leads to its gradient.
 
-NVIDIA's `cuda-cccl` sorts only the bits that keys use and carries an int32, where `torch.sort`
-takes all bits and carries an int64. Both are stable, so the results are the same.
+NVIDIA's `cuda-cccl` sorts only the bits that keys use and moves an int32 payload, where
+`torch.sort` takes all bits and moves an int64. Both are stable, so the results are the same.
 """
 
 import functools
@@ -9,9 +9,10 @@ import hashlib
 import importlib.util
 import logging
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,8 @@ _CACHED_FILE = "radix_sort.bin"
 
 
 class KeySorter:
+    """Sorts keys of up to `no_key`, with `cuda-cccl` if it is usable and else with torch."""
+
     def __init__(self, no_key: int, key_dtype: torch.dtype, device: torch.device) -> None:
         self._bits = max(1, no_key.bit_length())
         self._library: _LibrarySort | None = None
@@ -31,8 +34,8 @@ class KeySorter:
         self._has_sorted = False
 
     def sort(self, keys: Tensor, payload: Tensor) -> tuple[Tensor, Tensor]:
-        """The sorted keys, and the int32 payload in their order."""
-        # The library compiles beside the first step's kernels, and does not hold that step up.
+        """Return the sorted keys, and the int32 payload in their order."""
+        # The library compiles in the background, and the first step does not wait for it.
         may_wait, self._has_sorted = self._has_sorted, True
         if self._library and self._library.is_ready(may_wait):
             return self._library.sort(keys, payload, self._bits)
@@ -41,6 +44,7 @@ class KeySorter:
 
 
 def library_is_installed() -> bool:
+    """Return whether `cuda-cccl` is installed, without importing it."""
     return all(map(importlib.util.find_spec, ("cuda", "cuda.compute")))
 
 
@@ -54,7 +58,7 @@ class _Address(NamedTuple):
         return self.address
 
 
-class _Example:
+class _ExampleArray:
     """Stands for an array while the sort is compiled. The library's own `ProxyArray` has a null
     address, for which version 1.2.1 silently compiles a sort that leaves the payload behind."""
 
@@ -63,7 +67,7 @@ class _Example:
         self.__cuda_array_interface__ = {**array, "data": (256, False)}
 
 
-class _Stream(NamedTuple):
+class _StreamHandle(NamedTuple):
     handle: int
 
     def __cuda_stream__(self) -> tuple[int, int]:
@@ -76,24 +80,29 @@ class _LibrarySort:
     def __init__(self, key_dtype: torch.dtype, device: torch.device) -> None:
         capability = torch.cuda.get_device_capability(device)
         compiler = ThreadPoolExecutor(1, "recsys-kernels-sort")
-        self._compiled: Future[Any] = compiler.submit(_compile, key_dtype.itemsize, capability)
+        self._compiled: Future[Callable[..., int] | None] = compiler.submit(
+            _compile, key_dtype.itemsize, capability
+        )
         compiler.shutdown(wait=False)
         self._in_use = threading.Lock()  # A call writes its arguments into the library's object.
 
     def is_ready(self, may_wait: bool) -> bool:
+        """Return whether the sort has compiled. With `may_wait`, wait for the compiler first."""
         return (may_wait or self._compiled.done()) and self._compiled.result() is not None
 
     def sort(self, keys: Tensor, values: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+        compiled = self._compiled.result()
+        assert compiled is not None
         sorted_keys, sorted_values = torch.empty_like(keys), torch.empty_like(values)
         run = functools.partial(
-            self._compiled.result(),
+            compiled,
             d_in_keys=_Address(keys.data_ptr()),
             d_out_keys=_Address(sorted_keys.data_ptr()),
             d_in_values=_Address(values.data_ptr()),
             d_out_values=_Address(sorted_values.data_ptr()),
             num_items=keys.numel(),
             end_bit=bits,
-            stream=_Stream(driver.active.get_current_stream(keys.get_device())),
+            stream=_StreamHandle(driver.active.get_current_stream(keys.get_device())),
         )
         with self._in_use:
             scratch = keys.new_empty(run(temp_storage=None), dtype=torch.uint8)
@@ -104,9 +113,9 @@ class _LibrarySort:
 _library_sort = functools.cache(_LibrarySort)
 
 
-def _compile(key_bytes: int, capability: tuple[int, int]) -> Any:
-    """The library's sort, or None if it cannot be had. It touches no device, and the result is kept
-    with Triton's kernels on disk."""
+def _compile(key_bytes: int, capability: tuple[int, int]) -> Callable[..., int] | None:
+    """Return the library's sort, or log a warning and return None if it is unusable. This touches
+    no device, and the result is cached on disk with Triton's kernels."""
     try:
         from cuda import cccl, compute
 
@@ -114,7 +123,7 @@ def _compile(key_bytes: int, capability: tuple[int, int]) -> Any:
         cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
         if path := cache.get_file(_CACHED_FILE):
             return compute.deserialize(Path(path).read_bytes())
-        keys, values = _Example(key_bytes), _Example(4)
+        keys, values = _ExampleArray(key_bytes), _ExampleArray(4)
         sort = compute.make_radix_sort(
             d_in_keys=keys,
             d_out_keys=keys,
@@ -125,8 +134,6 @@ def _compile(key_bytes: int, capability: tuple[int, int]) -> Any:
         )
         cache.put(compute.serialize(sort), _CACHED_FILE)
     except Exception as error:
-        _logger.warning(
-            "cuda-cccl's sort is unusable, so the slower torch.sort stands in: %r", error
-        )
+        _logger.warning("cuda-cccl's sort is unusable, so the slower torch.sort is used: %r", error)
         return None
     return sort

@@ -1,7 +1,7 @@
-"""The walk works out what it needs of several ids at once, one to a thread. They are a span.
+"""The first kernel over the sorted keys. `chunks.py` defines run, chunk, window, head and tail.
 
-The first kernel over the sorted keys: it sums each run's gradients within a chunk, and updates
-the rows whose runs lie inside one.
+It sums each run's gradients within a chunk, and updates the rows whose runs lie inside one chunk.
+It looks up what it needs for several ids at once, one id to a thread. Those ids are a *span*.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.addresses import Tables, locate, row_dim
+from recsys_kernels._triton.addresses import TableTensors, locate, row_dim
 from recsys_kernels._triton.backward.chunks import (
     Partials,
     SortedKeys,
@@ -19,12 +19,12 @@ from recsys_kernels._triton.backward.chunks import (
     key_before,
     narrow_to_part,
 )
-from recsys_kernels._triton.backward.gradients import Gradients, find_gradient, scaled
+from recsys_kernels._triton.backward.gradients import OutputGradient, apply_factor, find_gradient
 from recsys_kernels._triton.backward.update import (
     Elements,
-    Rows,
+    RowLocations,
     RowStates,
-    Settings,
+    UpdateSettings,
     load_elements,
     load_row_states,
     load_settings,
@@ -45,24 +45,26 @@ from recsys_kernels._triton.language import (
 )
 from recsys_kernels._triton.launch import follow_previous_kernel, outlast_previous_kernel
 
-# An id's action is what follows once its gradient is added to the sum. An id that ends a run has
-# its key as its action, and updates that row, unless the run came in from the chunk before.
-GO_ON, STORE_HEAD = tl.constexpr(-1), tl.constexpr(-2)
+_WARP_ELEMENTS = tl.constexpr(tiles.WARP_ELEMENTS)
+_sum_depth = triton.constexpr_function(tiles.sum_depth)
+# An id's action says what to do once its gradient is added to the sum: continue the run, store the
+# sum as a head because the run came in from the previous chunk, or update the row of this key.
+_CONTINUE, _STORE_HEAD = tl.constexpr(-1), tl.constexpr(-2)
 
 
-class Fetched(NamedTuple):
-    """What can be loaded of sorted ids with no load before it."""
+class _Fetched(NamedTuple):
+    """What can be loaded for sorted ids without waiting for another load."""
 
     key: Tile
     next_key: Tile
-    carried: Tile  # Through the sort: its position in the batch, or its source.
+    payload: Tile  # Sorted along with the key: the id's position in the batch, or its source.
 
 
-class Span(NamedTuple):
+class _Span(NamedTuple):
     """The next few ids of each chunk, at least one to a thread. The tiles are `[CHUNKS × SPAN]`."""
 
     action: Tile
-    source: Tile  # Where its gradient starts, or -1 for an id of another class.
+    source: Tile  # Where its gradient starts, or -1 for an id of another width class.
     factor: Tile
     first_element: Tile
     dim: Tile
@@ -71,54 +73,55 @@ class Span(NamedTuple):
 
 
 @triton.jit
-def fetch(batch: SortedKeys, carried: Pointer, at: Tile, stop: Tile) -> Fetched:
+def _fetch(batch: SortedKeys, payload: Pointer, at: Tile, stop: Tile) -> _Fetched:
+    """Start the loads for the sorted positions `at`, up to each chunk's `stop`."""
     next_key = tl.load(batch.keys + at + 1, (at < stop) & (at + 1 < batch.ids), -1)
     key = tl.load(batch.keys + at, at < stop, -1)
-    return Fetched(key, next_key, tl.load(carried + at, at < stop, 0))
+    return _Fetched(key, next_key, tl.load(payload + at, at < stop, 0))
 
 
 @triton.jit
-def ids_to_walk(owned: SortedKeys, fetched: Fetched, SPAN: tl.constexpr) -> Scalar:
-    """How far into a span some chunk is not yet past the program's keys."""
-    place = tl.arange(0, fetched.key.shape[0]) % SPAN
-    return tl.max(tl.where((fetched.key >= 0) & (fetched.key < owned.high), place + 1, 0))
+def _ids_to_walk(owned: SortedKeys, fetched: _Fetched, SPAN: tl.constexpr) -> Scalar:
+    """Return how many of a span's ids to walk until every chunk is past the program's keys."""
+    position = tl.arange(0, fetched.key.shape[0]) % SPAN
+    return tl.max(tl.where((fetched.key >= 0) & (fetched.key < owned.high), position + 1, 0))
 
 
 @triton.jit
-def prepare(
-    tables: Tables,
+def _prepare(
+    tables: TableTensors,
     batch: SortedKeys,
-    gradients: Gradients,
-    fetched: Fetched,
+    gradients: OutputGradient,
+    fetched: _Fetched,
     at: Tile,
     incoming: Tile,
     TRAITS: tl.constexpr,
-) -> Span:
-    """Each fetched id's action, and where its gradient and its row lie. `at` is its position, and
-    `incoming` the last key of the chunk before."""
-    key, next_key, carried = fetched
+) -> _Span:
+    """Return each fetched id's action, and where its gradient and its row are. `at` is its sorted
+    position, and `incoming` the last key of the previous chunk."""
+    key, next_key, payload = fetched
     in_class = (key >= batch.low) & (key < batch.high)
     ends_run = in_class & (key != next_key)
-    action = tl.where(ends_run, tl.where(key == incoming, STORE_HEAD, key), GO_ON)
-    source, factor = find_gradient(gradients, carried, in_class, TRAITS.pooled)
+    action = tl.where(ends_run, tl.where(key == incoming, _STORE_HEAD, key), _CONTINUE)
+    source, factor = find_gradient(gradients, payload, in_class, TRAITS.pooled)
     dim = row_dim(tables, key, in_class, TRAITS)
     first_element, row = locate(tables, key, dim, action >= 0, TRAITS, WRITES=True)
-    if TRAITS.measures:
+    if TRAITS.norm_only:
         row = at
     states = load_row_states(tables, row, action >= 0, TRAITS)
     dims = dim + tl.zeros(key.shape, tl.int32)
-    return Span(action, source, factor, first_element, dims, row, states)
+    return _Span(action, source, factor, first_element, dims, row, states)
 
 
 @triton.jit
-def take(values: Tile, index: Scalar, CHUNKS: tl.constexpr) -> Tile:
-    """Each chunk's value at one id of a span, as `[CHUNKS, 1]`."""
+def _take(values: Tile, index: Scalar, CHUNKS: tl.constexpr) -> Tile:
+    """Return each chunk's value at one id of a span, as `[CHUNKS, 1]`."""
     return column_of(tl.reshape(values, [CHUNKS, values.shape[0] // CHUNKS]), index)
 
 
 @triton.jit
-def put(values: Tile, index: Scalar, new: Tile) -> Tile:
-    """`values`, with `new` where `take` reads."""
+def _put(values: Tile, index: Scalar, new: Tile) -> Tile:
+    """Return `values`, with `new` where `_take` reads."""
     CHUNKS: tl.constexpr = new.shape[0]
     by_chunk = tl.reshape(values, [CHUNKS, values.shape[0] // CHUNKS])
     here = tl.arange(0, by_chunk.shape[1])[None, :] == index
@@ -126,26 +129,25 @@ def put(values: Tile, index: Scalar, new: Tile) -> Tile:
 
 
 @triton.jit
-def take_rows(span: Span, index: Scalar, CHUNKS: tl.constexpr, TRAITS: tl.constexpr) -> Rows:
-    """The row that each chunk updates at one id. A row that is not live has an action for a key."""
-    action = take(span.action, index, CHUNKS)
+def _take_rows(
+    span: _Span, index: Scalar, CHUNKS: tl.constexpr, TRAITS: tl.constexpr
+) -> RowLocations:
+    """Return the row that each chunk updates at one id. If it updates none, the key is negative:
+    it is the id's action."""
+    action = _take(span.action, index, CHUNKS)
     if TRAITS.dim and not TRAITS.on_host:
         first_element = action.to(tl.int64) * TRAITS.dim
     else:
-        first_element = aligned(take(span.first_element, index, CHUNKS), TRAITS)
+        first_element = aligned(_take(span.first_element, index, CHUNKS), TRAITS)
     if TRAITS.dim:
-        rows = Rows(action, first_element, TRAITS.dim, action >= 0)
+        rows = RowLocations(action, first_element, TRAITS.dim, action >= 0)
     else:
-        dim = aligned(take(span.dim, index, CHUNKS), TRAITS)
-        rows = Rows(action, first_element, dim, action >= 0)
+        dim = aligned(_take(span.dim, index, CHUNKS), TRAITS)
+        rows = RowLocations(action, first_element, dim, action >= 0)
     return rows
 
 
-_WARP_ELEMENTS = tl.constexpr(tiles.WARP_ELEMENTS)
-_sum_depth = triton.constexpr_function(tiles.sum_depth)
-
-
-class _Part(NamedTuple):
+class _WindowPart(NamedTuple):
     """What a program walks: of each chunk of a window, the runs that begin in a part of it."""
 
     window: Scalar  # Its number.
@@ -162,7 +164,7 @@ class _Part(NamedTuple):
 )
 def walk_windows(
     keys: Pointer,
-    tables: Tables,
+    tables: TableTensors,
     first_keys: Pointer,
     heads: Pointer,
     to_tails: Scalar,
@@ -172,7 +174,7 @@ def walk_windows(
     shift: Scalar,
     last_shift: Scalar,
     last_windows: Scalar,
-    carried: Pointer,
+    payload: Pointer,
     grad: Pointer,
     width: Scalar,
     gap: Scalar,
@@ -188,7 +190,7 @@ def walk_windows(
     JOINS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """A program walks its part of a window, once for each width class that has keys in it."""
+    """Each program walks its part of a window, once for each width class that has keys in it."""
     follow_previous_kernel(PDL, JOINS)
     # From the highest keys down: the widest rows take longest, and so must not come last.
     program, number = tl.num_programs(0) - 1 - tl.program_id(0), 0
@@ -213,9 +215,9 @@ def walk_windows(
                 tables,
                 batch,
                 Partials(heads + c * ELEMENTS, round_down(to_tails, 8)),
-                _Part(number, length, skipped, tl.minimum(skipped + part_length, length)),
-                carried,
-                Gradients(grad, width, gap, sources, weights, shares, share_shift),
+                _WindowPart(number, length, skipped, tl.minimum(skipped + part_length, length)),
+                payload,
+                OutputGradient(grad, width, gap, sources, weights, shares, share_shift),
                 RULE,
                 TRAITS,
                 WIDTH=WIDTHS[c],
@@ -229,12 +231,12 @@ def walk_windows(
 
 @triton.jit
 def _walk_chunks(
-    tables: Tables,
+    tables: TableTensors,
     batch: SortedKeys,
     partials: Partials,
-    part: _Part,
-    carried: Pointer,
-    gradients: Gradients,
+    part: _WindowPart,
+    payload: Pointer,
+    gradients: OutputGradient,
     RULE: tl.constexpr,
     TRAITS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -247,30 +249,30 @@ def _walk_chunks(
     SPAN: tl.constexpr = max(DEPTH, 32 // CHUNKS)
     settings, length = load_settings(tables, TRAITS), part.length
     chunk = part.window * CHUNKS + tl.arange(0, CHUNKS)[:, None]
-    columns, slots = tile_columns(WIDTH), tl.arange(0, CHUNKS * SPAN)
+    columns, lanes = tile_columns(WIDTH), tl.arange(0, CHUNKS * SPAN)
     head = partials.heads + chunk.to(tl.int64) * (ELEMENTS // CHUNKS) + columns
-    start = (part.window * CHUNKS + slots // SPAN) * length
-    at, stop = start + part.start + slots % SPAN, tl.minimum(start + length, batch.ids)
+    start = (part.window * CHUNKS + lanes // SPAN) * length
+    at, stop = start + part.start + lanes % SPAN, tl.minimum(start + length, batch.ids)
     incoming = key_before(batch, start)
     owned = narrow_to_part(batch, start, part.start, part.stop)
     total = tl.zeros([CHUNKS, WIDTH], tl.float32)
 
     # A span is fetched two rounds before its use and prepared one before, which hides both loads.
-    # The first round walks nothing: a second copy of `prepare` would take seconds to compile.
-    next_fetched = fetch(batch, carried, at, stop)
+    # The first round walks nothing: a second copy of `_prepare` would take seconds to compile.
+    next_fetched = _fetch(batch, payload, at, stop)
     absent = tl.full(at.shape, -1, incoming.dtype)
-    nothing = Fetched(absent, absent, tl.zeros(at.shape, tl.int32))
-    prepared = prepare(
+    nothing = _Fetched(absent, absent, tl.zeros(at.shape, tl.int32))
+    prepared = _prepare(
         tables, SortedKeys(batch.keys, 0, 0, 0), gradients, nothing, at, absent, TRAITS
     )
     next_count = -1
     while next_count != 0:
         span, count, fetched = prepared, next_count, next_fetched
         at += SPAN
-        next_fetched = fetch(batch, carried, at, stop)
-        prepared = prepare(tables, owned, gradients, fetched, at - SPAN, incoming, TRAITS)
-        next_count = ids_to_walk(owned, fetched, SPAN)
-        ends = tl.max(tl.reshape(span.action != GO_ON, [CHUNKS, SPAN]).to(tl.int32), 0)
+        next_fetched = _fetch(batch, payload, at, stop)
+        prepared = _prepare(tables, owned, gradients, fetched, at - SPAN, incoming, TRAITS)
+        next_count = _ids_to_walk(owned, fetched, SPAN)
+        ends = tl.max(tl.reshape(span.action != _CONTINUE, [CHUNKS, SPAN]).to(tl.int32), 0)
         any_ends = tl.sum(ends << tl.arange(0, SPAN))  # Bit i: a run of some chunk ends at id i.
         if SUM_DEPTH > DEPTH and any_ends == 0:
             for first in range(0, count, SUM_DEPTH):
@@ -296,39 +298,39 @@ def _walk_chunks(
 
 @triton.jit
 def _sum_ids(
-    gradients: Gradients,
-    span: Span,
+    gradients: OutputGradient,
+    span: _Span,
     first: Scalar,
     columns: Tile,
     total: Tile,
     TRAITS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> Tile:
-    """Add `DEPTH` ids of each chunk, none of which ends a run. With no rows to hold, more of their
-    loads fit in the registers."""
+    """Add `DEPTH` ids of each chunk, none of which ends a run. With no table rows to load, more
+    gradients fit in the registers."""
     CHUNKS: tl.constexpr = total.shape[0]
     dims: Unrolled = ()
     sources: Unrolled = ()
     factors: Unrolled = ()
     for i in tl.static_range(DEPTH):
-        dims += (take_rows(span, first + i, CHUNKS, TRAITS).dim,)
-        sources += (take(span.source, first + i, CHUNKS),)
-        factors += (take(span.factor, first + i, CHUNKS),)
+        dims += (_take_rows(span, first + i, CHUNKS, TRAITS).dim,)
+        sources += (_take(span.source, first + i, CHUNKS),)
+        factors += (_take(span.factor, first + i, CHUNKS),)
     grads: Unrolled = ()
     for i in tl.static_range(DEPTH):
         pointers = gradients.grad + aligned(sources[i], TRAITS) + columns
         grads += (tl.load(pointers, row_mask(sources[i] >= 0, dims[i], columns, TRAITS), 0.0),)
     for i in tl.static_range(DEPTH):
-        total += scaled(gradients, grads[i], factors[i])
+        total += apply_factor(gradients, grads[i], factors[i])
     return total
 
 
 @triton.jit
 def _walk_ids(
-    tables: Tables,
-    settings: Settings,
-    gradients: Gradients,
-    span: Span,
+    tables: TableTensors,
+    settings: UpdateSettings,
+    gradients: OutputGradient,
+    span: _Span,
     any_ends: Scalar,
     first: Scalar,
     head: Tile,
@@ -339,40 +341,41 @@ def _walk_ids(
     TRAITS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tuple[Tile, RowStates]:
-    """Take `DEPTH` ids of each chunk. All their loads start before the first is used."""
+    """Add `DEPTH` ids of each chunk and carry out their actions. All their loads start before the
+    first is used."""
     CHUNKS: tl.constexpr = total.shape[0]
     rows: Unrolled = ()
     sources: Unrolled = ()
     factors: Unrolled = ()
     old_states: Unrolled = ()
     for i in tl.static_range(DEPTH):
-        rows += (take_rows(span, first + i, CHUNKS, TRAITS),)
-        sources += (take(span.source, first + i, CHUNKS),)
-        factors += (take(span.factor, first + i, CHUNKS),)
-        momentum1 = take(states.momentum1, first + i, CHUNKS)
-        old_states += (RowStates(momentum1, take(states.momentum2, first + i, CHUNKS)),)
+        rows += (_take_rows(span, first + i, CHUNKS, TRAITS),)
+        sources += (_take(span.source, first + i, CHUNKS),)
+        factors += (_take(span.factor, first + i, CHUNKS),)
+        momentum1 = _take(states.momentum1, first + i, CHUNKS)
+        old_states += (RowStates(momentum1, _take(states.momentum2, first + i, CHUNKS)),)
 
     grads: Unrolled = ()
     old: Unrolled = ()
     for i in tl.static_range(DEPTH):
-        target = Rows(*rows[i])  # In Triton, `+=` drops the field names of what it appends.
+        target = RowLocations(*rows[i])  # In Triton, `+=` drops the field names of what it appends.
         pointers = gradients.grad + aligned(sources[i], TRAITS) + columns
         grads += (tl.load(pointers, row_mask(sources[i] >= 0, target.dim, columns, TRAITS), 0.0),)
         old += (load_elements(tables, target, columns, TRAITS),)
 
     for i in tl.static_range(DEPTH):
-        total += scaled(gradients, grads[i], factors[i])
-        target = Rows(*rows[i])
+        total += apply_factor(gradients, grads[i], factors[i])
+        target = RowLocations(*rows[i])
         # Most ids of a skewed batch end no run, and skip the costly part.
         if (any_ends >> (first + i)) & 1 != 0:
             elements, row_states = Elements(*old[i]), RowStates(*old_states[i])
-            tl.store(head, total, target.key == STORE_HEAD)
+            tl.store(head, total, target.key == _STORE_HEAD)
             new = update_elements(
                 tables, settings, target, columns, elements, row_states, total, RULE, TRAITS
             )
             states = RowStates(
-                put(states.momentum1, first + i, new.momentum1),
-                put(states.momentum2, first + i, new.momentum2),
+                _put(states.momentum1, first + i, new.momentum1),
+                _put(states.momentum2, first + i, new.momentum2),
             )
-            total = tl.where(target.key == GO_ON, total, 0.0)
+            total = tl.where(target.key == _CONTINUE, total, 0.0)
     return total, states

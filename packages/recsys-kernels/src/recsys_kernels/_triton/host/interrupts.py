@@ -13,7 +13,7 @@ checkpoint and return, so that the interrupted call goes on. Two things make bot
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
 import triton
@@ -35,7 +35,7 @@ class Launch(NamedTuple):
     kernel: triton.JITFunction
     grid: tuple[int, int]
     arguments: tuple[object, ...]
-    constants: tuple[object, ...] = ()
+    constants: tuple[Hashable, ...] = ()
     warps: int = 4
 
     def run(self, progress: Tensor | None = None, ticket: int = 0) -> None:

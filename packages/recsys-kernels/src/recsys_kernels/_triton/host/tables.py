@@ -23,7 +23,7 @@ from torch import Tensor
 from recsys_kernels._backend import TRAFFIC, Storage
 from recsys_kernels._geometry import Geometry, Location
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.addresses import TO_SLOTS, UNIT_BYTES, Tables
+from recsys_kernels._triton.addresses import TO_SLOTS, UNIT_BYTES, TableTensors
 from recsys_kernels._triton.host import transfer
 from recsys_kernels._triton.host.interrupts import CallGuard
 from recsys_kernels._triton.host.slots import (
@@ -337,10 +337,10 @@ def tables_of(
     host: HostTables | None,
     scalars: Tensor | None = None,
     seed: Tensor | None = None,
-) -> Tables:
+) -> TableTensors:
     """Return a module's tensors as the one argument that kernels take them in."""
     on_host = (host.slot_map, host.memories) if host else ()
-    return Tables(*storage[:3], plan.page_table, plan.page_shift, scalars, seed, *on_host)
+    return TableTensors(*storage[:3], plan.page_table, plan.page_shift, scalars, seed, *on_host)
 
 
 def _do_nothing() -> None:

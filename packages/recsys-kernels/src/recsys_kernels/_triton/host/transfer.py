@@ -13,7 +13,7 @@ from torch import Tensor
 
 from recsys_kernels._triton import tiles
 from recsys_kernels._triton.addresses import (
-    Tables,
+    TableTensors,
     locate,
     locate_in_table,
     offset_of,
@@ -54,14 +54,14 @@ def move_rows(plan: Plan, moves: Moves, host_array: Tensor, slots: Tensor, few_r
         few_rows: With up to this many rows to move, only half of the programs work.
     """
     slot_width = slots.shape[1]
-    tables = Tables(host_array, None, None, plan.page_table, plan.page_shift, None, None)
+    tables = TableTensors(host_array, None, None, plan.page_table, plan.page_shift, None, None)
     constants = plan.traits, *tiles.pcie_tile(slot_width, plan.traits.align)
     arguments = slots, slot_width, few_rows, tables, moves
     return Launch(_move_rows, (tiles.PCIE_PROGRAMS, 1), arguments, constants, tiles.PCIE_WARPS)
 
 
 def copy_rows(
-    plan: Plan, tables: Tables, array: int, keys: Tensor, values: Tensor, writes: bool
+    plan: Plan, tables: TableTensors, array: int, keys: Tensor, values: Tensor, writes: bool
 ) -> None:
     """Read or write rows wherever they are now: in a slot, or in their table.
 
@@ -83,7 +83,7 @@ def copy_rows(
 
 @triton.jit
 def _in_host_array(
-    tables: Tables, keys: Pointer, at: Tile, count: Scalar, TRAITS: tl.constexpr
+    tables: TableTensors, keys: Pointer, at: Tile, count: Scalar, TRAITS: tl.constexpr
 ) -> tuple[Tile, Tile]:
     """Return each listed row's first element in the host array, and its width, or 0 for no row."""
     key = tl.load(keys + at, at < count, -1)
@@ -98,7 +98,7 @@ def _move_rows(
     slots: Pointer,
     slot_width: Scalar,
     few_rows: Scalar,
-    tables: Tables,
+    tables: TableTensors,
     moves: Moves,
     progress: OptionalPointer,
     ticket: Scalar,
@@ -137,7 +137,7 @@ def _move_rows(
 def _copy_current_rows(
     keys: Pointer,
     array: Pointer,
-    tables: Tables,
+    tables: TableTensors,
     values: Pointer,
     count: Scalar,
     dim: Scalar,
