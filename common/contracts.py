@@ -204,7 +204,12 @@ class Reporter(Protocol):
         """Report one pass's time. On a GPU it comes during a later step."""
 
     def report_data_amount(
-        self, iteration_step: int, event_name: str, data_bytes: int, embedding_id: str, tbe_id: str
+        self,
+        iteration_step: int,
+        event_name: str,
+        data_bytes: float,
+        embedding_id: str,
+        tbe_id: str,
     ) -> None:
         """Report one count or size. On a GPU it comes during a later step."""
 
@@ -217,7 +222,7 @@ class BatchedReporter(Reporter, Protocol):
         """The first step from `step` on that reports. Those before it skip `should_report`."""
 
     def report_data_amounts(
-        self, step: int, names: tuple[tuple[str, str], ...], amounts: list[int], tbe_id: str
+        self, step: int, names: tuple[tuple[str, str], ...], amounts: Sequence[float], tbe_id: str
     ) -> None:
         """Like one `report_data_amount` for each pair of event name and embedding id."""
 

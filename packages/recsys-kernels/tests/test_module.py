@@ -178,9 +178,12 @@ def test_it_trains_where_fbgemm_and_torchrec_cannot_be_imported():
 import sys
 sys.modules.update(fbgemm_gpu=None, torchrec=None)
 import torch
-from recsys_kernels import TableBatchedEmbeddingBags
+from recsys_kernels import TableBatchedEmbeddingBags, defer_updates
 module = TableBatchedEmbeddingBags([(2, 1)], learning_rate=2, device="cpu")
 module(torch.tensor([1]), torch.tensor([0, 1])).sum().backward()
+updates = defer_updates(module)
+module(torch.tensor([0]), torch.tensor([0, 1])).sum().backward()
+updates.step()
 print(module.state_dict()["weights_host"].tolist())
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[0.0, -2.0]\n"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[-2.0, -2.0]\n"

@@ -27,7 +27,7 @@ from triton.compiler import CompiledKernel
 import recsys_kernels
 from recsys_kernels import TableBatchedEmbeddingBags, accelerate
 from recsys_kernels._optimizers import sgd
-from recsys_kernels._options import table
+from recsys_kernels._options import fbgemm_options
 from testkit.ranks import run_once
 from testkit.upstream import assert_upstream_has
 
@@ -36,9 +36,9 @@ from .test_fbgemm import Stock, build
 INSTALLED = set(inspect.signature(Stock).parameters)
 # Each attribute that `accelerate` reads as on or off, and the name that it reports.
 FLAGS = {
-    flag: option if lacking.flag else flag
-    for option, lacking in table.LACKING.items()
-    for flag in (lacking.flag, *lacking.switches)
+    flag: option if in_use_if.flag else flag
+    for option, in_use_if in fbgemm_options.UNSUPPORTED.items()
+    for flag in (in_use_if.flag, *in_use_if.switches)
     if flag and option in INSTALLED
 }
 
@@ -119,9 +119,9 @@ def test_the_installed_stack_has_all_that_we_read():
 
 
 def test_the_table_knows_every_option_of_fbgemm_and_of_our_constructor():
-    assert set(table.KNOWN) >= INSTALLED
+    assert set(fbgemm_options.KNOWN) >= INSTALLED
     ours = set(inspect.signature(TableBatchedEmbeddingBags).parameters) - {"other_fbgemm_options"}
-    assert set(table.SUPPORTED) <= ours <= INSTALLED
+    assert set(fbgemm_options.SUPPORTED) <= ours <= INSTALLED
 
 
 @pytest.mark.parametrize("flag", FLAGS)
@@ -136,7 +136,9 @@ def test_accelerate_heeds_each_flag_and_fails_without_it(flag):
 
 
 def test_accelerate_leaves_an_fbgemm_with_an_option_that_the_table_lacks(monkeypatch):
-    monkeypatch.setattr(table, "KNOWN", [name for name in table.KNOWN if name != "res_params"])
+    monkeypatch.setattr(
+        fbgemm_options, "KNOWN", [name for name in fbgemm_options.KNOWN if name != "res_params"]
+    )
     module = build(Stock, "cpu")
     assert accelerate(module).skipped["table_0"].endswith("does not know: res_params")
     assert type(module) is Stock

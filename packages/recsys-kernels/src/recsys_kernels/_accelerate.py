@@ -1,21 +1,28 @@
-"""Switches a sharded TorchRec model to these kernels."""
+"""Switches the tables of a sharded TorchRec model to our kernels."""
 
 import logging
 from dataclasses import dataclass
 
 from torch import nn
 
+from recsys_kernels._common.tables import TableGroup, find_table_groups, walk
 from recsys_kernels._options import UnsupportedOption
 
 _logger = logging.getLogger("recsys_kernels")
+_NOT_SHARDED = "it runs on plain PyTorch, as it is not sharded, not on FBGEMM's fused module"
 
 
 @dataclass(frozen=True)
 class Report:
-    """What became of the tables that have a shard on this rank."""
+    """What `accelerate` did with each table that has a shard on this rank.
+
+    Attributes:
+        switched: The names of the tables that now use our kernels.
+        skipped: For each other table, by name, why it was left as it was.
+    """
 
     switched: tuple[str, ...]
-    skipped: dict[str, str]  # Why each of the others stays as it was.
+    skipped: dict[str, str]
 
     def __str__(self) -> str:
         total = len(self.switched) + len(self.skipped)
@@ -24,41 +31,79 @@ class Report:
 
 
 def accelerate(model: nn.Module) -> Report:
-    """Switch the fused tables of an already sharded model to these kernels, in place.
+    """Switch the fused tables of an already sharded model to our kernels, in place.
 
-    No table is copied, in host memory either, and no rank waits for another. State dicts, the fused
-    optimizer and learning-rate schedules work as before. A table that needs an option these kernels
-    lack stays on FBGEMM: the report's `skipped` says why, and its `switched` names the rest.
+    It is not collective, and copies no table, not even one in host memory. State dicts, the fused
+    optimizer and learning-rate schedules work as before. A table that needs an option that our
+    kernels lack stays on FBGEMM. A second call changes nothing.
 
-    Afterwards, under any plan and on either kernel, bags pool as in the unsharded model, and id -1
-    or any other outside its table reads and trains nothing. `requires_grad_(False)` on a table's
-    weight freezes that table.
+    Afterwards, under any sharding plan, and for the tables that stay on FBGEMM too:
+
+    - Bags pool as in the unsharded model.
+    - Padding (id -1) and out-of-range ids read and train no row.
+
+    `requires_grad_(False)` on the weight of a switched table freezes that table.
+
+    Args:
+        model: A `DistributedModelParallel`, `DMPCollection` or `ModelParallel2D`, or any module
+            that contains FBGEMM's `SplitTableBatchedEmbeddingBagsCodegen`.
+
+    Returns:
+        A report that names the switched tables, and says why each other table was skipped.
+
+    Raises:
+        TypeError: If `model` is not a module.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
-    # The rest of the package works without FBGEMM.
+    # These import FBGEMM and TorchRec, which the rest of the package does not need.
     from recsys_kernels._common.sharded.prepare import prepare
-    from recsys_kernels._fbgemm.cached_state import follow_host_tables
-    from recsys_kernels._fbgemm.groups import find_groups
-    from recsys_kernels._fbgemm.switch import switch
+    from recsys_kernels._fbgemm.switch import is_fbgemm_tbe, switch
+    from recsys_kernels._fbgemm.torchrec_views import watch_torchrec_views
 
-    switched: dict[str, None] = {}
+    switched: dict[str, None] = {}  # An ordered set: column-wise shards repeat their table's name.
     skipped: dict[str, str] = {}
-    on_host = []
-    for group in find_groups(model):
+    with_host_tables: list[TableGroup] = []
+    for group in find_table_groups(model):
+        if group.wrapper is None and not is_fbgemm_tbe(group.tbe):
+            continue  # Such as our own `TableBatchedEmbeddingBags`.
+        names = table_names(group)
         try:
-            switch(group)
+            switch(group, names)
         except UnsupportedOption as reason:
-            skipped.update(dict.fromkeys(group.tables, str(reason)))
+            skipped.update(dict.fromkeys(names, str(reason)))
         else:
-            switched.update(dict.fromkeys(group.tables))
-            on_host += [group.module] if group.module.host_rows() else []
-    prepare(model, _say_not_frozen)
-    follow_host_tables(model, on_host)
+            switched.update(dict.fromkeys(names))
+            if group.tbe.host_rows() is not None:
+                with_host_tables.append(group)
+    skipped.update(dict.fromkeys(_unsharded_tables(model), _NOT_SHARDED))
+    prepare(model, _warn_not_frozen)
+    if with_host_tables:
+        watch_torchrec_views(model, with_host_tables)
     return Report(tuple(switched), skipped)
 
 
-def _say_not_frozen(_kernel: nn.Module, table: str) -> None:
+def table_names(group: TableGroup) -> list[str]:
+    """Return the names of a group's tables. Unnamed tables of a bare TBE go by path and number."""
+    if names := group.table_names:
+        return names
+    prefix = f"{group.path}." if group.path else ""
+    return [f"{prefix}table_{number}" for number in range(len(group.tbe.embedding_specs))]
+
+
+def _unsharded_tables(model: nn.Module) -> list[str]:
+    """Return the names of the tables in TorchRec's collections that have not been sharded."""
+    names = []
+    for node in walk(model):
+        for attribute in ("embedding_bags", "embeddings"):
+            tables = node.module._modules.get(attribute)
+            if isinstance(tables, nn.ModuleDict) and not hasattr(node.module, "_lookups"):
+                kinds = nn.EmbeddingBag, nn.Embedding
+                names += [name for name, table in tables.items() if isinstance(table, kinds)]
+    return names
+
+
+def _warn_not_frozen(_tbe: nn.Module, table: str) -> None:
     _logger.warning(
         "Table %r is not frozen and goes on training, because accelerate left it on FBGEMM. "
         "The report's `skipped` says why.",

@@ -1,4 +1,8 @@
-"""What the Triton kernels and the CPU path have in common."""
+"""The interface that the Triton and the CPU backends implement, and the data that it passes.
+
+A *key* is a number for a row that no row of another table has, so sorting ids by key brings the
+ids of each row together. A *fault* is an out-of-range id or a bad offset.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -7,31 +11,36 @@ from torch import Tensor
 
 from recsys_kernels._batch import Shape
 
-# Room for `Rates` and the two bias corrections, and at `SCALE` a held gradient's factor.
+# A `scalars` tensor has `SCALARS` floats: the `Rates`, the two bias corrections, and at index
+# `SCALE` the factor by which a held gradient is multiplied.
 SCALARS, SCALE = 16, 10
-# The numbers that `Backend.count_ids` gives for each feature, and their order.
+# How many counts `Backend.count_ids` returns for each feature, and the index of each.
 COUNTS = 3
 IDS, DISTINCT_ROWS, BAD_IDS = range(COUNTS)
-# What is counted for each table in host memory: ids, and then distinct rows.
+# The same for each host table's cache counters. `LOOKUPS` counts ids, and the others rows.
 TRAFFIC = 3
 LOOKUPS, MISSES, WRITTEN_BACK = range(TRAFFIC)
 
 
 class HostStorage(NamedTuple):
-    """The flat tensors of the tables in host memory. The device reads them as its own."""
+    """The flat tensors of a module's host tables, which the GPU addresses directly."""
 
     weights: Tensor
-    momentum1: Tensor | None  # Only if it is kept per element.
+    momentum1: Tensor | None  # None unless the optimizer keeps this state per element.
     momentum2: Tensor | None
-    cache: Tensor  # Room on the device, of any type.
+    cache: Tensor  # Device memory for cached rows, of any dtype.
 
     @property
     def arrays(self) -> tuple[Tensor | None, ...]:
+        """The weights and the two optimizer states."""
         return self[:3]
 
 
 class Storage(NamedTuple):
-    """A module's flat tensors. Fully sharded tables move, so each pass asks for them again."""
+    """The flat tensors of a module's tables, optimizer state and optimizer step.
+
+    Each pass asks the module for them again, because fully sharded training reallocates them.
+    """
 
     weights: Tensor
     momentum1: Tensor | None
@@ -41,57 +50,76 @@ class Storage(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """What a forward leaves for its backward: tensors, or None where it needs none."""
+    """The tensors that a forward saves for its backward. Those that are not needed are None.
 
-    scalars: Tensor  # The rates at this forward. Its backward adds the bias corrections.
-    keys: Any = None  # Of each id: a number for its row that no other table's row has.
-    sources: Any = None  # Of each id: the element of the output at which its bag starts.
-    shares: Any = None  # Of each bag under a mean: one over its length.
-    counts: Any = None  # Histograms of the small tables' bags.
-    offsets: Any = None  # Repaired.
+    Each backend reads only the fields that it has filled. They are typed `Any` so that it does not
+    have to check them for None at every use.
+    """
+
+    scalars: Tensor  # The rates at the time of the forward. Backward adds the bias corrections.
+    keys: Any = None  # For each id, the key of its row.
+    sources: Any = None  # For each id, the index in the flat output at which its bag starts.
+    shares: Any = None  # For each bag under mean pooling, 1 / its length.
+    counts: Any = None  # For each bag of a small table, a histogram of its ids.
+    offsets: Any = None  # The batch's offsets, repaired.
 
 
 class Gradient(NamedTuple):
-    """Of a module's rows, as each id's part of it. A row's is the sum over the ids of its key."""
+    """A sparse gradient of a module's rows, with one term for each id.
 
-    keys: Tensor  # As in `Saved`.
-    sources: Tensor  # Of each id: the element of `values` at which its part starts.
+    The gradient of a row is the sum of the terms of all ids that have its key. The term of id `i`
+    is `values.flatten()[sources[i]:][:width]`, times its weight and its share.
+    """
+
+    keys: Tensor  # For each id, the key of its row.
+    sources: Tensor  # For each id, the index in `values` at which its term starts.
     values: Tensor
-    weights: Tensor | None = None  # Of each id: what multiplies its part.
-    shares: Tensor | None = None  # A further factor, at `source >> share_shift`.
-    order: Tensor | None = None  # Of each key, if they alone were sorted: its id's position.
+    weights: Tensor | None = None  # For each id, a factor.
+    shares: Tensor | None = None  # A further factor, at index `source >> Geometry.share_shift`.
+    order: Tensor | None = None  # If only the keys are sorted: for each, the index of its id.
 
 
 class Reducer(Protocol):
-    """Works on a held gradient. All but `sort` take a sorted one, times `scalars[SCALE]`."""
+    """Reduces a held gradient by row.
 
-    def sort(self, gradient: Gradient) -> Gradient: ...
+    The methods that take `scalars` need a sorted gradient, and multiply it by `scalars[SCALE]`.
+    """
+
+    def sort(self, gradient: Gradient) -> Gradient:
+        """Return the same gradient, sorted by key."""
 
     def rows(self, keys: Tensor) -> Tensor:
-        """Each key's row among all rows, or their number where it has none."""
+        """Return each key's index among the rows of all tables, or the row count if it has none."""
 
-    def squared_norm(self, gradient: Gradient, scalars: Tensor) -> Tensor: ...
+    def squared_norm(self, gradient: Gradient, scalars: Tensor) -> Tensor:
+        """Return the squared 2-norm of the rows' gradients, as a scalar."""
 
     def update(
         self, storage: Storage, gradient: Gradient, scalars: Tensor, seed: int | None
     ) -> None:
-        """Apply the optimizer. With no `seed`, rounding draws on torch's generator."""
+        """Apply the optimizer. With no `seed`, stochastic rounding uses torch's generator."""
 
     def sum_by_row(
         self, gradient: Gradient | None, scalars: Tensor, rows: Tensor, counts: Sequence[int]
     ) -> Gradient:
-        """The same gradient, sorted, with one id for each of `rows`. `counts` is of each table."""
+        """Return the same gradient, sorted, with one float32 term for each of `rows`.
+
+        `rows` ascend, and `counts` says how many of them belong to each table.
+        """
 
 
 class Backend(Protocol):
+    """Runs one module's forward and backward on one kind of device."""
+
     @property
-    def reducer(self) -> Reducer: ...
+    def reducer(self) -> Reducer:
+        """The reducer for the gradients that `gradient` returns."""
 
     def freeze(self, tables: frozenset[int]) -> None:
-        """From now on `update` leaves these tables and their optimizer state alone."""
+        """Make `update` skip exactly these tables and their optimizer state from now on."""
 
     def allocate(self, shape: Shape, weighted: bool, training: bool) -> tuple[Tensor, Saved]:
-        """An empty output, and what `forward` will fill. Must work on fake tensors."""
+        """Allocate the output and the saved tensors for `forward`. It must work on fake tensors."""
 
     def forward(
         self,
@@ -105,11 +133,13 @@ class Backend(Protocol):
         output: Tensor,
         saved: Saved,
     ) -> None:
-        """Advance the step, look up, and set `faults` to the number of bad ids and offsets."""
+        """Advance `storage.step`, fill `output` and `saved`, and count the faults in `faults`."""
 
     def advance_step(self, step: Tensor, rates: Tensor, scalars: Tensor) -> None:
-        """Add 1 to `step`, and write `rates` and its bias corrections to `scalars`, which may be
-        the same tensor as `rates`."""
+        """Add 1 to `step`, and write `rates` and the new step's bias corrections to `scalars`.
+
+        `scalars` may be the same tensor as `rates`.
+        """
 
     def weight_gradient(
         self,
@@ -119,7 +149,7 @@ class Backend(Protocol):
         grad: Tensor,
         wanted: Tensor | None,
     ) -> Tensor:
-        """The gradient of the per-sample weights; zero for the features not `wanted`."""
+        """Return the gradient of the per-sample weights, with zeros for features not `wanted`."""
 
     def update(
         self,
@@ -134,11 +164,14 @@ class Backend(Protocol):
     def gradient(
         self, shape: Shape, saved: Saved, grad: Tensor, per_sample_weights: Tensor | None
     ) -> list[Gradient]:
-        """What `update` would apply, in parts that may share memory with the arguments."""
+        """Return what `update` would apply, in parts that may share memory with the arguments."""
 
     def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Callable[[], list[int]]:
-        """Count each feature's ids, distinct rows and bad ids. A row that several features read
-        counts for one of them. Call the result once, when the stream has got this far."""
+        """Start counting each feature's ids, distinct rows and out-of-range ids.
+
+        Returns a function that gives `COUNTS` numbers for each feature. Call it once, after the
+        stream has done the counting. A row that several features read counts for one of them.
+        """
 
     def prepare_to_count(self, shape: Shape, indices: Tensor, offsets: Tensor) -> None:
-        """Do what would slow the first `count_ids`, without giving the device any work."""
+        """Do the setup that would slow the first `count_ids`, without launching a kernel."""

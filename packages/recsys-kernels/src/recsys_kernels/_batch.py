@@ -1,4 +1,7 @@
-"""Checks the shapes and types of a call's arguments, and lays out variable batches."""
+"""Checks the arguments of a lookup, and computes the layout of variable batches.
+
+In a variable batch, each feature has its own batch size on each rank.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -10,7 +13,7 @@ from torch.nn.functional import pad
 
 from recsys_kernels._geometry import Geometry
 
-# Positions are int32, and a tile may reach a little past the last one.
+# Kernels index ids with int32, and a tile may reach a little past the last id.
 MAX_IDS = 2_000_000_000
 _ID_TYPES = (torch.int32, torch.int64)
 
@@ -19,18 +22,20 @@ VariableSizes = tuple[tuple[int, ...], ...]
 
 
 class VariableLayout(NamedTuple):
-    first_bags: Tensor  # Each feature's first bag, then the number of bags.
-    bag_outputs: Tensor  # Each bag's first element in the flat output.
+    """Where the bags of a variable batch start, in the input and in the output."""
+
+    first_bags: Tensor  # Each feature's first bag, followed by the number of bags.
+    bag_outputs: Tensor  # For each bag, the index in the flat output at which it starts.
 
 
 class Shape(NamedTuple):
-    """What the host knows of a batch."""
+    """The sizes of a batch, which the host knows without reading a tensor."""
 
     ids: int
     bags: int
-    samples: int  # Bags per feature; the most that any has, in a variable batch.
-    output: tuple[int, ...]
-    sizes: VariableSizes | None
+    samples: int  # Bags per feature. In a variable batch, the most that any feature has.
+    output: tuple[int, ...]  # The shape of the lookup's result.
+    sizes: VariableSizes | None  # None unless the batch is variable.
 
     def bags_per_feature(self, features: int) -> list[int]:
         return [self.samples] * features if self.sizes is None else list(map(sum, self.sizes))
@@ -44,6 +49,7 @@ def check_tensors(
     per_sample_weights: Tensor | None,
     feature_requires_grad: Tensor | None,
 ) -> None:
+    """Raise `TypeError` or `ValueError` if a tensor has the wrong dtype, shape or device."""
     for name, tensor in (("indices", indices), ("offsets", offsets)):
         _check_vector(name, tensor, device)
         if tensor.dtype not in _ID_TYPES:
@@ -76,6 +82,7 @@ def _check_vector(name: str, tensor: Tensor, device: torch.device) -> None:
 
 
 def flatten_sizes(sizes: Sequence[Sequence[int]], features: int) -> list[int]:
+    """Check `batch_size_per_feature_per_rank`, and return it as one list, feature by feature."""
     if len(sizes) != features:
         raise ValueError(
             f"batch_size_per_feature_per_rank has {len(sizes)} entries for {features} features"
@@ -88,7 +95,10 @@ def flatten_sizes(sizes: Sequence[Sequence[int]], features: int) -> list[int]:
 def shape_of(
     geometry: Geometry, pooled: bool, ids: int, offsets: int, flat_sizes: Sequence[int] | None
 ) -> Shape:
-    """The shape of a batch with this many ids and offsets. Any of the numbers may be symbolic."""
+    """Return the shape of a batch with this many ids and offsets, or raise `ValueError`.
+
+    Any of the numbers may be symbolic, under `torch.compile`.
+    """
     features, bags = len(geometry.feature_tables), offsets - 1
     if ids > MAX_IDS or bags > MAX_IDS:
         raise ValueError(f"a batch holds at most {MAX_IDS:,} ids and as many bags")
@@ -118,7 +128,10 @@ def shape_of(
 
 
 def variable_layout(geometry: Geometry, shape: Shape, device: torch.device) -> VariableLayout:
-    """Bags come ordered by feature, rank and sample; outputs by rank, feature and sample."""
+    """Return the layout of a variable batch, on `device`.
+
+    Its bags are ordered by feature, rank and sample, and its output by rank, feature and sample.
+    """
     assert shape.sizes is not None
     blocks = _upload(_blocks(geometry.feature_dims, shape.sizes, device.type == "cuda"), device)
     counts, first_bags, first_outputs, dims = blocks
@@ -129,7 +142,10 @@ def variable_layout(geometry: Geometry, shape: Shape, device: torch.device) -> V
 
 
 def output_positions(geometry: Geometry, shape: Shape, block_offsets: Tensor) -> Tensor:
-    """Where each output element goes, given the start of each [rank, feature] block."""
+    """Return the index in a shared `vbe_output` of each element of this module's own output.
+
+    `block_offsets` is `[ranks, features]`, and says where each block starts in the shared output.
+    """
     assert shape.sizes is not None
     device = block_offsets.device
     blocks = _upload(_blocks(geometry.feature_dims, shape.sizes, device.type == "cuda"), device)
@@ -140,10 +156,13 @@ def output_positions(geometry: Geometry, shape: Shape, block_offsets: Tensor) ->
     return positions + torch.arange(elements, device=device)
 
 
-# Cached so that a graph capture finds the pinned tensor of its warm-up: it may not pin memory.
+# A CUDA graph's capture may not pin memory, so it must find the tensor of its warm-up cached.
 @lru_cache(maxsize=64)
 def _blocks(feature_dims: tuple[int, ...], sizes: VariableSizes, pinned: bool) -> Tensor:
-    """Bags, first bag, first output and width of each (feature, rank), then of an empty block."""
+    """Return the bag count, first bag, first output element and width of each block, as 4 rows.
+
+    There is one block for each feature and rank, and an empty one at the end.
+    """
     counts = torch.tensor(sizes, dtype=torch.int64, device="cpu")
     dims = torch.tensor(feature_dims, device="cpu")[:, None].expand_as(counts)
     by_rank = (counts * dims).T
@@ -158,5 +177,5 @@ _read_by_graphs: dict[int, Tensor] = {}
 
 def _upload(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        _read_by_graphs[id(tensor)] = tensor  # Every replay copies from it again.
+        _read_by_graphs[id(tensor)] = tensor  # Keep it alive: every replay copies from it again.
     return tensor.to(device, non_blocking=True)

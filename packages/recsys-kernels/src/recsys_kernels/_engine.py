@@ -1,17 +1,17 @@
-"""One module's forward and backward, on whichever backend suits its device."""
+"""Runs the forward and backward of one table-batched embedding module, on its device's backend."""
 
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from recsys_kernels._backend import SCALARS, Backend, Reducer, Saved, Storage
+from recsys_kernels._backend import SCALARS, Backend, Gradient, Reducer, Saved, Storage
 from recsys_kernels._batch import Shape, shape_of, variable_layout
+from recsys_kernels._common.contracts import HeldGradient
 from recsys_kernels._cpu.backend import CpuBackend
-from recsys_kernels._deferred.held import HeldGradient
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._options import Options, Rates
 from recsys_kernels._triton.backend import TritonBackend
@@ -25,8 +25,25 @@ _NO_CONTEXT = nullcontext()
 _has_warned = False
 
 
+class GradientSink(HeldGradient, Protocol):
+    """A `HeldGradient`, with the two methods by which backward adds to it."""
+
+    def add(self, parts: Sequence[Gradient], scalars: Tensor | None = None) -> None:
+        """Hold the gradient of one backward pass. `scalars` are those that its forward saved."""
+
+    def clamp(self, grad: Tensor, limit: float) -> Tensor:
+        """Clamp an output's gradient as `limit` would with one replica and no loss scale.
+
+        Under a loss scale, values that are not finite stay so, for the scaler to find.
+        """
+
+
 class Engine:
-    """Holds no table: its module passes the storage in at each call."""
+    """Everything that a module needs for its passes, except the tables.
+
+    The module owns those, and passes their `Storage` to each call. A pickle keeps only the
+    geometry and the options.
+    """
 
     def __init__(self, geometry: Geometry, options: Options) -> None:
         if options.pooling == "none" and geometry.shared_dim is None:
@@ -35,17 +52,18 @@ class Engine:
         self.geometry = geometry
         self.options = options
         self.pooled = options.pooling != "none"
-        self._reads_step = options.optimizer.momentum2 is not None  # For a bias correction.
+        self._has_bias_correction = options.optimizer.momentum2 is not None
         self.device = torch.device("meta")
         self._gpu: int | None = None
         self._written_rates: Sequence[float] = ()
         self._backend: Backend
         self._frozen: frozenset[int] = frozenset()
-        self.held: HeldGradient | None = None
+        self.held: GradientSink | None = None
         self.host: HostTables | None = None
-        self.order_token = torch.zeros(1, device=self.device)  # Orders a compiled graph's lookups.
+        # Keeps the lookups of a compiled graph in order. See `_lookup/operators.py`.
+        self.order_token = torch.zeros(1, device=self.device)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Engine, (self.geometry, self.options)
 
     @property
@@ -53,7 +71,7 @@ class Engine:
         return self._backend.reducer
 
     def move_to(self, device: torch.device) -> None:
-        """Upload the plans now, so that no step has to."""
+        """Build the backend for `device` and upload its constants now, so that no step has to."""
         if device == self.device or device.type == "meta":
             return
         if self.held is not None and self.held.passes:
@@ -76,14 +94,14 @@ class Engine:
         return TritonBackend(self.geometry, self.options, device)
 
     def freeze(self, tables: frozenset[int]) -> None:
-        """Backward leaves these tables alone, in place of those that were frozen before."""
+        """Make backward skip exactly these tables from now on."""
         self._frozen = tables
         if self.device.type != "meta":
             with torch.inference_mode(False):
                 self._backend.freeze(tables)
 
     def set_rates(self, rates: Rates) -> None:
-        """Kernels read the rates from device memory, so a replayed graph sees the current ones."""
+        """Write the changed rates to device memory, where a replayed CUDA graph reads them too."""
         if rates == self._written_rates or self.device.type == "meta":
             return
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -91,9 +109,9 @@ class Engine:
                 "the learning rate or another optimizer setting changed during CUDA graph "
                 "capture, and every replay would set it again; change it outside the capture"
             )
-        for slot, (new, old) in enumerate(zip(rates, self._written_rates, strict=True)):
+        for index, (new, old) in enumerate(zip(rates, self._written_rates, strict=True)):
             if new != old:
-                self._rates[slot].fill_(new)
+                self._rates[index].fill_(new)
         self._written_rates = rates
 
     def shape_of(self, ids: int, offsets: int, sizes: Sequence[int] | None) -> Shape:
@@ -114,14 +132,19 @@ class Engine:
         training: bool,
         in_train_mode: bool,
     ) -> tuple[Tensor, Saved]:
-        """With `training`, a backward may follow."""
+        """Look up a batch, and return the output and what its backward needs.
+
+        `training` says that a backward may follow, and `in_train_mode` is the module's mode. In the
+        bounds check mode "warning", the batch's fault count is written to `warning_counter`.
+        """
         self._check_storage(storage)
         self.move_to(storage.weights.device)
         self.set_rates(rates)
-        if held := self._holder():
+        if held := self._active_held():
             held.before_pass()
-        # Where an update reads the step, that update advances it. No other is worth a launch.
-        if held or self._reads_step or not (training and in_train_mode):
+        # A deferred update, or one with a bias correction, advances the optimizer step itself. For
+        # the others a training forward does it, to save a launch. The rest advance a dummy.
+        if held or self._has_bias_correction or not (training and in_train_mode):
             storage = storage._replace(step=self._uncounted_steps)
         mode = self.options.bounds_check
         faults = warning_counter if mode == "warning" else self._unreported_faults
@@ -135,6 +158,7 @@ class Engine:
         return output, saved
 
     def prefetch(self, storage: Storage, shape: Shape, indices: Tensor, offsets: Tensor) -> None:
+        """Start copying the host rows of a later batch into the cache."""
         assert self.host is not None
         with self.on_device():
             first_bags = None
@@ -143,8 +167,17 @@ class Engine:
             ids = Ids(shape, indices.contiguous(), offsets.contiguous(), first_bags)
             self.host.prefetch(storage, ids)
 
+    def copy_host_rows(
+        self, storage: Storage, array: int, rows: Tensor, values: Tensor, writes: bool
+    ) -> None:
+        """Copy rows of host tables into `values`, or with `writes` the other way."""
+        assert self.host is not None
+        assert isinstance(self._backend, TritonBackend)
+        with self.on_device():
+            self.host.copy_rows(storage, array, self._backend.reducer.keys(rows), values, writes)
+
     def begin_step(self, storage: Storage, rates: Rates) -> Tensor:
-        """Advance the step for a held gradient, and return the optimizer's numbers."""
+        """Advance the optimizer step for a deferred update, and return that update's scalars."""
         self._check_storage(storage)
         self.set_rates(rates)
         scalars = self._rates.new_empty(SCALARS)
@@ -152,7 +185,10 @@ class Engine:
         return scalars
 
     def warn_of_faults(self, counter: Tensor) -> None:
-        """It never waits for a GPU, so there the warning may come a few steps late."""
+        """Log one warning per process if a batch has had an out-of-range id or a bad offset.
+
+        It never waits for a GPU, so there the warning may come a few steps late.
+        """
         is_wanted = self.options.bounds_check == "warning" and not _has_warned
         if is_wanted and (alarm_is_set() if counter.is_cuda else counter):
             _warn()
@@ -167,9 +203,12 @@ class Engine:
         feature_requires_grad: Tensor | None,
         needs_weight_gradient: bool,
     ) -> Tensor | None:
-        """Update the tables or hold their gradient. Returns that of the per-sample weights."""
-        held = self._holder()
-        if self._reads_step and not held:
+        """Update the tables, or add to the held gradient if updates are deferred.
+
+        Returns the gradient of the per-sample weights if `needs_weight_gradient`, and else None.
+        """
+        held = self._active_held()
+        if self._has_bias_correction and not held:
             with self.on_device():
                 self._backend.advance_step(storage.step, saved.scalars, saved.scalars)
         if shape.ids == 0 or shape.bags == 0:
@@ -203,11 +242,12 @@ class Engine:
         with self.on_device():
             self._backend.prepare_to_count(shape, indices, offsets)
 
-    def _holder(self) -> HeldGradient | None:
-        """What takes a backward's gradient in place of the tables, if anything does."""
+    def _active_held(self) -> GradientSink | None:
+        """Return the held gradient if updates are deferred now, and else None."""
         return self.held if self.held is not None and self.held.is_on else None
 
     def _check_storage(self, storage: Storage) -> None:
+        """Raise if the tables or their optimizer state have been cast or freed."""
         weights, elements = storage.weights, self.geometry.first_elements[-1]
         if weights.dtype != self.options.weights_dtype:
             raise TypeError(
@@ -217,15 +257,15 @@ class Engine:
             if state is not None and state.dtype != torch.float32:
                 raise TypeError(f"optimizer state must stay float32, but is now {state.dtype}")
         # Fully sharded training frees the storage and keeps the tensor's shape.
-        held = min(weights.numel(), weights.untyped_storage().nbytes() // weights.itemsize)
-        if held < elements:
+        stored = min(weights.numel(), weights.untyped_storage().nbytes() // weights.itemsize)
+        if stored < elements:
             raise RuntimeError(
-                f"the tables need {elements} elements, but their storage holds {held}; "
+                f"the tables need {elements} elements, but their storage holds {stored}; "
                 "were they freed and not gathered again?"
             )
 
-    def on_device(self) -> AbstractContextManager[Any]:
-        # Triton launches on the current device, wherever its arguments are.
+    def on_device(self) -> AbstractContextManager[None]:
+        """Make the tables' GPU current, since Triton launches there wherever its arguments are."""
         if self._gpu is None or self._gpu == torch.cuda.current_device():
             return _NO_CONTEXT
         return torch.cuda.device(self._gpu)
@@ -235,7 +275,8 @@ def _warn() -> None:
     global _has_warned
     _has_warned = True
     _logger.warning(
-        "In a recent batch %s. Bad ids read and train no row, and bad offsets are repaired. Each "
-        "module's bounds_check_warning counts those of its last batch; this is the only warning.",
+        "In a recent batch %s. Out-of-range ids read and train no row, and bad offsets are "
+        "repaired. Each module's bounds_check_warning counts those of its last batch. This warning "
+        "is not repeated.",
         _BAD_INPUT,
     )

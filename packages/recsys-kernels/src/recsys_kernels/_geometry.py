@@ -1,4 +1,4 @@
-"""Which tables a module has, and where they lie in its flat tensors."""
+"""The shapes of a module's tables, and their positions in its flat tensors."""
 
 import enum
 import operator
@@ -8,27 +8,30 @@ from functools import cached_property
 from itertools import accumulate
 
 MAX_DIM = 4096
-# Features run along a grid's second axis.
+# Features run along the second axis of a launch grid, which CUDA limits to this.
 MAX_FEATURES = 65_535
 
 
 class Location(enum.IntEnum):
-    """Where a table lies. The numbers are FBGEMM's, for a GPU's tables."""
+    """Where a table is stored. The values are those of FBGEMM's `EmbeddingLocation`."""
 
     DEVICE = 0  # In the memory of the device that reads it, which may be the CPU.
-    HOST = 1
-    CACHED = 2  # On the host too.
+    HOST = 1  # In host memory: FBGEMM's `MANAGED`.
+    CACHED = 2  # In host memory, with a cache on the GPU: FBGEMM's `MANAGED_CACHING`.
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """Tables lie end to end, in order and with no padding, as they do in FBGEMM: those on the
-    device in one tensor, and those on the host in another. State per row is all on the device."""
+    """The tables and features of one module.
 
-    rows: tuple[int, ...]
-    dims: tuple[int, ...]
-    feature_tables: tuple[int, ...]
-    host_locations: tuple[Location, ...] = ()  # Of every table, if any is on the host.
+    As in FBGEMM, tables are stored in order and without gaps: device tables in one flat tensor,
+    and host tables in another. Row-wise optimizer state is on the device for all tables.
+    """
+
+    rows: tuple[int, ...]  # The row count of each table.
+    dims: tuple[int, ...]  # The width of each table.
+    feature_tables: tuple[int, ...]  # For each feature, the index of its table.
+    host_locations: tuple[Location, ...] = ()  # For each table, or empty if none is a host table.
 
     @classmethod
     def of(
@@ -37,10 +40,11 @@ class Geometry:
         feature_table_map: Iterable[int] | None,
         locations: Sequence[Location] = (),
     ) -> "Geometry":
+        """Build it from a user's arguments. Raises `TypeError` or `ValueError` for a bad one."""
         if not shapes:
             raise ValueError("embedding_specs is empty: a module needs at least one table")
-        rows = tuple(_whole(r, f"the rows of table {t}") for t, (r, _) in enumerate(shapes))
-        dims = tuple(_whole(d, f"the width of table {t}") for t, (_, d) in enumerate(shapes))
+        rows = tuple(_as_int(r, f"the rows of table {t}") for t, (r, _) in enumerate(shapes))
+        dims = tuple(_as_int(d, f"the width of table {t}") for t, (_, d) in enumerate(shapes))
         for table, (count, dim) in enumerate(zip(rows, dims, strict=True)):
             # Row-wise sharding gives some ranks no rows of a very small table.
             if count < 0:
@@ -50,7 +54,7 @@ class Geometry:
         tables = range(len(rows))
         if feature_table_map is None:
             feature_table_map = tables
-        features = tuple(_whole(t, "an entry of feature_table_map") for t in feature_table_map)
+        features = tuple(_as_int(t, "an entry of feature_table_map") for t in feature_table_map)
         if unknown := sorted(set(features) - set(tables)):
             raise ValueError(
                 f"feature_table_map names table {unknown[0]}, but there are {len(rows)} tables"
@@ -66,20 +70,20 @@ class Geometry:
         return self.host_locations or (Location.DEVICE,) * len(self.rows)
 
     def tables_in(self, location: Location) -> list[int]:
-        return [table for table, its in enumerate(self.locations) if its == location]
+        return [table for table, actual in enumerate(self.locations) if actual == location]
 
     def rows_in(self, location: Location) -> int:
         return sum(self.rows[table] for table in self.tables_in(location))
 
     @cached_property
     def first_rows(self) -> tuple[int, ...]:
-        """Each table's first row among all rows, then their number."""
+        """Each table's first row among the rows of all tables, followed by the row count."""
         return tuple(accumulate(self.rows, initial=0))
 
     @cached_property
     def first_elements(self) -> tuple[int, ...]:
-        """Each table's first element in its own tensor, then the size of the device's."""
-        firsts, ends = [], {False: 0, True: 0}
+        """Each table's first element in its flat tensor, followed by the device tensor's size."""
+        firsts, ends = [], {False: 0, True: 0}  # Keyed by whether the table is a host table.
         for rows, dim, location in zip(self.rows, self.dims, self.locations, strict=True):
             firsts.append(ends[bool(location)])
             ends[bool(location)] += rows * dim
@@ -87,6 +91,7 @@ class Geometry:
 
     @cached_property
     def host_elements(self) -> int:
+        """The size of the host tables' flat tensor."""
         return sum(map(operator.mul, self.rows, self.dims)) - self.first_elements[-1]
 
     @cached_property
@@ -95,21 +100,24 @@ class Geometry:
 
     @cached_property
     def first_columns(self) -> tuple[int, ...]:
-        """Each feature's first column in the pooled output, then the output's width."""
+        """Each feature's first column in the pooled output, followed by the output's width."""
         return tuple(accumulate(self.feature_dims, initial=0))
 
     @cached_property
     def share_shift(self) -> int:
-        """Two bags' first elements in an output differ in more than these low bits."""
+        """The shift that makes a bag's start in the output an index into `Gradient.shares`.
+
+        Bags start at least `min(dims)` elements apart, so no two get the same index.
+        """
         return min(self.dims).bit_length() - 1
 
     @cached_property
     def shared_dim(self) -> int | None:
-        """The width of every table, if they agree."""
+        """The width of the tables if all have the same, and else None."""
         return self.dims[0] if len(set(self.dims)) == 1 else None
 
 
-def _whole(value: int, what: str) -> int:
+def _as_int(value: int, what: str) -> int:
     try:
         return operator.index(value)
     except TypeError:

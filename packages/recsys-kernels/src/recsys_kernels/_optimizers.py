@@ -1,10 +1,11 @@
-"""The update rules. Triton compiles them, and the CPU path runs the same code on torch tensors.
+"""The optimizers' update rules. Triton compiles them, and the CPU backend runs them on tensors.
 
-A rule takes a tile of rows `w`, their summed gradients `g`, the two states and the hyperparameters
-`h`, all float32, and returns the new `w` and states. A state kept per row is a single column.
-Columns past a row's width are zero. A rule may use arithmetic and the four helpers below.
+A rule takes a tile of rows `w`, their summed gradients `g`, the two optimizer states `m` and `v`,
+and the hyperparameters `h`, all float32. It returns the new `w`, `m` and `v`. A row-wise state is a
+single column. Columns past a row's width are zero. A rule may use only arithmetic, other rules and
+the helpers `row_sum`, `sqrt`, `ratio` and `where`.
 
-To add an optimizer, write its rule and give it a line in `OPTIMIZERS`.
+To add an optimizer, write its rule and add it to `OPTIMIZERS`.
 """
 
 import types
@@ -17,23 +18,24 @@ import triton
 import triton.language as tl
 
 Tile: TypeAlias = tl.tensor
+Scalar: TypeAlias = tl.tensor  # A float in the CPU backend.
 Rule: TypeAlias = triton.JITFunction
 
 
 class Hyper(NamedTuple):
-    """What a rule may read. The first eight are the user's; the rest follow from the step."""
+    """The scalars that a rule may read. The first eight are the user's `Rates`."""
 
-    lr: Any
-    eps: Any
-    decay: Any
-    beta1: Any
-    beta2: Any
-    momentum: Any
-    eta: Any
-    max_norm: Any
-    unbias1: Any  # 1 / (1 − beta1 ** step)
-    unbias2: Any
-    per_column: Any  # 1 / the row's width
+    lr: Scalar
+    eps: Scalar
+    decay: Scalar
+    beta1: Scalar
+    beta2: Scalar
+    momentum: Scalar
+    eta: Scalar
+    max_norm: Scalar
+    unbias1: Scalar  # 1 / (1 − beta1 ** step)
+    unbias2: Scalar  # 1 / (1 − beta2 ** step)
+    per_column: Scalar  # 1 / the row's width
 
 
 @triton.jit
@@ -48,7 +50,7 @@ def sqrt(x: Tile) -> Tile:
 
 @triton.jit
 def ratio(a: Tile, b: Tile) -> Tile:
-    """a / b, and 0 where b is 0: a zero norm or a zero epsilon must not turn a row into NaN."""
+    """Return a / b, or 0 where b is 0, so that a zero norm or epsilon does not make a row NaN."""
     return tl.where(b == 0, 0.0, a / tl.where(b == 0, 1.0, b))
 
 
@@ -133,32 +135,37 @@ def lars(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> tuple[Tile, Tile, Tile
 
 @triton.jit
 def keep_gradient(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> tuple[Tile, Tile, Tile]:
-    """No optimizer's: it writes out a held gradient, as the next does each row's squared norm."""
+    """Not an optimizer: write out each row's summed gradient in place of its weights."""
     return g, m, v
 
 
 @triton.jit
 def keep_square(w: Tile, g: Tile, m: Tile, v: Tile, h: Hyper) -> tuple[Tile, Tile, Tile]:
+    """Not an optimizer: write out each row's squared gradient norm in place of its state."""
     return w, row_sum(g * g), v
 
 
 @triton.jit
 def limit_norm(w: Tile, h: Hyper) -> Tile:
+    """Scale down the rows whose 2-norm exceeds `max_norm`."""
     size = norm(w)
     return where(size > h.max_norm, ratio(h.max_norm, size), 1.0) * w
 
 
+# Whether an optimizer state has one value per row, one per element, or does not exist.
 StateKind = Literal["row", "element", None]
 
 
 @dataclass(frozen=True)
 class Optimizer:
+    """An optimizer's update rule, and the state that it keeps."""
+
     rule: Rule
     momentum1: StateKind = None
     momentum2: StateKind = None
-    state_names: tuple[str, ...] = ()
+    state_names: tuple[str, ...] = ()  # As in FBGEMM's `get_optimizer_state`.
     decays: bool = False  # Whether `rule` reads the weight decay.
-    # Rules for FBGEMM's weight decay modes, where the optimizer reads the mode and `max_norm`.
+    # The rules for FBGEMM's weight decay modes. Only optimizers that have them apply `max_norm`.
     l2_rule: Rule | None = None
     decoupled_rule: Rule | None = None
 
@@ -189,11 +196,12 @@ OPTIMIZERS = {
 }
 
 
-def on_torch(function: triton.JITFunction) -> Callable[..., Any]:
-    """The same function of this module, with torch's operations in place of the four helpers."""
+def on_torch(function: triton.JITFunction) -> Callable[..., Tile]:
+    """Return a rule of this file as a plain function of torch tensors."""
     return _torch_scope[function.fn.__name__]
 
 
+# The globals of those functions: each rule's own code, and torch versions of the four helpers.
 _torch_scope: dict[str, Any] = {"__builtins__": __builtins__}
 _torch_scope.update(
     {

@@ -1,26 +1,28 @@
-"""State dicts with FBGEMM's keys, so that either module loads the other's."""
+"""Converts to and from FBGEMM's state dict, so that either module loads the other's."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from recsys_kernels._geometry import Geometry, Location
 
+# FBGEMM splits each array over three tensors, such as `weights_dev`, and saves each table's
+# placement. That is a `Location`, or `_ON_CPU`, and `_MEMORY_OF` maps it to the tensor's suffix.
 _MEMORIES = ("dev", "host", "uvm")
-# FBGEMM's number for a table on the CPU, and the memory of each number. The others are `Location`s.
 _ON_CPU = 3
 _MEMORY_OF = ("dev", "uvm", "uvm", "host")
-# What FBGEMM saves of its cache. The lines may be newer than their tables.
+# What FBGEMM saves of its cache, whose rows may be newer than the saved tables.
 _CACHE_KEYS = (
     *("lxu_cache_weights", "lxu_cache_state", "lxu_state", "lxu_cache_locking_counter"),
     *("cache_hash_size_cumsum", "cache_index_table_map", "cache_miss_counter"),
 )
-_CACHE_STATS = 6
-# FBGEMM 1.6 alone saves its streaming buffers, and a strict load there asks for them.
+_CACHE_STATS = 6  # The length of `uvm_cache_stats`.
+# Only FBGEMM 1.6 saves these buffers, and a strict load there requires them.
 _STREAMING_BUFFERS = {
     "res_indices": ((0,), torch.int64),
     "res_weights": ((0, 0), torch.float32),
@@ -29,22 +31,23 @@ _STREAMING_BUFFERS = {
     "res_count": ((1,), torch.int32),
     "res_copy_done": ((1,), torch.int32),
 }
-# These say which tables a state dict is for. FBGEMM would load one of another shape and misread it.
+# These give the tables' shapes. FBGEMM would load a state dict of other shapes, and misread it.
 _SHAPE_KEYS = ("rows_per_table", "feature_dims", "hash_size_cumsum")
 
 
-class Flat(NamedTuple):
-    """The weights of all tables, or one of their states."""
+class FlatArray(NamedTuple):
+    """The weights of all tables, or one of their optimizer states, as flat tensors."""
 
-    kind: str  # "row" or "element"
+    kind: str  # Whether it has a value for each "row" or each "element".
     on_device: Tensor
     on_host: Tensor | None
 
     def starts(self, geometry: Geometry) -> tuple[int, ...]:
+        """Return where each table starts in its flat tensor."""
         return geometry.first_rows if self.kind == "row" else geometry.first_elements
 
     def split(self, geometry: Geometry) -> list[Tensor]:
-        """A view of each table."""
+        """Return a view of each table's part: `[rows, dim]`, or `[rows]` for a row-wise state."""
         views = []
         tables = self.starts(geometry), geometry.rows, geometry.dims, geometry.locations
         for start, rows, dim, location in zip(*tables, strict=False):
@@ -54,8 +57,10 @@ class Flat(NamedTuple):
         return views
 
 
-def cache_counters(record_cache_metrics: Any, gather_uvm_cache_stats: Any) -> tuple[str, ...]:
-    """The counters that FBGEMM saves under these options, even with no cache to count."""
+def cache_counters(
+    record_cache_metrics: object, gather_uvm_cache_stats: bool | None
+) -> tuple[str, ...]:
+    """Return the keys of the counters that FBGEMM saves under these options, even with no cache."""
     misses = getattr(record_cache_metrics, "record_tablewise_cache_miss", False)
     names = ("uvm_cache_stats", "local_uvm_cache_stats") if gather_uvm_cache_stats else ()
     return (*names, "table_wise_cache_miss") if misses else names
@@ -63,16 +68,16 @@ def cache_counters(record_cache_metrics: Any, gather_uvm_cache_stats: Any) -> tu
 
 def to_fbgemm(
     geometry: Geometry,
-    flats: dict[str, Flat],
+    arrays: dict[str, FlatArray],
     counters: tuple[str, ...],
     device: torch.device,
 ) -> dict[str, Tensor]:
-    """FBGEMM's entries, but for those of a cache."""
+    """Return the entries that FBGEMM would save for these arrays, except those of its cache."""
 
     def per_feature(values: tuple[int, ...]) -> list[int]:
         return [values[table] for table in geometry.feature_tables]
 
-    def vector(values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+    def vector(values: Sequence[int], dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=device)
 
     entries = {
@@ -87,35 +92,49 @@ def to_fbgemm(
     for name in counters:
         size = len(geometry.feature_tables) if name == "table_wise_cache_miss" else _CACHE_STATS
         entries[name] = vector([0] * size)
-    own = _ON_CPU if device.type == "cpu" else Location.DEVICE
-    for name, flat in flats.items():
-        in_use = {_MEMORY_OF[own]: flat.on_device, "uvm": flat.on_host}
-        placements = tuple(_placement(name, flat, where, own) for where in geometry.locations)
-        entries[f"{name}_offsets"] = vector(per_feature(flat.starts(geometry)))
+    on_device = _ON_CPU if device.type == "cpu" else Location.DEVICE
+    for name, array in arrays.items():
+        in_use = {_MEMORY_OF[on_device]: array.on_device, "uvm": array.on_host}
+        placements = tuple(
+            _placement(name, array, location, on_device) for location in geometry.locations
+        )
+        entries[f"{name}_offsets"] = vector(per_feature(array.starts(geometry)))
         entries[f"{name}_placements"] = vector(per_feature(placements), torch.int32)
         for memory in _MEMORIES:
             values = in_use.get(memory)
-            values = flat.on_device.new_empty(0) if values is None else values
+            values = array.on_device.new_empty(0) if values is None else values
             entries[f"{name}_{memory}"] = values.detach()
-    if _installed_fbgemm().startswith("1.6."):
+    if _fbgemm_version().startswith("1.6."):
         for name, (shape, dtype) in _STREAMING_BUFFERS.items():
             entries[name] = torch.zeros(shape, dtype=dtype, device=device)
     return entries
 
 
-def _placement(name: str, flat: Flat, location: Location, on_device: int) -> int:
-    if not location or flat.on_host is None:
+def _placement(name: str, array: FlatArray, location: Location, on_device: int) -> int:
+    if not location or array.on_host is None:
         return on_device
-    return location if name == "weights" else Location.HOST  # FBGEMM caches no state.
+    return location if name == "weights" else Location.HOST  # FBGEMM caches only the weights.
 
 
 def from_fbgemm(
-    given: dict[str, Any], own: dict[str, Tensor], geometry: Geometry, flats: dict[str, Flat]
-) -> dict[str, Any]:
-    """`given`, with what is left to load of `flats` under their names, and no other entry of `own`.
+    given: dict[str, Tensor],
+    own: dict[str, Tensor],
+    geometry: Geometry,
+    arrays: dict[str, FlatArray],
+) -> dict[str, Tensor]:
+    """Convert a state dict with FBGEMM's keys into one that `nn.Module` can load into our buffers.
 
-    Raises ValueError if it is for other tables. It may come from either kind of device. Where it
-    or this module has tables in host memory, they are copied here, one by one.
+    It may come from a CPU or a GPU. If it or this module has host tables, the tables are copied
+    here, one by one, and the result has our own tensors in their place.
+
+    Args:
+        given: The state dict to load, without its prefix. Unknown keys pass through.
+        own: What `to_fbgemm` returns for this module.
+        geometry: This module's geometry.
+        arrays: This module's weights and optimizer states, by the names of their buffers.
+
+    Raises:
+        ValueError: If `given` is for tables of other shapes.
     """
     for key in _SHAPE_KEYS:
         if key in given and not (given[key].is_meta or own[key].is_meta):
@@ -125,31 +144,34 @@ def from_fbgemm(
     known = {*own, *_STREAMING_BUFFERS, *_CACHE_KEYS}
     result = {k: v for k, v in given.items() if k not in known}
     copies: list[tuple[Tensor, Tensor]] = []
-    for name, flat in flats.items():
+    for name, array in arrays.items():
         parts = {m: given[key] for m in _MEMORIES if (key := f"{name}_{m}") in given}
         filled = {memory: part for memory, part in parts.items() if part.numel()}
-        if filled and ("uvm" in filled or flat.on_host is not None):
-            copies += zip(flat.split(geometry), _tables(given, name, flat, geometry), strict=True)
-            result[name] = flat.on_device
+        if filled and ("uvm" in filled or array.on_host is not None):
+            saved = _saved_tables(given, name, array, geometry)
+            copies += zip(array.split(geometry), saved, strict=True)
+            result[name] = array.on_device
         elif parts:
             result[name] = next(iter((filled or parts).values()))
     for table, values in copies:
         table.copy_(values)
     if copies and "lxu_cache_state" in given:
-        _copy_cached_lines(given, flats["weights"].split(geometry), geometry)
+        _copy_cached_rows(given, arrays["weights"].split(geometry), geometry)
     return result
 
 
-def _tables(given: dict[str, Any], name: str, flat: Flat, geometry: Geometry) -> list[Tensor]:
-    """Views of a checkpoint's tables, wherever it has placed them."""
+def _saved_tables(
+    given: dict[str, Tensor], name: str, array: FlatArray, geometry: Geometry
+) -> list[Tensor]:
+    """Return a view of each table's part of one array in a state dict, whatever its placement."""
     if not {f"{name}_offsets", f"{name}_placements"} <= given.keys():
         raise ValueError(f"{name}_offsets or {name}_placements is missing")
-    places = zip(
+    positions = zip(
         given[f"{name}_placements"].tolist(), given[f"{name}_offsets"].tolist(), strict=True
     )
-    by_table = dict(zip(geometry.feature_tables, places, strict=True))
+    by_table = dict(zip(geometry.feature_tables, positions, strict=True))
     sizes, spans = dict.fromkeys(_MEMORIES, 0), []
-    for table, own in enumerate(flat.split(geometry)):
+    for table, own in enumerate(array.split(geometry)):
         placement, start = by_table[table]
         sizes[_MEMORY_OF[placement]] += own.numel()
         spans.append((f"{name}_{_MEMORY_OF[placement]}", start, own))
@@ -159,20 +181,21 @@ def _tables(given: dict[str, Any], name: str, flat: Flat, geometry: Geometry) ->
     return [given[key].detach()[at : at + own.numel()].view(own.shape) for key, at, own in spans]
 
 
-def _copy_cached_lines(given: dict[str, Any], tables: list[Tensor], geometry: Geometry) -> None:
-    """FBGEMM's own `state_dict()` does not write its cache back."""
-    held, lines = given["lxu_cache_state"].flatten(), given["lxu_cache_weights"]
+def _copy_cached_rows(given: dict[str, Tensor], tables: list[Tensor], geometry: Geometry) -> None:
+    """Copy the rows of a saved FBGEMM cache into `tables`. Its `state_dict()` does not flush."""
+    cached_rows, values = given["lxu_cache_state"].flatten(), given["lxu_cache_weights"]
     firsts = zip(geometry.feature_tables, given["cache_hash_size_cumsum"].tolist(), strict=False)
     for number, first in dict(firsts).items():
         table = tables[number]
         if first >= 0:
-            chosen = (held >= first) & (held < first + len(table))
-            rows = (held[chosen] - first).to(table.device)
-            table[rows] = lines[chosen, : table.shape[1]].to(table)
+            chosen = (cached_rows >= first) & (cached_rows < first + len(table))
+            rows = (cached_rows[chosen] - first).to(table.device)
+            table[rows] = values[chosen, : table.shape[1]].to(table)
 
 
 @cache
-def _installed_fbgemm() -> str:
+def _fbgemm_version() -> str:
+    """Return the installed FBGEMM's version without importing it, or "" if there is none."""
     for distribution in ("fbgemm-gpu", "fbgemm-gpu-cpu"):
         try:
             return metadata.version(distribution)

@@ -170,7 +170,7 @@ class StatsReporter(TBEStatsReporter):
         self._report(iteration_step, ((event_name, embedding_id),), (_number(data_bytes),), tbe_id)
 
     def report_data_amounts(
-        self, step: int, names: Labels, amounts: list[int], tbe_id: str
+        self, step: int, names: Labels, amounts: Sequence[float], tbe_id: str
     ) -> None:
         """Queue many amounts for the cost of one `report_data_amount`.
 

@@ -1,1 +1,1 @@
-"""The lookup and its update in PyTorch operations, for tables on the CPU."""
+"""The backend for tables on the CPU, written in PyTorch operations."""

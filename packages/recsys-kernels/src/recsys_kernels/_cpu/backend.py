@@ -1,4 +1,7 @@
-"""A module's passes on the CPU."""
+"""The forward and backward of a module on the CPU.
+
+Here a key is a row's index among the rows of all tables, or -1 for an id that reads no row.
+"""
 
 from collections.abc import Callable, Iterator
 from itertools import accumulate
@@ -27,21 +30,23 @@ _CPU = torch.device("cpu")
 
 
 class _Lookups(NamedTuple):
-    """The ids of one block that read a row, in the order of their bags."""
+    """The ids of one block that read a row, in bag order."""
 
-    positions: Tensor
-    rows: Tensor
-    bags: Tensor  # Numbered within the block.
-    scales: Tensor | None
-    outputs: Tensor  # Each bag's first element in the output.
+    positions: Tensor  # For each id, its index in the batch.
+    rows: Tensor  # For each id, its row within the block.
+    bags: Tensor  # For each id, its bag within the block.
+    scales: Tensor | None  # For each id, its per-sample weight times its share of a mean.
+    outputs: Tensor  # For each bag, the index in the flat output at which it starts.
 
 
 class CpuBackend:
+    """The `Backend` for the CPU. That protocol documents the public methods."""
+
     def __init__(self, geometry: Geometry, options: Options) -> None:
         self._geometry = geometry
         self._options = options
         tables = geometry.feature_tables
-        # By slot: 0 for the ids before the first bag, and f + 1 for those of feature f.
+        # Indexed by segment: 0 is the ids before the first bag, and f + 1 the ids of feature f.
         self._limits = torch.tensor([0, *(geometry.rows[t] for t in tables)], device=_CPU)
         self._bases = torch.tensor([0, *(geometry.first_rows[t] for t in tables)], device=_CPU)
         self._columns = torch.tensor(geometry.first_columns[:-1], device=_CPU)
@@ -73,12 +78,12 @@ class CpuBackend:
         saved: Saved,
     ) -> None:
         self.advance_step(storage.step, rates, saved.scalars)
-        bad_bags = _repair(offsets, shape.ids, saved.offsets)
+        bad_bags = _repair_offsets(offsets, shape.ids, saved.offsets)
         _, bad_ids = self._find_keys(shape, indices, saved.offsets, saved.keys)
         faults.fill_(bad_bags + int(bad_ids.sum()))
 
         output.zero_()
-        for block, lookups in self._split(shape, saved, per_sample_weights):
+        for block, lookups in self._lookups_by_block(shape, saved, per_sample_weights):
             table, rows = block.view(storage.weights), lookups.rows
             if table.dtype != torch.float32:
                 distinct, rows = rows.unique(return_inverse=True)
@@ -102,15 +107,15 @@ class CpuBackend:
         wanted: Tensor | None,
     ) -> Tensor:
         result = torch.zeros(shape.ids, dtype=torch.float32, device=_CPU)
-        for block, lookups in self._split(shape, saved, None):
+        for block, lookups in self._lookups_by_block(shape, saved, None):
             rows = block.view(storage.weights)[lookups.rows].float()
             grads = rows_of(grad.contiguous(), block.dim)[lookups.outputs[lookups.bags]]
             dots = (rows * grads.float()).sum(1)
             result[lookups.positions] = dots if lookups.scales is None else dots * lookups.scales
         if wanted is not None:
             unwanted = torch.cat([wanted.new_zeros(1), wanted]) == 0
-            ids_per_slot = self._ids_per_slot(shape, saved.offsets)
-            result.masked_fill_(unwanted.repeat_interleave(ids_per_slot), 0)
+            ids_per_segment = self._ids_per_segment(shape, saved.offsets)
+            result.masked_fill_(unwanted.repeat_interleave(ids_per_segment), 0)
         return result
 
     def update(
@@ -122,7 +127,7 @@ class CpuBackend:
         per_sample_weights: Tensor | None,
     ) -> None:
         saved, grad = self._without_frozen(saved), grad.contiguous()
-        for block, lookups in self._split(shape, saved, per_sample_weights):
+        for block, lookups in self._lookups_by_block(shape, saved, per_sample_weights):
             rows, order = lookups.rows.sort(stable=True)
             rows, lengths = rows.unique_consecutive(return_counts=True)
             bag_grads = rows_of(grad, block.dim).index_select(0, lookups.outputs).float()
@@ -137,7 +142,7 @@ class CpuBackend:
         has_weights = per_sample_weights is not None or self._options.pooling == "mean"
         sources = torch.zeros_like(saved.keys)
         weights = saved.scalars.new_ones(shape.ids) if has_weights else None
-        for _, lookups in self._split(shape, saved, per_sample_weights):
+        for _, lookups in self._lookups_by_block(shape, saved, per_sample_weights):
             sources[lookups.positions] = lookups.outputs[lookups.bags]
             if weights is not None and lookups.scales is not None:
                 weights[lookups.positions] = lookups.scales
@@ -145,13 +150,13 @@ class CpuBackend:
 
     def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Callable[[], list[int]]:
         repaired = torch.empty(shape.bags + 1, dtype=torch.int64, device=_CPU)
-        _repair(offsets, shape.ids, repaired)
+        _repair_offsets(offsets, shape.ids, repaired)
         keys = torch.empty(shape.ids, dtype=torch.int64, device=_CPU)
-        slots, bad = self._find_keys(shape, indices, repaired, keys)
+        segments, bad = self._find_keys(shape, indices, repaired, keys)
         features = len(self._columns)
         counts = torch.zeros(features, COUNTS, dtype=torch.int64, device=_CPU)
-        counts[:, IDS] = slots[indices != -1].bincount(minlength=features + 1)[1:]
-        counts[:, BAD_IDS] = slots[bad].bincount(minlength=features + 1)[1:]
+        counts[:, IDS] = segments[indices != -1].bincount(minlength=features + 1)[1:]
+        counts[:, BAD_IDS] = segments[bad].bincount(minlength=features + 1)[1:]
         first_rows = torch.tensor(self._geometry.first_rows, device=_CPU)
         rows_per_table = torch.searchsorted(keys.unique(), first_rows).diff()
         readers = {table: feature for feature, table in enumerate(self._geometry.feature_tables)}
@@ -170,25 +175,25 @@ class CpuBackend:
     def _first_bags(self, shape: Shape) -> list[int]:
         return list(accumulate(shape.bags_per_feature(len(self._columns)), initial=0))
 
-    def _ids_per_slot(self, shape: Shape, repaired: Tensor) -> Tensor:
-        """How many ids lie before the first bag, then how many each feature has."""
+    def _ids_per_segment(self, shape: Shape, repaired: Tensor) -> Tensor:
+        """Return the number of ids before the first bag, followed by that of each feature."""
         starts = repaired[self._first_bags(shape)]
         return starts.diff(prepend=starts.new_zeros(1))
 
     def _find_keys(
         self, shape: Shape, indices: Tensor, repaired: Tensor, keys: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Write each id's row among all tables' rows, or -1. Returns its slot, and if it is bad."""
-        counts = self._ids_per_slot(shape, repaired)
-        slots = torch.repeat_interleave(counts, output_size=shape.ids)
-        limits = self._limits.index_select(0, slots)
+        """Write each id's key to `keys`. Returns each id's segment, and which are out of range."""
+        counts = self._ids_per_segment(shape, repaired)
+        segments = torch.repeat_interleave(counts, output_size=shape.ids)
+        limits = self._limits.index_select(0, segments)
         bad = (indices < -1) | (indices >= limits)
-        torch.add(indices, self._bases.index_select(0, slots), out=keys)
+        torch.add(indices, self._bases.index_select(0, segments), out=keys)
         keys.masked_fill_(bad | (indices == -1), -1)
         bad[: int(counts[0])] = False
-        return slots, bad
+        return segments, bad
 
-    def _split(
+    def _lookups_by_block(
         self, shape: Shape, saved: Saved, per_sample_weights: Tensor | None
     ) -> Iterator[tuple[Block, _Lookups]]:
         first_bags, lengths = self._first_bags(shape), saved.offsets.diff()
@@ -222,8 +227,8 @@ class CpuBackend:
                 yield block, _Lookups(positions, rows, bags, scales, block_outputs)
 
 
-def _repair(offsets: Tensor, ids: int, repaired: Tensor) -> int:
-    """Repair offsets as FBGEMM's CPU check does, and count the same faults."""
+def _repair_offsets(offsets: Tensor, ids: int, repaired: Tensor) -> int:
+    """Write `offsets` to `repaired`, repaired as FBGEMM does on a CPU. Returns its fault count."""
     given = offsets.to(torch.int64, copy=True)
     wrong_end = int(given[-1]) != ids
     given[-1] = ids
@@ -234,6 +239,7 @@ def _repair(offsets: Tensor, ids: int, repaired: Tensor) -> int:
 
 
 def _ranges(bounds: list[int], members: list[int]) -> Tensor:
+    """Concatenate `arange(bounds[i], bounds[i + 1])` for each `i` of the ascending `members`."""
     if members[-1] - members[0] == len(members) - 1:
         return torch.arange(bounds[members[0]], bounds[members[-1] + 1], device=_CPU)
     return torch.cat([torch.arange(bounds[i], bounds[i + 1], device=_CPU) for i in members])

@@ -1,4 +1,4 @@
-"""Tables as matrices: summing picked rows, and applying the optimizer to some."""
+"""Views adjacent tables of one width as one matrix, to sum its rows and to update them."""
 
 from itertools import groupby
 from typing import NamedTuple
@@ -12,19 +12,20 @@ from recsys_kernels._geometry import Geometry
 from recsys_kernels._optimizers import Hyper, StateKind, limit_norm, on_torch
 from recsys_kernels._options import Options
 
-# A float32 sum taken in order loses digits on longer runs than this.
+# A sequential float32 sum of more rows than this loses too many digits.
 _LONGEST_FLOAT32_RUN = 4096
 
 
 class Block(NamedTuple):
-    """Neighbouring tables of one width, which form one matrix."""
+    """Adjacent tables of one width, which form one matrix."""
 
     dim: int
-    rows: slice
-    elements: slice
-    features: list[int]
+    rows: slice  # Among the rows of all tables.
+    elements: slice  # In the flat weights.
+    features: list[int]  # The features that read these tables.
 
     def view(self, flat: Tensor, kind: StateKind = "element") -> Tensor:
+        """Return this block's part of the flat weights or of an optimizer state, as a matrix."""
         flat = flat.detach()
         return flat[self.rows, None] if kind == "row" else flat[self.elements].view(-1, self.dim)
 
@@ -42,12 +43,12 @@ def blocks_of(geometry: Geometry) -> list[Block]:
 
 
 def rows_of(contiguous: Tensor, dim: int) -> Tensor:
-    """A view whose row i is the `dim` elements that start at element i."""
+    """Return a view whose row i is the `dim` elements that start at element i."""
     return contiguous.view(-1).unfold(0, dim, 1)
 
 
 def sum_runs(matrix: Tensor, picks: Tensor, lengths: Tensor, scales: Tensor | None) -> Tensor:
-    """Sum the picked rows of a float32 matrix, in consecutive runs of the given lengths."""
+    """Sum the float32 rows `matrix[picks]`, times their `scales`, in runs of these `lengths`."""
     if int(lengths.max()) > _LONGEST_FLOAT32_RUN:
         distinct, picks = picks.unique(return_inverse=True)
         matrix, scales = matrix[distinct].double(), None if scales is None else scales.double()
@@ -72,7 +73,7 @@ def update_rows(
         for flat, kind in zip((storage.momentum1, storage.momentum2), kinds, strict=True)
     ]
     numbers = scalars[: len(Hyper._fields) - 1].tolist()
-    hyper = Hyper(*numbers, 1 / block.dim)  # type: ignore[call-arg]
+    hyper = Hyper._make([*numbers, 1 / block.dim])
     old = [None if state is None else state.index_select(0, rows) for state in states]
     weights = table.index_select(0, rows).float()
     weights, *new = on_torch(options.rule)(weights, gradients, *old, hyper)

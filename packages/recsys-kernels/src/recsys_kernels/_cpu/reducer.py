@@ -1,7 +1,6 @@
-"""Sums a held gradient by row on the CPU. A key is a row's number among all rows, or -1."""
+"""Reduces a held gradient by row on the CPU."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,8 @@ from recsys_kernels._options import Options
 
 
 class CpuReducer:
+    """The `Reducer` for the CPU. That protocol documents the public methods."""
+
     def __init__(self, geometry: Geometry, options: Options, blocks: list[Block]) -> None:
         self._geometry, self._options, self._blocks = geometry, options, blocks
 
@@ -32,9 +33,12 @@ class CpuReducer:
         self, storage: Storage, gradient: Gradient, scalars: Tensor, seed: int | None
     ) -> None:
         noise = None if seed is None else torch.Generator().manual_seed(seed)
-        # As a GPU's kernels do, it writes without torch's knowledge.
-        flats: Any = [None if flat is None else flat.data for flat in storage[:4]]
-        storage = Storage(*flats)
+        # Write through `.data`, which leaves the tensors' versions alone, as the GPU kernels do.
+        momentum1, momentum2 = (
+            None if state is None else state.data
+            for state in (storage.momentum1, storage.momentum2)
+        )
+        storage = Storage(storage.weights.data, momentum1, momentum2, storage.step)
         for block, keys, sums in self._sums(gradient, scalars):
             rows = keys - block.rows.start
             update_rows(self._options, storage, scalars, block, rows, sums, noise)
@@ -49,7 +53,7 @@ class CpuReducer:
         return Gradient(rows, sources, values)
 
     def _sums(self, gradient: Gradient, scalars: Tensor) -> Iterator[tuple[Block, Tensor, Tensor]]:
-        """Each block's distinct keys, and their gradients."""
+        """Yield each block that has a gradient, its distinct keys, and their summed gradients."""
         for block in self._blocks:
             bounds = gradient.keys.new_tensor([block.rows.start, block.rows.stop])
             start, stop = torch.searchsorted(gradient.keys, bounds).tolist()

@@ -1,6 +1,6 @@
-"""All that this package reads of TorchRec's and FBGEMM's private parts. Only this needs FBGEMM."""
+"""The parts of `accelerate` that import FBGEMM and TorchRec, and use their private attributes."""
 
-# Stored pickles look for this class here.
+# Stored pickles import this class from here.
 from recsys_kernels._fbgemm.accelerated import AcceleratedEmbeddingBags
 
 __all__ = ["AcceleratedEmbeddingBags"]

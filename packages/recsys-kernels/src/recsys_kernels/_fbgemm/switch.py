@@ -1,90 +1,106 @@
-"""Switches one FBGEMM module to these kernels, if they do all that it does."""
+"""Switches one of FBGEMM's table-batched embedding modules (TBEs) to our kernels."""
 
 import inspect
 import logging
-from typing import Any
+import re
 
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     SplitTableBatchedEmbeddingBagsCodegen,
 )
 
+from recsys_kernels._common.tables import TableGroup
 from recsys_kernels._engine import Engine
 from recsys_kernels._fbgemm.accelerated import AcceleratedEmbeddingBags, empty_fbgemm_cache
-from recsys_kernels._fbgemm.groups import TableGroup
 from recsys_kernels._geometry import Geometry, Location
 from recsys_kernels._options import UnsupportedOption
-from recsys_kernels._options.parse import parse_options, parse_specs, why_unread
-from recsys_kernels._options.table import refuse_module
+from recsys_kernels._options.fbgemm_options import check_fbgemm_module
+from recsys_kernels._options.parse import ignored_option_message, parse_options, parse_specs
+
+_logger = logging.getLogger("recsys_kernels")
+# What `DistributedModelParallel`, its DDP and `torch.compile` add to the path of a user's module.
+_WRAPPER_PREFIXES = re.compile(r"_dmp_wrapped_module\.(module\.)?|_orig_mod\.")
 
 
-def switch(group: TableGroup) -> None:
-    """Give a group our kernels, or raise `UnsupportedOption` and leave it as it was."""
-    module = group.module
-    if isinstance(module, AcceleratedEmbeddingBags):
+def is_fbgemm_tbe(module: object) -> bool:
+    """Return whether `module` is FBGEMM's fused TBE or a subclass of it, switched or not."""
+    return isinstance(module, SplitTableBatchedEmbeddingBagsCodegen)
+
+
+def switch(group: TableGroup, table_names: list[str]) -> None:
+    """Switch a group's TBE to our kernels, or raise `UnsupportedOption` and leave it unchanged."""
+    tbe, wrapper = group.tbe, group.wrapper
+    if isinstance(tbe, AcceleratedEmbeddingBags):
         return
-    if not isinstance(module, SplitTableBatchedEmbeddingBagsCodegen):
-        raise UnsupportedOption(f"it runs on {group.kind}, not on FBGEMM's fused module")
-    if type(module) is not SplitTableBatchedEmbeddingBagsCodegen:
-        raise UnsupportedOption(f"{type(module).__name__} may change what FBGEMM's module does")
-    refuse_module(module, inspect.signature(type(module)).parameters)
-    engine = _engine_for(module)
-    _check_storage(module, engine)
-    args = module.optimizer_args
-    # FBGEMM ignores it too, so to refuse would only leave the same tables on slower kernels.
-    if reason := why_unread(engine.options, args.weight_decay, args.max_norm):
-        logging.getLogger("recsys_kernels").warning("Tables %s: %s", list(group.tables), reason)
+    if not is_fbgemm_tbe(tbe):
+        kernel = wrapper.config.compute_kernel.value
+        raise UnsupportedOption(
+            f"it runs on TorchRec's {kernel} kernel, not on FBGEMM's fused module"
+        )
+    if type(tbe) is not SplitTableBatchedEmbeddingBagsCodegen:
+        raise UnsupportedOption(f"{type(tbe).__name__} may change what FBGEMM's module does")
+    check_fbgemm_module(tbe, inspect.signature(type(tbe)).parameters)
+    engine = _engine_for(tbe)
+    _check_storage(tbe, engine)
+    args = tbe.optimizer_args
+    # FBGEMM ignores the option too, so refusing would only leave these tables on slower kernels.
+    if message := ignored_option_message(engine.options, args.weight_decay, args.max_norm):
+        _logger.warning("Tables %s: %s", table_names, message)
+
     if engine.geometry.tables_in(Location.CACHED):
-        _take_over_cache(module)
-    module.__class__ = AcceleratedEmbeddingBags
-    module._start(engine, module.stats_reporter, module.uuid, group.tables, group.features)
-    if group.place and (counter := module.step_counter()):
-        module.uuid = counter.take_name(group.place)
-    # recsys-sharding sets these two.
-    if frozen := vars(module).pop("frozen_tables", None):
-        module.frozen_tables = frozen
-    if average := vars(module).pop("average_gradient", None):
-        module.held_gradient().average = average
+        _take_over_cache(tbe)
+    tbe.__class__ = AcceleratedEmbeddingBags
+    feature_names = None if wrapper is None else wrapper.config.feature_names()
+    tbe._attach_engine(engine, tbe.stats_reporter, tbe.uuid, table_names, feature_names)
+    path = _WRAPPER_PREFIXES.sub("", f"{group.path}.").rstrip(".")
+    if path and (reporter := tbe._step_reporter):
+        tbe.uuid = reporter.claim_name(path)
+    # recsys-sharding may have set these two on FBGEMM's module.
+    if frozen := vars(tbe).pop("frozen_tables", None):
+        tbe.frozen_tables = frozen
+    if average := vars(tbe).pop("average_gradient", None):
+        tbe.held_gradient().average = average
 
 
-def _engine_for(module: Any) -> Engine:
-    shapes, locations, _ = parse_specs(module.embedding_specs, "meta")
-    args = module.optimizer_args
+def _engine_for(tbe: SplitTableBatchedEmbeddingBagsCodegen) -> Engine:
+    shapes, locations, _ = parse_specs(tbe.embedding_specs, "meta")
+    args = tbe.optimizer_args
     options = parse_options(
-        weights_precision=module.weights_precision,
-        output_dtype=SparseType.from_int(module.output_dtype),
-        pooling_mode=module.pooling_mode,
-        optimizer=module.optimizer,
-        weight_decay_mode=module.weight_decay_mode,
+        weights_precision=tbe.weights_precision,
+        output_dtype=SparseType.from_int(tbe.output_dtype),
+        pooling_mode=tbe.pooling_mode,
+        optimizer=tbe.optimizer,
+        weight_decay_mode=tbe.weight_decay_mode,
         max_norm=args.max_norm,
         gradient_clipping=args.gradient_clipping,
         max_gradient=args.max_gradient,
         stochastic_rounding=args.stochastic_rounding,
-        bounds_check_mode=module.bounds_check_mode_int,
+        bounds_check_mode=tbe.bounds_check_mode_int,
     )
     try:
-        return Engine(Geometry.of(shapes, module.feature_table_map, locations), options)
+        return Engine(Geometry.of(shapes, tbe.feature_table_map, locations), options)
     except ValueError as error:
         raise UnsupportedOption(str(error)) from None
 
 
-def _take_over_cache(module: Any) -> None:
-    empty_fbgemm_cache(module)
-    hooks = module._backward_pre_hooks  # With `prefetch_pipeline`, one unlocks the cache's lines.
-    for key in [key for key in hooks if hooks[key] == module._update_cache_counter_and_locations]:
-        del hooks[key]
-
-
-def _check_storage(module: Any, engine: Engine) -> None:
-    """The kernels take FBGEMM's tensors as they are."""
-    if tuple(module.weights_physical_offsets) != engine.geometry.first_elements[:-1]:
-        raise UnsupportedOption("its tables do not lie end to end in one tensor")
-    memory = "host" if module.use_cpu else "dev"
+def _check_storage(tbe: SplitTableBatchedEmbeddingBagsCodegen, engine: Engine) -> None:
+    """Raise `UnsupportedOption` unless our kernels can use FBGEMM's tensors without a copy."""
+    if tuple(tbe.weights_physical_offsets) != engine.geometry.first_elements[:-1]:
+        raise UnsupportedOption("its tables are not contiguous in one tensor")
+    memory = "host" if tbe.use_cpu else "dev"
     for state in ("momentum1", "momentum2"):
         if not (kind := getattr(engine.options.optimizer, state)):
             continue
         on_host = engine.geometry.host_elements if kind == "element" else 0
-        if getattr(module, f"{state}_uvm").numel() != on_host:
+        if getattr(tbe, f"{state}_uvm").numel() != on_host:
             raise UnsupportedOption("uvm_non_rowwise_momentum is not supported")
-        if (dtype := getattr(module, f"{state}_{memory}").dtype).itemsize != 4:
+        if (dtype := getattr(tbe, f"{state}_{memory}").dtype).itemsize != 4:
             raise UnsupportedOption(f"optimizer_state_dtypes of {dtype} are not supported")
+
+
+def _take_over_cache(tbe: SplitTableBatchedEmbeddingBagsCodegen) -> None:
+    """Empty FBGEMM's cache, whose memory ours will use, and remove its `prefetch_pipeline` hook."""
+    empty_fbgemm_cache(tbe)
+    hooks = tbe._backward_pre_hooks
+    for key in [key for key in hooks if hooks[key] == tbe._update_cache_counter_and_locations]:
+        del hooks[key]

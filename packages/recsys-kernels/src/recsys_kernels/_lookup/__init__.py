@@ -1,1 +1,1 @@
-"""The `forward` that both of our modules share, and its ties to autograd and `torch.compile`."""
+"""The `forward` that our own and accelerated modules share, for autograd and `torch.compile`."""

@@ -1,4 +1,4 @@
-"""The `forward` that our module and an accelerated FBGEMM module share."""
+"""The base class of our table-batched embedding modules (TBEs), with `forward` and its autograd."""
 
 import itertools
 import zlib
@@ -13,16 +13,13 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from recsys_kernels._backend import Saved, Storage
 from recsys_kernels._batch import Shape, check_tensors, flatten_sizes
-from recsys_kernels._common.contracts import Reporter
-from recsys_kernels._deferred.held import HeldGradient
+from recsys_kernels._common.contracts import HeldGradient, HostRows, Reporter, StepCounter
 from recsys_kernels._engine import Engine
+from recsys_kernels._held_gradient import ModuleGradient
 from recsys_kernels._lookup import operators
-from recsys_kernels._lookup.host_rows import HostRows
 from recsys_kernels._lookup.host_views import register_tables
-from recsys_kernels._lookup.shared_output import FillSharedOutput, check_shared_output
 from recsys_kernels._options import Rates
-from recsys_kernels._stats import StepReporter
-from recsys_kernels._stats.probe import StepProbe
+from recsys_kernels._stats.reporter import StepProbe, StepReporter
 
 _serial_numbers = itertools.count()
 _NO_TORCHSCRIPT = (
@@ -33,12 +30,17 @@ _NO_TORCHSCRIPT = (
 
 
 class LookupModule(nn.Module):
-    """Subclasses own the tables, and give access to them through `_storage` and `_rates`."""
+    """The base of `TableBatchedEmbeddingBags`, and of FBGEMM's TBE after `accelerate`.
 
-    placeholder_autograd_tensor: nn.Parameter
-    bounds_check_warning: Tensor
+    A subclass owns the tables and the hyperparameters, and exposes them through `_storage` and
+    `_rates`. `_attach_engine` must be called once they exist.
+    """
+
+    placeholder_autograd_tensor: nn.Parameter  # Empty. It makes autograd call our backward.
+    bounds_check_warning: Tensor  # The last batch's count of out-of-range ids and bad offsets.
+    # Stored pickles have these two names.
     _engine: Engine
-    _step_reporter: StepReporter | None  # Pickles and recsys-pipeline 0.1 know it by this name.
+    _step_reporter: StepReporter | None
 
     def _storage(self) -> Storage:
         raise NotImplementedError
@@ -46,7 +48,7 @@ class LookupModule(nn.Module):
     def _rates(self) -> Rates:
         raise NotImplementedError
 
-    def _start(
+    def _attach_engine(
         self,
         engine: Engine,
         reporter: Reporter | None,
@@ -60,35 +62,37 @@ class LookupModule(nn.Module):
             self._step_reporter = StepReporter(
                 reporter, engine, module_id, table_names, feature_names
             )
-            self._step_reporter.go_on_from(vars(self).get("step", 0))
+            self._step_reporter.resume_from(vars(self).get("step", 0))
         self._register()
 
     def _register(self) -> None:
+        """Give this module the handle by which the custom operators find it."""
         # Compiled graphs are cached on disk by their text, so the handle also names the shapes.
         signature = zlib.crc32(repr((self._engine.geometry, self._engine.options)).encode())
         self._handle = f"{next(_serial_numbers)}:{signature:08x}"
         self._feature_count = len(self._engine.geometry.feature_tables)
         operators.modules[self._handle] = self
-        self._follow_storage()
+        self._adopt_storage()
 
-    def _follow_storage(self) -> None:
+    def _adopt_storage(self) -> None:
+        """Set up the engine for the current tensors, after they are made, moved or loaded."""
         self._engine.move_to(self._storage().weights.device)
         self._engine.set_rates(self._rates())
         if host := self._storage().host:
             register_tables(self, host.arrays)
-        self.flush()  # It sets up the slots, so that no step has to.
+        self.flush()  # This also sets up the cache, so that no step has to.
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         self.flush()
         return super().__getstate__()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         self._register()
 
     @property
     def step(self) -> int:
-        """The forward calls that the statistics have counted, under FBGEMM's name for them."""
+        """The number of forward calls that the statistics have counted. FBGEMM's TBE has it too."""
         counter = self._step_reporter
         return vars(self).get("step", 0) if counter is None else counter.step
 
@@ -96,16 +100,18 @@ class LookupModule(nn.Module):
     def step(self, step: int) -> None:
         vars(self)["step"] = step
         if self._step_reporter is not None:
-            self._step_reporter.go_on_from(step)
+            self._step_reporter.resume_from(step)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
         self.flush()
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        # Beside torch's version number, since the keys must stay FBGEMM's.
+        # The step goes into torch's metadata, because the keys must be exactly FBGEMM's.
         if self._step_reporter is not None and hasattr(destination, "_metadata"):
             destination._metadata.setdefault(prefix[:-1], {})["step"] = self.step
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *rest)
         local_metadata = rest[0]
         self.step = local_metadata.get("step", self.step)
@@ -120,10 +126,16 @@ class LookupModule(nn.Module):
         forward_stream: torch.cuda.Stream | None = None,
         batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
     ) -> None:
-        """Start to fetch the rows that this batch will miss in the cache, on another stream.
+        """Start copying the host rows that a batch will miss into the cache, on a side stream.
 
-        Call it between the batch before's forward and its own. It is only a hint, which no later
-        call can make wrong, and so it needs no `forward_stream`.
+        Call it between the previous batch's forward and this batch's. It is only a hint: results
+        never depend on it. Without cached host tables it does nothing.
+
+        Args:
+            indices: As for `forward`.
+            offsets: As for `forward`.
+            forward_stream: Accepted as in FBGEMM, and not needed.
+            batch_size_per_feature_per_rank: As for `forward`.
         """
         if self._engine.host is not None:
             check_tensors(self._engine.device, self._feature_count, indices, offsets, None, None)
@@ -134,8 +146,11 @@ class LookupModule(nn.Module):
 
     @torch.jit.ignore
     def flush(self) -> None:
-        """Write the cache's changed rows back to host memory. Until the next step the tables may
-        be read and written by any means: the cache keeps its rows, and then reloads them."""
+        """Write the cache's changed rows back to host memory.
+
+        Until the next step, the host tables may then be read and written by any means. The cache
+        keeps its rows, and reloads their values at that step.
+        """
         self._flush(may_be_written=True)
 
     def _flush(self, may_be_written: bool) -> None:
@@ -144,31 +159,37 @@ class LookupModule(nn.Module):
                 self._engine.host.flush(self._storage(), may_be_written)
 
     def reset_cache_states(self) -> None:
-        """Write the cache's changed rows back, and empty it."""
+        """Write the cache's changed rows back to host memory, and empty the cache."""
         if self._engine.host is not None:
             with self._engine.on_device():
                 self._engine.host.reset(self._storage())
 
     def host_rows(self) -> HostRows | None:
-        """For recsys-pipeline and recsys-sharding. None if no table is in host memory."""
-        return None if self._engine.host is None else HostRows(self)
+        """Return access to the rows of the host tables, or None if there is no host table.
 
-    def step_counter(self) -> StepReporter | None:
-        """What counts this module's steps, or None without statistics.
+        recsys-pipeline and recsys-sharding call this.
+        """
+        return None if self._engine.host is None else _ModuleHostRows(self)
 
-        On the class that defines `forward`, this method tells recsys-pipeline that a CUDA graph
-        may replay that forward, if the counter hears of each replay.
+    def step_counter(self) -> StepCounter | None:
+        """Return the counter of this module's steps, or None if it reports no statistics.
+
+        recsys-pipeline replays a `forward` from a CUDA graph only if the class that defines it also
+        defines this method and `after_replay`. It then tells the counter of each replay.
         """
         return self._step_reporter
 
     def after_replay(self) -> None:
-        """recsys-pipeline calls this in place of each `forward` that a CUDA graph has replayed."""
+        """Do the host's part of a `forward` that a CUDA graph has replayed, for recsys-pipeline."""
         self._engine.warn_of_faults(self.bounds_check_warning)
 
     def held_gradient(self) -> HeldGradient:
-        """For `defer_updates`, recsys-pipeline and recsys-sharding."""
+        """Return the object that holds this module's gradient while its updates are deferred.
+
+        `defer_updates`, recsys-pipeline and recsys-sharding call this. The call defers nothing.
+        """
         if self._engine.held is None:
-            self._engine.held = HeldGradient(self)
+            self._engine.held = ModuleGradient(self)
         return self._engine.held
 
     def forward(
@@ -184,23 +205,45 @@ class LookupModule(nn.Module):
         vbe_output: Tensor | None = None,
         vbe_output_offsets: Tensor | None = None,
     ) -> Tensor:
-        """Look up and pool. The backward of the result updates the tables in place.
+        """Look up and pool a batch. The result's backward updates the tables in place.
 
-        Bag `b` of feature `f` is `indices[offsets[f * B + b] : offsets[f * B + b + 1]]`. The result
-        is `[B, sum of widths]`; `[len(indices), width]` without pooling; and flat, ordered by rank,
-        feature and sample, when `batch_size_per_feature_per_rank` is given.
+        Bag `b` of feature `f` is `indices[offsets[f * B + b] : offsets[f * B + b + 1]]`, where `B`
+        is the batch size. Padding (id -1) and out-of-range ids read and train no row.
 
-        FBGEMM reads `total_unique_indices` and the `hash_zch` tensors only under options that the
-        constructor refuses, so here, as there, they change nothing.
+        Args:
+            indices: The ids of all bags, as int32 or int64.
+            offsets: Where each bag starts, followed by `len(indices)`, as int32 or int64.
+            per_sample_weights: A factor for each id's row. It is ignored without pooling.
+            feature_requires_grad: For each feature, whether its per-sample weights get their
+                gradient. The others get zeros.
+            batch_size_per_feature_per_rank: For a variable batch, each feature's batch size on
+                each rank. Bags are then ordered by feature, rank and sample.
+            total_unique_indices: Ignored. FBGEMM reads it only under options that we refuse.
+            hash_zch_identities: Ignored, for the same reason.
+            hash_zch_runtime_meta: Ignored, for the same reason.
+            vbe_output: For a variable batch, a flat output that several modules fill together.
+            vbe_output_offsets: `[ranks, features]`: where each block starts in `vbe_output`.
+
+        Returns:
+            `[B, sum of the features' widths]`, or `[len(indices), width]` without pooling. For a
+            variable batch it is flat, and ordered by rank, feature and sample. With `vbe_output`
+            it is that tensor, with this module's blocks filled.
+
+        Raises:
+            TypeError: If a tensor has the wrong dtype.
+            ValueError: If a tensor has the wrong shape or device, or the sizes do not add up.
         """
         if torch.jit.is_tracing():
             raise NotImplementedError(_NO_TORCHSCRIPT)
         traced = torch.compiler.is_compiling()
         if not traced and is_fx_symbolic_tracing():
             traced = True  # `make_fx` passes real tensors, and would miss a Triton launch.
-            arguments = (indices, offsets, per_sample_weights, feature_requires_grad)
-            arguments += (batch_size_per_feature_per_rank, None, None, None)  # type: ignore[assignment]
-            if (leaf := self._as_fx_leaf(*arguments, vbe_output, vbe_output_offsets)) is not None:
+            leaf = self._as_fx_leaf(
+                *(indices, offsets, per_sample_weights, feature_requires_grad),
+                *(batch_size_per_feature_per_rank, None, None, None),
+                *(vbe_output, vbe_output_offsets),
+            )
+            if leaf is not None:
                 return leaf
 
         placeholder = self.placeholder_autograd_tensor
@@ -211,7 +254,7 @@ class LookupModule(nn.Module):
         if batch_size_per_feature_per_rank is not None:
             sizes = flatten_sizes(batch_size_per_feature_per_rank, features)
         if vbe_output is not None or vbe_output_offsets is not None:
-            check_shared_output(self._engine, device, sizes, vbe_output, vbe_output_offsets)
+            _check_shared_output(self._engine, device, sizes, vbe_output, vbe_output_offsets)
         if per_sample_weights is not None:
             pooled = self._engine.pooled
             per_sample_weights = per_sample_weights.float().contiguous() if pooled else None
@@ -235,7 +278,7 @@ class LookupModule(nn.Module):
         if vbe_output is None:
             return output
         positions = operators.shared_positions(self._handle, vbe_output_offsets, sizes)
-        return FillSharedOutput.apply(vbe_output, output, positions)
+        return _FillSharedOutput.apply(vbe_output, output, positions)
 
     def _look_up(
         self,
@@ -245,6 +288,7 @@ class LookupModule(nn.Module):
         per_sample_weights: Tensor | None,
         training: bool,
     ) -> tuple[Tensor, Saved, StepProbe | None]:
+        """Run the engine's forward. On a reported step, also return the probe that timed it."""
         reporter, forward = self._step_reporter, self._engine.forward
         probe = None if reporter is None else reporter.begin(shape, indices, offsets)
         state = self._storage(), self._rates(), self.bounds_check_warning
@@ -252,11 +296,12 @@ class LookupModule(nn.Module):
         output, saved = probe.time_forward(forward, *arguments) if probe else forward(*arguments)
         return output, saved, probe
 
-    def _as_fx_leaf(self, *arguments: Any) -> Any:
+    def _as_fx_leaf(self, *arguments: object) -> Tensor | None:
+        """Record the call as one node of an fx graph. Returns None if no argument is a proxy."""
         proxy = next((argument for argument in arguments if isinstance(argument, Proxy)), None)
         if proxy is None:
             return None
-        tracer: Any = proxy.tracer
+        tracer: Any = proxy.tracer  # A `Tracer`, whose proxies stand for tensors.
         if tracer.root is not self:
             return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
 
@@ -266,12 +311,37 @@ class LookupModule(nn.Module):
         return tracer.create_proxy("call_function", table_batched_lookup, arguments, {})
 
 
+class _ModuleHostRows(HostRows):
+    """One TBE's `HostRows`. It uses a row's cache slot if it has one, and else host memory."""
+
+    def __init__(self, module: LookupModule) -> None:
+        self._module = module
+
+    def holds(self, table: int) -> bool:
+        return bool(self._module._engine.geometry.locations[table])
+
+    def read(self, array: int, rows: Tensor, values: Tensor) -> None:
+        self._module._engine.copy_host_rows(self._module._storage(), array, rows, values, False)
+
+    def write(self, array: int, rows: Tensor, values: Tensor) -> None:
+        self._module._engine.copy_host_rows(self._module._storage(), array, rows, values, True)
+
+    def before_replay(self) -> None:
+        engine = self._module._engine
+        assert engine.host is not None
+        with engine.on_device():
+            engine.host.before_replay(self._module._storage())
+
+
 class _Lookup(torch.autograd.Function):
-    """The tables take no part in autograd: an empty parameter makes it call the backward."""
+    """The eager lookup. Autograd does not see the tables, only the empty placeholder."""
 
     @staticmethod
     def forward(
-        ctx: Any, placeholder: Tensor, per_sample_weights: Tensor | None, call: tuple[Any, ...]
+        ctx: Any,
+        placeholder: Tensor,
+        per_sample_weights: Tensor | None,
+        call: tuple[LookupModule, Shape, tuple[Tensor, Tensor, Tensor | None, Tensor | None]],
     ) -> Tensor:
         module, shape, (indices, offsets, _, feature_requires_grad) = call
         output, saved, probe = module._look_up(shape, indices, offsets, per_sample_weights, True)
@@ -281,7 +351,8 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():  # Under `create_graph`. The wrapper is too slow for every step.
+        # Only `create_graph=True` needs `once_differentiable`, which is too slow for every step.
+        if torch.is_grad_enabled():
             return once_differentiable(_Lookup.backward)(ctx, grad)
         module, shape, probe = ctx.call
         weights, wanted, *saved = ctx.saved_tensors
@@ -292,3 +363,45 @@ class _Lookup(torch.autograd.Function):
             probe.time_backward(backward, *arguments) if probe else backward(*arguments)
         )
         return None, weight_gradient, None
+
+
+def _check_shared_output(
+    engine: Engine,
+    device: torch.device,
+    sizes: list[int] | None,
+    output: Tensor | None,
+    block_offsets: Tensor | None,
+) -> None:
+    """Raise unless `vbe_output` and `vbe_output_offsets` fit this module and its batch."""
+    if sizes is None or output is None or block_offsets is None:
+        raise ValueError(
+            "vbe_output, vbe_output_offsets and batch_size_per_feature_per_rank go together"
+        )
+    if output.dtype != engine.options.output_dtype or not output.is_contiguous():
+        raise TypeError(f"vbe_output must be a contiguous {engine.options.output_dtype} tensor")
+    if output.device != device or block_offsets.device != device:
+        raise ValueError(f"vbe_output and vbe_output_offsets must be on {device}")
+    if block_offsets.numel() != len(sizes):
+        raise ValueError(
+            f"vbe_output_offsets has {block_offsets.numel()} entries "
+            f"for {len(sizes)} pairs of rank and feature"
+        )
+
+
+class _FillSharedOutput(torch.autograd.Function):
+    """Writes one module's output into the `vbe_output` that several modules share."""
+
+    @staticmethod
+    def forward(ctx: Any, shared: Tensor, values: Tensor, positions: Tensor) -> Tensor:
+        ctx.save_for_backward(positions)
+        # Through `.data`, so that the other modules' results do not look modified to autograd.
+        result = shared.data
+        result.view(-1).index_copy_(0, positions, values)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (positions,) = ctx.saved_tensors
+        shared_needs_grad, _, _ = ctx.needs_input_grad
+        shared_grad = grad if shared_needs_grad else None
+        return shared_grad, grad.reshape(-1).index_select(0, positions), None

@@ -1,39 +1,57 @@
-"""The lookup as custom operators, which `torch.compile` keeps whole and in order.
+"""The lookup and its update as custom operators, which `torch.compile` runs in order.
 
-The operators reach a module's tables through its handle. The compiler cannot see that they change
-them, so each is declared to have an effect, and is then not dropped. Inductor still reorders such
-operators, so each also reads a one-element `token` that the one before it wrote.
+The operators find a module's tables through a string handle, so the compiler cannot see that they
+change them. Each is therefore declared to have an effect, which stops it from being dropped.
+Inductor still reorders such operators, so each also reads a one-element `token` that the previous
+one wrote.
 """
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from recsys_kernels._backend import Saved
-from recsys_kernels._batch import output_positions
+from recsys_kernels._batch import Shape, output_positions
+from recsys_kernels._held_gradient import TableOwner
 
-modules: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
-# By the tensor that stands for a module's placeholder in one trace. A backward that wrote its
-# token in place would spoil what a second call of the graph has saved.
+
+class OperatorTarget(TableOwner, Protocol):
+    """What the operators use of a `LookupModule`."""
+
+    def _look_up(
+        self,
+        shape: Shape,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None,
+        training: bool,
+    ) -> tuple[Tensor, Saved, object]: ...
+
+
+# Every live module, by its handle.
+modules: weakref.WeakValueDictionary[str, OperatorTarget] = weakref.WeakValueDictionary()
+# The token of the latest update in a trace, by that trace's stand-in for a module's placeholder.
+# Updates return new tokens: a write in place would corrupt what another call of the graph saved.
 _update_tokens = WeakTensorKeyDictionary()
 
-# The compiler's own CUDA graphs would keep the address of tables that it does not know of.
+# The compiler's own CUDA graphs would record the addresses of tables that can move unknown to it.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 def lookup(handle: str, token: Tensor, *arguments: Any) -> Tensor:
+    """Call the lookup operator, and make the next lookup depend on it through `token`."""
     output, *saved = _lookup(handle, token, *arguments)
     token.copy_(Saved(*saved).scalars[:1])
     return output
 
 
 def _as_tensors(saved: Saved) -> list[Tensor]:
-    """An operator cannot return None. A backward reads only what its forward filled."""
-    return [saved.scalars.new_empty(0) if each is None else each for each in saved]
+    """Replace None, which an operator cannot return, with an empty tensor that is never read."""
+    return [saved.scalars.new_empty(0) if tensor is None else tensor for tensor in saved]
 
 
 @torch.library.custom_op("recsys_kernels::lookup", mutates_args=(), tags=_TAGS)
@@ -85,6 +103,7 @@ def _update(
     sizes: Sequence[int] | None,
     needs_weight_gradient: bool,
 ) -> tuple[Tensor, Tensor]:
+    """Run a backward. Returns the per-sample weights' gradient, or an empty one, and a token."""
     module, kept = modules[handle], Saved(*saved)
     shape = module._engine.shape_of(ids, offsets, sizes)
     weighting = per_sample_weights, feature_requires_grad, needs_weight_gradient
@@ -109,7 +128,7 @@ def _allocate_update(
     return scalars.new_empty(ids if needs_weight_gradient else 0), scalars.new_empty(1)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     handle, _, placeholder, indices, offsets, per_sample_weights, wanted, sizes, _ = inputs
     ctx.call = handle, placeholder, indices.numel(), offsets.numel(), sizes
     _, *saved = output
@@ -127,13 +146,14 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     return None, None, result[:0], None, None, result if needed else None, None, None, None
 
 
-_lookup.register_autograd(_backward, setup_context=_save)
+_lookup.register_autograd(_backward, setup_context=_save_for_backward)
 _lookup.register_effect(torch.library.EffectType.ORDERED)
 _update.register_effect(torch.library.EffectType.ORDERED)
 
 
 @torch.library.custom_op("recsys_kernels::shared_positions", mutates_args=(), tags=_TAGS)
 def shared_positions(handle: str, block_offsets: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Return `output_positions` for a module's variable batch, in a form that compiles."""
     engine = modules[handle]._engine
     shape = engine.shape_of(0, sum(sizes) + 1, sizes)
     return output_positions(engine.geometry, shape, block_offsets)

@@ -1,6 +1,6 @@
-"""A module's options: what they hold, how they are read, and which of FBGEMM's we lack."""
+"""A module's options: their parsed form, their parsing, and which of FBGEMM's are supported."""
 
-# Stored pickles look for these classes here.
+# Stored pickles import these classes from here.
 from recsys_kernels._options.values import Options, Rates, UnsupportedOption
 
 __all__ = ["Options", "Rates", "UnsupportedOption"]

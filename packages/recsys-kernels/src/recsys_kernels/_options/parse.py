@@ -1,70 +1,113 @@
-"""Reads and checks the options that these kernels support."""
+"""Parses and checks the options that our kernels support."""
 
+import enum
 import math
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias, TypeVar
 
 import torch
 
 from recsys_kernels._geometry import Location
 from recsys_kernels._optimizers import OPTIMIZERS
-from recsys_kernels._options.spelling import DTYPES, choose
 from recsys_kernels._options.values import CacheSize, Options, Rates, UnsupportedOption
 
-# Each mapping has FBGEMM's names in lower case, and where FBGEMM's enum is numeric, its numbers.
-_POOLINGS = {"sum": "sum", "mean": "mean", "none": "none", 0: "sum", 1: "mean", 2: "none"}
-_DECAY_MODES = {"none": "none", "l2": "l2", "decouple": "decouple", 0: "none", 1: "l2"}
-_DECAY_MODES[2] = "decouple"
-_FBGEMM_BOUNDS = ("fatal", "warning", "ignore", "none", "v2_ignore", "v2_warning", "v2_fatal")
-_BOUNDS_CHECKS = {
-    key: name.removeprefix("v2_")
-    for number, name in enumerate(_FBGEMM_BOUNDS)
-    for key in (name, number)
+# How a user may spell a choice: as FBGEMM's enum member, its name or its number, or as a torch
+# dtype. None means the default.
+Choice: TypeAlias = enum.Enum | str | int | torch.dtype | None
+# `(rows, dim)`, or FBGEMM's `(rows, dim, location, compute_device)`.
+Spec: TypeAlias = tuple[int, int] | tuple[int, int, Choice, Choice]
+Parsed = TypeVar("Parsed")
+
+
+def _by_name_and_number(*names: str) -> dict[object, str]:
+    """Map each name of one of FBGEMM's numeric enums, and its number, to that name."""
+    return {key: name for number, name in enumerate(names) for key in (name, number)}
+
+
+DTYPES: dict[object, torch.dtype] = {
+    **dict.fromkeys(("fp32", "float32", "float"), torch.float32),
+    **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
+    **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
 }
-_OPTIMIZER_NAMES = {
+_POOLINGS = _by_name_and_number("sum", "mean", "none")
+_DECAY_MODES = _by_name_and_number("none", "l2", "decouple")
+_FBGEMM_BOUNDS_CHECKS = _by_name_and_number(
+    "fatal", "warning", "ignore", "none", "v2_ignore", "v2_warning", "v2_fatal"
+)
+_BOUNDS_CHECKS = {key: name.removeprefix("v2_") for key, name in _FBGEMM_BOUNDS_CHECKS.items()}
+_OPTIMIZER_NAMES: dict[object, str] = {
     spelling: name
     for name in OPTIMIZERS
     for full in (name, name.replace("row_wise", "rowwise"))
     for spelling in (full, full.removeprefix("exact_"))
-} | {"lars": "lars_sgd"}
-_PROCESSORS = {"cpu": "cpu", "cuda": "cuda", 0: "cpu", 1: "cuda"}
-_MEMORIES = ("device", "managed", "managed_caching", "host")
-_MEMORY_NAMES = {key: name for number, name in enumerate(_MEMORIES) for key in (name, number)}
-# For each kind of device, the memories that it reads. The first is its own.
+}
+_OPTIMIZER_NAMES["lars"] = "lars_sgd"
+_COMPUTE_DEVICES = _by_name_and_number("cpu", "cuda")
+_FBGEMM_LOCATIONS = _by_name_and_number("device", "managed", "managed_caching", "host")
+# For each compute device, the locations of FBGEMM that it supports. The first is the default.
 _LOCATIONS = {
-    "cuda": dict(zip(_MEMORIES, Location, strict=False)),
+    "cuda": {
+        "device": Location.DEVICE,
+        "managed": Location.HOST,
+        "managed_caching": Location.CACHED,
+    },
     "cpu": {"host": Location.DEVICE},
 }
 _BOUNDS_VARIABLE = "FBGEMM_TBE_BOUNDS_CHECK_MODE"
 
 
+def normalize(value: object) -> object:
+    """Return an enum member, a string or a dtype as a lower-case name, and anything else as is."""
+    if isinstance(value, enum.Enum):
+        return value.name.lower()
+    if isinstance(value, str | torch.dtype):
+        return str(value).lower().removeprefix("torch.")
+    return value
+
+
+def _choose(option: str, value: Choice, default: str, choices: Mapping[object, Parsed]) -> Parsed:
+    """Look `value` up in `choices`, or raise `UnsupportedOption` with the names that are valid."""
+    key = default if value is None else normalize(value)
+    if isinstance(key, str | int) and key in choices:
+        return choices[key]
+    names = {parsed: name for name, parsed in reversed(list(choices.items())) if type(name) is str}
+    shown = value.name.upper() if isinstance(value, enum.Enum) else repr(value)
+    raise UnsupportedOption(
+        f"{option}={shown} is not supported; choose from {', '.join(sorted(names.values()))}"
+    )
+
+
 def parse_options(
     *,
-    weights_precision: Any,
-    output_dtype: Any,
-    pooling_mode: Any,
-    optimizer: Any,
-    weight_decay_mode: Any,
+    weights_precision: Choice,
+    output_dtype: Choice,
+    pooling_mode: Choice,
+    optimizer: Choice,
+    weight_decay_mode: Choice,
     max_norm: float,
     gradient_clipping: bool | None,
     max_gradient: float | None,
     stochastic_rounding: bool | None,
-    bounds_check_mode: Any,
+    bounds_check_mode: Choice,
 ) -> Options:
+    """Parse FBGEMM's arguments of these names.
+
+    As in FBGEMM, the variable `FBGEMM_TBE_BOUNDS_CHECK_MODE` overrides `bounds_check_mode`.
+    """
     weights_dtype = _parse_dtype("weights_precision", weights_precision)
-    optimizer_name = choose("optimizer", optimizer, "exact_sgd", _OPTIMIZER_NAMES)
-    bounds_check = choose("bounds_check_mode", bounds_check_mode, "warning", _BOUNDS_CHECKS)
+    optimizer_name = _choose("optimizer", optimizer, "exact_sgd", _OPTIMIZER_NAMES)
+    bounds_check = _choose("bounds_check_mode", bounds_check_mode, "warning", _BOUNDS_CHECKS)
     if override := os.environ.get(_BOUNDS_VARIABLE):
         mode = int(override) if override.isdigit() else override
-        bounds_check = choose(_BOUNDS_VARIABLE, mode, "warning", _BOUNDS_CHECKS)
+        bounds_check = _choose(_BOUNDS_VARIABLE, mode, "warning", _BOUNDS_CHECKS)
     limit = 1.0 if max_gradient is None else parse_number("max_gradient", max_gradient)
     return Options(
         weights_dtype=weights_dtype,
         output_dtype=_parse_dtype("output_dtype", output_dtype),
-        pooling=choose("pooling_mode", pooling_mode, "sum", _POOLINGS),
+        pooling=_choose("pooling_mode", pooling_mode, "sum", _POOLINGS),
         optimizer_name=optimizer_name,
-        weight_decay_mode=choose("weight_decay_mode", weight_decay_mode, "none", _DECAY_MODES),
+        weight_decay_mode=_choose("weight_decay_mode", weight_decay_mode, "none", _DECAY_MODES),
         limits_norm=max_norm > 0 and OPTIMIZERS[optimizer_name].l2_rule is not None,
         max_gradient=limit if gradient_clipping else None,
         stochastic_rounding=(stochastic_rounding is None or bool(stochastic_rounding))
@@ -73,11 +116,12 @@ def parse_options(
     )
 
 
-def _parse_dtype(option: str, value: Any) -> torch.dtype:
-    return choose(option, value, "fp32", DTYPES)
+def _parse_dtype(option: str, value: Choice) -> torch.dtype:
+    return _choose(option, value, "fp32", DTYPES)
 
 
-def parse_number(option: str, value: Any) -> float:
+def parse_number(option: str, value: float) -> float:
+    """Return `value` as a float, or raise if it is no number or is out of range for `option`."""
     try:
         number = float(value)
     except (TypeError, ValueError):
@@ -89,19 +133,22 @@ def parse_number(option: str, value: Any) -> float:
     return number
 
 
-def parse_rates(**given: Any) -> Rates:
+def parse_rates(**given: float | None) -> Rates:
+    """Parse the fields of `Rates`. None means the default."""
     return Rates(**{name: parse_number(name, v) for name, v in given.items() if v is not None})
 
 
-def why_unread(options: Options, weight_decay: float, max_norm: float = 0.0) -> str | None:
-    """If the optimizer would ignore one of these, a message with the cause and the cure."""
+def ignored_option_message(
+    options: Options, weight_decay: float, max_norm: float = 0.0
+) -> str | None:
+    """Return a message if the optimizer would ignore `weight_decay` or `max_norm`, else None."""
     optimizer, name = options.optimizer, options.optimizer_name
     if weight_decay and not optimizer.decays and options.rule is optimizer.rule:
-        cure = "weight_decay_mode='decouple' or 'l2'"
+        remedy = "weight_decay_mode='decouple' or 'l2'"
         if optimizer.l2_rule is None:
-            cure = f"Adam, LAMB, LARS, or optimizer='exact_row_wise_adagrad' with {cure}"
+            remedy = f"Adam, LAMB, LARS, or optimizer='exact_row_wise_adagrad' with {remedy}"
         return (
-            f"weight_decay={weight_decay:g} does nothing with {name}; leave it out, or use {cure}"
+            f"weight_decay={weight_decay:g} does nothing with {name}; leave it out, or use {remedy}"
         )
     if max_norm and not options.limits_norm:
         return (
@@ -112,9 +159,9 @@ def why_unread(options: Options, weight_decay: float, max_norm: float = 0.0) -> 
 
 
 def parse_specs(
-    embedding_specs: Sequence[Sequence[Any]], device: Any
+    embedding_specs: Sequence[Spec], device: str | int | torch.device | None
 ) -> tuple[list[tuple[int, int]], list[Location], torch.device]:
-    """Each table's (rows, width) and location, and the device that reads all of them."""
+    """Return each table's `(rows, dim)`, each table's location, and the module's device."""
     shapes, locations, kinds = [], [], set()
     for table, spec in enumerate(embedding_specs):
         if not isinstance(spec, Sequence) or len(spec) not in (2, 4):
@@ -129,10 +176,10 @@ def parse_specs(
             kind, locations[-1] = _parse_placement(table, *placement)
             kinds.add(kind)
     if device is None:
-        plain = torch.get_default_device().type
-        if plain == "cpu" and torch.cuda.is_available():
-            plain = "cuda"
-        device = next(iter(kinds), plain)
+        default = torch.get_default_device().type
+        if default == "cpu" and torch.cuda.is_available():
+            default = "cuda"
+        device = next(iter(kinds), default)
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if device.type not in ("cpu", "cuda", "meta"):
         raise UnsupportedOption(f"device={device} is not supported; use cpu or cuda")
@@ -146,11 +193,11 @@ def parse_specs(
     return shapes, locations, device
 
 
-def _parse_placement(table: int, location: Any, compute_device: Any) -> tuple[str, Location]:
-    """The kind of device, "cpu" or "cuda", that a table's spec asks for, and where it lies."""
-    kind = choose(f"table {table}'s compute device", compute_device, "cuda", _PROCESSORS)
+def _parse_placement(table: int, location: Choice, compute_device: Choice) -> tuple[str, Location]:
+    """Return the compute device of a table's spec, "cpu" or "cuda", and the table's location."""
+    kind = _choose(f"table {table}'s compute device", compute_device, "cuda", _COMPUTE_DEVICES)
     offered = _LOCATIONS[kind]
-    memory = choose(f"table {table}'s location", location, next(iter(offered)), _MEMORY_NAMES)
+    memory = _choose(f"table {table}'s location", location, next(iter(offered)), _FBGEMM_LOCATIONS)
     if memory not in offered:
         raise UnsupportedOption(
             f"table {table}'s location={memory} is not supported on {kind}; "
@@ -160,13 +207,18 @@ def _parse_placement(table: int, location: Any, compute_device: Any) -> tuple[st
 
 
 def parse_cache_size(
-    options: Options, load_factor: Any, sets: Any, reserved_memory: Any, precision: Any
+    options: Options,
+    load_factor: float | None = None,
+    sets: int | None = None,
+    reserved_memory: float | None = None,
+    precision: Choice = None,
 ) -> CacheSize:
-    share = 0.2 if load_factor is None else parse_number("cache_load_factor", load_factor)
-    if not share:
+    """Parse FBGEMM's `cache_*` arguments. None means the default."""
+    fraction = 0.2 if load_factor is None else parse_number("cache_load_factor", load_factor)
+    if not fraction:
         raise ValueError("cache_load_factor must be above 0; a MANAGED table has no cache")
     dtype = _parse_dtype("cache_precision", precision or options.weights_dtype)
     reserved = parse_number("cache_reserved_memory", reserved_memory or 0)
     return CacheSize(
-        share, int(parse_number("cache_sets", sets or 0)), int(reserved), dtype.itemsize
+        fraction, int(parse_number("cache_sets", sets or 0)), int(reserved), dtype.itemsize
     )

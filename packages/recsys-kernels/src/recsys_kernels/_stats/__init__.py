@@ -1,10 +1,10 @@
-"""Times and id counts of an embedding module, told to any FBGEMM `TBEStatsReporter`.
+"""Reports a table-batched embedding module's times and id counts to an FBGEMM `TBEStatsReporter`.
 
-A reporting step queues its counting and timing on the device and goes on. A later step finds the
-results ready and hands them to the reporter, so no step waits.
+A reported step queues its counting and timing on the GPU, and goes on. A later step finds the
+results ready and passes them to the reporter, so no step waits.
 """
 
-# Stored pickles look for this class here.
+# Stored pickles import this class from here.
 from recsys_kernels._stats.reporter import StepReporter
 
 __all__ = ["StepReporter"]

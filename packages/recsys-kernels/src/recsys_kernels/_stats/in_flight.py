@@ -1,10 +1,11 @@
-"""Reports that wait for the device. Those of all modules are here, so none is lost with its module.
+"""The queue of reports whose results the GPU has not finished yet.
 
-Steps poll them, because a watching thread's CUDA calls would break a graph capture elsewhere in
-the process.
+The process has one queue, so that a report outlives its module. Training steps poll it, because a
+polling thread's CUDA calls would break a graph capture elsewhere in the process.
 """
 
 import atexit
+import functools
 import os
 import threading
 import time
@@ -17,22 +18,32 @@ import torch
 _TIMEOUT_SECONDS = 10.0
 
 
-class Pending(NamedTuple):
+class PendingReport(NamedTuple):
+    """A function to call once the GPU has reached the event `ready`."""
+
     ready: torch.Event
     report: Callable[[], None]
     on_failure: Callable[[Exception], None]
 
 
-pending: deque[Pending] = deque()
+pending: deque[PendingReport] = deque()
 _delivering = threading.Lock()
-_inherited: list[Pending] = []
+_inherited: list[PendingReport] = []
+
+
+def enqueue(report: PendingReport) -> None:
+    """Queue a report for a later step, a flush or the process's exit to deliver."""
+    _register_process_hooks()
+    pending.append(report)
 
 
 def deliver_ready() -> None:
+    """Deliver the reports that are ready, in order, and wait for nothing."""
     _deliver(wait=False)
 
 
 def deliver_all() -> None:
+    """Wait for every report and deliver it. If the GPU is stuck, drop them with a warning."""
     _deliver(wait=True)
 
 
@@ -44,7 +55,7 @@ def _deliver(*, wait: bool) -> None:
             ready, report, on_failure = pending.popleft()
             try:
                 if wait:
-                    _await(ready)
+                    _wait_for(ready)
                 report()
             except Exception as error:
                 on_failure(error)
@@ -52,7 +63,7 @@ def _deliver(*, wait: bool) -> None:
         _delivering.release()
 
 
-def _await(event: torch.Event) -> None:
+def _wait_for(event: torch.Event) -> None:
     # A stream stuck behind a dead peer's collective must not keep the process from exiting.
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     while not event.query():
@@ -62,13 +73,16 @@ def _await(event: torch.Event) -> None:
         time.sleep(0.001)
 
 
+@functools.cache
+def _register_process_hooks() -> None:
+    """Register the hooks once, and only in a process that reports statistics from a GPU."""
+    atexit.register(deliver_all)  # No later step would deliver the last step's reports.
+    os.register_at_fork(after_in_child=_forget_in_forked_child)
+
+
 def _forget_in_forked_child() -> None:
     global _delivering
     _delivering = threading.Lock()
-    # Freeing the parent's events would call CUDA, which a forked child must not.
+    # Querying or freeing the parent's events would call CUDA, which a forked child must not do.
     _inherited.extend(pending)
     pending.clear()
-
-
-atexit.register(deliver_all)
-os.register_at_fork(after_in_child=_forget_in_forked_child)

@@ -1,43 +1,53 @@
-"""Decides which steps are measured, and words their results as events."""
+"""Decides which steps are measured, times them, and turns the results into a reporter's events."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import compress
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from recsys_kernels._backend import BAD_IDS, COUNTS
 from recsys_kernels._batch import Shape
-from recsys_kernels._common.contracts import BatchedReporter, NamingReporter, Reporter
+from recsys_kernels._common.contracts import BatchedReporter, NamingReporter, Reporter, StepCounter
 from recsys_kernels._engine import Engine
-from recsys_kernels._stats.in_flight import Pending, deliver_all, deliver_ready, pending
-from recsys_kernels._stats.probe import BACKWARD_TIME, FORWARD_TIME, StepProbe
+from recsys_kernels._stats.in_flight import (
+    PendingReport,
+    deliver_all,
+    deliver_ready,
+    enqueue,
+    pending,
+)
 from recsys_kernels._stats.traffic import FETCHED, HIT_RATE, WRITTEN, Traffic
 
 _logger = logging.getLogger("recsys_kernels")
 
+FORWARD_TIME = "tbe.forward_time"
+BACKWARD_TIME = "tbe.backward_time"
 _COUNTS = ("tbe.ids", "tbe.distinct_rows", "tbe.out_of_range_ids")
 _SIZES = ("tbe.table_bytes", "tbe.optimizer_bytes")
-# The reporter interface has no field for a feature, so it travels in the event's name.
+# The reporter interface has no field for a feature, so the feature is part of the event's name.
 _FEATURE_OUT_OF_RANGE = "tbe.feature_out_of_range_ids[{}]"
 # Sizes never change. They are repeated only for a sink that was down at the first report.
 _REPORTS_PER_SIZE_REPORT = 10
 
-Subject = tuple[str, str]  # An event's name, and its table's.
+Subject = tuple[str, str]  # An event name and a table name.
+Result = TypeVar("Result")
 
 
-class StepReporter:
+class StepReporter(StepCounter):
     """Counts a module's steps, and measures those that its reporter asks for.
 
-    Tables of one name are column-wise shards: they see the same ids, so they are reported as one.
-    A pickled module holds these attributes by name.
+    Tables with the same name are column-wise shards. They see the same ids, so they are reported
+    as one. Stored pickles have this class's attributes by name, so do not rename them.
     """
 
-    _is_prepared = False  # to count ids
+    # Defaults for pickles that lack these two.
+    _is_prepared = False  # Whether `Engine.prepare_to_count` has run.
     _traffic: Traffic | None = None
 
     def __init__(
@@ -59,15 +69,16 @@ class StepReporter:
         self._shards = list(shards.values()) if len(shards) < len(table_names) else None
         self._count_subjects = tuple((event, name) for name in shards for event in _COUNTS)
         self._size_subjects = tuple((event, name) for name in shards for event in _SIZES)
-        self._sizes = [size for own in shards.values() for size in _sizes_of(engine, own)]
+        self._sizes = [size for parts in shards.values() for size in _sizes_of(engine, parts)]
+        # For each per-feature count, its index among the per-table counts.
         self._table_slots = [COUNTS * table + at for table in tables for at in range(COUNTS)]
-        self._is_one_to_one = tables == tuple(range(len(shards)))
+        self._is_one_to_one = tables == tuple(range(len(shards)))  # Features and table names.
         self._feature_subjects = [
             (_FEATURE_OUT_OF_RANGE.format(feature), table_names[table])
             for feature, table in zip(feature_names or range(len(tables)), tables, strict=True)
         ]
-        self._culprits: dict[Subject, int] = {}
-        # FBGEMM's spelling of "these tables", which reporters already expect.
+        self._culprits: dict[Subject, int] = {}  # The features that have had out-of-range ids.
+        # Times are reported for all tables together, under FBGEMM's spelling of such a list.
         names = sorted(shards)
         self._all_tables = names[0] if len(names) == 1 else f"<{len(names)} tables>: {names}"
         self.step = 0
@@ -82,24 +93,31 @@ class StepReporter:
             for event in (HIT_RATE, FETCHED, WRITTEN):
                 reporter.register_stats(event)
 
-    def take_name(self, place: str) -> str:
-        """Report under a name that the next run will use too, if the reporter gives one."""
+    def claim_name(self, path: str) -> str:
+        """Ask the reporter for a name that is the same in every run, and return the name in use.
+
+        `path` is the module's path in its model, or "". FBGEMM's reporters give no such names.
+        """
         if isinstance(self._reporter, NamingReporter):
             tables = [table for _, table in self._size_subjects]
-            self._module_id = self._reporter.name_module(place, tables)
+            self._module_id = self._reporter.name_module(path, tables)
         return self._module_id
 
-    def go_on_from(self, step: int) -> None:
+    def resume_from(self, step: int) -> None:
+        """Set the step count, so that the next forward is step `step + 1`."""
         self.step = step
         self._quiet_until = 0
 
     @cached_property
     def _batched(self) -> BatchedReporter | None:
-        """The reporter, if it is of that kind. The check is too slow for every step."""
+        """The reporter if it is a `BatchedReporter`. Cached, since the check is slow."""
         return self._reporter if isinstance(self._reporter, BatchedReporter) else None
 
-    def begin(self, shape: Shape, indices: Tensor, offsets: Tensor) -> StepProbe | None:
-        """Start a step with the caller's unrepaired tensors. Returns None between reports."""
+    def begin(self, shape: Shape, indices: Tensor, offsets: Tensor) -> "StepProbe | None":
+        """Count a step. If it is to be reported, start counting its ids and return its probe.
+
+        `indices` and `offsets` are the caller's tensors, before any repair.
+        """
         self.step += 1
         if self.step < self._quiet_until:
             return None
@@ -123,28 +141,28 @@ class StepReporter:
         return StepProbe(self, on_gpu, read_counts)
 
     def count_replayed_step(self) -> None:
-        """Count a forward that a CUDA graph replayed, and that so ran no `begin`."""
+        """Count a forward that a CUDA graph replayed, for which `begin` did not run."""
         self.step += 1
         if self.step >= self._quiet_until:
             self._collect()
 
     def reports_within(self, steps: int) -> bool:
-        """Whether any of the next `steps` reports, and so cannot be replayed."""
+        """Return whether any of the next `steps` steps is reported, and so cannot be replayed."""
         return any(map(self._reporter.should_report, range(self.step + 1, self.step + steps + 1)))
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:
-        """Forwards inside leave the step count as it was: a graph's capture is not a step."""
+        """Restore the step count on exit, since the forwards of a graph's capture are not steps."""
         step = self.step
         try:
             yield
         finally:
-            self.go_on_from(step)
+            self.resume_from(step)
 
     def submit(self, report: Callable[[], None], ready: torch.Event | None) -> None:
-        """Call `report` now, or from a step that finds the device past `ready`."""
+        """Call `report` once the GPU has reached `ready`, or at once if that is None."""
         if ready is not None:
-            pending.append(Pending(ready, report, self._warn_of_loss))
+            enqueue(PendingReport(ready, report, self._warn_of_loss))
             self._quiet_until = 0
             return
         try:
@@ -153,6 +171,7 @@ class StepReporter:
             self._warn_of_loss(error)
 
     def _collect(self) -> None:
+        """Deliver the reports that are ready, and find how long later steps may skip this."""
         if pending:
             deliver_ready()
         # FBGEMM's reporters must be asked at every step. A batched one says when to ask again.
@@ -160,10 +179,11 @@ class StepReporter:
             self._quiet_until = self._batched.next_report_step(self.step)
 
     def report_counts(self, step: int, per_feature: list[int]) -> None:
+        """Report a step's id counts, as `Backend.count_ids` gave them, and at times the sizes."""
         self._report_amounts(step, self._count_subjects, self._per_table(per_feature))
         bad_ids = per_feature[BAD_IDS::COUNTS]
         if self._culprits or any(bad_ids):
-            # A feature stays in the reports after its first bad id, so that a gauge falls to 0.
+            # A feature stays in the reports from then on, so that its gauge can fall back to 0.
             self._culprits = dict.fromkeys(self._culprits, 0)
             self._culprits.update(
                 compress(zip(self._feature_subjects, bad_ids, strict=True), bad_ids)
@@ -175,7 +195,10 @@ class StepReporter:
         self._reports += 1
 
     def take_traffic(self, step: int) -> Callable[[], None] | None:
-        """Call the result when the stream has got this far."""
+        """Start reading the cache counters, and return a function that reports them.
+
+        Call that function after the stream has done the read. Without host tables there is none.
+        """
         if self._traffic is None:
             return None
         read = self._traffic.take()
@@ -186,7 +209,9 @@ class StepReporter:
 
         return report
 
-    def _report_amounts(self, step: int, subjects: tuple[Subject, ...], amounts: list[Any]) -> None:
+    def _report_amounts(
+        self, step: int, subjects: tuple[Subject, ...], amounts: Sequence[float]
+    ) -> None:
         if self._batched is not None:
             self._batched.report_data_amounts(step, subjects, amounts, self._module_id)
             return
@@ -200,6 +225,7 @@ class StepReporter:
             )
 
     def _per_table(self, per_feature: list[int]) -> list[int]:
+        """Add up the counts of each table's features. Column-wise shards count once."""
         if self._is_one_to_one:
             return per_feature
         sums = [0] * (COUNTS * len(self.engine.geometry.rows))
@@ -207,10 +233,13 @@ class StepReporter:
             sums[slot] += count
         if self._shards is None:
             return sums
-        largest = (max(sums[COUNTS * t : COUNTS * (t + 1)] for t in own) for own in self._shards)
+        largest = (
+            max(sums[COUNTS * t : COUNTS * (t + 1)] for t in shards) for shards in self._shards
+        )
         return [count for counts in largest for count in counts]
 
     def report_time(self, step: int, event: str, milliseconds: float) -> None:
+        """Report the time of a step's forward or backward, for all tables together."""
         self._reporter.report_duration(
             iteration_step=step,
             event_name=event,
@@ -229,8 +258,65 @@ class StepReporter:
             )
 
 
+class StepProbe:
+    """Times the forward and backward of one reported step. Its counts go out with the forward."""
+
+    def __init__(
+        self, reporter: StepReporter, on_gpu: bool, read_counts: Callable[[], list[int]] | None
+    ) -> None:
+        self._reporter = reporter
+        self._step = reporter.step
+        self._on_gpu = on_gpu
+        self._read_counts = read_counts
+
+    def time_forward(self, function: Callable[..., Result], *arguments: object) -> Result:
+        """Call `function`, and report its time as the step's forward."""
+        return self._time(FORWARD_TIME, function, arguments)
+
+    def time_backward(self, function: Callable[..., Result], *arguments: object) -> Result:
+        """Call `function`, and report its time as the step's backward, unless it is captured."""
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():
+            return function(*arguments)
+        return self._time(BACKWARD_TIME, function, arguments)
+
+    def _time(
+        self, event: str, function: Callable[..., Result], arguments: tuple[object, ...]
+    ) -> Result:
+        def report() -> None:
+            if read_counts is not None:
+                self._reporter.report_counts(self._step, read_counts())
+            if report_traffic is not None:
+                report_traffic()
+            if start is None or end is None:
+                milliseconds = (end_time - start_time) * 1e3
+            else:
+                milliseconds = start.elapsed_time(end)
+            self._reporter.report_time(self._step, event, milliseconds)
+
+        read_counts, self._read_counts = self._read_counts, None
+        with self._reporter.engine.on_device():
+            start, start_time = self._record_event(), time.perf_counter()
+            try:
+                return function(*arguments)
+            finally:
+                # Report after a failure too: the counts may show the ids that caused it.
+                end, end_time = self._record_event(), time.perf_counter()
+                is_forward = event == FORWARD_TIME
+                report_traffic = self._reporter.take_traffic(self._step) if is_forward else None
+                ready = end if report_traffic is None else self._record_event()
+                self._reporter.submit(report, ready)
+
+    def _record_event(self) -> torch.Event | None:
+        if not self._on_gpu:
+            return None
+        # Unlike `torch.cuda.Event`, it finds the current stream without slow Python code.
+        event = torch.Event("cuda", enable_timing=True)
+        event.record()
+        return event
+
+
 def _sizes_of(engine: Engine, tables: list[int]) -> tuple[int, int]:
-    """The bytes of these tables, and of their optimizer state."""
+    """Return the bytes of these tables, and the bytes of their optimizer state."""
     geometry, options = engine.geometry, engine.options
     rows = sum(geometry.rows[table] for table in tables)
     elements = sum(geometry.rows[table] * geometry.dims[table] for table in tables)

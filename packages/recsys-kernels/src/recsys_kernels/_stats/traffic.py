@@ -1,4 +1,4 @@
-"""How well the cache serves each table in host memory, since the last report."""
+"""The cache statistics of host tables: the hit rate, and the bytes that crossed PCIe."""
 
 from collections.abc import Callable
 
@@ -10,12 +10,17 @@ from recsys_kernels._engine import Engine
 HIT_RATE = "tbe.cache_hit_rate"
 FETCHED, WRITTEN = "tbe.fetched_bytes", "tbe.written_back_bytes"
 
-Amounts = dict[tuple[str, str], float]  # By the event's name, and its table's.
+Amounts = dict[tuple[str, str], float]  # By event name and table name.
 
 
 class Traffic:
+    """Turns a module's cumulative cache counters into amounts since the last report.
+
+    `shards` maps each table name to the indices of its column-wise shards, which are added up.
+    Stored pickles name this class.
+    """
+
     def __init__(self, engine: Engine, shards: dict[str, list[int]]) -> None:
-        """`shards` has the positions of each name's column-wise shards, which are added up."""
         self._engine, self._shards = engine, shards
         self._reported: torch.Tensor | int = 0
 
@@ -23,7 +28,10 @@ class Traffic:
         return Traffic, (self._engine, self._shards)  # A copy's counts start from zero.
 
     def take(self) -> Callable[[], Amounts]:
-        """Call the result once, when the stream has got this far."""
+        """Start copying the counters to the host, and return a function that gives the amounts.
+
+        Call that function once, after the stream has done the copy.
+        """
         assert self._engine.host is not None
         totals = self._engine.host.traffic.to("cpu", non_blocking=True, copy=True)
 
