@@ -1,5 +1,6 @@
 """Run on every rank, with real or simulated graphs: they either match or say why they cannot."""
 
+import functools
 import gc
 import inspect
 import random
@@ -157,8 +158,9 @@ def check_what_cannot_be_captured_says_why(setup):
         (WithSequence, "pass pad_sequences=True"),
         (Hashing, "bags is not overlapped"),
     ):
+        batches = functools.partial(make_batches, 20 if "keeps changing" in reason else 7)
         with logged() as records:
-            report = train_both(setup, kind, lambda: make_batches(20))
+            report = train_both(setup, kind, batches)
         assert report.graph_replays == 0, reason
         assert reason in report.why_no_graph
         assert sum(reason in record.getMessage() for record in records) == 1

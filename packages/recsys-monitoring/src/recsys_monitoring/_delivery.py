@@ -153,7 +153,7 @@ class Channel:
 
     def warn(self, problem: str, detail: object) -> None:
         """Log that the sink has `problem`, a format string for `detail`. Never raise."""
-        # A collecting sink's repr may hold every event, and the log itself may be what fails.
+        # A collecting sink's repr may list every event, and the log itself may be what fails.
         with suppress(Exception):
             name = getattr(self._sink, "__qualname__", type(self._sink).__name__)
             label = repr(self._sink) if isinstance(self._sink, BatchSink) else name
