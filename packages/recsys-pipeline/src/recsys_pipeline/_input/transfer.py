@@ -49,14 +49,16 @@ class Buffers:
         self._device = device
         self._capacities: dict[tuple[int, torch.dtype], int] = {}
 
-    def allocate(self, index: int, like: Tensor, dtype: torch.dtype) -> Tensor:
-        """Return an empty tensor for the batch's `index`-th, which is `like` and is contiguous."""
-        size = like.numel()
+    def copy(self, index: int, source: Tensor, dtype: torch.dtype, non_blocking: bool) -> Tensor:
+        """Copy the batch's `index`-th tensor, which must be contiguous, into a buffer."""
+        size = source.numel()
         capacity = self._capacities.setdefault((index, dtype), size)
+        if size == capacity:  # One operator instead of three, for tensors of a fixed size.
+            return source.to(self._device, dtype, non_blocking=non_blocking, copy=True)
         if size > capacity:  # Leave a margin, or every new largest batch would need new blocks.
             capacity = self._capacities[index, dtype] = size + size // 16
         buffer = torch.empty(capacity, dtype=dtype, device=self._device)
-        return buffer.as_strided(like.shape, like.stride())
+        return buffer.as_strided(source.shape, source.stride()).copy_(source, non_blocking)
 
     def reset(self) -> None:
         """Forget the capacities."""
@@ -100,18 +102,17 @@ class Transfer:
             with mode:
                 moved = _batch.rebuild(batch, self._move)
             nodes = _batch.walk(moved)
-            tensors = _batch.tensors_in(nodes)
-            if not all(id(tensor) in mode.copies for tensor in tensors):
+            # Every copy needs `record_stream`, even one that `to` put where the walk does not look.
+            tensors = mode.copies
+            if not tensors.keys() >= set(map(id, _batch.tensors_in(nodes))):
                 nodes = _clone_shared_tensors(nodes, originals)
-                tensors = _batch.tensors_in(nodes)
+                tensors = tensors | {id(tensor): tensor for tensor in _batch.tensors_in(nodes)}
         if self._stream is not None:
             self._last_copy = self._stream.record_event()
         for node in nodes.values():
             if _batch.kind_of(node) is Kind.KJT:
                 kjts.set_caches_after_copy(node, mode.host_originals)
-        # `to` may have put a copy where the walk does not look. That needs `record_stream` too.
-        every_tensor = mode.copies | {id(tensor): tensor for tensor in tensors}
-        return StagedBatch(nodes["batch"], nodes, list(every_tensor.values()), self._last_copy)
+        return StagedBatch(nodes["batch"], nodes, list(tensors.values()), self._last_copy)
 
     def _move(self, node: Any) -> object:
         cls = node.__class__
@@ -168,8 +169,7 @@ class _CopyMode(TorchFunctionMode):
         # A copy from pageable memory would block the host until the stream reached it.
         sent = source.pin_memory() if is_upload and self._non_blocking else source
         if self._buffers is not None and source.is_contiguous() and source.numel():
-            result = self._buffers.allocate(len(self.copies), source, dtype)
-            result.copy_(sent, non_blocking=self._non_blocking)
+            result = self._buffers.copy(len(self.copies), sent, dtype, self._non_blocking)
         else:
             result = sent.to(self._device, dtype, non_blocking=self._non_blocking, copy=True)
         self.copies[id(result)] = result
