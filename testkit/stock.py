@@ -1,4 +1,4 @@
-"""Stock TorchRec's 2D model, made to run where it was not written to."""
+"""TorchRec's `DMPCollection`, adapted to run on the CPU or on ranks that share a GPU."""
 
 from unittest import mock
 
@@ -23,7 +23,7 @@ class _StockOnCpu(DMPCollection, _PlacedOnCpu):
 
 
 def stock_collection(module, *, device, **options):
-    """A `DMPCollection` over all ranks, which may be on the CPU or share a GPU."""
+    """Return a `DMPCollection` over all ranks, which may be on the CPU or share a GPU."""
     options.update(world_size=dist.get_world_size(), global_pg=dist.group.WORLD)
     if device.type == "cpu":
         return _StockOnCpu(module, device=torch.device("cuda"), **options)

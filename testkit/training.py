@@ -147,7 +147,7 @@ def plan_for(module, places, sharder, ranks, device):
 
 
 def dense_optimizer(model):
-    parameters = [each for _, each in in_backward_optimizer_filter(model.named_parameters())]
+    parameters = [p for _, p in in_backward_optimizer_filter(model.named_parameters())]
     return torch.optim.SGD(parameters, lr=0.05, momentum=0.5)
 
 
@@ -159,7 +159,7 @@ class Setup:
     options: dict = dataclasses.field(default_factory=dict)
 
     def build(self, kind=Model, fused_params=None, **places):
-        """The same sharded model at every call, and its optimizer."""
+        """Return a sharded model and its optimizer. Every call gives the same weights."""
         torch.manual_seed(rank())
         module = kind()
         plan = make_plan(module, dist.get_world_size(), self.device, **places)
@@ -169,7 +169,7 @@ class Setup:
         return model, dense_optimizer(model)
 
     def pair(self, kind=Model, places=None, **options):
-        """A pipeline, its model, and a plain loop over a twin of that model."""
+        """Return a pipeline, its model, and a plain loop over an identical model."""
         model, optimizer = self.build(kind, **(places or {}))
         pipeline = TrainPipeline(model, optimizer, self.device, **{**self.options, **options})
         return pipeline, model, PlainLoop(*self.build(kind, **(places or {})), self.device)
@@ -211,7 +211,7 @@ class PlainLoop:
 
 
 def assert_same(outputs, expected):
-    """Bit for bit on a CPU. A graph has other kernels for its optimizer, and maybe for more."""
+    """Compare outputs: exactly on a CPU, and closely on a GPU or with a graph's fused kernels."""
     outputs = list(outputs)
     assert tags(outputs) == tags(expected)
     is_cuda = bool(outputs) and outputs[0]["loss"].is_cuda

@@ -1,4 +1,4 @@
-"""Run on every rank: each batch is used once, for what it was given for, and no rank hangs."""
+"""Run on every rank: each batch is used once, in its own iterator's pass, and no rank hangs."""
 
 import itertools
 import random
@@ -205,7 +205,7 @@ def check_a_rank_that_is_left_waiting_says_so(setup):
     assert not is_short or any("limit=n" in record.getMessage() for record in records)
 
 
-def check_uneven_ranks_keep_their_place_and_start_afresh(setup):
+def check_uneven_ranks_keep_their_position_and_start_afresh(setup):
     pipeline, loader = setup.pair()[0], OnDemand(make_batches(3 + 2 * rank()))
     for in_thread in (False, False, True, False):
         batches = DataLoadingThread(setup.device, loader) if in_thread else loader
@@ -232,7 +232,7 @@ def check_one_rank_that_reads_on_demand(setup):
 
 
 def check_no_gloo_thread_frees_a_vote(setup):
-    """One that did would need the GIL, and abort a process that is beginning to exit."""
+    """A gloo thread would need the GIL to free it, which aborts a process that is exiting."""
     agreement, threads = _agreement.agreement_among(dist.group.WORLD), []
     if agreement.size == 1:
         return
@@ -240,7 +240,7 @@ def check_no_gloo_thread_frees_a_vote(setup):
         dist.barrier()
     weakref.finalize(agreement.vote(1)._tensor, lambda: threads.append(threading.get_ident()))
     if not rank():
-        dist.barrier()  # So this rank has dropped its ballot before the vote can end.
+        dist.barrier()  # So this rank has dropped its vote before the vote can end.
     while not agreement.everyone(bool(threads)):
         pass
     assert threads == [threading.get_ident()]

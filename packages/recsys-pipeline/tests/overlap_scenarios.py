@@ -122,7 +122,7 @@ class Hashing(Model):
         return self.bags(self.hash(batch.ids)).values()
 
 
-def check_an_undeclared_transform_runs_as_written(setup):
+def check_an_undeclared_transform_runs_eagerly(setup):
     report = train_both(setup, Hashing)
     assert not report.overlapped
     assert "id_transforms" in report.not_overlapped["bags"]
@@ -229,7 +229,7 @@ def check_batches_from_a_loading_thread(setup):
     assert pipeline.report().overlapped
 
 
-def check_the_model_alone_holds_its_embeddings(setup):
+def check_the_model_alone_keeps_its_embeddings_alive(setup):
     references, alive = [], []
 
     class Watching(Model):
@@ -244,7 +244,7 @@ def check_the_model_alone_holds_its_embeddings(setup):
 
     model, optimizer = setup.build(Watching)
     pipeline = TrainPipeline(model, optimizer, setup.device)
-    gc.disable()  # a cycle would hold the memory until some later collection
+    gc.disable()  # A cycle would keep the memory until a later collection.
     try:
         list(itertools.chain(pipeline.train(make_batches(4)), pipeline.evaluate(make_batches(3))))
     finally:

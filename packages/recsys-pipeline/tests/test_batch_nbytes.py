@@ -30,7 +30,7 @@ def test_nested_and_sparse_tensors_count_what_they_store():
     assert batch_nbytes(torch.eye(100).to_sparse()) == 100 * 4 + 2 * 100 * 8
 
 
-def test_a_batch_that_holds_itself():
+def test_a_batch_that_contains_itself():
     batch = {"x": meta(2)}
     batch["self"] = batch
     assert batch_nbytes(batch) == 8

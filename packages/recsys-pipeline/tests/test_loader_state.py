@@ -179,7 +179,7 @@ def test_a_stateful_data_set_in_a_plain_data_loader():
     assert numbers(dataset.state_dict()["left"]) == [2, 3, 4, 5]
 
 
-def test_a_state_that_holds_the_time():
+def test_a_state_that_contains_the_time():
     class Stamped(Continuing):
         def state_dict(self):
             return {"left": len(self.left), "time": time.perf_counter_ns()}
@@ -210,7 +210,7 @@ def test_a_state_that_cannot_be_pickled():
     assert node.state_dict()["_num_yielded"] == 2
 
 
-def test_epochs_of_a_loader_that_is_out_of_sight():
+def test_epochs_of_a_loader_that_cannot_be_found():
     def two_hidden_epochs(loader):
         return itertools.chain.from_iterable({1: loader, 2: loader}.values())
 
