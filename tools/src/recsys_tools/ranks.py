@@ -228,7 +228,9 @@ def _wait_for_results(
             break
         if group.timeout is not None and time.monotonic() - started > group.timeout:
             raise RankFailure(f"ranks {unfinished} did not finish within {group.timeout} s")
-    failure = None if failures.empty() else failures.get()
+    failure = None if failures.empty() else failures.get()  # The first that any rank sent.
+    # A dead rank makes its peers raise, so it is the cause unless a rank refused the user's input.
+    # SIGTERM is how torch ends the peers, so it counts as a death only in the first rank to fail.
     not_deaths = (None, _REPORTED_FAILURE, -signal.SIGTERM)
     dead = [rank for rank, status in enumerate(statuses) if status not in not_deaths]
     if first_to_fail is not None and (statuses[first_to_fail] == -signal.SIGTERM or not failure):
