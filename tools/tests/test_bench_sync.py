@@ -4,8 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from recsys_sharding import SyncStats
-from recsys_sharding._sync.gradient_syncer import GradientSyncer
-from recsys_sharding._sync.syncer import Syncer
+from recsys_sharding._sync.syncer import GradientSyncer, Syncer
 from recsys_tools.__main__ import app
 from recsys_tools.bench.sync import measure
 from recsys_tools.bench.sync.workload import Settings

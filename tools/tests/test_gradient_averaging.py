@@ -45,8 +45,10 @@ def sparse_batches(count):
 
 def train_without_waiting(pipeline, batches):
     """Only the first sync of a pass may read what a step has written."""
-    agreeing = RowExchange._agreeing
-    with mock.patch.object(RowExchange, "_agreeing", autospec=True, side_effect=agreeing) as spy:
+    original = RowExchange._agreement_stream
+    with mock.patch.object(
+        RowExchange, "_agreement_stream", autospec=True, side_effect=original
+    ) as spy:
         list(pipeline.train(batches))
     first, *later = (is_early for (_, is_early), _ in spy.call_args_list)
     assert (first, set(later)) == (False, {True})

@@ -29,7 +29,7 @@ def train_eval_train(kind):
     replicas, dense = kit.replica_group(model), kit.dense_optimizer(model)
     groups = model.device_mesh.mesh.tolist()
     reference = Reference(kit.whole_tensors(model.state_dict()), groups, "exact_row_wise_adagrad")
-    kernels = len(kit.embedding_modules(model))
+    tbes = len(kit.embedding_modules(model))
 
     def train(step):
         with kit.Collectives() as seen:
@@ -37,8 +37,8 @@ def train_eval_train(kind):
         expected = reference.step(step, average_before_update=True)[dist.get_rank()]
         assert loss == pytest.approx(expected, rel=1e-3)
         scatters = [call for call in seen.among(replicas) if "reduce_scatter" in call.name]
-        assert len(scatters) == kernels > 0
-        assert len(seen.among(replicas)) == 2 * kernels
+        assert len(scatters) == tbes > 0
+        assert len(seen.among(replicas)) == 2 * tbes
 
     train(1)
     train(2)
@@ -48,14 +48,14 @@ def train_eval_train(kind):
             assert forward(model).isfinite()
         assert seen.calls
         assert not seen.among(replicas)
-        assert not any(share._scattering for share in model._shares)
+        assert not any(tables._reduce_scatters for tables in model._fully_sharded)
     model.train()
     train(3)
 
     pending = []
     for module in kit.embedding_modules(model):
         module.register_forward_hook(
-            lambda *_: pending.extend(w for share in model._shares for w in share._scattering)
+            lambda *_: pending.extend(w for t in model._fully_sharded for w in t._reduce_scatters)
         )
     train(4)
     assert pending
@@ -75,7 +75,7 @@ def test_train_eval_train_on_six_ranks(kind):
 def backward_never_comes(kind):
     model = kit.build(kind, fully_sharded=True)
     dense = kit.dense_optimizer(model)
-    whole = table_bytes(model)
+    full = table_bytes(model)
     kit.train_step(model, dense, 1)
     model.sync()
 
@@ -84,7 +84,13 @@ def backward_never_comes(kind):
             forward(model)
 
     expected = kit.flat(model)
-    for restore in (forward_without_grad, model.eval, model.state_dict, model.sync):
+    for restore in (
+        forward_without_grad,
+        model.eval,
+        model.state_dict,
+        model.sync,
+        model.maybe_sync,
+    ):
         model.train()
         forward(model)
         assert table_bytes(model) == 0
@@ -92,7 +98,7 @@ def backward_never_comes(kind):
             with pytest.raises(RuntimeError, match="freed between forward and backward"):
                 model.module.bags.embedding_bags["rows"].weight.sum()
         restore()
-        assert table_bytes(model) == whole
+        assert table_bytes(model) == full
         assert torch.equal(kit.flat(model), expected)
     forward(model)
     kit.train_step(model, dense, 2)
@@ -133,15 +139,15 @@ def allocated_bytes(kind):
 
 def memory_is_freed(kind):
     model = kit.build_bags(kind, [2_500_000], fully_sharded=True)
-    whole = table_bytes(model)
+    full = table_bytes(model)
     kit.look_up(model, [[1]]).backward()
     gc.collect()
     before = allocated_bytes(kind)
     loss = kit.look_up(model, [[1]])
     freed = before - allocated_bytes(kind)
     loss.backward()
-    assert freed == pytest.approx(whole * 3 / 4, rel=0.1)
+    assert freed == pytest.approx(full * 3 / 4, rel=0.1)
 
 
-def test_all_but_one_share_is_freed_between_forward_and_backward(ranks):
+def test_all_but_one_slice_is_freed_between_forward_and_backward(ranks):
     ranks.run(memory_is_freed)

@@ -10,7 +10,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagSharder
 from torchrec.distributed.planner import ParameterConstraints
 
 from recsys_sharding import ModelParallel2D, load_checkpoint, save_checkpoint
-from recsys_sharding._placement import planner
+from recsys_sharding._placement import plans
 from testkit.ranks import each_scenario, scenarios_in
 
 from . import kit
@@ -96,9 +96,9 @@ def check_constraints_and_batch_size(kind):
         "b": ParameterConstraints(sharding_types=["data_parallel"]),
         "c": ParameterConstraints(pooling_factors=[50.0]),
     }
-    stock = planner.EmbeddingShardingPlanner
+    stock = plans.EmbeddingShardingPlanner
     with (
-        mock.patch.object(planner, "EmbeddingShardingPlanner", wraps=stock) as spy,
+        mock.patch.object(plans, "EmbeddingShardingPlanner", wraps=stock) as spy,
         kit.logged_messages() as said,
     ):
         model = tk.shard(

@@ -142,8 +142,8 @@ def random_histories(kind):
     model = kit.build_bags(kind, sizes)
     shared = torch.Generator().manual_seed(0)
     mine = torch.Generator().manual_seed(dist.get_rank())
-    for count, limit in itertools.product((1, 40, 1100), (touched_rows._LOG_IDS, 100)):
-        with mock.patch.multiple(touched_rows, _LOG_IDS=limit, _LOG_IDS_ON_CPU=limit):
+    for count, limit in itertools.product((1, 40, 1100), (touched_rows._MAX_LOGGED_IDS, 100)):
+        with mock.patch.multiple(touched_rows, _MAX_LOGGED_IDS=limit, _MAX_LOGGED_IDS_ON_CPU=limit):
             for step in range(int(torch.randint(1, 4, (), generator=shared))):
                 ids = [torch.randint(-5, rows + 5, (count,), generator=mine) for rows in sizes]
                 ids = torch.stack(ids)
@@ -222,7 +222,7 @@ def unfused_tables(kind):
     torch.testing.assert_close(module.weights.detach(), expected / 4)
 
 
-def test_tables_without_a_fused_optimizer_go_whole(ranks):
+def test_tables_without_a_fused_optimizer_are_synced_in_full(ranks):
     ranks.run(unfused_tables)
 
 

@@ -1,4 +1,4 @@
-"""Mistakes that change results without an error are told once, and nothing else is."""
+"""Mistakes that change results without an error log one warning, and correct programs log none."""
 
 from unittest import mock
 
@@ -17,9 +17,9 @@ def warnings_of(words, action):
     return [text for record in ours + kernels if words in (text := record.getMessage())]
 
 
-@mock.patch.object(syncer, "_QUIET_PASSES", 3)
+@mock.patch.object(syncer, "_PASSES_BEFORE_WARNING", 3)
 def no_sync(kind):
-    def told(model, steps, after=list):
+    def count_warnings(model, steps, after=list):
         def train():
             for _ in range(steps):
                 tk.step(model, tk.own_bags())
@@ -31,22 +31,22 @@ def no_sync(kind):
         return tk.Tables(["rows", "whole"])
 
     model = tk.shard(kind, tables())
-    assert told(model, 3) == 0
+    assert count_warnings(model, 3) == 0
     model.sync()
-    assert told(model, 5, model.maybe_sync) == 0
+    assert count_warnings(model, 5, model.maybe_sync) == 0
     with torch.no_grad():
         batch = tk.batch_of(model.module.names, tk.own_bags()).to(model.device)
         assert not warnings_of("with no sync", lambda: [model(batch) for _ in range(5)])
-    assert told(model, 9) == 1
+    assert count_warnings(model, 9) == 1
 
-    assert told(tk.shard(kind, tables(), group=4), 5) == 0
-    assert told(tk.shard(kind, tables().requires_grad_(False)), 5) == 0
+    assert count_warnings(tk.shard(kind, tables(), group=4), 5) == 0
+    assert count_warnings(tk.shard(kind, tables().requires_grad_(False)), 5) == 0
     rarely = tk.shard(kind, tables(), sync_every=4)
-    assert (told(rarely, 8), told(rarely, 1)) == (0, 1)
+    assert (count_warnings(rarely, 8), count_warnings(rarely, 1)) == (0, 1)
 
     stock = tk.shard(kind, tables(), "stock 2d")
     replicas = ReplicaSync(stock)
-    assert (told(stock, 5, replicas.sync), told(stock, 5)) == (0, 1)
+    assert (count_warnings(stock, 5, replicas.sync), count_warnings(stock, 5)) == (0, 1)
 
 
 def test_replicas_that_are_never_synced(gloo):

@@ -1,12 +1,11 @@
-"""2D parallelism for TorchRec whose replica sync moves only the rows that changed."""
+"""2D parallelism for TorchRec with a sync that moves only changed rows, and checkpoints."""
 
 from recsys_sharding._adapters.fused_options import fused_params
 from recsys_sharding._all_reduce import all_reduce_coalesced
 from recsys_sharding._checkpoint.load import load_checkpoint
 from recsys_sharding._checkpoint.manager import CheckpointManager
 from recsys_sharding._checkpoint.save import save_checkpoint
-from recsys_sharding._model_parallel import ModelParallel2D
-from recsys_sharding._replica_sync import ReplicaSync
+from recsys_sharding._model_parallel import ModelParallel2D, ReplicaSync
 from recsys_sharding._sync.exchange import SyncStats
 
 __all__ = [

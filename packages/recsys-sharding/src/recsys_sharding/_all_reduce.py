@@ -1,16 +1,15 @@
-"""All-reduce many tensors, or chosen rows of them, in few collectives and bounded memory."""
+"""All-reduce many tensors, or selected rows of them, in few collectives and bounded memory."""
 
 import inspect
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from recsys_sharding._adapters import torch_core
-from recsys_sharding._adapters.torch_core import AllReduceHook
+from recsys_sharding._adapters.torch_core import AllReduceHook, ReduceOp
 
 SCRATCH_BYTES = 64 * 2**20
 # NCCL reduces a list of tensors in one launch, so only small ones are worth packing.
@@ -20,16 +19,24 @@ _NCCL_IN_PLACE_BYTES = 2**20
 def all_reduce_coalesced(
     tensors: Iterable[Tensor],
     group: dist.ProcessGroup | None = None,
-    op: Any = dist.ReduceOp.SUM,
+    op: ReduceOp = dist.ReduceOp.SUM,
     *,
     scratch_bytes: int = SCRATCH_BYTES,
     all_reduce_hook: AllReduceHook | None = None,
 ) -> None:
-    """Reduce each tensor in place over `group`, and return when all hold their result.
+    """All-reduce each tensor in place, and return when the results are ready. Collective.
 
-    Every rank passes the same shapes, dtypes and strides in the same order. Tensors of one dtype
-    share collectives through a buffer of at most `scratch_bytes`. `all_reduce_hook(group,
-    tensors)` replaces the collective, and with it `op`.
+    Args:
+        tensors: dense tensors. Every rank passes the same shapes, dtypes and strides, in the same
+            order.
+        group: the ranks to reduce over. The default is all of them.
+        op: the reduction. `AVG` needs floating-point or complex tensors.
+        scratch_bytes: the most memory to use for packing tensors of one dtype into one collective.
+        all_reduce_hook: `hook(group, tensors)` replaces the collective, and with it `op`.
+
+    Raises:
+        TypeError: a tensor is sparse or cannot hold an average, or the hook takes other arguments.
+        ValueError: `scratch_bytes` is under 16, or this process is not in `group`.
     """
     if isinstance(tensors, Tensor):
         raise TypeError("tensors must be a list of tensors, not one tensor")
@@ -58,13 +65,14 @@ def all_reduce_coalesced(
 
 
 def check_hook(hook: AllReduceHook | None) -> None:
+    """Raise TypeError unless `hook` is None or can be called as `hook(group, tensors)`."""
     if hook is None:
         return
     try:
         inspect.signature(hook).bind("group", "tensors")
     except TypeError as error:
         raise TypeError(f"an all-reduce hook is called as hook(group, tensors): {error}") from None
-    except ValueError:  # compiled functions may have no signature to check
+    except ValueError:  # Compiled functions may have no signature to check.
         pass
 
 
@@ -94,7 +102,7 @@ class Piece:
         return self.rows is None and self.tensor.is_contiguous()
 
     def split(self, limit: int) -> Iterator["Piece"]:
-        """Parts of at most `limit` bytes."""
+        """Yield parts of at most `limit` bytes. A selected row is never split."""
         if self.nbytes <= limit:
             yield self
             return
@@ -108,6 +116,7 @@ class Piece:
                 yield from Piece(row).split(limit)
 
     def copy_to(self, packed: Tensor) -> None:
+        """Copy the piece into `packed`, a contiguous tensor of its `shape`."""
         if self.rows is None:
             packed.copy_(self.tensor)
         else:
@@ -118,28 +127,28 @@ class Piece:
             self.tensor.copy_(packed)
         elif self.tensor.is_cuda:
             self.tensor.index_copy_(0, self.rows, packed)
-        else:  # several times faster than index_copy_ on the CPU
+        else:  # This is several times faster than index_copy_ on a CPU.
             self.tensor[self.rows] = packed
 
 
 def reduce_pieces(
     pieces: list[Piece],
     group: dist.ProcessGroup,
-    op: Any,
+    op: ReduceOp,
     hook: AllReduceHook | None,
     scratch_bytes: int = SCRATCH_BYTES,
 ) -> None:
-    """Reduce in place. On CUDA the results are ready for later work on the current stream."""
+    """All-reduce in place. On CUDA, later work on the current stream sees the results."""
     by_kind: dict[tuple[torch.device, torch.dtype], list[Piece]] = {}
     for piece in pieces:
         if piece.numel:
             by_kind.setdefault((piece.tensor.device, piece.tensor.dtype), []).append(piece)
-    for (device, _), alike in by_kind.items():
+    for (device, _), same_kind in by_kind.items():
         nccl = torch_core.uses_nccl(group, device)
         large = min(scratch_bytes, _NCCL_IN_PLACE_BYTES) if nccl else scratch_bytes
         in_place: list[Tensor] = []
         to_pack: list[Piece] = []
-        for piece in alike:
+        for piece in same_kind:
             if piece.is_contiguous and piece.nbytes >= large:
                 in_place.append(piece.tensor)
             else:
@@ -153,13 +162,13 @@ def reduce_pieces(
 
 def _fill_buckets(pieces: list[Piece], limit: int) -> list[list[Piece]]:
     buckets: list[list[Piece]] = []
-    room = 0
+    capacity = 0
     for piece in pieces:
-        if piece.nbytes > room:
+        if piece.nbytes > capacity:
             buckets.append([])
-            room = limit
+            capacity = limit
         buckets[-1].append(piece)
-        room -= piece.nbytes
+        capacity -= piece.nbytes
     return buckets
 
 
@@ -168,7 +177,7 @@ def _needs_no_copy(bucket: list[Piece]) -> bool:
 
 
 def _reduce_packed(
-    buckets: list[list[Piece]], group: dist.ProcessGroup, op: Any, hook: AllReduceHook | None
+    buckets: list[list[Piece]], group: dist.ProcessGroup, op: ReduceOp, hook: AllReduceHook | None
 ) -> None:
     if not buckets:
         return
@@ -188,7 +197,7 @@ def _reduce_packed(
 
 
 def _reduce(
-    tensors: list[Tensor], group: dist.ProcessGroup, op: Any, hook: AllReduceHook | None
+    tensors: list[Tensor], group: dist.ProcessGroup, op: ReduceOp, hook: AllReduceHook | None
 ) -> None:
     if hook is not None:
         started = hook(group, tensors)
@@ -197,6 +206,6 @@ def _reduce(
                 work.wait()
     elif len(tensors) > 1 and torch_core.uses_nccl(group, tensors[0].device):
         torch_core.all_reduce_together(tensors, group, op)
-    else:  # gloo's coalesced call would copy the whole list into one buffer
+    else:  # Gloo's coalesced call would copy the entire list into one buffer.
         for tensor in tensors:
             dist.all_reduce(tensor, op, group)

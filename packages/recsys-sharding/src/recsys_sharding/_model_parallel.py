@@ -1,22 +1,28 @@
-"""`ModelParallel2D`: tables sharded inside groups of ranks, and the groups kept as replicas."""
+"""The two ways to train with replicas: `ModelParallel2D`, and `ReplicaSync` for a stock model."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, Literal, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torchrec.distributed.model_parallel import DistributedModelParallel
+from torchrec.distributed.model_parallel import (
+    DataParallelWrapper,
+    DistributedModelParallel,
+    DMPCollection,
+)
 from torchrec.distributed.planner import ParameterConstraints
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ModuleSharder, ShardingPlan
-from torchrec.optim.keyed import CombinedOptimizer
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
 from recsys_sharding._adapters import sharded_model
 from recsys_sharding._adapters.preparation import broadcast_lone_bags, prepare_tables
-from recsys_sharding._adapters.tbe import ShardedTBE, find_sharded_tbes
+from recsys_sharding._adapters.tbe import find_sharded_tbes
 from recsys_sharding._adapters.torch_core import AllReduceHook
 from recsys_sharding._all_reduce import check_hook
 from recsys_sharding._object_collectives import (
@@ -25,49 +31,107 @@ from recsys_sharding._object_collectives import (
     gather,
     require_same,
 )
-from recsys_sharding._placement import planner, plans
+from recsys_sharding._placement import plans
 from recsys_sharding._placement.fully_sharded import FullyShardedTables
 from recsys_sharding._placement.layout import Layout
 from recsys_sharding._sync.exchange import SyncStats
-from recsys_sharding._sync.gradient_syncer import GradientSyncer
-from recsys_sharding._sync.syncer import Syncer, replicated_kernels, sync_settings
+from recsys_sharding._sync.syncer import GradientSyncer, Syncer, SyncOptions, find_replicated_tbes
+from recsys_sharding._sync.tracking import DistributedIds, Withdraw
 
 logger = logging.getLogger("recsys_sharding")
 
 Average = Literal["weights", "gradients"] | None
 
 
-class ModelParallel2D(DistributedModelParallel):
-    """Shard `module` inside groups of `sharding_group_size` ranks; each group is a replica.
+class _SyncMethods:
+    """The methods that `ModelParallel2D` and `ReplicaSync` share."""
+
+    _syncer: Syncer
+
+    def sync(self, include_optimizer_state: bool = True, *, dense: bool = False) -> SyncStats:
+        """Average the replicas now, and return what that moved on this rank. Collective.
+
+        Args:
+            include_optimizer_state: if False, tables that average weights keep their own optimizer
+                state. The next sync that includes it then moves all of their rows.
+            dense: move every row, and not only those that changed.
+
+        Raises:
+            ValueError: the replicas disagree on `include_optimizer_state`.
+        """
+        return self._syncer.sync(include_optimizer_state, dense)
+
+    def maybe_sync(self) -> SyncStats | None:
+        """Count a step, and sync if `sync_every` have passed since the last sync. Collective.
+
+        Returns what the sync moved on this rank, or None if no sync was due.
+        """
+        return self._syncer.maybe_sync()
+
+    def expecting_ids(
+        self, lookups: DistributedIds, ready: torch.cuda.Event | None
+    ) -> AbstractContextManager[Withdraw]:
+        """Announce a step's ids, so that the next sync need not wait for that step.
+
+        recsys-pipeline runs each training step's forward and backward in the returned context.
+
+        Args:
+            lookups: sharded modules, each with the output of its `input_dist`.
+            ready: the event after which those ids may be read. None on a CPU.
+
+        Returns:
+            A context that yields a function. Before backward, call it with each module that was
+            also given other ids.
+        """
+        return self._syncer.expecting(lookups, ready)
+
+    def set_all_reduce_hook(self, reduce_hook: AllReduceHook | None) -> None:
+        """Have syncs average in place with `reduce_hook(group, tensors)`, or by default if None.
+
+        Raises:
+            TypeError: the hook does not take those two arguments.
+        """
+        check_hook(reduce_hook)
+        self._syncer.hook = reduce_hook
+
+
+class ModelParallel2D(_SyncMethods, DistributedModelParallel):
+    """Shards a model's tables inside groups of ranks, and keeps the groups equal as replicas.
 
     Call `maybe_sync()` after each optimizer step. Building the model is collective, and so are
     `sync`, `state_dict`, `load_state_dict` and, when fully sharded, `eval`.
 
     Args:
         module: the model, usually with its tables on the meta device.
-        device: this rank's device.
-        sharding_group_size: ranks that share one copy of the tables; it divides the world size.
-        plan: a plan for one sharding group, in ranks 0 to `sharding_group_size - 1`.
+        device: this rank's device. A CUDA device becomes the current one.
+        sharding_group_size: how many ranks share one copy of the tables. It must divide the world
+            size.
+        plan: a plan for one sharding group, in ranks 0 to `sharding_group_size - 1`. By default
+            TorchRec's planner makes one.
         constraints: for the planner, TorchRec's constraints by table name. Not with `plan`.
         batch_size: for the planner, the samples in one rank's batch. Not with `plan`.
-        sharders: TorchRec sharders; its defaults if None.
-        average: by default, tables on `recsys_kernels.accelerate` apply the replicas' mean gradient
-            and so train as one replica would, unless `sync_every` or `fully_sharded` is set. The
-            others apply their own, and a sync averages the results. "weights" does that for all.
-            "gradients" requires the kernels, and adds up the backward passes before a sync.
-        fully_sharded: keep only a share of the tables between forward and backward.
-        sync_every: `maybe_sync` syncs on every call of this many.
-        touched_rows: sync only the rows that changed; False all-reduces every row.
-        use_inter_host_allreduce: True makes sharding groups consecutive ranks, so that replicas
-            are on different hosts. False makes replicas consecutive, so that they share a host.
+        sharders: TorchRec's sharders, or None for its default ones.
+        average: what the replicas average. By default, tables that `recsys_kernels.accelerate` has
+            switched average their gradients, and so train as under 1D sharding, unless
+            `sync_every` or `fully_sharded` is set. Other tables apply their own gradient, and a
+            sync averages the weights. "weights" does that for all tables. "gradients" requires
+            recsys-kernels for all, and accumulates the backward passes before a sync.
+        fully_sharded: between forward and backward, split each shard over its replicas.
+        sync_every: `maybe_sync` syncs once in this many calls.
+        touched_rows: sync only the rows that changed. False all-reduces every row.
+        use_inter_host_allreduce: True makes each sharding group consecutive ranks, so replicas are
+            on different hosts. False makes the replicas of a shard consecutive, on one host.
         all_reduce_hook: `hook(group, tensors)` averages tensors in place during a sync.
         init_data_parallel, init_parameters, data_parallel_wrapper: as in
             `DistributedModelParallel`.
+
+    Raises:
+        RuntimeError: there is no default process group.
+        TypeError, ValueError: on every rank, if an option or the plan is invalid on any of them, or
+            if they differ in their options or models.
     """
 
-    # Tells recsys-pipeline that forward returns what its one child returns, and computes nothing
-    # else.
-    forward_is_transparent: ClassVar[bool] = True
+    forward_is_transparent: ClassVar[bool] = True  # See `contracts.TransparentWrapper`.
 
     def __init__(
         self,
@@ -87,83 +151,80 @@ class ModelParallel2D(DistributedModelParallel):
         all_reduce_hook: AllReduceHook | None = None,
         init_data_parallel: bool = True,
         init_parameters: bool = True,
-        data_parallel_wrapper: Any = None,
+        data_parallel_wrapper: DataParallelWrapper | None = None,
     ) -> None:
         if not dist.is_initialized():
             raise RuntimeError("call torch.distributed.init_process_group before ModelParallel2D")
         with failing_together():
-            device = _claim_device(device)
-            average = _checked_average(average, fully_sharded, sync_every)
+            device = _select_device(device)
+            average = _resolve_average(average, fully_sharded, sync_every)
             layout = Layout(
                 dist.get_world_size(), sharding_group_size, bool(use_inter_host_allreduce)
             )
             sharders = get_default_sharders() if sharders is None else list(sharders)
             if plan is not None:
                 plans.check_plan(plan, module, sharders, sharding_group_size)
+            options = SyncOptions(sync_every, touched_rows, all_reduce_hook)
+            plans.check_planner_options(module, sharders, plan, constraints, batch_size)
             settings = {
                 "the device type": device.type,
                 "sharding_group_size": sharding_group_size,
                 "use_inter_host_allreduce": layout.inter_host,
                 "fully_sharded": bool(fully_sharded),
                 "init_data_parallel": bool(init_data_parallel),
-                **sync_settings(sync_every, touched_rows, all_reduce_hook),
-                "average": average,  # After the options that it follows from.
+                **options.describe(),
+                "average": average,  # The first difference is reported, so its causes come first.
                 **plans.describe_model(module, sharders),
                 **plans.describe_plan(plan),
-                **planner.planner_settings(module, sharders, plan, constraints, batch_size),
+                **plans.describe_planner_options(constraints or {}, batch_size),
             }
         require_same(settings)
         fully_sharded = fully_sharded and layout.replicas > 1
         if plan is None:
             plan = from_first_rank(
-                lambda: planner.make_plan(
+                lambda: plans.make_plan(
                     module, sharders, device, layout, fully_sharded, constraints or {}, batch_size
                 )
             )
         with failing_together():
-            plans.check_kernels(plan, module, sharders, device)
+            plans.check_fused_tables(plan, module, sharders, device)
 
         mesh = layout.make_mesh(device)
-        hosts = plans.node_group_size(plan, sharding_group_size)
-        env = sharded_model.make_environment(mesh, hosts, layout.inter_host)
+        node_group_size = plans.node_group_size(plan, sharding_group_size)
+        env = sharded_model.make_environment(mesh, node_group_size, layout.inter_host)
         group_ranks = dist.get_process_group_ranks(mesh.get_group("shard"))
-        placed = plans.place_plan(plan, group_ranks, gather(str(device)))
-        every = module.named_parameters(remove_duplicate=False)
-        frozen = {name for name, parameter in every if not parameter.requires_grad}
+        global_plan = plans.in_global_ranks(plan, group_ranks, gather(str(device)))
+        parameters = module.named_parameters(remove_duplicate=False)
+        frozen = {name for name, parameter in parameters if not parameter.requires_grad}
         with sharded_model.own_host_groups():
             super().__init__(
                 module,
                 env=env,
                 device=device,
-                plan=placed,
+                plan=global_plan,
                 sharders=sharders,
                 init_data_parallel=False,
                 init_parameters=init_parameters,
                 data_parallel_wrapper=data_parallel_wrapper,
             )
         sharded_model.keep_node_group_size(self)
-        seed, hook = from_first_rank(torch.initial_seed), lambda: self._reduce_hook
+        self._mesh, self._group_plan = mesh, plan
+
+        seed = from_first_rank(torch.initial_seed)
         with failing_together():
             prepare_tables(self.module, frozen)
-            kernels = replicated_kernels(self)
-            self._shares = [_shard_fully(kernel) for kernel in kernels if fully_sharded]
-            if accumulates := average == "gradients":  # Then one replica too updates at the sync.
-                kernels = find_sharded_tbes(self)
-            self._syncer = (
-                GradientSyncer(kernels, device, touched_rows, hook, seed, accumulates)
-                if average != "weights"
-                else Syncer(kernels, device, sync_every, touched_rows, hook)
-            )
+            tbes = find_replicated_tbes(self)
+            self._fully_sharded = [FullyShardedTables(tbe) for tbe in tbes if fully_sharded]
+            if average == "weights":
+                self._syncer = Syncer(tbes, device, options)
+            elif average == "gradients":  # Even with one replica, the update waits for the sync.
+                tbes = find_sharded_tbes(self)
+                self._syncer = GradientSyncer(tbes, device, options, seed, accumulates=True)
+            else:
+                self._syncer = GradientSyncer(tbes, device, options, seed, accumulates=False)
+        self._syncer.before_sync = self._restore_tables
         broadcast_lone_bags(self.module)
-        sharded_model.prepare_state_dicts(self)
-        self._mesh = mesh
-        self._group_plan = plan
-        self._reduce_hook: AllReduceHook | None = all_reduce_hook
-        self._said_that_saving_syncs = False
-        self._fused = _SyncingOptimizer(super().fused_optimizer.optimizers, self._before_save)
-        for _, sharded in sharded_model.sharded_modules(self.module):
-            sharded.register_state_dict_pre_hook(lambda *_: self._before_save())
-            sharded_model.before_load_state_dict(sharded, self._before_load)
+        self._hook_into_state_dicts()
         for exchange in self._syncer.exchanges:
             exchange.copy_first_replica()
         if init_data_parallel:
@@ -181,90 +242,138 @@ class ModelParallel2D(DistributedModelParallel):
 
     @property
     def fused_optimizer(self) -> CombinedOptimizer:
-        return self._fused
+        """The fused tables' optimizer. Its `state_dict()` syncs first, and is collective."""
+        return self._syncing_optimizer
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model, after applying any update that is still waiting for a sync."""
         self._restore_tables()
         self._syncer.before_forward()
         output = super().forward(*args, **kwargs)
-        for share in self._shares:  # those whose looked-up rows the model has not used yet
-            share.wait()
+        for tables in self._fully_sharded:  # Free those whose output the model has not used yet.
+            tables.wait()
         return output
 
     def train(self, mode: bool = True) -> "ModelParallel2D":
+        """Set the mode, as in `nn.Module`. When fully sharded, `train(False)` is collective."""
         if not mode:
             self._restore_tables()
         return super().train(mode)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Sync the replicas, with any table that was written to, and give the state. Collective."""
+        """Sync the replicas, including any table that differs, and return the state. Collective.
+
+        The arguments are those of `DistributedModelParallel.state_dict`.
+        """
         state = super().state_dict(*args, **kwargs)
         self._syncer.sync_differences()  # In place, so the state's views show the result.
         return state
 
-    def sync(self, include_optimizer_state: bool = True, *, dense: bool = False) -> SyncStats:
-        """Average the replicas now; `dense` moves every row. Collective."""
-        self._restore_tables()
-        return self._syncer.sync(include_optimizer_state, dense)
-
-    def maybe_sync(self) -> SyncStats | None:
-        """Count one step, and sync if it is the `sync_every`th since the last sync."""
-        return self._syncer.maybe_sync()
-
-    def expecting_ids(self, lookups: Any, ready: torch.cuda.Event | None) -> Any:
-        """recsys-pipeline runs each training step inside it."""
-        return self._syncer.expecting(lookups, ready)
-
-    def set_all_reduce_hook(self, reduce_hook: AllReduceHook | None) -> None:
-        """Average with `reduce_hook(group, tensors)`, in place; None restores the default."""
-        check_hook(reduce_hook)
-        self._reduce_hook = reduce_hook
-
-    def reshard(self, *args: Any, **kwargs: Any) -> Any:
+    def reshard(self, *args: object, **kwargs: object) -> NoReturn:
+        """Raise NotImplementedError. To change the plan, load a checkpoint into a new model."""
         raise NotImplementedError(
             "a ModelParallel2D cannot change its plan; load a checkpoint into a new one"
         )
 
+    def _hook_into_state_dicts(self) -> None:
+        sharded_model.prepare_state_dicts(self)
+        self._has_warned_of_sync_on_save = False
+        optimizers = super().fused_optimizer.optimizers
+        self._syncing_optimizer = _SyncingOptimizer(optimizers, self._before_save)
+        for _, sharded in sharded_model.sharded_modules(self.module):
+            sharded.register_state_dict_pre_hook(lambda *_: self._before_save())
+            sharded_model.before_load_state_dict(sharded, self._before_load)
+
     def _restore_tables(self) -> None:
-        for share in self._shares:
-            share.restore()
+        for tables in self._fully_sharded:
+            tables.restore()
 
     def _before_load(self) -> None:
-        """An update that is still waiting must not be applied to the loaded weights."""
+        """Apply a pending update now, so that it is not applied to the loaded weights."""
         self._restore_tables()
-        if self._syncer.has_waiting_update:
+        if self._syncer.has_pending_update:
             self.sync()
 
     def _before_save(self) -> None:
-        """A checkpoint keeps one replica's copy of each shard, so that copy must be the average."""
+        """Sync if needed: a checkpoint keeps only one replica's copy of each shard."""
         self._restore_tables()
-        if self._syncer.has_waiting_update or (self._syncer.out_of_sync and self._mesh.size(0) > 1):
+        if self._syncer.has_pending_update or (self._syncer.out_of_sync and self._mesh.size(0) > 1):
             logger.log(
-                logging.INFO if self._said_that_saving_syncs else logging.WARNING,
+                logging.INFO if self._has_warned_of_sync_on_save else logging.WARNING,
                 "The replicas are out of sync, so state_dict() syncs them first. "
                 "Every rank must call it.",
             )
-            self._said_that_saving_syncs = True
+            self._has_warned_of_sync_on_save = True
             self.sync()
 
     def _assume_replicas_equal(self) -> None:
+        """Spare the next sync from moving every row after all replicas loaded the same state."""
         for exchange in self._syncer.exchanges:
             exchange.assume_replicas_equal()
 
 
-class _SyncingOptimizer(CombinedOptimizer):
-    """The fused optimizer, whose state may be saved before or without the model's."""
+class ReplicaSync(_SyncMethods):
+    """The touched-rows sync for a stock `DMPCollection`. Call its `sync` instead of the model's.
 
-    def __init__(self, optimizers: list, before_save: Callable[[], None]) -> None:
+    Building it is collective. It compares the replicas once, so the model may have trained already.
+
+    Args:
+        model: the sharded model.
+        sync_every: `maybe_sync` syncs once in this many calls.
+        touched_rows: sync only the rows that changed. False all-reduces every row.
+        all_reduce_hook: `hook(group, tensors)` averages tensors in place during a sync. The default
+            is the model's custom reducer, if it has one.
+
+    Raises:
+        TypeError: `model` is not sharded in two dimensions, or is a `ModelParallel2D`.
+        ValueError: on every rank, if an option is invalid or differs between ranks, or if the model
+            has tables that replicas cannot average.
+    """
+
+    def __init__(
+        self,
+        model: DMPCollection,
+        *,
+        sync_every: int = 1,
+        touched_rows: bool = True,
+        all_reduce_hook: AllReduceHook | None = None,
+    ) -> None:
+        env = sharded_model.environment_2d(model)
+        if env is None:
+            raise TypeError(
+                f"ReplicaSync needs a DMPCollection; this {type(model).__name__} has no replicas"
+            )
+        if isinstance(model, ModelParallel2D):
+            raise TypeError("a ModelParallel2D syncs touched rows itself: call its sync()")
+        with failing_together(env.process_group):
+            options = SyncOptions(sync_every, touched_rows, all_reduce_hook)
+            tbes = find_replicated_tbes(model)
+        require_same(options.describe(), env.process_group)
+        for tbe in tbes:
+            tbe.expose_tables()
+        self._syncer = Syncer(tbes, model.device, options)
+        self._syncer.default_hook = functools.partial(sharded_model.stock_all_reduce_hook, model)
+        if touched_rows:
+            for exchange in self._syncer.exchanges:
+                exchange.mark_differences()
+
+
+class _SyncingOptimizer(CombinedOptimizer):
+    """A fused optimizer that syncs in `state_dict`, which may be called without the model's."""
+
+    def __init__(
+        self, optimizers: list[tuple[str, KeyedOptimizer]], before_save: Callable[[], None]
+    ) -> None:
         super().__init__(optimizers)
         self._before_save = before_save
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         self._before_save()
         return super().state_dict()
 
 
-def _checked_average(average: Average, fully_sharded: bool, sync_every: int) -> Average:
+def _resolve_average(average: Average, fully_sharded: bool, sync_every: int) -> Average:
+    """Check `average`, and return "weights" if the other options allow nothing else."""
     if average not in (None, "weights", "gradients"):
         raise ValueError(f"average must be 'weights' or 'gradients', not {average!r}")
     if not fully_sharded and sync_every == 1:
@@ -272,13 +381,14 @@ def _checked_average(average: Average, fully_sharded: bool, sync_every: int) -> 
     if average == "gradients":
         option = "fully_sharded=True" if fully_sharded else f"sync_every={sync_every}"
         raise ValueError(
-            f"{option} needs average='weights': 'gradients' moves the touched rows' gradients "
-            "at every step, and no weights"
+            f"{option} needs average='weights', because 'gradients' exchanges gradients at every "
+            "step and never moves weights"
         )
     return "weights"
 
 
-def _claim_device(device: torch.device | str) -> torch.device:
+def _select_device(device: torch.device | str) -> torch.device:
+    """Check `device`, make it current if it is a GPU, and return it with its index."""
     device = torch.device(device)
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"device must be a CPU or a CUDA device, not {device}")
@@ -289,14 +399,5 @@ def _claim_device(device: torch.device | str) -> torch.device:
     if not torch.cuda.is_available():
         raise ValueError(f"device is {device}, but torch sees no CUDA device")
     if device.index is not None:
-        torch.cuda.set_device(device)  # NCCL and FBGEMM work on the current device
+        torch.cuda.set_device(device)  # NCCL and FBGEMM work on the current device.
     return torch.device("cuda", torch.cuda.current_device())
-
-
-def _shard_fully(kernel: ShardedTBE) -> FullyShardedTables:
-    for name, kind in zip(kernel.table_names, kernel.compute_kernels, strict=True):
-        if kind != "fused":
-            raise ValueError(
-                f"fully_sharded needs compute_kernel='fused', but table {name!r} has {kind!r}"
-            )
-    return FullyShardedTables(kernel)

@@ -39,9 +39,10 @@ def all_gather_into(output: Tensor, own: Tensor, group: dist.ProcessGroup) -> No
 
 def start_reduce_scatter(own: Tensor, full: Tensor, group: dist.ProcessGroup) -> dist.Work:
     """Start averaging `full` over the ranks. `own` receives this rank's slice of the result."""
-    collective: Callable[..., dist.Work]
     collective = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-    return collective(own, full, op=dist.ReduceOp.AVG, group=group, async_op=True)
+    work = collective(own, full, op=dist.ReduceOp.AVG, group=group, async_op=True)
+    assert work is not None
+    return work
 
 
 # The autograd engine.

@@ -1,1 +1,1 @@
-"""Decide which ranks hold what: the groups, the plan, and the shares of fully sharded tables."""
+"""Decide which ranks hold what: the process groups, the plan, and fully sharded tables."""

@@ -1,7 +1,6 @@
 """Arrange the world's ranks into sharding groups and groups of replicas."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +12,11 @@ from recsys_sharding._adapters import torch_core
 
 @dataclass(frozen=True)
 class Layout:
-    """The two layouts of `DMPCollection`: each sharding group consecutive, or each replica set."""
+    """One of the two rank layouts of `DMPCollection`. An invalid `group_size` raises ValueError.
+
+    With `inter_host`, the ranks of a sharding group are consecutive. Otherwise the ranks that hold
+    the same shard are.
+    """
 
     world_size: int
     group_size: int
@@ -41,7 +44,7 @@ class Layout:
         return ranks.view(self.replicas, -1) if self.inter_host else ranks.view(-1, self.replicas).T
 
     def ranks_per_host(self) -> int:
-        """How many ranks of one sharding group share a host."""
+        """Return how many ranks of one sharding group share a host."""
         local = get_local_size(self.world_size)
         count = min(local, self.group_size) if self.inter_host else max(local // self.replicas, 1)
         return count if self.group_size % count == 0 else 1
@@ -50,15 +53,18 @@ class Layout:
         """Create the process groups, with the world's timeout. Collective."""
         timeout = torch_core.world_timeout(device)
 
-        def own_group(rows: torch.Tensor, description: str) -> Any:
+        def own_group(rows: torch.Tensor, description: str) -> dist.ProcessGroup:
+            """Create a group for each row of ranks, and return this rank's."""
             group, _ = dist.new_subgroups_by_enumeration(
                 rows.tolist(), timeout=timeout, group_desc=description
             )
+            assert isinstance(group, dist.ProcessGroup)  # Every rank is in some row.
             return group
 
         replica_group = own_group(self.ranks.T, "replicas")
-        alone = self.replicas == 1
-        sharding_group: Any = dist.group.WORLD if alone else own_group(self.ranks, "sharding")
+        is_one_group = self.replicas == 1
+        sharding_group = dist.group.WORLD if is_one_group else own_group(self.ranks, "sharding")
+        assert sharding_group is not None
         return DeviceMesh.from_group(
             [replica_group, sharding_group],
             device.type,
