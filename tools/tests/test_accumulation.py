@@ -58,7 +58,7 @@ def check_a_group_takes_one_all_reduce(setup):
     ours, calls, outputs = exact.build(setup), [], []
     ours.model._dmp_wrapped_module.register_comm_hook(calls, counting)
     outputs.extend(exact.pipeline_of(ours, setup, accumulate=4).train(kit.make_batches(10)))
-    # TorchRec's DDP must see its first two passes whole.
+    # TorchRec's DDP all-reduces in its first two passes, even inside a group.
     assert calls == [0, 1, 3, 7, 9]
 
 
@@ -96,7 +96,7 @@ def check_a_group_that_is_finished_early_averages_data_parallel_tables_too(setup
 
 
 def layouts(setup):
-    """Options for `build`. With SGD, averaging weights is exact too."""
+    """Yield options for `build`, one for each way to shard. With SGD, all of them are exact."""
     last = dist.get_world_size() - 1
     yield {}
     yield {"places": dict.fromkeys("abc", sharding_plan.table_wise(last, **FUSED))}
@@ -191,7 +191,7 @@ def test_scenario(world, scenario):
 
 
 class Bare(torch.nn.Module):
-    """Its one row's gradient is the batch, and a negative batch fails."""
+    """A model with one row, whose gradient is the batch. A negative batch raises."""
 
     def __init__(self):
         super().__init__()
@@ -203,7 +203,7 @@ class Bare(torch.nn.Module):
         return self.table(torch.tensor([0]), torch.tensor([0, 1])) * batch, None
 
 
-def test_a_batch_that_fails_leaves_its_group_whole():
+def test_a_batch_that_fails_leaves_its_group_intact():
     model = Bare()
     pipeline = TrainPipeline(model, None, "cpu", accumulate=2)
     batches = iter(torch.tensor([-1.0, 2, -1, 4, 10, -1]))

@@ -152,17 +152,19 @@ def test_every_sharding_trains_like_stock_under_a_schedule(device):
         with pytest.raises(AssertionError):
             torch.testing.assert_close(ours[1], before, rtol=1e-4, atol=1e-5)
         split = {"rows", "columns", "rows_sequence", "columns_sequence"}
-        whole = {"table", "table_sequence"} if rank == 0 else set()
-        whole |= {"mean"} if rank == MEAN_RANK[device] else set()
-        assert set(report.switched) - {"replicated"} == split | whole
+        table_wise = {"table", "table_sequence"} if rank == 0 else set()
+        table_wise |= {"mean"} if rank == MEAN_RANK[device] else set()
+        assert set(report.switched) - {"replicated"} == split | table_wise
     (fixed, *_), (variable, *_) = ranks[0]
     assert list(fixed.skipped) == ["replicated"]
     assert "dense kernel" in fixed.skipped["replicated"]
     assert not variable.skipped
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_model_that_is_not_sharded_is_told_so():
-    report = accelerate(Model())
+    scripted = torch.jit.script(nn.Sequential(nn.ReLU()))  # Its `_modules` is not a dict.
+    report = accelerate(nn.ModuleList([Model(), scripted]))
     assert not report.switched
     assert "not sharded" in report.skipped["mean"]
     assert "not sharded" in report.skipped["rows_sequence"]

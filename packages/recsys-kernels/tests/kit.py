@@ -1,4 +1,4 @@
-"""Builds a module beside the float64 reference, feeds both, and compares them."""
+"""Builds a module and the float64 reference, feeds both the same batches, and compares them."""
 
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ def triton_on_cpu():
 
 
 def make_module(backend, specs, *arguments, **options):
-    """A module with seeded tables in [-1, 1]."""
+    """Return a module whose tables have seeded values in [-1, 1]."""
     options["device"] = device_of(backend)
     if backend == "interpreter":
         with triton_on_cpu():
@@ -73,7 +73,7 @@ def batch_of(bags, weights=None):
 
 
 def random_batch(rng, feature_rows, samples, lengths=(0, 4), weighted=False):
-    """`samples` is the batch size, or each feature's size on each rank."""
+    """Return a skewed batch. `samples` is the batch size, or each feature's size on each rank."""
     sizes = None if isinstance(samples, int) else samples
     counts = [samples] * len(feature_rows) if sizes is None else map(sum, sizes)
     batch = batch_of(
@@ -94,7 +94,7 @@ def as_array(tensor):
 
 
 def assert_near(actual, expected, dtype=torch.float32, what="value"):
-    """Within the last place of `dtype`, plus float32's error on sums of the expected size."""
+    """Allow one unit in the last place of `dtype`, plus float32's error on sums of this size."""
     expected = np.asarray(expected)
     finite = np.abs(expected[np.isfinite(expected)])
     slack = 1e-5 * max(finite.max(initial=0), 1e-30)
@@ -123,7 +123,7 @@ class Pair:
         self.reference.tables[table][row] = value
 
     def step(self, batch, grad=None, wanted=None, id_dtype=torch.int64):
-        """One forward and backward, with every result compared. Returns the output."""
+        """Run one forward and backward, compare every result, and return the output."""
         indices, offsets, weights = batch.tensors(self.device, id_dtype)
         if weights is not None:
             weights.requires_grad_()

@@ -58,7 +58,7 @@ class Reference:
         bags, size = self._bags(len(offsets) - 1, dims, sizes)
         output = np.zeros(len(indices) * dims[0] if pooling == "none" else size)
         reads = []
-        for bag, (feature, place) in enumerate(bags):
+        for bag, (feature, first) in enumerate(bags):
             table = self.features[feature]
             length = offsets[bag + 1] - offsets[bag]
             for position in range(offsets[bag], offsets[bag + 1]):
@@ -68,7 +68,7 @@ class Reference:
                     continue
                 share = 1 / length if pooling == "mean" else 1.0
                 weight = 1.0 if weights is None or pooling == "none" else weights[position]
-                start = position * dims[0] if pooling == "none" else place
+                start = position * dims[0] if pooling == "none" else first
                 span = slice(start, start + dims[feature])
                 output[span] += share * weight * self.tables[table][row]
                 reads.append((feature, row, position, span, share, weight))
@@ -79,22 +79,22 @@ class Reference:
         """Each bag's feature and first output element, and the output's size."""
         if sizes is None:
             samples, width = count // len(dims), sum(dims)
-            places = [
+            starts = [
                 (f, b * width + sum(dims[:f])) for f in range(len(dims)) for b in range(samples)
             ]
-            return places, samples * width
+            return starts, samples * width
         starts, size = {}, 0
         for rank in range(len(sizes[0])):
             for feature, dim in enumerate(dims):
                 starts[feature, rank] = size
                 size += sizes[feature][rank] * dim
-        places = [
+        starts = [
             (feature, starts[feature, rank] + sample * dim)
             for feature, dim in enumerate(dims)
             for rank, samples in enumerate(sizes[feature])
             for sample in range(samples)
         ]
-        return places, size
+        return starts, size
 
     def backward(self, call, grad, feature_requires_grad=None, held=None):
         """Update the tables, or add to the rows' sums in `held`. Returns the weights' gradient."""

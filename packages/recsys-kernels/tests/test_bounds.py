@@ -1,4 +1,4 @@
-"""Bad ids and bad offsets."""
+"""Out-of-range ids, padding and bad offsets."""
 
 import logging
 import shutil
@@ -116,12 +116,12 @@ def test_inputs_that_change_before_backward_do_not_change_the_update(backend):
 
 @on_each_device
 @pytest.mark.parametrize("bags", [7, bounds.ONE_PROGRAM_BAGS, bounds.ONE_PROGRAM_BAGS + 1, 16_384])
-def test_random_damage(backend, bags):
+def test_randomly_corrupted_offsets_match_the_reference(backend, bags):
     pair = Pair(backend, [(300, 4)], pooling_mode="mean")
-    for place in (0, min(4095, bags), bags - 1, None):
+    for position in (0, min(4095, bags), bags - 1, None):
         batch = pair.batch(bags, (0, 1))
-        places = pair.rng.integers(bags + 1, size=4) if place is None else [place]
-        for at in places:
+        positions = pair.rng.integers(bags + 1, size=4) if position is None else [position]
+        for at in positions:
             batch.offsets[at] += int(pair.rng.integers(-600, 600))
         pair.step(batch)
         assert pair.module.bounds_check_warning.item() == pair.reference.faults

@@ -71,7 +71,7 @@ def test_sequences_with_hot_rows_and_a_16_bit_gradient_that_is_a_slice(backend):
 
 
 @on_every_backend
-def test_a_scale_holds_for_the_passes_before_it(backend):
+def test_a_scale_applies_only_to_the_passes_before_it(backend):
     pair = DeferredPair(backend, MIXED, **ADAM)
     pair.scale(7)
     for factor in (0.5, torch.tensor([-3.0], device=pair.device)):
@@ -94,7 +94,7 @@ def test_16_bit_gradients_join_float32_sums_and_are_clamped_first(backend):
 
 @on_every_backend
 @pytest.mark.parametrize("specs", [ONE_WIDTH, MIXED], ids=["one width", "mixed"])
-def test_sums_by_row_stand_for_the_gradient_and_take_further_passes(backend, specs):
+def test_sums_by_row_replace_the_gradient_and_take_further_passes(backend, specs):
     pair = DeferredPair(backend, specs, pooling_mode="mean", **ADAM)
     pair.step(batch_of([[5] * 11 + [7], [-1, 299], [8, 0], [8]]))
     pair.scale(0.5)
@@ -124,7 +124,7 @@ def test_hot_rows_repeat_bit_for_bit(backend, dims):
 
 
 @on_each_device
-def test_they_behave_as_ordinary_parameters(backend):
+def test_deferred_tables_behave_as_ordinary_parameters(backend):
     pair = DeferredPair(backend, ONE_WIDTH, **ADAM)
     pair.updates.step()  # With no gradient, it counts no step.
     pair.step(pair.batch(4))

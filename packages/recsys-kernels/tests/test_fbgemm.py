@@ -1,4 +1,4 @@
-"""Our module beside FBGEMM's: the same arguments, results and checkpoints."""
+"""Our module against FBGEMM's: the same arguments, results and checkpoints."""
 
 import copy
 import inspect
@@ -30,10 +30,10 @@ ROWWISE = EmbOptimType.EXACT_ROWWISE_ADAGRAD
 
 
 def build(kind, backend, shapes=SHAPES, filled=True, **options):
-    place = (EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
+    placement = (EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
     if backend == "cuda":
-        place = (EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA)
-    module = kind([(*shape, *place) for shape in shapes], FEATURES, **options)
+        placement = (EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA)
+    module = kind([(*shape, *placement) for shape in shapes], FEATURES, **options)
     generator = torch.Generator().manual_seed(0)
     for table in module.split_embedding_weights() if filled else ():
         table.copy_(torch.rand(table.shape, generator=generator) - 0.5)
@@ -186,7 +186,7 @@ def test_options_without_effect_on_these_tables_are_taken(options):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("nested", [False, True])
-def test_torchscript_is_refused_with_a_cure_that_works_and_fx_records_the_lookup(nested):
+def test_torchscript_is_refused_with_a_remedy_that_works_and_fx_records_the_lookup(nested):
     class Model(torch.nn.Module):
         def __init__(self, tables):
             super().__init__()
@@ -252,7 +252,7 @@ def on_host(kind, **options):
 
 
 def train_on_host(module, seed):
-    """With no flush, so that the cache ends up newer than the tables."""
+    """Train without a flush, so that the cache ends up with newer rows than the tables."""
     rng = np.random.default_rng(seed)
     for _ in range(3):
         indices, offsets, _ = random_batch(rng, [90, 9, 300], 8).tensors("cuda")
@@ -261,8 +261,8 @@ def train_on_host(module, seed):
 
 
 def assert_same_host_tables(module, stock):
-    for each in (module, stock):
-        each.flush()
+    module.flush()
+    stock.flush()
     found, expected = (
         (m.split_embedding_weights(), m.split_optimizer_states()) for m in (module, stock)
     )
@@ -273,9 +273,9 @@ def assert_same_host_tables(module, stock):
 @pytest.mark.parametrize("prefetch_pipeline", [False, True])
 def test_accelerate_takes_over_host_tables_and_their_cache_in_place(prefetch_pipeline):
     ours = train_on_host(on_host(Stock, prefetch_pipeline=prefetch_pipeline), 0)
-    addresses = [each.data_ptr() for each in ours.buffers()]
+    addresses = [buffer.data_ptr() for buffer in ours.buffers()]
     assert not accelerate(ours).skipped
-    assert addresses == [each.data_ptr() for each in ours.buffers()]
+    assert addresses == [buffer.data_ptr() for buffer in ours.buffers()]
     stock = train_on_host(train_on_host(on_host(Stock), 0), 1)
     assert_same_host_tables(train_on_host(ours, 1), stock)
 
@@ -293,7 +293,7 @@ def test_host_tables_load_each_others_state_dicts():
         assert_same_host_tables(back, stock)
 
 
-def test_accelerate_says_why_it_leaves_a_module():
+def test_accelerate_says_why_it_skips_a_module():
     class Custom(Stock):
         pass
 

@@ -17,7 +17,7 @@ def state_of(module):
 
 @on_every_backend
 @pytest.mark.parametrize("frozen", [{0, 1}, {2, 3}])
-def test_only_the_others_train(backend, frozen):
+def test_only_the_tables_that_are_not_frozen_train(backend, frozen):
     options = {"optimizer": "adam", "weight_decay": 0.1}
     module, plain = (make_module(backend, SPECS, FEATURES, **options) for _ in range(2))
     batch = random_batch(np.random.default_rng(0), [SPECS[t][0] for t in FEATURES], 1, (16, 18))

@@ -173,7 +173,7 @@ def test_a_module_moves_between_devices_and_defaults_to_the_gpu():
     pair.step(pair.batch(3))
 
 
-def test_it_trains_where_fbgemm_and_torchrec_cannot_be_imported():
+def test_the_module_trains_and_defers_where_fbgemm_and_torchrec_cannot_be_imported():
     script = """
 import sys
 sys.modules.update(fbgemm_gpu=None, torchrec=None)

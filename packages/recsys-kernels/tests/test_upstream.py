@@ -1,6 +1,6 @@
 """What the kernels read of torch, Triton, FBGEMM and TorchRec beyond their documented interfaces.
 
-How Triton's launcher is called is held by `test_compilation.py`.
+How Triton's launcher is called is checked by `test_compilation.py`.
 """
 
 import inspect
@@ -26,6 +26,7 @@ from triton.compiler import CompiledKernel
 
 import recsys_kernels
 from recsys_kernels import TableBatchedEmbeddingBags, accelerate
+from recsys_kernels._common.tables import wrappers_of
 from recsys_kernels._optimizers import sgd
 from recsys_kernels._options import fbgemm_options
 from testkit.ranks import run_once
@@ -63,14 +64,13 @@ def torchrec_owners():
         sharded(rows, EmbeddingCollectionSharder()),
     ):
         (lookup,) = vars(module)["_lookups"]
-        (group,) = (each for each in lookup.modules() if hasattr(each, "_config"))
-        yield module, "_lookups _env _device _table_name_to_config"
+        (wrapper,) = wrappers_of(lookup)
+        yield module, "_lookups _env _device"
         yield module, "_model_parallel_name_to_sharded_tensor _model_parallel_name_to_dtensor"
         yield module._env, "process_group"
-        yield group._config.embedding_tables[0], "local_metadata"
-        yield group, "_config emb_module fused_optimizer"
-        yield dict(group.named_parameters_by_table())["t"], "_in_backward_optimizers"
-        yield group._config, "embedding_tables compute_kernel feature_names"
+        yield wrapper, "fused_optimizer"
+        yield wrapper.config, "compute_kernel feature_names"
+        yield next(module.parameters()), "_in_backward_optimizers"
 
 
 def fbgemm_owners():
@@ -110,15 +110,14 @@ def torch_and_triton_owners():
 def check_the_stack(kind):
     owners = [*torchrec_owners(), *fbgemm_owners(), *torch_and_triton_owners()]
     suffixes = ["_offsets", "_placements", "_uvm"]
-    elsewhere = [*suffixes, "replica_pg", "frozen_tables"]  # Of 2D alone, and ours.
-    assert_upstream_has(recsys_kernels, owners, elsewhere)
+    assert_upstream_has(recsys_kernels, owners, elsewhere=suffixes)
 
 
 def test_the_installed_stack_has_all_that_we_read():
     run_once("cpu", 1, check_the_stack)  # Sharding needs a process group.
 
 
-def test_the_table_knows_every_option_of_fbgemm_and_of_our_constructor():
+def test_the_lists_know_every_option_of_fbgemm_and_of_our_constructor():
     assert set(fbgemm_options.KNOWN) >= INSTALLED
     ours = set(inspect.signature(TableBatchedEmbeddingBags).parameters) - {"other_fbgemm_options"}
     assert set(fbgemm_options.SUPPORTED) <= ours <= INSTALLED
@@ -135,7 +134,7 @@ def test_accelerate_heeds_each_flag_and_fails_without_it(flag):
     assert type(module) is Stock
 
 
-def test_accelerate_leaves_an_fbgemm_with_an_option_that_the_table_lacks(monkeypatch):
+def test_accelerate_skips_an_fbgemm_with_an_option_that_the_lists_lack(monkeypatch):
     monkeypatch.setattr(
         fbgemm_options, "KNOWN", [name for name in fbgemm_options.KNOWN if name != "res_params"]
     )

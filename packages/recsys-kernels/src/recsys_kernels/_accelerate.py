@@ -95,9 +95,10 @@ def _unsharded_tables(model: nn.Module) -> list[str]:
     """Return the names of the tables in TorchRec's collections that have not been sharded."""
     names = []
     for node in walk(model):
-        for attribute in ("embedding_bags", "embeddings"):
-            tables = node.module._modules.get(attribute)
-            if isinstance(tables, nn.ModuleDict) and not hasattr(node.module, "_lookups"):
+        if hasattr(node.module, "_lookups"):  # It is sharded.
+            continue
+        for attribute, tables in node.module._modules.items():
+            if attribute in ("embedding_bags", "embeddings") and isinstance(tables, nn.ModuleDict):
                 kinds = nn.EmbeddingBag, nn.Embedding
                 names += [name for name, table in tables.items() if isinstance(table, kinds)]
     return names
