@@ -25,7 +25,9 @@ def train_without_lightning(page, initial_state, epochs=1, accumulate=1):
     task.model.load_state_dict(initial_state)
     optimizer, batches = task.configure_optimizers(), list(page["batches"]) * epochs
     for start in range(0, len(batches), accumulate):
-        parts = [(ids.values(), ids.lengths(), clicks) for ids, clicks in batches[start:][:accumulate]]
+        parts = [
+            (ids.values(), ids.lengths(), clicks) for ids, clicks in batches[start:][:accumulate]
+        ]
         values, lengths, clicks = map(torch.cat, zip(*parts, strict=True))
         optimizer.zero_grad()
         task.model(KeyedJaggedTensor(["item"], values, lengths=lengths), clicks).backward()

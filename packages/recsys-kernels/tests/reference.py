@@ -79,22 +79,22 @@ class Reference:
         """Each bag's feature and first output element, and the output's size."""
         if sizes is None:
             samples, width = count // len(dims), sum(dims)
-            starts = [
+            bags = [
                 (f, b * width + sum(dims[:f])) for f in range(len(dims)) for b in range(samples)
             ]
-            return starts, samples * width
+            return bags, samples * width
         starts, size = {}, 0
         for rank in range(len(sizes[0])):
             for feature, dim in enumerate(dims):
                 starts[feature, rank] = size
                 size += sizes[feature][rank] * dim
-        starts = [
+        bags = [
             (feature, starts[feature, rank] + sample * dim)
             for feature, dim in enumerate(dims)
             for rank, samples in enumerate(sizes[feature])
             for sample in range(samples)
         ]
-        return starts, size
+        return bags, size
 
     def backward(self, call, grad, feature_requires_grad=None, held=None):
         """Update the tables, or add to the rows' sums in `held`. Returns the weights' gradient."""

@@ -101,7 +101,7 @@ def shape_of(
     """
     features, bags = len(geometry.feature_tables), offsets - 1
     if ids > MAX_IDS or bags > MAX_IDS:
-        raise ValueError(f"a batch holds at most {MAX_IDS:,} ids and as many bags")
+        raise ValueError(f"a batch may have at most {MAX_IDS:,} ids and as many bags")
     if flat_sizes is None:
         if bags < 0 or bags % features:
             raise ValueError(
