@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import logging
+import sys
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch import nn
 from torch.utils import _pytree
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
-from recsys_pipeline import TrainPipeline
+from recsys_pipeline import TrainPipeline, _step
+from recsys_pipeline._graphs.recording import Recorder, Uncapturable
 from testkit.logs import logged
 
 from .kit import Echo, echoing, numbered, numbers
@@ -141,6 +143,23 @@ def test_graphs_on_a_cpu_say_why_not():
     pipeline = echoing(cuda_graphs=True)
     assert numbers(pipeline.train(numbered(5))) == [*range(5)]
     assert pipeline.report().why_no_graph == "the device is cpu"
+
+
+def test_graphs_without_cuda_bindings_say_why_not(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(Uncapturable, match="cuda-bindings is not installed"):
+        Recorder(torch.device("cuda", 0))
+
+
+def test_too_few_hardware_queues_are_warned_of_only_if_the_user_set_none(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(_step, "one_time_logger", logging.getLogger)
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "8")
+    with logged() as records:
+        _step._warn_of_few_hardware_queues.__wrapped__()
+        monkeypatch.delenv("CUDA_DEVICE_MAX_CONNECTIONS")
+        _step._warn_of_few_hardware_queues.__wrapped__()
+    assert ["CUDA_DEVICE_MAX_CONNECTIONS=32" in r.getMessage() for r in records] == [True]
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,8 @@ class Reader:
         if isinstance(iterator, types.GeneratorType) and iterator is not iterable:
             # A wrapper's `__iter__` generator refers to its loader only after its first batch.
             for _, part in _batch.attributes(iterable):
-                if _is_stateful(part):
+                cls: type = type(part)
+                if _is_stateful(cls):
                     self._find_loaders(part)
 
     @property
@@ -129,19 +130,20 @@ class Reader:
             self._loader_continues, self._states = True, LoaderStates()
             return
         self._has_unstarted_loader = False
-        for loader in filter(_is_stateful, found):
-            started = data_loader.has_started(loader)
-            self._loader_continues |= started is None
-            self._has_unstarted_loader |= started is False
-            self._states.add(loader)
+        for loader in found:
+            if _is_stateful(loader.__class__):
+                started = data_loader.has_started(loader)
+                self._loader_continues |= started is None
+                self._has_unstarted_loader |= started is False
+                self._states.add(loader)
 
 
-def _loaders_behind(root: object) -> list[object]:
+def _loaders_behind(root: Any) -> list[Any]:
     """Return the stateful loaders and the other `Reader`s that `root` is or reads from."""
     found, pending, seen = [], [root], {id(root)}
     while pending:
         part = pending.pop()
-        is_stateful = _is_stateful(part)
+        is_stateful = _is_stateful(part.__class__)
         if is_stateful or isinstance(part, Reader):
             found.append(part)
         if data_loader.rewinding_methods(part) and (is_stateful or data_loader.has_workers(part)):
@@ -182,13 +184,8 @@ def _is_builtin(cls: type) -> bool:
     return cls.__module__ == "itertools"
 
 
-def _is_stateful(value: object) -> bool:
-    cls: type = type(value)
-    return _is_stateful_class(cls)
-
-
 @functools.lru_cache(maxsize=1024)
-def _is_stateful_class(cls: type) -> bool:
+def _is_stateful(cls: type) -> bool:
     is_data = hasattr(cls, "__iter__") or hasattr(cls, "__next__")
     return is_data and callable(getattr(cls, "state_dict", None)) and not issubclass(cls, nn.Module)
 
@@ -196,4 +193,4 @@ def _is_stateful_class(cls: type) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _may_lead_to_loader(cls: type) -> bool:
     links = (Reader, list, tuple, types.CellType, types.FunctionType, types.MethodType)
-    return cls in links or hasattr(cls, "__next__") or _is_stateful_class(cls)
+    return cls in links or hasattr(cls, "__next__") or _is_stateful(cls)

@@ -16,6 +16,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torchrec.streamable import Pipelineable
 
 from recsys_pipeline import _batch
 from recsys_pipeline._batch import Kind, Nodes, StagedBatch, on_stream, record_stream
@@ -118,7 +119,7 @@ class Transfer:
         cls = node.__class__
         if not callable(getattr(cls, "to", None)) or isinstance(node, nn.Module):
             return _batch.DESCEND
-        options = {"non_blocking": self._non_blocking} if _takes_non_blocking(cls.to) else {}
+        options = {"non_blocking": self._non_blocking} if _takes_non_blocking(cls) else {}
         moved = node.to(self._device, **options)
         if moved is None:
             raise TypeError(f"{cls.__name__}.to returned None; it must return the moved batch")
@@ -126,9 +127,9 @@ class Transfer:
 
 
 @functools.lru_cache(maxsize=1024)
-def _takes_non_blocking(method: Callable[..., object]) -> bool:
+def _takes_non_blocking(cls: type[Pipelineable]) -> bool:
     try:
-        parameters = inspect.signature(method).parameters.values()
+        parameters = inspect.signature(cls.to).parameters.values()
     except (TypeError, ValueError):  # It is built in, as `Tensor.to` is.
         return True
     return any(p.name == "non_blocking" or p.kind is p.VAR_KEYWORD for p in parameters)
