@@ -1,4 +1,4 @@
-"""recsys-metrics' states, held updates included, come whole out of a checkpoint."""
+"""A checkpoint restores recsys-metrics' complete state, including buffered updates."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Kills, signals, full disks and damage lose no whole checkpoint, on a disk or on an S3 server."""
+"""Kills, signals, full disks and damage lose no intact checkpoint, on a disk or on an S3 server."""
 
 import contextlib
 import errno
@@ -19,8 +19,9 @@ from torchrec.distributed import sharding_plan
 
 from recsys_sharding import CheckpointManager, load_checkpoint, save_checkpoint
 from recsys_sharding._checkpoint import manager as manager_module
-from recsys_sharding._checkpoint import shield, writing
-from recsys_sharding._checkpoint.place import Place
+from recsys_sharding._checkpoint import shield
+from recsys_sharding._checkpoint.files import writing
+from recsys_sharding._checkpoint.files.paths import CheckpointPath
 from testkit.ranks import Ranks
 
 from . import kit
@@ -48,10 +49,10 @@ def store(request, tmp_path):
 
 
 def small_model(kind, s3_options=()):
-    """Its table has the number of the step."""
+    """A model with one table, which `save` fills with the step."""
     fsspec.config.conf["s3"] = dict(s3_options)
-    place = sharding_plan.row_wise(compute_kernel="fused")
-    return kit.build_bags(kind, [4000], dist.get_world_size(), place)
+    sharding = sharding_plan.row_wise(compute_kernel="fused")
+    return kit.build_bags(kind, [4000], dist.get_world_size(), sharding)
 
 
 def save(manager, model, step):
@@ -71,7 +72,7 @@ class Stop(Exception):
 
 @contextlib.contextmanager
 def no_changes_after(count):
-    """As if the first rank had died there: the clean-up after the error has no effect either."""
+    """Fail all of rank 0's file changes after `count`, even the clean-up, as if it had died."""
     changes = itertools.count()
 
     def guarded(method):
@@ -83,7 +84,9 @@ def no_changes_after(count):
         return call
 
     names = "create", "remove", "remove_if_empty"
-    with mock.patch.multiple(Place, **{name: guarded(getattr(Place, name)) for name in names}):
+    with mock.patch.multiple(
+        CheckpointPath, **{name: guarded(getattr(CheckpointPath, name)) for name in names}
+    ):
         yield
 
 
@@ -102,10 +105,10 @@ def stopping_everywhere(kind, path, s3_options):
             break
     save(CheckpointManager(model, path, keep=1), model, 50)
     assert restored_step(model, path) == 50
-    return outcomes, Place(path).names()
+    return outcomes, CheckpointPath(path).names()
 
 
-def test_a_save_may_stop_before_any_change(three, store):
+def test_a_save_that_stops_at_any_file_change_loses_no_checkpoint(three, store):
     for outcomes, names in three.run(stopping_everywhere, *store):
         assert outcomes.count(False) >= 6
         assert outcomes.count(True) == 3
@@ -121,25 +124,25 @@ def damaged(kind, path, s3_options):
 
     def on_one_rank(change, step, *arguments):
         if dist.get_rank() == 0:
-            change(Place(path) / f"step-{step:09d}", *arguments)
+            change(CheckpointPath(path) / f"step-{step:09d}", *arguments)
         dist.barrier()
 
-    on_one_rank(Place.write, 3, "__2_0.distcp", b"other bytes")
-    on_one_rank(Place.remove, 2, ".metadata")
+    on_one_rank(CheckpointPath.write, 3, "__2_0.distcp", b"other bytes")
+    on_one_rank(CheckpointPath.remove, 2, ".metadata")
     with kit.logged_messages() as messages:
         assert manager.restore() == 1
     assert ["'__2_0.distcp' has changed" in messages[0], "is missing" in messages[1]] == [True] * 2
     save(manager, model, 2)
     manager.wait()
-    assert Place(path).names() == {"step-000000001", "step-000000002"}
+    assert CheckpointPath(path).names() == {"step-000000001", "step-000000002"}
     assert restored_step(model, path) == 2
-    on_one_rank(Place.write, 2, "checkpoint.json", b'{"format_version": 2, "step": 1}')
-    on_one_rank(Place.remove, 1, "checksums.json")
+    on_one_rank(CheckpointPath.write, 2, "checkpoint.json", b'{"format_version": 2, "step": 1}')
+    on_one_rank(CheckpointPath.remove, 1, "checksums.json")
     with pytest.raises(ValueError, match="is missing, and there is no earlier one"):
         manager.restore()
 
 
-def test_damage_gives_way_to_the_checkpoint_before_on_every_rank(gloo, store):
+def test_every_rank_falls_back_from_a_damaged_checkpoint_to_an_earlier_one(gloo, store):
     gloo.run(damaged, *store)
 
 
@@ -165,7 +168,7 @@ def full_disk(kind, path, background):
 
 
 @pytest.mark.parametrize("background", [False, True])
-def test_a_full_disk_on_one_rank_raises_on_all_and_costs_nothing(gloo, tmp_path, background):
+def test_a_full_disk_on_one_rank_raises_on_all_and_loses_no_checkpoint(gloo, tmp_path, background):
     gloo.run(full_disk, tmp_path, background)
 
 
@@ -189,7 +192,7 @@ def emptied(kind, path):
         restored_step(model, path / "unmounted/run")
 
 
-def test_lost_files_are_no_fresh_start(gloo, tmp_path):
+def test_lost_files_and_broken_links_raise_instead_of_starting_afresh(gloo, tmp_path):
     (tmp_path / "unmounted").symlink_to(tmp_path / "nowhere")
     gloo.run(emptied, tmp_path)
 
@@ -224,9 +227,9 @@ def on_s3(kind, s3_options):
             s3.call_s3("create_multipart_upload", Bucket="bucket", Key=key)
     with mock.patch.multiple(writing, BLOCK_BYTES=16_000, FILE_BYTES=16_000):
         save(CheckpointManager(model, StorePath("s3://bucket//run")), model, 2)
-    assert sorted(each["Key"] for each in s3.list_multipart_uploads("bucket")) == others
+    assert sorted(upload["Key"] for upload in s3.list_multipart_uploads("bucket")) == others
     assert "mistyped" not in s3.ls("", refresh=True)
-    assert "__3_1.distcp" in Place("s3://bucket/run/step-000000002").names()
+    assert "__3_1.distcp" in CheckpointPath("s3://bucket/run/step-000000002").names()
     kit.local_tensors(model)[0].data.zero_()
     assert restored_step(model, "s3://bucket/run") == 2
 
@@ -267,8 +270,12 @@ def signalled(kind, path):
         manager.wait()
         raise Preempted
 
-    places = (manager_module, "collect_state"), (writing, "_copy"), (Place, "create")
-    for background, (owner, name) in itertools.product((False, True), places):
+    functions = (
+        (manager_module, "collect_state"),
+        (writing, "_host_copy"),
+        (CheckpointPath, "create"),
+    )
+    for background, (owner, name) in itertools.product((False, True), functions):
         manager, step = CheckpointManager(model, path, keep=1, background=background), next(steps)
         handler = leave if step % 2 else save_and_leave
         if dist.get_rank() == 1:
@@ -321,13 +328,13 @@ def stuck(kind, path):
     assert new_group.call_args.kwargs["timeout"] == timedelta(seconds=77)
     with mock.patch.object(os, "fsync", side_effect=lambda _: may_write.wait(60)):
         save(manager, model, 1)
-        dist.destroy_process_group(manager._own_group())
+        dist.destroy_process_group(manager._background_group())
         may_write.set()
         manager.wait()
     assert restored_step(model, path) == 1
 
 
-def test_the_background_group_has_the_jobs_timeout_and_lasts_to_the_saves_end(gloo, tmp_path):
+def test_a_background_save_has_the_jobs_timeout_and_outlasts_its_group(gloo, tmp_path):
     gloo.run(stuck, tmp_path)
 
 
@@ -346,7 +353,7 @@ def after_the_kill(kind, path):
     return restored_step(small_model(kind), path)
 
 
-def test_the_other_ranks_hear_of_one_that_is_killed_in_a_save(gloo, tmp_path):
+def test_the_other_ranks_raise_if_one_is_killed_in_a_save(gloo, tmp_path):
     with Ranks("cpu", 2) as two:
         survivor, _ = two.submit(killed, tmp_path)
         with pytest.raises(Exception, match=r"Connection (closed|reset) by peer"):

@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 
 from recsys_sharding import CheckpointManager, load_checkpoint, save_checkpoint
 from recsys_sharding._adapters.serialization import user_allows_a_container
-from recsys_sharding._checkpoint import reading, writing
+from recsys_sharding._checkpoint.files import reading, writing
 from testkit.pickles import MakesFolder
 from testkit.ranks import run_once
 
@@ -62,7 +62,7 @@ def damage(kind, path):
                 load_checkpoint(target, bad)
     assert torch.equal(kit.flat(target), before)
 
-    with mock.patch("recsys_sharding._checkpoint.folder._compare") as compare:
+    with mock.patch("recsys_sharding._checkpoint.files.folders._verify_checksum") as compare:
         load_checkpoint(target, good)
     assert torch.equal(kit.flat(target), kit.flat(model))
     return [call.args[0] for call in compare.call_args_list]
@@ -123,7 +123,7 @@ def in_blocks(kind, path):
     assert len(index.state_dict_metadata["model." + kit.weight_key("whole")].chunks) == 10
     by_torch = {"model": {key: torch.zeros(v.size()) for key, v in model.state_dict().items()}}
     dcp.load(by_torch, checkpoint_id=path)
-    with mock.patch.object(reading, "BLOCK_BYTES", 1000):  # Then some count as whole shards.
+    with mock.patch.object(reading, "BLOCK_BYTES", 1000):  # Then some count as full shards.
         load_checkpoint(other, path)
     for loaded in (by_torch["model"], kit.whole_tensors(other.state_dict())):
         torch.testing.assert_close(loaded, kit.whole_tensors(model.state_dict()), rtol=0, atol=0)

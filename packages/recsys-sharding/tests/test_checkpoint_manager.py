@@ -1,4 +1,4 @@
-"""A managed run equals an unbroken one, and keeps the checkpoints that it should."""
+"""A run that a manager resumes equals an uninterrupted one, and retention keeps what it should."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from torchrec.distributed import sharding_plan
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 
 from recsys_sharding import CheckpointManager, load_checkpoint, save_checkpoint
-from recsys_sharding._checkpoint.place import Place
+from recsys_sharding._checkpoint.files.paths import CheckpointPath
 
 from . import kit
 
@@ -46,7 +46,7 @@ SCHEDULERS = {
 class Run:
     def __init__(self, model, path, schedule="exponential", **options):
         head = dict(model.module.head.named_parameters())
-        dense = KeyedOptimizerWrapper(head, lambda each: torch.optim.Adam(each, lr=0.02))
+        dense = KeyedOptimizerWrapper(head, lambda params: torch.optim.Adam(params, lr=0.02))
         self.model, self.optimizer = model, CombinedOptimizer([model.fused_optimizer, dense])
         self.scheduler, self.position = SCHEDULERS[schedule](self.optimizer), Holder()
         objects = {"scheduler": self.scheduler, "position": self.position}
@@ -89,9 +89,11 @@ def test_a_run_resumes_under_another_plan_with_its_scheduler(ranks, tmp_path, sc
 
 
 def in_the_background(kind, path):
-    model, may_write, make = kit.build(kind), threading.Event(), Place.make
+    model, may_write, mkdir = kit.build(kind), threading.Event(), CheckpointPath.mkdir
     manager, saved = CheckpointManager(model, path, background=True), kit.whole_state(model)
-    with mock.patch.object(Place, "make", lambda place: may_write.wait(60) and make(place)):
+    with mock.patch.object(
+        CheckpointPath, "mkdir", lambda self: may_write.wait(60) and mkdir(self)
+    ):
         manager.save(1)
         kit.train_step(model, kit.dense_optimizer(model), 1)
         assert not os.listdir(path)
@@ -101,7 +103,7 @@ def in_the_background(kind, path):
     torch.testing.assert_close(kit.whole_state(model), saved, rtol=0, atol=0)
 
 
-def test_training_goes_on_during_a_save_and_does_not_reach_it(ranks, tmp_path):
+def test_training_during_a_background_save_does_not_change_the_checkpoint(ranks, tmp_path):
     ranks.run(in_the_background, tmp_path)
 
 
@@ -110,7 +112,7 @@ def objects_on_three_ranks(kind, path):
     objects["loader"].sampler = torch.utils.data.DistributedSampler(range(12))
     with kit.logged_messages() as messages:
         assert CheckpointManager(kit.build_bags(kind, [8]), path, objects=objects).restore() == 7
-    return {name: str(each.value) for name, each in objects.items()}, messages
+    return {name: str(holder.value) for name, holder in objects.items()}, messages
 
 
 def objects_on_four_ranks(kind, path):
@@ -169,7 +171,7 @@ def beside_other_folders(kind, path):
         manager.save(3)
     for step in (4, 5):
         manager.save(step)
-    assert {each for each in path.rglob("*") if "step-000000005" not in each.parts} == before
+    assert {file for file in path.rglob("*") if "step-000000005" not in file.parts} == before
 
 
 def test_it_changes_no_folder_that_it_did_not_write(gloo, tmp_path):
@@ -202,5 +204,5 @@ def refusals(kind, path):
     assert os.listdir(path) == ["step-000000005"]
 
 
-def test_what_would_lose_state_is_refused_on_every_rank(gloo, tmp_path):
+def test_arguments_that_would_lose_state_are_refused_on_every_rank(gloo, tmp_path):
     gloo.run(refusals, tmp_path)

@@ -94,12 +94,12 @@ def job(kind, path):
 
 
 def goes_on(kind, path):
-    """Two more steps. Returns the values before and after them, from both places."""
+    """Two more steps. Returns the values before and after them, inside and outside the model."""
     _, inside, outside, manager = job(kind, path)
     done = manager.restore() or 0
-    before = [each.compute() for each in (inside, outside) if done]
-    for each in (inside, outside):
-        each.update([done, done + 1])
+    before = [metrics.compute() for metrics in (inside, outside) if done]
+    for metrics in (inside, outside):
+        metrics.update([done, done + 1])
     inside.torchrec.sync()  # As TorchRec's users do before a save.
     manager.save(done + 2)
     inside.torchrec.unsync()

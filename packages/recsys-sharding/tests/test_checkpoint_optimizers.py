@@ -105,7 +105,7 @@ def test_a_resumed_run_equals_an_unbroken_one(gloo, tmp_path, name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["warm-up of zero", "two warm-ups"])
-def test_it_does_on_a_gpu(nccl, tmp_path, name):
+def test_a_resumed_run_equals_an_unbroken_one_on_a_gpu(nccl, tmp_path, name):
     nccl.run(resumes, tmp_path, name)
 
 
@@ -221,11 +221,11 @@ def compiled(kind, path):
     load_checkpoint(model, path / "with its names", weights_only=True)
     torch.testing.assert_close(kit.whole_tensors(model.state_dict()), saved, rtol=0, atol=0)
 
-    kernels = kit.embedding_modules(model)
+    tbes = kit.embedding_modules(model)
     for name in ("bags", "seq"):  # Compiled after the fused optimizer has taken their names.
         setattr(model.module, name, torch.compile(getattr(model.module, name), backend="eager"))
     load_checkpoint(model, path / "compiled")
-    assert {int(each.iter) for each in kernels if hasattr(each, "iter")} == {2}
+    assert {int(tbe.iter) for tbe in tbes if hasattr(tbe, "iter")} == {2}
 
 
 def test_compiling_changes_no_name(gloo, tmp_path):

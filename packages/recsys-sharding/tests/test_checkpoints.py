@@ -95,7 +95,7 @@ def refusals(kind, path, expected):
         load_checkpoint(model, path / "missing")
     with pytest.raises(ValueError, match="disagree on weights_only"):
         load_checkpoint(model, path, weights_only=dist.get_rank() == 1)
-    older_release = mock.patch("recsys_sharding._checkpoint.load.FORMAT", 0)
+    older_release = mock.patch("recsys_sharding._checkpoint.save_load.FORMAT", 0)
     with older_release, pytest.raises(ValueError, match="has format 1"):
         load_checkpoint(model, path)
     assert torch.equal(before, kit.flat(model))
@@ -112,7 +112,7 @@ def refusals(kind, path, expected):
         load_checkpoint(model, path, optimizer=kit.dense_optimizer(model, torch.optim.Adagrad))
 
 
-def test_what_does_not_fit_is_refused_and_weights_are_offered(ranks, saved):
+def test_a_mismatch_is_refused_and_the_error_suggests_weights_only(ranks, saved):
     ranks.run(refusals, *saved[:2])
 
 

@@ -17,7 +17,7 @@ from testkit.ranks import run_once
 from . import kit
 
 FUSED = {"compute_kernel": "fused"}
-PLACES = {
+SHARDINGS = {
     "rows": sharding_plan.row_wise(**FUSED),
     "columns": sharding_plan.column_wise(ranks=[0, 1], **FUSED),
     "copied": sharding_plan.data_parallel(),
@@ -43,8 +43,8 @@ class Model(nn.Module):
 
 def trained(kind, sizes, outputs, optimizer="exact_row_wise_adagrad", dense=torch.optim.Adam):
     module, sharder = Model(sizes, outputs), kit.make_sharders(optimizer)[0]
-    places = {name: PLACES.get(name, sharding_plan.table_wise(1, **FUSED)) for name in sizes}
-    plan = sharding_plan.construct_module_sharding_plan(module.bags, places, sharder, 2, 2, kind)
+    shardings = {name: SHARDINGS.get(name, sharding_plan.table_wise(1, **FUSED)) for name in sizes}
+    plan = sharding_plan.construct_module_sharding_plan(module.bags, shardings, sharder, 2, 2, kind)
     model = ModelParallel2D(
         module,
         device=kit.my_device(kind),
@@ -136,8 +136,8 @@ def test_other_optimizers_start_afresh_and_an_unsharded_model_needs_no_group(ran
 
 def narrowing(kind, path):
     def build(data_type, dtype, count_type):
-        place, table = sharding_plan.row_wise(**FUSED), {"data_type": data_type}
-        model = kit.build_bags(kind, [8], 4, place, table=table)
+        sharding, table = sharding_plan.row_wise(**FUSED), {"data_type": data_type}
+        model = kit.build_bags(kind, [8], 4, sharding, table=table)
         model.module.scale = nn.Parameter(torch.ones(1, dtype=dtype))
         model.module.register_buffer("count", torch.ones(1, dtype=count_type))
         return model, torch.optim.SGD([model.module.scale], momentum=0.9)
@@ -171,7 +171,7 @@ def megabytes(field):
 
 
 def peaks(kind, path):
-    """Above the model's own memory, for a save and a load of one table of 256 MB."""
+    """The peak memory that a save and a load add, for one table of 256 MB."""
     model, plain = kit.build_bags(kind, [8_000_000]), kit.Bags([8_000_000]).to_empty(device="cpu")
     next(plain.parameters()).data.zero_()
     for call in (lambda: save_checkpoint(model, path), lambda: load_checkpoint(plain, path)):
@@ -182,5 +182,5 @@ def peaks(kind, path):
     assert torch.equal(next(plain.parameters()), kit.local_tensors(model)[0])
 
 
-def test_neither_a_save_nor_a_load_holds_a_table_twice(tmp_path):
+def test_neither_a_save_nor_a_load_copies_a_full_table(tmp_path):
     run_once("cpu", 1, peaks, tmp_path)

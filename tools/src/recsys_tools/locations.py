@@ -9,11 +9,15 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
+from recsys_tools._common.storage import has_bucket, sync_folder
 from recsys_tools.errors import UserError, describe
 
-# One slash counts too: it is what `pathlib` leaves of a URL, here or in the script that calls us.
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+# It also matches `s3:/bucket`, which is what `pathlib` makes of a URL, so that we can refuse that.
 _URL = re.compile(r"(^|/)[A-Za-z][\w+.:-]+:(/|$)")
 
 
@@ -21,7 +25,7 @@ _URL = re.compile(r"(^|/)[A-Za-z][\w+.:-]+:(/|$)")
 class Url:
     """A file or folder in an object store, with the methods of `Path` that the command uses.
 
-    It is no `os.PathLike`, so nothing can take it for a local path. Any failure is an `OSError`.
+    It is not `os.PathLike`, so nothing mistakes it for a local path. Every error is an `OSError`.
     """
 
     text: str
@@ -38,7 +42,7 @@ class Url:
 
     @property
     def parents(self) -> list["Url"]:
-        """Up to the bucket."""
+        """The folders that contain it, from the nearest up to the bucket."""
         return [Url(self.text.rsplit("/", n)[0]) for n in range(1, self.text.count("/") - 1)]
 
     def exists(self) -> bool:
@@ -60,8 +64,8 @@ class Url:
             store.rm_file(key)
 
     @contextlib.contextmanager
-    def store(self) -> Iterator[tuple[Any, str]]:
-        """fsspec's file system, and this path within it."""
+    def store(self) -> Iterator[tuple["AbstractFileSystem", str]]:
+        """Yield fsspec's file system and this path's key in it. Errors become `OSError`s."""
         from fsspec.core import url_to_fs
 
         try:
@@ -74,7 +78,10 @@ class Url:
             raise OSError(describe(error)) from error
 
     def _kind(self) -> str | None:
-        """fsspec's own `exists` and `isdir` take a store that fails for one that lacks the file."""
+        """Return "file", "directory" or None.
+
+        fsspec's own `exists` and `isdir` return False if the store fails, where this raises.
+        """
         with contextlib.suppress(FileNotFoundError), self.store() as (store, key):
             return store.info(key)["type"]
         return None
@@ -84,7 +91,11 @@ Location = Path | Url
 
 
 def locate(name: str | Path) -> Location:
-    """The place that the user named. A URL's driver must be installed, and its bucket exist."""
+    """Return the path or URL that the user gave.
+
+    Raises:
+        UserError: if it is empty or a malformed URL, or the store's driver or bucket is missing.
+    """
     if not (text := str(name)):
         raise UserError("a path is empty; the current folder is '.'")
     if not _URL.search(text):
@@ -96,7 +107,7 @@ def locate(name: str | Path) -> Location:
     from fsspec.implementations.local import LocalFileSystem
     from fsspec.implementations.memory import MemoryFileSystem
 
-    # A doubled slash, as from "$PREFIX/run", means what it does in a path.
+    # A doubled slash, as from "$PREFIX/run", counts as one, as it does in a local path.
     url = Url(re.sub(r"(?<=[^:/])//+", "/", text).rstrip("/"))
     try:
         with url.store() as (store, key):
@@ -104,10 +115,8 @@ def locate(name: str | Path) -> Location:
                 return Path(key)
             if isinstance(store, MemoryFileSystem):
                 raise OSError("it would be lost when the command ends")
-            # `exists` also denies a store that fails, and a bucket of which we may see only a part.
-            if not store.exists(bucket := re.sub(r"(?<=[^/])/.*", "", key)):
-                with contextlib.suppress(PermissionError):
-                    store.ls(bucket)
+            if not has_bucket(store, key):
+                raise FileNotFoundError
     except FileNotFoundError:
         raise UserError(f"{url}: no such bucket; check its name, or create it first") from None
     except OSError as error:
@@ -115,18 +124,20 @@ def locate(name: str | Path) -> Location:
     return url
 
 
-def require_local(name: str | Path | None, what: str) -> None:
+def require_local(name: str | Path | None, option: str) -> None:
+    """Raise a `UserError` if the value `name` of a command-line `option` is a URL."""
     if name is not None and _URL.search(str(name)):
-        raise UserError(f"{what} takes a local path, not a URL: {name}")
+        raise UserError(f"{option} takes a local path, not a URL: {name}")
 
 
 def absolute(location: Location) -> str:
+    """Return `location` as text that does not depend on the working directory."""
     return os.path.abspath(location) if isinstance(location, Path) else str(location)
 
 
 @contextlib.contextmanager
 def replacing(location: Location) -> Iterator[BinaryIO]:
-    """A file that takes the place of `location` in one step, if the block ends without an error."""
+    """Yield a file that atomically replaces `location`, unless the block raises."""
     if isinstance(location, Url):
         with tempfile.TemporaryFile() as file:
             yield file
@@ -138,17 +149,9 @@ def replacing(location: Location) -> Iterator[BinaryIO]:
     try:
         with open(partial, "wb") as file:
             yield file
-        _sync(partial)
+        with open(partial, "rb") as written:  # The caller may have closed `file`.
+            os.fsync(written.fileno())
         partial.replace(location)
     finally:
         partial.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
-        _sync(location.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    sync_folder(location.parent)

@@ -2,9 +2,8 @@
 
 from recsys_sharding._adapters.fused_options import fused_params
 from recsys_sharding._all_reduce import all_reduce_coalesced
-from recsys_sharding._checkpoint.load import load_checkpoint
 from recsys_sharding._checkpoint.manager import CheckpointManager
-from recsys_sharding._checkpoint.save import save_checkpoint
+from recsys_sharding._checkpoint.save_load import load_checkpoint, save_checkpoint
 from recsys_sharding._model_parallel import ModelParallel2D, ReplicaSync
 from recsys_sharding._sync.exchange import SyncStats
 

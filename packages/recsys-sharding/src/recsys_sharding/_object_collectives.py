@@ -38,12 +38,12 @@ def gather(value: Value, group: Ranks = None) -> list[Value]:
     return values
 
 
-def gather_on_first_rank(value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
-    """Every rank's `value` there, and nothing on the others."""
+def gather_on_first_rank(value: Value, group: Ranks = None) -> list[Value]:
+    """Return every rank's `value` on the group's first rank, and an empty list on the others."""
     if group is ALONE:
         return [value]
     rank, size = rank_and_size(group)
-    values: list[Any] = [None] * size if rank == 0 else []
+    values = [value] * size if rank == 0 else []
     dist.gather_object(value, values or None, group=group, group_dst=0)
     return values
 
@@ -52,7 +52,7 @@ def scatter(values: list[Value], source: int, group: Ranks = None) -> Value:
     """Return this rank's item of the `values` that the group's rank `source` passed."""
     if group is ALONE:
         return values[0]
-    received = values[:1]
+    received: list[Any] = [None]
     dist.scatter_object_list(received, values, group=group, group_src=source)
     return received[0]
 

@@ -1,4 +1,4 @@
-"""`CheckpointManager`."""
+"""`CheckpointManager`: periodic saves, retention and resuming."""
 
 import logging
 import operator
@@ -6,23 +6,33 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping
-from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.checkpoint.stateful import Stateful
 from torchrec.distributed.model_parallel import DistributedModelParallel
 
 from recsys_sharding._adapters.torch_core import world_timeout
-from recsys_sharding._checkpoint import fit
-from recsys_sharding._checkpoint import objects as other_objects
-from recsys_sharding._checkpoint.load import load
-from recsys_sharding._checkpoint.optimizer_tree import Optimizers
-from recsys_sharding._checkpoint.place import Place
-from recsys_sharding._checkpoint.save import collect_state
-from recsys_sharding._checkpoint.series import Series
+from recsys_sharding._checkpoint.files.folders import CheckpointSeries
+from recsys_sharding._checkpoint.files.paths import CheckpointPath
+from recsys_sharding._checkpoint.files.writing import CheckpointWriter, writing_together
+from recsys_sharding._checkpoint.save_load import (
+    collect_state,
+    load_state,
+    require_sharded,
+    uncompiled,
+)
 from recsys_sharding._checkpoint.shield import Release, run_shielded
-from recsys_sharding._checkpoint.writing import Writer, writing_together
+from recsys_sharding._checkpoint.state.objects import (
+    OBJECTS,
+    check_objects,
+    collect_objects,
+    install_objects,
+    read_objects,
+)
+from recsys_sharding._checkpoint.state.optimizers import Optimizers
 from recsys_sharding._object_collectives import (
     ALONE,
+    Ranks,
     failing_together,
     from_first_rank,
     require_same,
@@ -32,19 +42,23 @@ logger = logging.getLogger("recsys_sharding")
 
 
 class CheckpointManager:
-    """Keeps a folder of checkpoints, and resumes from the newest whole one.
+    """Saves checkpoints to a folder, removes old ones, and resumes from the newest intact one.
 
-    Every rank makes it and calls its methods, and an error on one rank is raised on all. If a
-    signal's handler raises during `save` or `wait`, the save is finished first.
+    The constructor and the methods are collective, and an error on one rank is raised on all. If a
+    signal handler raises during `save` or `wait`, the save is finished first.
 
     Args:
         model: a `ModelParallel2D` or any other `DistributedModelParallel`.
         path: a folder or an fsspec URL that all ranks see, and that no other job writes to.
-        optimizer: one, or a list. The fused optimizer is saved in any case.
-        objects: anything else with `state_dict` and `load_state_dict`, by name.
+        optimizer: an optimizer or a list of them. The fused optimizer is saved in any case.
+        objects: other things to save, by name. Each has `state_dict` and `load_state_dict`.
         keep: how many checkpoints to keep, or None for all.
-        background: let `save` return once the state is copied to host memory. Call `wait` before
-            the program ends.
+        background: whether `save` returns as soon as the state is copied to host memory. Call
+            `wait` before the program ends.
+
+    Raises:
+        TypeError: if the model is not sharded, or an object has no state dict or is an optimizer.
+        ValueError: if `path` or `keep` is invalid, or the ranks pass different arguments.
     """
 
     def __init__(
@@ -53,105 +67,119 @@ class CheckpointManager:
         path: str | os.PathLike,
         *,
         optimizer: Optimizers = None,
-        objects: Mapping[str, Any] | None = None,
+        objects: Mapping[str, Stateful] | None = None,
         keep: int | None = 3,
         background: bool = False,
     ) -> None:
-        model = fit.uncompiled(model)
+        model = uncompiled(model)
         with failing_together():
-            fit.check_model(model)
+            require_sharded(model)
             self._objects = dict(objects or {})
-            other_objects.check(self._objects)
+            check_objects(self._objects)
             if keep is not None and operator.index(keep) < 1:
                 raise ValueError(f"keep must be at least 1, or None to keep all, not {keep}")
-            place = Place(path)
+            root = CheckpointPath(path)
         settings = {
-            "the checkpoints' path": place.path,
+            "the checkpoints' path": str(root),
             "the objects": sorted(self._objects),
             "background": bool(background),
             "whether an optimizer is given": optimizer is not None,
         }
         require_same(settings)
-        self._model, self._optimizer, self._series = model, optimizer, Series(place)
+        self._model, self._optimizer, self._series = model, optimizer, CheckpointSeries(root)
         self._keep, self._background, self._is_first = keep, background, dist.get_rank() == 0
-        self._saving = threading.Lock()  # Never the main thread's, as a handler may call `wait`.
-        self._failure: BaseException | None = None  # Of the last save, until it is raised.
-        self._last_step: int | None = None
-        self._open_calls: set[object] = set()  # Those since that save that have not returned.
-        self._own_group: Any = None
+        # Only the threads of `run_shielded` take it: a signal handler may call `wait` or `save`.
+        self._saving = threading.Lock()
+        self._error: BaseException | None = None  # The last save's, until a call has raised it.
+        self._last_step: int | None = None  # The last save's, if it succeeded.
+        # A token for each `save` and `wait` since the last save began that has not returned. An
+        # interrupted call leaves its token here.
+        self._open_calls: set[object] = set()
+        self._background_group: weakref.ref[dist.ProcessGroup] | None = None
         if background and dist.get_world_size() > 1:
             # The thread's collectives must not mix with those of training. The reference is weak
             # because a gloo group that lives until Python exits can abort the process.
             group = dist.new_group(backend="gloo", timeout=world_timeout(model.device))
-            self._own_group = weakref.ref(group)
+            assert isinstance(group, dist.ProcessGroup)  # Every rank is a member.
+            self._background_group = weakref.ref(group)
 
     def restore(self) -> int | None:
-        """Load the newest whole checkpoint and return its step, or None if none was saved.
+        """Load the newest intact checkpoint and return its step, or None if none was saved.
 
-        A damaged one is passed over with a warning. If all are damaged, this raises.
+        It waits for a background save first. A damaged checkpoint is skipped with a warning.
+
+        Raises:
+            ValueError: if every checkpoint is damaged, or the newest intact one does not fit.
+            OSError: if the folder cannot be read.
         """
         self.wait()
         self._last_step = None
-        if (stored := self._series.newest_whole(None)) is None:
+        if (checkpoint := self._series.newest_intact(group=None)) is None:
             return None
-        states = other_objects.read(self._objects, stored)
-        load(self._model, stored, self._optimizer)
-        other_objects.install(self._objects, states, self._model)
-        return stored.step
+        states = read_objects(self._objects, checkpoint)
+        load_state(self._model, checkpoint, self._optimizer)
+        install_objects(self._objects, states, self._model)
+        return checkpoint.step
 
     def save(self, step: int) -> None:
-        """Sync the replicas and save. Older checkpoints go only once this one is whole.
+        """Sync the replicas and save as `step`. Older checkpoints are removed once it is intact.
 
-        Raises an `OSError` if this save cannot write, or if the last one in the background could
-        not. Then it can be called again.
+        Raises:
+            ValueError: if `step` does not exceed every intact checkpoint's, or if the state holds
+                a value that `restore` could not load.
+            OSError: if this save cannot write, or the last background save could not. Nothing is
+                saved then, and the call can be repeated.
         """
         self._open_calls.add(call := object())
         is_writing = run_shielded(lambda release: self._save(step, call, release))
         self._open_calls.discard(call)
         if not is_writing:
-            self._raise_failure()
+            self._raise_error()
 
     def wait(self) -> None:
-        """Return when the last save is whole, or raise its error."""
+        """Wait until the last save is intact, or raise its error."""
         self._open_calls.add(call := object())
         if self._saving.locked():
-            run_shielded(self._join)
+            run_shielded(self._wait_for_save)
         self._open_calls.discard(call)
-        self._raise_failure()
+        self._raise_error()
 
-    def _raise_failure(self) -> None:
-        failure, self._failure = self._failure, None
-        if failure is not None:
-            raise failure
+    def _raise_error(self) -> None:
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
 
-    def _join(self, _: Release) -> None:
+    def _wait_for_save(self, _: Release) -> None:
         with self._saving:
             pass
 
     def _save(self, step: int, call: object, release: Release) -> None:
+        """Run one save in its thread. In the background, release the caller before writing."""
         with self._saving:
             is_released = False
             try:
-                if self._failure is not None or self._is_saved(step, call):
+                if self._error is not None or self._repeats_interrupted_save(step, call):
                     return
                 self._open_calls &= {call}
                 writer, step = self._prepare(step), operator.index(step)
-                self._last_step, group = None, None
+                self._last_step = None
+                group: Ranks = None
                 if self._background:
-                    group = self._own_group() if self._own_group else ALONE
+                    group = self._background_group() if self._background_group else ALONE
                     is_released = True
                     release()
                 self._write(writer, step, group)
                 self._last_step = step
             except BaseException as error:
-                self._failure = error
-                if is_released:  # No call may follow that would raise it.
+                self._error = error
+                if is_released:  # The program may end without a call that would raise it.
                     logger.error("The save of step %d failed: %s", step, error)
 
-    def _is_saved(self, step: int, call: object) -> bool:
-        """Whether this call repeats a save that was finished despite an interruption.
+    def _repeats_interrupted_save(self, step: int, call: object) -> bool:
+        """Return whether `step` was just saved, but a signal kept the caller from learning that.
 
-        It runs no collective, since the signal may have reached only some ranks.
+        It runs no collective, since the signal may have reached only some ranks. For the same
+        reason, any other repeat of the last step is refused here.
         """
         if self._last_step is None or step != self._last_step:
             return False
@@ -160,26 +188,27 @@ class CheckpointManager:
         self._series.require_later(step)
         return False
 
-    def _prepare(self, step: int) -> Writer:
+    def _prepare(self, step: int) -> CheckpointWriter:
+        """Do the part of a save for which training must pause. Collective."""
         with failing_together():
             if (step := operator.index(step)) < 0:
                 raise ValueError(f"step must not be negative, but is {step}")
         require_same({"the step": step})
         from_first_rank(lambda: self._series.require_later(step))
         state = collect_state(self._model, self._optimizer)
-        state[other_objects.SECTION] = other_objects.collect(self._objects, self._model)
-        writer = Writer(state)
+        state[OBJECTS] = collect_objects(self._objects, self._model)
+        writer = CheckpointWriter(state)
         with failing_together():
-            writer.require_plain_values()
+            writer.require_loadable()
             if self._background:
                 writer.copy_to_host()
         return writer
 
-    def _write(self, writer: Writer, step: int, group: Any) -> None:
+    def _write(self, writer: CheckpointWriter, step: int, group: Ranks) -> None:
         folder = self._series.folder_of(step)
         with writing_together(folder, group):
             if self._is_first:
-                self._series.make_room()
+                self._series.remove_unfinished()
         writer.write(folder, step, group)
         with failing_together(group):
             if self._is_first:

@@ -1,7 +1,7 @@
-"""Runs a save where a signal handler's exception cannot reach it.
+"""Runs a save in a thread, where an exception from a signal handler cannot interrupt it.
 
-Python runs handlers in the main thread only. An exception there, between two collectives, would
-leave this rank out of step with the others. So the work runs in a thread while the caller waits.
+Python runs signal handlers in the main thread only. An exception there, between two collectives,
+would leave this rank out of step with the others.
 """
 
 import _thread
@@ -14,8 +14,8 @@ import torch
 Release = Callable[[], None]
 
 
-class _Flag:
-    """Like `threading.Event`, whose lock stays held if an exception arrives at the wrong moment."""
+class _Event:
+    """Like `threading.Event`, but an exception during `wait` cannot leave `set` blocked."""
 
     def __init__(self) -> None:
         self.is_set, self._lock = False, threading.Lock()
@@ -27,20 +27,25 @@ class _Flag:
             self._lock.release()
 
     def wait(self) -> None:
-        while not self.is_set:  # A handler that waits too may take the lock first.
+        while not self.is_set:  # A signal handler that also waits may take the lock first.
             self._lock.acquire(timeout=0.1)
 
 
 def run_shielded(work: Callable[[Release], object]) -> bool:
-    """Run `work(release)` in a thread, on the caller's CUDA stream and in its gradient mode.
+    """Run `work(release)` in a thread, and wait until it ends or calls `release()`.
 
-    Returns True once it calls `release`, and lets it go on. Else returns False when it ends, or
-    raises its error. An exception that interrupts the wait is raised only when `work` has ended.
+    The thread has the caller's CUDA stream, gradient mode and context variables. It is no daemon,
+    so Python waits for it at exit. If an exception such as `KeyboardInterrupt` interrupts the wait,
+    it is raised once `work` has ended, released or not.
+
+    Returns:
+        Whether `work` called `release`. If so it may still be running, and must handle its own
+        errors. If not, its error is raised here.
     """
     stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
     is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-    context, once = contextvars.copy_context(), threading.Lock()
-    may_return, ended = _Flag(), _Flag()
+    context, start_once = contextvars.copy_context(), threading.Lock()
+    may_return, ended = _Event(), _Event()
     errors: list[BaseException] = []
     is_released = False
 
@@ -63,7 +68,7 @@ def run_shielded(work: Callable[[Release], object]) -> bool:
             may_return.set()
 
     def start() -> None:
-        if once.acquire(blocking=False):
+        if start_once.acquire(blocking=False):
             try:
                 threading.Thread(target=run, name="checkpoint", daemon=False).start()
             except RuntimeError:  # The system has no more threads.
@@ -72,13 +77,14 @@ def run_shielded(work: Callable[[Release], object]) -> bool:
     interruption, has_started = None, False
     while True:
         try:
-            if not has_started:  # This is one step, where `Thread.start` can be left halfway.
+            if not has_started:
+                # An exception can interrupt `Thread.start` halfway, but not this single call.
                 _thread.start_new_thread(start, ())
                 has_started = True
             (may_return if interruption is None else ended).wait()
             break
         except BaseException as error:
-            if interruption is not None and not has_started and once.acquire(blocking=False):
+            if interruption is not None and not has_started and start_once.acquire(blocking=False):
                 raise  # No thread can be started.
             interruption = interruption or error
     if interruption is not None:

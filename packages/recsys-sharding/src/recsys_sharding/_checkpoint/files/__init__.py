@@ -1,0 +1,1 @@
+"""How a state dict is stored: paths, folders, the format, and writing and reading in blocks."""
