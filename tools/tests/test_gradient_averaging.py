@@ -1,5 +1,6 @@
 """On our kernels `ModelParallel2D` trains as 1D sharding does, and syncs need not wait."""
 
+import os
 import sys
 import tempfile
 from unittest import mock
@@ -27,7 +28,7 @@ def group_size():
     return dist.get_world_size() // 2
 
 
-def moving_on_zero(setup):
+def decaying_optimizer(setup):
     """An optimizer that would move a row if it were given a gradient of zero."""
     if setup.device.type == "cuda":
         return fused_params(optimizer="adam", weight_decay=0.1)
@@ -45,10 +46,8 @@ def sparse_batches(count):
 
 def train_without_waiting(pipeline, batches):
     """Only the first sync of a pass may read what a step has written."""
-    original = RowExchange._agreement_stream
-    with mock.patch.object(
-        RowExchange, "_agreement_stream", autospec=True, side_effect=original
-    ) as spy:
+    real = RowExchange._agreement_stream
+    with mock.patch.object(RowExchange, real.__name__, autospec=True, side_effect=real) as spy:
         list(pipeline.train(batches))
     first, *later = (is_early for (_, is_early), _ in spy.call_args_list)
     assert (first, set(later)) == (False, {True})
@@ -67,7 +66,7 @@ def check_any_number_of_replicas_equals_fbgemm_in_1d(setup):
 
 
 def check_the_pipeline_finds_exactly_the_rows_a_step_early(setup):
-    fused, batches = moving_on_zero(setup), sparse_batches(11)
+    fused, batches = decaying_optimizer(setup), sparse_batches(11)
     for accumulate in (1, 3):
         ours, plain = (
             exact.build(setup, group_size(), fused=fused),
@@ -84,7 +83,7 @@ def check_the_pipeline_finds_exactly_the_rows_a_step_early(setup):
         assert list(report.outside_graph) == ["optimizer"] * (accumulate > 1)
 
 
-class Straying(kit.Model):
+class ChangingIds(kit.Model):
     """At some steps it looks up other ids than the batch's, or ignores what it has looked up."""
 
     def embed(self, batch):
@@ -95,8 +94,8 @@ class Straying(kit.Model):
         return pooled.detach() if int(batch.tag) == 5 else pooled
 
 
-def check_ids_that_were_expected_in_vain_change_no_result(setup):
-    options = {"kind": Straying, "fused": moving_on_zero(setup)}
+def check_announced_ids_that_are_not_trained_change_no_result(setup):
+    options = {"kind": ChangingIds, "fused": decaying_optimizer(setup)}
     batches, eager = sparse_batches(8), kit.Setup(setup.device)
     for average in ("gradients", "weights"):
         ours, plain = (exact.build(setup, group_size(), average=average, **options) for _ in "ab")
@@ -116,15 +115,15 @@ def check_early_rows_average_the_weights_as_a_dense_sync_does(setup):
         exact.assert_same_state(ours, plain)
 
 
-class LookingTwice(exact.Model):
+class LookingUpTwice(exact.Model):
     def embed(self, batch):
         return super().embed(batch) * super().embed(batch).cos()
 
 
 def check_each_pass_is_applied_before_the_next_however_rarely_the_program_syncs(setup):
     batches, eager = kit.make_batches(7), kit.Setup(setup.device)
-    ours = exact.build(setup, group_size(), kind=LookingTwice, touched_rows=False)
-    plain = exact.build(setup, kind=LookingTwice)
+    ours = exact.build(setup, group_size(), kind=LookingUpTwice, touched_rows=False)
+    plain = exact.build(setup, kind=LookingUpTwice)
     found, expected = [], []
     for loop, outputs in ((ours, found), (plain, expected)):
         outputs += loop.train(batches[:2])
@@ -145,12 +144,12 @@ def check_the_update_uses_the_rate_that_1d_sharding_would(setup):
             fused = loop.model.fused_optimizer
             for batch in kit.make_batches(3):
                 loss, _ = loop.model(batch.to(setup.device))
-                fused.zero_grad()  # It hands over a rate, too late for this pass.
+                fused.zero_grad()  # It passes the rate to the TBEs, too late for this pass.
                 loss.backward()
-                for is_handed_over in (True, False):
+                for passes_rate in (True, False):
                     for group in fused.param_groups:
                         group["lr"] *= 0.5
-                    if is_handed_over:
+                    if passes_rate:
                         fused.step()
                 if loop is loops[0]:
                     loop.model.maybe_sync()
@@ -172,7 +171,7 @@ def check_replicas_may_take_different_numbers_of_steps_between_syncs(setup):
     torch.testing.assert_close(exact.whole_state(ours.model)[name], expected)
 
 
-def check_tables_that_are_not_on_our_kernels_average_their_weights_beside_them(setup):
+def check_tables_on_fbgemm_average_weights_beside_accelerated_ones(setup):
     def some_on_ours(size):
         loop = exact.build(setup, size, ours=False, kind=exact.WithSequence, fused=sgd)
         loop.train(batches[:1])  # On FBGEMM, and not synced before the switch.
@@ -207,7 +206,7 @@ def check_a_load_replaces_an_update_that_was_waiting(setup):
     ours, saved = exact.build(setup, group_size()), exact.build(setup, group_size())
     ours.train(kit.make_batches(1))
     ours.model.load_state_dict(saved.model.state_dict())
-    found, expected = (exact.whole_state(each.model, False) for each in (ours, saved))
+    found, expected = (exact.whole_state(loop.model, False) for loop in (ours, saved))
     torch.testing.assert_close(found, expected)
 
 
@@ -240,7 +239,7 @@ def check_a_deferred_step_applies_a_pass_that_only_another_replica_has_had(setup
     torch.testing.assert_close(weight[5], expected)
 
 
-def check_replicas_round_alike_and_hear_of_a_table_that_is_written_to(setup):
+def check_replicas_round_alike_and_sync_a_table_that_is_written_to(setup):
     torch.manual_seed(kit.rank())
     ours = exact.build(setup, 1, precision=DataType.FP16, **GRADIENTS)
     torch.manual_seed(kit.rank())
@@ -269,10 +268,10 @@ def check_a_checkpoint_holds_the_waiting_update_and_training_goes_on_from_it(set
     resumed.train(batches[1:], after_step=lambda: moved.append(resumed.model.maybe_sync()))
     plain.train(batches)
     exact.assert_same_state(resumed, plain)
-    assert not any(each.dense_tables for each in moved)
+    assert not any(stats.dense_tables for stats in moved)
 
 
-def check_it_moves_no_more_bytes_than_averaging_weights(setup):
+def check_averaging_gradients_moves_no_more_bytes_than_averaging_weights(setup):
     optimizers = ["exact_sgd", "exact_rowwise_adagrad", "exact_adagrad"]
     for optimizer in optimizers + ["adam"] * (setup.device.type == "cuda"):
         moved = {"weights": [], "gradients": []}
@@ -300,7 +299,7 @@ def check_the_gradient_has_the_size_that_it_has_in_1d_at_the_clamp_and_the_step(
         exact.assert_same_state(*loops)
 
 
-def check_what_it_cannot_do_is_refused_on_every_rank(setup):
+def check_unsupported_options_are_refused_on_every_rank(setup):
     for options in ({"sync_every": 2}, {"fully_sharded": True}):
         with pytest.raises(ValueError, match=f"{next(iter(options))}=.* needs average='weights'"):
             exact.build(setup, 1, **options, **GRADIENTS)
@@ -312,16 +311,21 @@ def check_what_it_cannot_do_is_refused_on_every_rank(setup):
         stock.train(kit.make_batches(1))
 
 
-def check_a_job_that_started_with_few_hardware_queues_hears_of_it_once(setup):
-    for were_set in (True, False):
-        pipeline = exact.pipeline_of(exact.build(setup, group_size()), setup)
-        _step._warn_of_few_queues.cache_clear()
+def check_a_job_that_started_with_few_hardware_queues_is_warned_once(setup):
+    pipeline = exact.pipeline_of(exact.build(setup, group_size()), setup)
+    with mock.patch.object(_step, "_warn_of_few_hardware_queues") as warn:
+        list(pipeline.train(kit.make_batches(6)))
+    assert warn.called
+    for environment, warnings in (({"CUDA_DEVICE_MAX_CONNECTIONS": "32"}, 0), ({}, 1)):
+        _step._warn_of_few_hardware_queues.cache_clear()
         with (
-            mock.patch.object(_step, "QUEUES_WERE_SET", were_set),
+            mock.patch.dict(os.environ, environment, clear=True),
+            mock.patch("torch.cuda.is_initialized", return_value=True),
             mock.patch.object(_step, "one_time_logger") as logger,
         ):
-            list(pipeline.train(kit.make_batches(6)))
-        assert logger().warning.call_count == (not were_set)
+            for _ in range(2):
+                _step._warn_of_few_hardware_queues()
+        assert logger().warning.call_count == warnings
 
 
 def no_sync_waits_for_its_step(setup):

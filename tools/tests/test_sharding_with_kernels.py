@@ -87,9 +87,9 @@ def train(model, syncs, evaluate):
                 results.append(model.eval()(make_batch(9, model).to(model.device)))
             model.train()
     for lookup in model.module.bags._lookups:
-        for kernel in (wrapper.emb_module for wrapper in lookup._emb_modules):
-            results += kernel.split_embedding_weights()
-            results += [state for states in kernel.split_optimizer_states() for state in states]
+        for tbe in (wrapper.emb_module for wrapper in lookup._emb_modules):
+            results += tbe.split_embedding_weights()
+            results += [state for states in tbe.split_optimizer_states() for state in states]
     return [result.detach().cpu() for result in results], stats[-1]
 
 

@@ -1,4 +1,4 @@
-"""A small model, its batches and plans, and ways to look at ranks from outside the library."""
+"""A small model, its batches and plans, and ways to inspect ranks without the library."""
 
 import contextlib
 import functools
@@ -259,10 +259,10 @@ def train_step(model, optimizer, step, **batch_options):
 
 def embedding_modules(model):
     return [
-        kernel.emb_module
+        wrapper.emb_module
         for child in model.module.children()
         for lookup in getattr(child, "_lookups", [])
-        for kernel in getattr(lookup, "_emb_modules", [])
+        for wrapper in getattr(lookup, "_emb_modules", [])
     ]
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import time
@@ -102,24 +103,31 @@ def lose_a_rank(kind, how, timeout):
 
 
 @pytest.mark.parametrize(
-    ("kind", "how"),
+    ("kind", "signals"),
     [
-        ("cpu", signal.SIGKILL),
-        ("cpu", signal.SIGSTOP),
-        pytest.param("cuda", signal.SIGKILL, marks=pytest.mark.gpu),
+        ("cpu", [signal.SIGKILL, signal.SIGSTOP]),
+        pytest.param("cuda", [signal.SIGKILL], marks=pytest.mark.gpu),
     ],
+    ids=["cpu", "cuda"],
 )
-def test_a_lost_rank_ends_the_others_with_an_error(kind, how, monkeypatch):
+def test_a_lost_rank_ends_the_others_with_an_error(kind, signals, monkeypatch):
     monkeypatch.setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "500")
-    with Ranks(kind, 4) as ranks:
-        calls = ranks.submit(lose_a_rank, how, 8)
-        for call, process in zip(calls[:3], ranks.processes, strict=False):
-            assert wait([call], 100).done, "a rank hangs"
-            if isinstance(call.exception(), BrokenExecutor):  # NCCL's watchdog aborts the process
-                while process.exitcode is None:  # its executor's thread collects the status
-                    time.sleep(0.05)
-                assert process.exitcode == -signal.SIGABRT
-            else:
-                error = str(call.exception())
-                assert "in lose_a_rank\n    model = " not in error
-                assert "in lose_a_rank" in error
+    with contextlib.ExitStack() as stack:  # A world for each signal, so their timeouts overlap.
+        worlds = [stack.enter_context(Ranks(kind, 4)) for _ in signals]
+        processes = [ranks.processes for ranks in worlds]
+        calls = [r.submit(lose_a_rank, how, 8) for r, how in zip(worlds, signals, strict=True)]
+        for world_calls, world_processes in zip(calls, processes, strict=True):
+            for call, process in zip(world_calls[:3], world_processes, strict=False):
+                assert_ends_with_an_error(call, process)
+
+
+def assert_ends_with_an_error(call, process):
+    assert wait([call], 100).done, "a rank hangs"
+    if isinstance(call.exception(), BrokenExecutor):  # NCCL's watchdog aborts the process
+        while process.exitcode is None:  # its executor's thread collects the status
+            time.sleep(0.05)
+        assert process.exitcode == -signal.SIGABRT
+    else:
+        error = str(call.exception())
+        assert "in lose_a_rank\n    model = " not in error
+        assert "in lose_a_rank" in error

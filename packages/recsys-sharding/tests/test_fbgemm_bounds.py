@@ -1,4 +1,4 @@
-"""FBGEMM's kernels, given ids outside their tables, beside the same kernels given none."""
+"""FBGEMM's TBEs given out-of-range ids, compared with the same TBEs given none."""
 
 import contextlib
 import itertools
@@ -37,7 +37,7 @@ OPTIMIZERS = {
     },
     "adam": {"optimizer": EmbOptimType.ADAM},
 }
-# FBGEMM's CPU build has no Adam, and its dense kernel pools sequences.
+# FBGEMM's CPU build has no Adam, and its dense TBE pools sequences.
 CASES = [
     pytest.param(way, optimizer, pooling, marks=[pytest.mark.gpu] * (way == "cuda"))
     for way in ("cpu", "cpu as cuda", "cuda")
@@ -46,26 +46,26 @@ CASES = [
 ]
 
 
-def make_kernel(device, optimizer, pooling="SUM", guarded=True, **options):
+def make_tbe(device, optimizer, pooling="SUM", guarded=True, **options):
     pooling = PoolingMode[pooling]
     if OPTIMIZERS[optimizer] is None:
         specs = [(rows, WIDTH) for rows in ROWS]
-        kernel = DenseTableBatchedEmbeddingBagsCodegen(
+        tbe = DenseTableBatchedEmbeddingBagsCodegen(
             specs, FEATURE_TABLES, pooling_mode=pooling, use_cpu=device == "cpu"
         )
     else:
         location = EmbeddingLocation.HOST if device == "cpu" else EmbeddingLocation.DEVICE
         specs = [(rows, WIDTH, location, ComputeDevice[device.upper()]) for rows in ROWS]
-        kernel = SplitTableBatchedEmbeddingBagsCodegen(
+        tbe = SplitTableBatchedEmbeddingBagsCodegen(
             specs, FEATURE_TABLES, pooling_mode=pooling, **OPTIMIZERS[optimizer], **options
         )
-    for table in kernel.split_embedding_weights():
+    for table in tbe.split_embedding_weights():
         table.copy_(torch.linspace(1, 2, table.numel()).view_as(table))
     if guarded:
         config = SimpleNamespace(fused_params=options)
-        group = SimpleNamespace(emb_module=kernel, _feature_table_map=FEATURE_TABLES, config=config)
+        group = SimpleNamespace(emb_module=tbe, _feature_table_map=FEATURE_TABLES, config=config)
         bounds.guard_if_fbgemm(group)
-    return kernel
+    return tbe
 
 
 def tensors(bags, device):
@@ -73,11 +73,11 @@ def tensors(bags, device):
     return torch.tensor(ids, device=device), torch.tensor([0, *ends], device=device)
 
 
-def state_of(kernel):
-    if isinstance(kernel, DenseTableBatchedEmbeddingBagsCodegen):
-        return kernel.weights.grad
-    steps = kernel.iter, kernel.iter_cpu
-    return kernel.split_embedding_weights(), kernel.split_optimizer_states(), steps
+def state_of(tbe):
+    if isinstance(tbe, DenseTableBatchedEmbeddingBagsCodegen):
+        return tbe.weights.grad
+    steps = tbe.iter, tbe.iter_cpu
+    return tbe.split_embedding_weights(), tbe.split_optimizer_states(), steps
 
 
 @contextlib.contextmanager
@@ -92,14 +92,14 @@ def no_host_wait(device):
 
 
 @pytest.mark.parametrize(("way", "optimizer", "pooling"), CASES)
-def test_they_and_evaluations_leave_no_trace(way, optimizer, pooling, monkeypatch):
+def test_out_of_range_ids_and_evaluations_change_no_state(way, optimizer, pooling, monkeypatch):
     if way == "cpu as cuda":
         monkeypatch.setattr(bounds._Guard, "_masks", lambda *_: True)
     device, is_variable = way.split()[0], pooling == "variable"
     counts = [3, 1, 2, 2] if is_variable else [2] * 4
     options = {"batch_size_per_feature_per_rank": [[n] for n in counts]} if is_variable else {}
-    kernel = make_kernel(device, optimizer, "SUM" if is_variable else pooling)
-    plain = make_kernel(device, optimizer, "NONE" if pooling == "NONE" else "SUM", guarded=False)
+    tbe = make_tbe(device, optimizer, "SUM" if is_variable else pooling)
+    plain = make_tbe(device, optimizer, "NONE" if pooling == "NONE" else "SUM", guarded=False)
     limits = [
         ROWS[table] for table, n in zip(FEATURE_TABLES, counts, strict=True) for _ in range(n)
     ]
@@ -116,54 +116,54 @@ def test_they_and_evaluations_leave_no_trace(way, optimizer, pooling, monkeypatc
 
         ids, offsets = tensors(bags, device)
         with torch.no_grad():
-            kernel(ids, offsets, **options)
+            tbe(ids, offsets, **options)
         # FBGEMM itself waits in Adam's first step, and to describe a variable batch.
         with no_host_wait(device if step and not is_variable else "cpu"):
-            found = kernel(ids, offsets, **options)
+            found = tbe(ids, offsets, **options)
             found.square().sum().backward()
         if pooling == "NONE":
             assert not found[~is_real].any()
             found = found[is_real]
         torch.testing.assert_close(found, wanted)
-        torch.testing.assert_close(state_of(kernel), state_of(plain))
-        assert kernel.bounds_check_warning == (~is_real & (ids != -1)).sum()
+        torch.testing.assert_close(state_of(tbe), state_of(plain))
+        assert tbe.bounds_check_warning == (~is_real & (ids != -1)).sum()
         assert torch.equal(ids, tensors(bags, device)[0])
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_replays_them():
-    kernel, plain = (make_kernel("cuda", "decay", guarded=each) for each in (True, False))
+def test_a_cuda_graph_replays_with_out_of_range_ids():
+    tbe, plain = (make_tbe("cuda", "decay", guarded=each) for each in (True, False))
     first = [[0]] * 8
     ids, offsets = tensors(first, "cuda")
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        kernel(ids, offsets).sum().backward()
+        tbe(ids, offsets).sum().backward()
     with torch.cuda.graph(graph, stream=stream):
-        kernel(ids, offsets).sum().backward()
+        tbe(ids, offsets).sum().backward()
     ids.copy_(torch.tensor([3, -1, 3, 99, 3, -1, -5, 3]))
     graph.replay()
     second = [[3], [], [3], [], [3], [], [], [3]]
     for bags in (first, second):
         plain(*tensors(bags, "cuda")).sum().backward()
-    torch.testing.assert_close(state_of(kernel), state_of(plain))
+    torch.testing.assert_close(state_of(tbe), state_of(plain))
 
 
 @pytest.mark.parametrize("optimizer", ["dense", "adagrad"])
-def test_the_mode_of_the_bounds_check_holds(optimizer):
+def test_the_bounds_check_mode_is_honoured(optimizer):
     ids, offsets = tensors(BATCHES[1], "cpu")
-    unchecked = make_kernel("cpu", optimizer, bounds_check_mode=BoundsCheckMode.NONE)
-    assert torch.equal(unchecked(ids, offsets), make_kernel("cpu", optimizer)(ids, offsets))
+    unchecked = make_tbe("cpu", optimizer, bounds_check_mode=BoundsCheckMode.NONE)
+    assert torch.equal(unchecked(ids, offsets), make_tbe("cpu", optimizer)(ids, offsets))
     assert not unchecked.bounds_check_warning
-    fatal = make_kernel("cpu", optimizer, bounds_check_mode=BoundsCheckMode.V2_FATAL)
+    fatal = make_tbe("cpu", optimizer, bounds_check_mode=BoundsCheckMode.V2_FATAL)
     with pytest.raises(RuntimeError, match="idx < num_rows"):
         fatal(ids, offsets)
 
 
 def test_a_prefetch_is_given_the_ids_that_the_forward_looks_up():
-    kernel, (ids, offsets) = make_kernel("cpu", "adagrad"), tensors(BATCHES[1], "cpu")
-    with mock.patch.object(type(kernel), "prefetch") as fbgemms:  # It needs a GPU.
-        kernel.prefetch(ids, offsets)
+    tbe, (ids, offsets) = make_tbe("cpu", "adagrad"), tensors(BATCHES[1], "cpu")
+    with mock.patch.object(type(tbe), "prefetch") as fbgemms:  # It needs a GPU.
+        tbe.prefetch(ids, offsets)
     assert fbgemms.call_args.args[1].tolist() == [4, 2, 8, 0]
     assert torch.equal(ids, tensors(BATCHES[1], "cpu")[0])
 

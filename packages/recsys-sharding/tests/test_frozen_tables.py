@@ -21,7 +21,7 @@ PLACES = ["whole", "rows", "columns", "copies"]
 
 
 def in_pairs(places, pooling="SUM", **options):
-    """Two tables share each kernel. Those whose name ends in 2 are frozen."""
+    """Two tables share each TBE. Those whose name ends in 2 are frozen."""
     module = tk.Tables(
         [name for place in places for name in (f"{place}2", place)], pooling, **options
     )

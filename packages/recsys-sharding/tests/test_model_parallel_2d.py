@@ -11,6 +11,7 @@ from recsys_sharding import ModelParallel2D
 from testkit.ranks import Ranks
 
 from . import kit
+from . import table_kit as tk
 from .reference import Reference
 
 ROWWISE = "exact_row_wise_adagrad"
@@ -99,6 +100,12 @@ def host_groups(kind):
             own = next(group for group in groups if dist.get_rank() in group)
             assert {rank for call in seen.calls for rank in call.ranks} == set(own)
         assert cached() == of_stock
+
+    # TorchRec reads the ranks per host again whenever it lists a grid table's parameters.
+    grid = tk.shard(kind, tk.Tables(["grid"]), group=4, fused={"optimizer": ROWWISE})
+    [lookup] = grid.module.tables._lookups
+    assert list(dict(lookup.named_parameters_by_table())) == ["grid"]
+    assert cached() == untouched
 
 
 def test_models_of_different_layouts_keep_their_own_per_host_groups(gloo):

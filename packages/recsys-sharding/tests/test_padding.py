@@ -1,4 +1,4 @@
-"""Ids outside their table read and train nothing, under every plan and on either kernel."""
+"""Padding and out-of-range ids read and train nothing, under every plan, accelerated or not."""
 
 import sys
 from collections import Counter
@@ -24,7 +24,7 @@ WEIGHTS = torch.arange(1.0, 13.0)
 
 
 def padded_bags():
-    """A split by rows sends on an id just past its table as it does a row, and wraps the others."""
+    """Row-wise sharding routes an id just past its table like a row, and wraps larger ones."""
     rank = dist.get_rank()
     outside = [tk.ROWS, tk.ROWS + 1 + rank, 2**31 - 1, -2 - rank, -(2**31)]
     return [[-1, 1 + rank, -1, 200 - rank], [], [-1, -1], [*outside, 1 + rank]]

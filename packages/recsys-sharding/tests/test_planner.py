@@ -47,7 +47,7 @@ def check_any_width(kind):
         assert_checkpoint_passes(model, tk.shard(kind, modules[1], "planned", group=4))
 
 
-def check_a_deep_table_stays_fused_beside_its_wide_namesake(kind):
+def check_a_deep_table_stays_fused_beside_a_wide_table_of_the_same_name(kind):
     module = nn.ModuleDict({"wide": tk.Tables(["t"], widths={"t": 1}), "deep": tk.Tables(["t"])})
     plan = ModelParallel2D(module, device=kit.my_device(kind), sharding_group_size=2).plan.plan
     kernels = [plan[f"{half}.tables"]["t"].compute_kernel for half in ("wide", "deep")]

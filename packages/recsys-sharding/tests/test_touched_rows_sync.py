@@ -257,11 +257,11 @@ def hooks(kind):
         return [dist.all_reduce(t, dist.ReduceOp.AVG, group, async_op=True) for t in tensors]
 
     def fail(group, tensors):
-        raise OSError("the link is down")
+        raise OSError("the network is down")
 
     model = kit.build(kind, all_reduce_hook=fail)
     trainer(model)()
-    with pytest.raises(OSError, match="link is down"):
+    with pytest.raises(OSError, match="network is down"):
         model.sync()
     model.set_all_reduce_hook(average)
     kit.assert_sync_gives_dense_average(model)
