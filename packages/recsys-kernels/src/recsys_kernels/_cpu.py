@@ -1,14 +1,16 @@
-"""The forward and backward of a module on the CPU.
+"""The backend for tables on the CPU, written in PyTorch operations.
 
-Here a key is a row's index among the rows of all tables, or -1 for an id that reads no row.
+It views adjacent tables of one width as one matrix, a *block*. A key is a row's index among the
+rows of all tables, or -1 for an id that reads no row.
 """
 
-from collections.abc import Callable, Iterator
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from recsys_kernels._backend import (
     BAD_IDS,
@@ -16,17 +18,33 @@ from recsys_kernels._backend import (
     DISTINCT_ROWS,
     IDS,
     SCALARS,
+    SCALE,
     Gradient,
     Saved,
     Storage,
 )
 from recsys_kernels._batch import Shape, variable_layout
-from recsys_kernels._cpu.blocks import Block, blocks_of, rows_of, sum_runs, update_rows
-from recsys_kernels._cpu.reducer import CpuReducer
 from recsys_kernels._geometry import Geometry
+from recsys_kernels._optimizers import Hyper, StateKind, limit_norm, on_torch
 from recsys_kernels._options import Options, Rates
 
 _CPU = torch.device("cpu")
+# A sequential float32 sum of more rows than this loses too many digits.
+_LONGEST_FLOAT32_RUN = 4096
+
+
+class _Block(NamedTuple):
+    """Adjacent tables of one width, which form one matrix."""
+
+    dim: int
+    rows: slice  # Among the rows of all tables.
+    elements: slice  # In the flat weights.
+    features: list[int]  # The features that read these tables.
+
+    def view(self, flat: Tensor, kind: StateKind = "element") -> Tensor:
+        """Return this block's part of the flat weights or of an optimizer state, as a matrix."""
+        flat = flat.detach()
+        return flat[self.rows, None] if kind == "row" else flat[self.elements].view(-1, self.dim)
 
 
 class _Lookups(NamedTuple):
@@ -50,7 +68,7 @@ class CpuBackend:
         self._limits = torch.tensor([0, *(geometry.rows[t] for t in tables)], device=_CPU)
         self._bases = torch.tensor([0, *(geometry.first_rows[t] for t in tables)], device=_CPU)
         self._columns = torch.tensor(geometry.first_columns[:-1], device=_CPU)
-        self._blocks = blocks_of(geometry)
+        self._blocks = _blocks_of(geometry)
         self.reducer = CpuReducer(geometry, options, self._blocks)
         self._frozen_rows: list[tuple[int, ...]] = []
 
@@ -89,8 +107,8 @@ class CpuBackend:
                 distinct, rows = rows.unique(return_inverse=True)
                 table = table[distinct].float()
             lengths = torch.bincount(lookups.bags, minlength=len(lookups.outputs))
-            pooled = sum_runs(table, rows, lengths, lookups.scales)
-            rows_of(output, block.dim)[lookups.outputs] = pooled.to(output.dtype)
+            pooled = _sum_runs(table, rows, lengths, lookups.scales)
+            _rows_of(output, block.dim)[lookups.outputs] = pooled.to(output.dtype)
 
     def advance_step(self, step: Tensor, rates: Tensor, scalars: Tensor) -> None:
         count, given = max(int(step.add_(1)), 1), Rates(*rates[: len(Rates._fields)].tolist())
@@ -109,7 +127,7 @@ class CpuBackend:
         result = torch.zeros(shape.ids, dtype=torch.float32, device=_CPU)
         for block, lookups in self._lookups_by_block(shape, saved, None):
             rows = block.view(storage.weights)[lookups.rows].float()
-            grads = rows_of(grad.contiguous(), block.dim)[lookups.outputs[lookups.bags]]
+            grads = _rows_of(grad.contiguous(), block.dim)[lookups.outputs[lookups.bags]]
             dots = (rows * grads.float()).sum(1)
             result[lookups.positions] = dots if lookups.scales is None else dots * lookups.scales
         if wanted is not None:
@@ -130,10 +148,10 @@ class CpuBackend:
         for block, lookups in self._lookups_by_block(shape, saved, per_sample_weights):
             rows, order = lookups.rows.sort(stable=True)
             rows, lengths = rows.unique_consecutive(return_counts=True)
-            bag_grads = rows_of(grad, block.dim).index_select(0, lookups.outputs).float()
+            bag_grads = _rows_of(grad, block.dim).index_select(0, lookups.outputs).float()
             scales = None if lookups.scales is None else lookups.scales[order]
-            summed = sum_runs(bag_grads, lookups.bags[order], lengths, scales)
-            update_rows(self._options, storage, saved.scalars, block, rows, summed)
+            summed = _sum_runs(bag_grads, lookups.bags[order], lengths, scales)
+            _update_rows(self._options, storage, saved.scalars, block, rows, summed)
 
     def gradient(
         self, shape: Shape, saved: Saved, grad: Tensor, per_sample_weights: Tensor | None
@@ -195,7 +213,7 @@ class CpuBackend:
 
     def _lookups_by_block(
         self, shape: Shape, saved: Saved, per_sample_weights: Tensor | None
-    ) -> Iterator[tuple[Block, _Lookups]]:
+    ) -> Iterator[tuple[_Block, _Lookups]]:
         first_bags, lengths = self._first_bags(shape), saved.offsets.diff()
         first_ids = saved.offsets[first_bags].tolist()
         pooling = self._options.pooling
@@ -225,6 +243,126 @@ class CpuBackend:
             if len(keys):
                 rows = keys - block.rows.start
                 yield block, _Lookups(positions, rows, bags, scales, block_outputs)
+
+
+class CpuReducer:
+    """The `Reducer` for the CPU. That protocol documents the public methods."""
+
+    def __init__(self, geometry: Geometry, options: Options, blocks: list[_Block]) -> None:
+        self._geometry, self._options, self._blocks = geometry, options, blocks
+
+    def sort(self, gradient: Gradient) -> Gradient:
+        keys, order = gradient.keys.sort(stable=True)
+        weights = None if gradient.weights is None else gradient.weights[order]
+        return Gradient(keys, gradient.sources[order], gradient.values, weights)
+
+    def rows(self, keys: Tensor) -> Tensor:
+        return keys.masked_fill(keys < 0, self._geometry.first_rows[-1])
+
+    def squared_norm(self, gradient: Gradient, scalars: Tensor) -> Tensor:
+        squares = (sums.square().sum() for _, _, sums in self._sums(gradient, scalars))
+        return sum(squares, scalars.new_zeros(()))
+
+    def update(
+        self, storage: Storage, gradient: Gradient, scalars: Tensor, seed: int | None
+    ) -> None:
+        noise = None if seed is None else torch.Generator().manual_seed(seed)
+        # Write through `.data`, which leaves the tensors' versions alone, as the GPU kernels do.
+        momentum1, momentum2 = (
+            None if state is None else state.data
+            for state in (storage.momentum1, storage.momentum2)
+        )
+        storage = Storage(storage.weights.data, momentum1, momentum2, storage.step)
+        for block, keys, sums in self._sums(gradient, scalars):
+            rows = keys - block.rows.start
+            _update_rows(self._options, storage, scalars, block, rows, sums, noise)
+
+    def sum_by_row(
+        self, gradient: Gradient | None, scalars: Tensor, rows: Tensor, counts: Sequence[int]
+    ) -> Gradient:
+        dims = rows.new_tensor(self._geometry.dims).repeat_interleave(rows.new_tensor(counts))
+        sources, values = dims.cumsum(0) - dims, scalars.new_zeros(int(dims.sum()))
+        for block, keys, sums in self._sums(gradient, scalars) if gradient else ():
+            _rows_of(values, block.dim)[sources[torch.searchsorted(rows, keys)]] = sums
+        return Gradient(rows, sources, values)
+
+    def _sums(self, gradient: Gradient, scalars: Tensor) -> Iterator[tuple[_Block, Tensor, Tensor]]:
+        """Yield each block that has a gradient, its distinct keys, and their summed gradients."""
+        for block in self._blocks:
+            bounds = gradient.keys.new_tensor([block.rows.start, block.rows.stop])
+            start, stop = torch.searchsorted(gradient.keys, bounds).tolist()
+            if start < stop:
+                keys, lengths = gradient.keys[start:stop].unique_consecutive(return_counts=True)
+                sources, picks = gradient.sources[start:stop].unique(return_inverse=True)
+                matrix = _rows_of(gradient.values, block.dim).index_select(0, sources).float()
+                weights = None if gradient.weights is None else gradient.weights[start:stop]
+                yield block, keys, _sum_runs(matrix, picks, lengths, weights) * scalars[SCALE]
+
+
+def _blocks_of(geometry: Geometry) -> list[_Block]:
+    blocks, tables = [], geometry.feature_tables
+    for dim, neighbours in groupby(range(len(geometry.dims)), geometry.dims.__getitem__):
+        members = list(neighbours)
+        first, stop = members[0], members[-1] + 1
+        rows = slice(geometry.first_rows[first], geometry.first_rows[stop])
+        elements = slice(geometry.first_elements[first], geometry.first_elements[stop])
+        features = [feature for feature, table in enumerate(tables) if first <= table < stop]
+        blocks.append(_Block(dim, rows, elements, features))
+    return blocks
+
+
+def _rows_of(contiguous: Tensor, dim: int) -> Tensor:
+    """Return a view whose row i is the `dim` elements that start at element i."""
+    return contiguous.view(-1).unfold(0, dim, 1)
+
+
+def _sum_runs(matrix: Tensor, picks: Tensor, lengths: Tensor, scales: Tensor | None) -> Tensor:
+    """Sum the float32 rows `matrix[picks]`, times their `scales`, in runs of these `lengths`."""
+    if int(lengths.max()) > _LONGEST_FLOAT32_RUN:
+        distinct, picks = picks.unique(return_inverse=True)
+        matrix, scales = matrix[distinct].double(), None if scales is None else scales.double()
+    starts = lengths.cumsum(0) - lengths
+    return embedding_bag(picks, matrix, starts, mode="sum", per_sample_weights=scales).float()
+
+
+def _update_rows(
+    options: Options,
+    storage: Storage,
+    scalars: Tensor,
+    block: _Block,
+    rows: Tensor,
+    gradients: Tensor,
+    noise: torch.Generator | None = None,
+) -> None:
+    """Apply the optimizer to distinct `rows` of the block."""
+    kinds = (options.optimizer.momentum1, options.optimizer.momentum2)
+    table = block.view(storage.weights)
+    states = [
+        None if flat is None else block.view(flat, kind)
+        for flat, kind in zip((storage.momentum1, storage.momentum2), kinds, strict=True)
+    ]
+    numbers = scalars[: len(Hyper._fields) - 1].tolist()
+    hyper = Hyper._make([*numbers, 1 / block.dim])
+    old = [None if state is None else state.index_select(0, rows) for state in states]
+    weights = table.index_select(0, rows).float()
+    weights, *new = on_torch(options.rule)(weights, gradients, *old, hyper)
+    if options.limits_norm:
+        weights = on_torch(limit_norm)(weights, hyper)
+    if options.stochastic_rounding:
+        weights = _round_stochastically(weights, table.dtype, noise)
+    for target, values in zip((table, *states), (weights, *new), strict=True):
+        if target is not None:
+            target.index_copy_(0, rows, values.to(target.dtype))
+
+
+def _round_stochastically(
+    values: Tensor, dtype: torch.dtype, noise: torch.Generator | None
+) -> Tensor:
+    nearest = values.to(dtype)
+    error = values - nearest.float()
+    other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
+    chance = error / (other.float() - nearest.float())
+    return torch.where(torch.empty_like(values).uniform_(generator=noise) < chance, other, nearest)
 
 
 def _repair_offsets(offsets: Tensor, ids: int, repaired: Tensor) -> int:

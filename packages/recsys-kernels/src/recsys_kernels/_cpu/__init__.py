@@ -1,1 +1,0 @@
-"""The backend for tables on the CPU, written in PyTorch operations."""
