@@ -86,7 +86,7 @@ class _SyncMethods:
         return self._syncer.expecting(lookups, ready)
 
     def set_all_reduce_hook(self, reduce_hook: AllReduceHook | None) -> None:
-        """Have syncs average in place with `reduce_hook(group, tensors)`, or by default if None.
+        """Have syncs average in place with `reduce_hook(group, tensors)`; None means the default.
 
         Raises:
             TypeError: the hook does not take those two arguments.
