@@ -115,13 +115,11 @@ def locate(name: str | Path) -> Location:
                 return Path(key)
             if isinstance(store, MemoryFileSystem):
                 raise OSError("it would be lost when the command ends")
-            if not has_bucket(store, key):
-                raise FileNotFoundError
-    except FileNotFoundError:
-        raise UserError(f"{url}: no such bucket; check its name, or create it first") from None
+            if has_bucket(store, key):
+                return url
     except OSError as error:
         raise UserError(f"{url} cannot be used: {describe(error)}") from None
-    return url
+    raise UserError(f"{url}: no such bucket; check its name, or create it first")
 
 
 def require_local(name: str | Path | None, option: str) -> None:

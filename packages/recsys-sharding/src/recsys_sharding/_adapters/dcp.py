@@ -23,7 +23,7 @@ def file_view(file: IO[bytes], extent: Extent) -> IO[bytes]:
 
 
 def local_shards(tensor: Tensor) -> list[tuple[Size, Tensor]]:
-    """Return this rank's shards of a plain, sharded or distributed tensor, after their offsets."""
+    """Return `(offsets, shard)` for each local shard of a plain, sharded or distributed tensor."""
     items = create_default_local_save_plan({"": tensor}, is_coordinator=False).items
     return [
         (Size(item.index.offset or ()), find_tensor_shard(tensor, item.index).detach())

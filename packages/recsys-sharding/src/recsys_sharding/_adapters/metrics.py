@@ -140,7 +140,7 @@ class MetricView:
 
 
 def find_metrics(root: nn.Module) -> Iterator[tuple[str, MetricView]]:
-    """Yield each module of each metric in `root`, after its path, parents first."""
+    """Yield `(path, view)` for each module of each metric in `root`, parents first."""
     modules = root.named_modules(remove_duplicate=False)
     return ((path, MetricView(module)) for path, module in modules if is_metric(module))
 

@@ -187,7 +187,7 @@ def _collect_header(model: DistributedModelParallel, tree: OptimizerTree) -> Hea
 
 
 def _step_counters(model: nn.Module) -> Iterator[tuple[list[str], CountsSteps]]:
-    """Yield each TBE that counts steps for its statistics, after keys that no plan changes."""
+    """Yield `(header keys, module)` for each table-batched embedding module that counts steps."""
     for tbe in find_sharded_tbes(model):
         if isinstance(tbe.module, CountsSteps):
             yield table_keys(tbe), tbe.module

@@ -34,9 +34,9 @@ class _Event:
 def run_shielded(work: Callable[[Release], object]) -> bool:
     """Run `work(release)` in a thread, and wait until it ends or calls `release()`.
 
-    The thread has the caller's CUDA stream, gradient mode and context variables. It is no daemon,
-    so Python waits for it at exit. If an exception such as `KeyboardInterrupt` interrupts the wait,
-    it is raised once `work` has ended, released or not.
+    The thread has the caller's CUDA stream, gradient mode and context variables. Python waits for
+    it at exit. If an exception such as `KeyboardInterrupt` interrupts the caller's wait, it is
+    raised once `work` has ended, released or not.
 
     Returns:
         Whether `work` called `release`. If so it may still be running, and must handle its own

@@ -82,6 +82,7 @@ class CheckpointFolder:
         self.path = path
 
     def is_unfinished(self) -> bool:
+        """Return whether it has the marker."""
         return _MARKER in self.path.names()
 
     def is_finished(self) -> bool:

@@ -21,8 +21,8 @@ from torch.distributed.checkpoint.metadata import (
 
 from recsys_sharding._adapters.dcp import Extent, unflatten_state_dict
 
-# Raise it only when an older release would misread a key that it knows. Older releases ignore new
-# keys and older checkpoints lack them, so every new key needs a meaning for when it is absent.
+# Increase it only when an older release would misread a key that it knows. Older releases ignore
+# new keys and older checkpoints lack them, so every new key needs a meaning for when it is absent.
 FORMAT = 1
 HEADER = "recsys_sharding"  # The section that holds a `Header`.
 
@@ -34,7 +34,7 @@ class Header(TypedDict, total=False):
     """What a checkpoint stores beside the state dicts. Older ones lack some of the keys."""
 
     format: int
-    checksums: str  # The name of the hash. If it is present, so must the checksum file be.
+    checksums: str  # The name of the hash. If this is set, the checksum file must exist.
     steps: dict[str, int]  # The fused optimizer's step count, by table.
     forwards: dict[str, int]  # The step count of the embedding statistics, by table.
     rates: str  # JSON: the fused optimizer's options and learning rate, by table.

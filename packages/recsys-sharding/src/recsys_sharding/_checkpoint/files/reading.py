@@ -70,7 +70,7 @@ def read_nested(checkpoint: VerifiedCheckpoint, keys: Iterable[str]) -> StateDic
 
 
 def read_blocks(checkpoint: VerifiedCheckpoint, key: str) -> Iterator[tuple[Sequence[int], Tensor]]:
-    """Yield each block of a saved tensor, on the CPU, after its offsets in that tensor."""
+    """Yield `(offsets, values)` for each block of a saved tensor. The values are on the CPU."""
     chunks = tensor_entry(checkpoint.index, key).chunks
     for block, file in _open_blocks(checkpoint, (MetadataIndex(key, c.offsets) for c in chunks)):
         yield block.offset or (), _load_block(file)

@@ -1,7 +1,7 @@
 """Writes a state dict to a checkpoint's folder, in blocks and with checksums.
 
 DCP's planner decides which rank writes which shard, and builds the index. `CheckpointWriter` drives
-it instead of `dcp.save` and `dcp.async_save`, which in torch 2.11 to 2.14:
+it instead of `dcp.save` and `dcp.async_save`, which in torch 2.11 and 2.14:
 
 - lose the checkpoint if the process group is destroyed while a background save is writing;
 - copy the state to the host before they plan, so that every replica copies all of its shards;
@@ -63,7 +63,7 @@ class CheckpointWriter:
     """One save of a state dict. Tensors must not change until `copy_to_host` or `write` returns."""
 
     def __init__(self, state: StateDict) -> None:
-        """Assign each shard to one of the ranks that hold it, and cut it in blocks. Collective."""
+        """Assign each shard to one rank that has it, and split it into blocks. Collective."""
         self._rank, planner = dist.get_rank(), DefaultSavePlanner()
         with failing_together():
             planner.set_up_planner(state, is_coordinator=self._rank == 0)
@@ -79,7 +79,7 @@ class CheckpointWriter:
             for item in plan.items:
                 data, key = planner.resolve_data(item), item.index.fqn
                 if isinstance(data, Tensor):
-                    self._blocks += _cut_in_blocks(key, item.index.offset or (), data.detach())
+                    self._blocks += _split_into_blocks(key, item.index.offset or (), data.detach())
                 else:
                     self._blocks.append(_Block(key, None, data.getvalue()))
             if torch.cuda.is_initialized():  # A kernel may still be writing to host tables.
@@ -168,7 +168,7 @@ def writing_together(folder: CheckpointFolder, group: Ranks) -> Iterator[None]:
             raise OSError(number, message) from error
 
 
-def _cut_in_blocks(key: str, offsets: Sequence[int], shard: Tensor) -> Iterator[_Block]:
+def _split_into_blocks(key: str, offsets: Sequence[int], shard: Tensor) -> Iterator[_Block]:
     """Yield views of the shard's rows. `offsets` is its position in the full tensor."""
     offsets, views = list(offsets), [shard]
     if shard.nbytes > BLOCK_BYTES:

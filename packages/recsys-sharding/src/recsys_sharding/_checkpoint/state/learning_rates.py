@@ -244,7 +244,7 @@ def _rates(optimizer: Optimizer) -> list[float]:
 def _named_groups(
     scheduler: LRScheduler, model: DistributedModelParallel
 ) -> Iterator[tuple[list[str], ParamGroup]]:
-    """Yield each parameter group, after the names of its parameters."""
+    """Yield `(parameter names, group)` for each of the scheduler's parameter groups."""
     parameters = *model.named_parameters(), *model.fused_optimizer.params.items()
     names = {id(parameter): canonical(name) for name, parameter in parameters}
     for position, group in enumerate(scheduler.optimizer.param_groups):

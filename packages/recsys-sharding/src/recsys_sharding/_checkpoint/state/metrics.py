@@ -1,8 +1,8 @@
 """Collects and loads the complete state of metrics, and reshards it for another number of ranks.
 
 The state of a module that holds metrics is its `state_dict()`, plus the metric states that are not
-persistent. Counters and TorchRec's windows are no metric states, and go into the dict's `_metadata`
-as each metric's `_Extras`.
+persistent. Counters and TorchRec's windows are not metric states, and go into the dict's
+`_metadata` as each metric's `_Extras`.
 """
 
 import itertools
@@ -66,7 +66,8 @@ def collect_state(module: nn.Module) -> StateDict:
     for _, view in find_metrics(module):
         view.refresh_members()
     state_dict = module.state_dict()  # This applies a metric's buffered updates.
-    state, extras = canonical_keys(state_dict), dict[str, _Extras]()
+    state = canonical_keys(state_dict)
+    extras: dict[str, _Extras] = {}
     for prefix, view in _metrics_of(module):
         state |= {prefix + name: value for name, value in view.local_states().items()}
         extras[prefix] = {
@@ -132,7 +133,7 @@ def install_state(module: nn.Module, state: StateDict) -> None:
 def _metrics_of(
     module: nn.Module, state: StateDict | None = None
 ) -> Iterator[tuple[str, MetricView]]:
-    """Yield each metric after the prefix of its names. A tracker first gets `state`'s epochs."""
+    """Yield `(name prefix, metric)`. A `MetricTracker` first gets as many epochs as `state`."""
     for path, view in find_metrics(module):
         prefix = canonical(f"{path}.").lstrip(".")
         view.add_epochs_up_to(_extras(state).get(prefix, {}).get("epochs", 0))

@@ -85,7 +85,8 @@ def read_objects(objects: Mapping[str, Stateful], checkpoint: VerifiedCheckpoint
     On another number of ranks, metrics are resharded and state that all ranks shared is kept. Any
     other object is left out with a warning, as is one that the checkpoint lacks.
     """
-    saved, states = section_template(checkpoint.index, OBJECTS), dict[str, Any]()
+    saved = section_template(checkpoint.index, OBJECTS)
+    states: StateDict = {}
     rank, ranks = dist.get_rank(), dist.get_world_size()
     for name, value in sorted(objects.items()):
         saved_ranks, reason = len(saved.get(name, ())), None
