@@ -1,4 +1,4 @@
-"""FBGEMM's modules with tables in host memory: for real on a GPU, and laid out so on a CPU.
+"""FBGEMM's TBEs with tables in host memory: for real on a GPU, and only laid out that way on a CPU.
 
 On a CPU FBGEMM cannot run them. Once accelerated, they run in Triton's interpreter.
 """
@@ -16,11 +16,12 @@ Stock = fbgemm.SplitTableBatchedEmbeddingBagsCodegen
 
 @contextlib.contextmanager
 def placing_tables(locations, **options):
-    """Modules made inside it have each table that `locations` names there, whatever the plan."""
+    """Give the TBEs that are made in this block these table `locations`, whatever the plan says,
+    and these constructor `options`. `locations` maps table names to `EmbeddingLocation` names."""
     construct = Stock.__init__
 
     @functools.wraps(construct)
-    def place(module, embedding_specs, *arguments, table_names=None, **given):
+    def construct_with_locations(module, embedding_specs, *arguments, table_names=None, **given):
         if locations.keys() & set(table_names or ()):
             where = [EmbeddingLocation[locations.get(name, "DEVICE")] for name in table_names]
             embedding_specs = [
@@ -31,7 +32,7 @@ def placing_tables(locations, **options):
         construct(module, embedding_specs, *arguments, table_names=table_names, **given)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(Stock, "__init__", place))
+        stack.enter_context(mock.patch.object(Stock, "__init__", construct_with_locations))
         if not torch.cuda.is_available():
             card = mock.Mock(warp_size=32)
             stack.enter_context(mock.patch("torch.cuda.get_device_properties", return_value=card))

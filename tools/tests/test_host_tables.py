@@ -23,6 +23,7 @@ from recsys_pipeline._common.tables import find_table_groups
 from recsys_sharding import ReplicaSync, fused_params, load_checkpoint, save_checkpoint
 from testkit import training as kit
 from testkit.host_tables import Stock, placing_tables
+from testkit.interpreter import tune_interpreter
 from testkit.ranks import KINDS, Ranks, each_scenario, scenarios_in
 from testkit.stock import stock_collection
 
@@ -34,7 +35,7 @@ KERNELS = {"MANAGED": "fused_uvm", "MANAGED_CACHING": "fused_uvm_caching", None:
 
 
 def build(setup, size=None, locations=LOCATIONS, cache_sets=1, fused=None, **options):
-    """Table "a" shares its module with "c" on the device, where a group has one rank."""
+    """Table "a" shares its TBE with "c" on the device, where a group has one rank."""
     fused = fused_params(optimizer="exact_adagrad", **(fused or {}))
     on_gpu, last = setup.device.type == "cuda", (size or dist.get_world_size()) - 1
     kernels = {name: KERNELS[locations.get(name) if on_gpu else None] for name in "abs"}
@@ -46,7 +47,7 @@ def build(setup, size=None, locations=LOCATIONS, cache_sets=1, fused=None, **opt
 
 
 def batches_for(setup, count, first=0):
-    """The interpreter is slow."""
+    """Five times as many on a GPU as in the interpreter, which is slow."""
     return kit.make_batches(count * (1 if setup.device.type == "cpu" else 5), first, size=3)
 
 
@@ -69,7 +70,7 @@ def check_the_pipeline_trains_and_evaluates_as_with_device_tables(setup):
     exact.assert_same_state(ours, plain)
 
 
-def check_a_graph_holds_the_lookups_and_hears_of_writes_between_its_replays(setup):
+def check_a_graph_replays_the_lookups_and_sees_writes_between_its_replays(setup):
     ours, plain = build(setup), build(setup, locations={})
     pipeline, batches = exact.pipeline_of(ours, setup), batches_for(setup, 6)
     outputs = pipeline.train(batches)
@@ -130,6 +131,9 @@ def check_writes_through_views_that_torchrec_made_reach_the_cache(setup):
         loop.train(batches)
         sums.tensor.zero_()
         loop.train(batches)
+        (state,) = weight._in_backward_optimizers[0].state.values()  # The table's own optimizer.
+        state["b.momentum1"].local_shards()[0].tensor.mul_(2)
+        loop.train(batches)
         weight.data.mul_(0.5)
         loop.train(batches)
         dist.scatter(shard.tensor, [shard.tensor + 1], dist.get_rank(), alone)
@@ -138,7 +142,7 @@ def check_writes_through_views_that_torchrec_made_reach_the_cache(setup):
     exact.assert_same_state(ours, plain)
 
 
-def check_a_checkpoint_holds_the_cached_rows_and_replaces_them(setup):
+def check_a_checkpoint_saves_the_cached_rows_and_a_load_replaces_them(setup):
     ours, plain = build(setup, cache_sets=8), build(setup, locations={})
     first, second = kit.make_batches(2, size=3)
     with tempfile.TemporaryDirectory() as own_folder:
@@ -194,9 +198,13 @@ def check_a_dmp_collection_averages_cached_rows_by_either_sync(setup):
         ours.train(batches, after_step=sync)
 
 
+def prepare_rank(kind):
+    tune_interpreter()
+
+
 @pytest.fixture(scope="module", params=WORLDS, ids=lambda world: "{}{}".format(*world))
 def ranks(request):
-    with Ranks(*request.param) as ranks:
+    with Ranks(*request.param, prepare=prepare_rank) as ranks:
         yield ranks
 
 
@@ -217,9 +225,9 @@ def test_monitoring_reports_each_tables_hit_rate_and_bytes(device):
         indices, offsets = torch.tensor(rows * 2, device=device), torch.tensor([0, 4, 8, 8])
         module(indices, offsets.to(device)).sum().backward()
     assert config.flush()
-    of_traffic = [each for each in events if re.search("hit_rate|fetched|written", each.name)]
-    found = {(each.step, each.name, each.unit, *each.tables): each.value for each in of_traffic}
-    # Four rows have left, each 4 or 8 wide.
+    of_traffic = [event for event in events if re.search("hit_rate|fetched|written", event.name)]
+    found = {(e.step, e.name, e.unit, *e.tables): e.value for e in of_traffic}
+    # Four rows were evicted, each 4 or 8 wide.
     assert 4 * 4 * 8 <= found.pop((4, "tbe.written_back_bytes", "bytes", "columns")) <= 4 * 8 * 8
     assert found == {
         (2, "tbe.cache_hit_rate", "ratio", "columns"): 3 / 8,

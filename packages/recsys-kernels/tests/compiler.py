@@ -1,20 +1,23 @@
 """Compiles a module's kernels for a GPU that is not there. Run it as a script.
 
 The interpreter accepts code that the compiler refuses, and says nothing of registers. Nor does
-it take the direct way through `launch`.
+it take `launch`'s direct path.
 """
 
 import gc
 import json
+import multiprocessing
 import re
 import subprocess
 import sys
 import tempfile
 import zlib
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import triton_key
 
 from recsys_kernels import TableBatchedEmbeddingBags, defer_updates
 from recsys_kernels._triton import launch, plan, tiles
@@ -125,7 +128,7 @@ def pretend(card):
 
 
 def load(card, cases):
-    """The names of the kernels that the card has taken."""
+    """Compile and load every kernel for a card, and return their names."""
     gpu = pretend(card)
     tiles.WINDOWS_TO_MERGE = 1  # Or only a batch of millions would launch every kernel.
     launch._QUIET_SECONDS = 0
@@ -137,7 +140,18 @@ def load(card, cases):
     return sorted({name for name, _ in gpu.kernels.values()})
 
 
+def load_on_each(cards, cases):
+    """Run `load` for each card in a fork of this process, so that all share its slow start."""
+    triton_key()  # This hashes Triton's binaries, and is cached.
+    loaded = {}
+    for card in cards:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
+            loaded[card] = fork.submit(load, card, cases).result()
+    return loaded
+
+
 def launch_both_ways(card, cases):
+    """Run the cases through Triton's dispatch and then directly, and return what was launched."""
     gpu = pretend(card)
 
     def launches():
@@ -152,7 +166,8 @@ def launch_both_ways(card, cases):
     triton.knobs.runtime.launch_enter_hook.add(profiler)
     profiled = launches()
     triton.knobs.runtime.launch_enter_hook.remove(profiler)
-    # Direct launches must outlive Triton's own hold on the kernels.
+    # Direct launches must outlive Triton's own references to the kernels.
+    gc.unfreeze()
     for function in gc.get_objects():
         if type(function) is triton.JITFunction:
             function.device_caches.clear()
@@ -163,5 +178,6 @@ def launch_both_ways(card, cases):
 
 
 if __name__ == "__main__":
-    job, card, cases = json.loads(sys.argv[1])
-    print(json.dumps(globals()[job](card, cases)))
+    gc.freeze()  # Compiling makes many objects, and each collection would walk all of torch's.
+    job, *arguments = json.loads(sys.argv[1])
+    print(json.dumps(globals()[job](*arguments)))

@@ -13,9 +13,10 @@ from .kit import device_of, make_module, on_each_device, on_every_backend, trito
 
 
 def counter(backend, specs, table_map):
-    """A function that gives each feature's ids and bad ids, and each table's distinct rows."""
+    """Return a function that counts each feature's ids and out-of-range ids, and each table's
+    distinct rows."""
     device = device_of(backend)
-    # An engine holds no tables, so these may be larger than memory.
+    # An engine owns no tables, so these may be larger than memory.
     engine = Engine(Geometry.of(specs, table_map), make_module("cpu", [(1, 4)])._engine.options)
     if backend == "interpreter":
         with triton_on_cpu():

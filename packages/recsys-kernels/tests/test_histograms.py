@@ -1,4 +1,4 @@
-"""Small tables with long bags, which are counted and multiplied in place of gathered and sorted."""
+"""Small tables with long bags, which are counted and multiplied instead of gathered and sorted."""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -72,7 +72,7 @@ def test_unread_rows_are_left_alone_and_rows_with_no_gradient_are_not(backend):
 
 @on_triton
 @pytest.mark.parametrize("extra", [0, 1, 3001])
-def test_counts_on_both_sides_of_what_bfloat16_holds(backend, extra):
+def test_counts_on_both_sides_of_what_bfloat16_represents(backend, extra):
     pair = Pair(backend, [(3, 8)], pooling_mode="mean" if extra > 1 else "sum")
     pair.step(batch_of([[1] * (histogram.LARGEST_EXACT_COUNT.value + extra) + [2], [0, 1]]))
 

@@ -1,4 +1,4 @@
-"""Tables in host memory give the results of tables on the device, whatever the cache holds."""
+"""Tables in host memory give the results of tables on the device, whatever is in the cache."""
 
 import copy
 import io
@@ -25,8 +25,8 @@ def placed(backend, specs):
 
 
 def contents(module):
-    states = [each for table in module.split_optimizer_states() for each in table]
-    return [each.clone() for each in (*module.split_embedding_weights(), *states)]
+    states = [state for table in module.split_optimizer_states() for state in table]
+    return [tensor.clone() for tensor in (*module.split_embedding_weights(), *states)]
 
 
 def assert_equal(actual, expected):
@@ -49,7 +49,7 @@ class Twins:
         return random_batch(self.rng, self.rows, samples, lengths, weighted)
 
     def forward(self, batch):
-        """Returns the backward."""
+        """Compare both forwards, and return a function that runs both backwards."""
         calls = []
         for module in (self.module, self.plain):
             indices, offsets, weights = batch.tensors(self.device)
@@ -117,7 +117,7 @@ def test_every_kind_of_lookup(backend, specs, options, batch):
 
 
 @on_triton
-def test_bad_ids_and_offsets_against_the_reference(backend):
+def test_out_of_range_ids_and_bad_offsets_against_the_reference(backend):
     pair = Pair(backend, placed(backend, MIXED), optimizer="exact_row_wise_adagrad", cache_sets=1)
     batch = batch_of([[3, -1], [70], [1], [-5], [], [2**40], [39, 39], [-1]])
     pair.module.prefetch(*(torch.tensor(v, device=pair.device) for v in ([1], [0, 1] * 4 + [0])))
@@ -130,7 +130,7 @@ def test_bad_ids_and_offsets_against_the_reference(backend):
 @on_triton
 @pytest.mark.parametrize("seed", range(4))
 def test_any_order_of_calls(backend, seed, monkeypatch):
-    """From a cache that no batch fits to one that holds every row. A staging of 8 overflows too."""
+    """From a cache that no batch fits to one for every row. Odd seeds overflow the staging too."""
     monkeypatch.setattr(tiles, "STAGING_BYTES", 1024 if seed % 2 else 1 << 20)
     options = {"optimizer": "partial_row_wise_adam", "cache_sets": [1, 2, 3, 9][seed]}
     twins = Twins(backend, ONE_WIDTH[:2], seed=seed, **options)
@@ -162,11 +162,11 @@ def test_any_order_of_calls(backend, seed, monkeypatch):
     def exchange_rows():
         rows = torch.tensor(np.sort(rng.choice(110, 20, replace=False)), device=twins.device)
         array, values = int(rng.integers(2)), torch.empty(20, 8, device=twins.device)
-        whole = [twins.plain.weights, twins.plain.momentum1][array].view(-1, 8)
+        on_device = [twins.plain.weights, twins.plain.momentum1][array].view(-1, 8)
         twins.module.host_rows().read(array, rows, values)
-        assert_equal(values, whole[rows])
+        assert_equal(values, on_device[rows])
         twins.module.host_rows().write(array, rows, values / 2)
-        whole[rows] = values / 2
+        on_device[rows] = values / 2
 
     calls = [forward, backward, evaluate, write, exchange_rows, twins.module.reset_cache_states]
     for call in rng.choice(calls + [step_beside_a_prefetch] * 4, 200 if backend == "cuda" else 14):
@@ -186,7 +186,7 @@ def test_it_compiles_into_one_graph(backend):
 
 
 @on_triton
-def test_a_deferred_step_finds_rows_that_have_left(backend):
+def test_a_deferred_step_finds_rows_that_were_evicted(backend):
     twins = Twins(backend, ONE_WIDTH, optimizer="exact_adagrad", cache_sets=2)
     both = [defer_updates(module) for module in (twins.module, twins.plain)]
     for _ in range(2):
@@ -225,7 +225,7 @@ def test_only_misses_and_changed_rows_move_and_the_most_used_rows_stay(backend):
 
 @on_triton
 @pytest.mark.parametrize("counters", [[0, 0, 0], [0, 2**16 - 2, 2**31 - 9], [0, 7, -9]], ids=str)
-def test_neighbours_leave_together_also_where_the_clock_and_the_hand_wrap(backend, counters):
+def test_neighbours_are_evicted_together_also_where_the_counters_wrap(backend, counters):
     twins = Twins(backend, [(64_000, 4, CACHED)])
     (slots,) = twins.module._engine.host._slots.values()
     slots._directory.counters.copy_(torch.tensor(counters))
@@ -258,9 +258,9 @@ def test_a_prefetch_leaves_its_forward_nothing_to_fetch_and_spares_the_batch_bef
 
 
 @on_triton
-def test_an_uncached_table_is_always_current_at_home(backend):
+def test_an_uncached_table_is_always_current_in_host_memory(backend):
     twins = Twins(backend, [(20, 8, STAGED)], optimizer="adam")
-    (view,), (plain,) = (each.split_embedding_weights() for each in (twins.module, twins.plain))
+    (view,), (plain,) = (m.split_embedding_weights() for m in (twins.module, twins.plain))
     for _ in range(2):
         twins.step(batch_of([[1, 2], [2]]))
         assert_equal(view, plain)
@@ -280,7 +280,7 @@ def write_in_inference_mode(table, state, flat):
 
 
 WRITES = [
-    lambda table, state, flat: state.zero_(),  # Host memory holds zeros already.
+    lambda table, state, flat: state.zero_(),  # In host memory it is still zero.
     lambda table, state, flat: table.__setitem__(slice(1, 3), 4),
     lambda table, state, flat: table.mul_(0.5),
     lambda table, state, flat: table.data[1].add_(1),
@@ -312,7 +312,7 @@ def test_no_write_through_a_kept_view_is_lost(backend, location, writes):
 @on_triton
 def test_any_write_after_a_flush_is_seen_and_the_cache_stays_warm(backend):
     twins, batch = Twins(backend, [(20, 8, CACHED)]), batch_of([[1, 2]])
-    (view,), (plain,) = (each.split_embedding_weights() for each in (twins.module, twins.plain))
+    (view,), (plain,) = (m.split_embedding_weights() for m in (twins.module, twins.plain))
     unwatched = torch.from_dlpack(view)
     twins.step(batch)
     twins.module.flush()
@@ -327,7 +327,7 @@ def test_any_write_after_a_flush_is_seen_and_the_cache_stays_warm(backend):
 @on_triton
 def test_a_kept_view_is_current_and_only_its_values_cost_a_flush(backend):
     twins, batch = Twins(backend, [(20, 8, CACHED)]), batch_of([[1]])
-    (view,), (plain,) = (each.split_embedding_weights() for each in (twins.module, twins.plain))
+    (view,), (plain,) = (m.split_embedding_weights() for m in (twins.module, twins.plain))
 
     def reload(tensor):
         torch.save(tensor, file := io.BytesIO())
@@ -345,9 +345,9 @@ def test_a_kept_view_is_current_and_only_its_values_cost_a_flush(backend):
 
 
 @on_triton
-def test_a_write_that_no_view_heard_of_is_refused_until_a_reset_keeps_it(backend):
+def test_a_write_that_bypasses_the_views_is_refused_until_a_reset_keeps_it(backend):
     twins, batch = Twins(backend, [(20, 8, CACHED)], optimizer="exact_adagrad"), batch_of([[1]])
-    (view,), (plain,) = (each.split_embedding_weights() for each in (twins.module, twins.plain))
+    (view,), (plain,) = (m.split_embedding_weights() for m in (twins.module, twins.plain))
     twins.step(batch)
     view.as_subclass(torch.Tensor)[1] = plain[1] = 3
     with pytest.raises(RuntimeError, match="Take views after accelerate"):
@@ -357,7 +357,7 @@ def test_a_write_that_no_view_heard_of_is_refused_until_a_reset_keeps_it(backend
 
 
 @on_triton
-def test_state_dicts_and_copies_hold_the_cached_rows(backend):
+def test_state_dicts_and_copies_contain_the_cached_rows(backend):
     twins = Twins(backend, ONE_WIDTH, optimizer="adam", cache_sets=9)
 
     def reload(module, specs):
@@ -404,7 +404,7 @@ def test_it_can_be_made_on_meta_and_cannot_move(backend):
         (9, {"cache_sets": -1}, ValueError, "cache_sets must be finite and not negative"),
     ],
 )
-def test_what_cannot_be_had_is_refused(backend, rows, options, error, message):
+def test_impossible_sizes_are_refused(backend, rows, options, error, message):
     with pytest.raises(error, match=message):
         make_module(backend, placed(backend, [(rows, 8, CACHED)]), **options)
 
@@ -437,7 +437,7 @@ def test_large_prefetches_race_with_no_update(share, is_replayed):
     draws = torch.rand(40, 2 * bags * 6, device="cuda", generator=generator)
     batches, offsets = (draws**4 * rows).long(), torch.arange(2 * bags + 1, device="cuda") * 6
     options["cache_load_factor"] = 2  # Every row fits.
-    roomy, sums = Twins("cuda", [(rows, 64, CACHED)] * 2, **options).module, []
+    fully_cached, sums = Twins("cuda", [(rows, 64, CACHED)] * 2, **options).module, []
     indices, total, other_stream = batches[0].clone(), draws.new_zeros(()), torch.cuda.Stream()
 
     def step(module):
@@ -446,7 +446,7 @@ def test_large_prefetches_race_with_no_update(share, is_replayed):
         output.backward(draws[0, :128].expand(bags, 128))
         total.copy_(output.detach().sum())
 
-    for module in (twins.module, roomy, twins.plain):
+    for module in (twins.module, fully_cached, twins.plain):
         graph = None
         torch.cuda.synchronize()
         for number in range(40):
@@ -463,7 +463,7 @@ def test_large_prefetches_race_with_no_update(share, is_replayed):
                 module.prefetch(batches[(number + 1 + number % 7 // 6) % 40], offsets)
             sums.append(total.clone())
     torch.testing.assert_close(
-        (sums[:40], contents(twins.module)), (sums[40:80], contents(roomy)), rtol=0, atol=0
+        (sums[:40], contents(twins.module)), (sums[40:80], contents(fully_cached)), rtol=0, atol=0
     )
     twins.assert_same_tables()
 
@@ -497,7 +497,7 @@ def test_a_cuda_graph_replays_the_cache():
 
 
 @pytest.mark.gpu
-def test_a_read_on_another_stream_keeps_its_place_between_the_steps():
+def test_a_read_on_another_stream_is_ordered_between_the_steps():
     twins = Twins("cuda", ONE_WIDTH, optimizer="adam")
     inputs, stream = twins.batch(4, (3, 3)).tensors("cuda"), torch.cuda.Stream()
     views = [module.split_embedding_weights()[0] for module in (twins.module, twins.plain)]

@@ -20,7 +20,7 @@ from .test_host_tables import CACHED, STAGED, Twins, assert_equal, contents
 TRACED_FILES = {module.__file__ for module in (interrupts, slots, streams, tables)}
 # These change nothing, so to interrupt them is to interrupt their caller.
 UNTRACED = {"<listcomp>", "<genexpr>", "_addresses", "_versions", "slot_bytes", "_grid", "_scratch"}
-# The interpreter is slow. A launch takes four lines, so it still interrupts each launch.
+# The interpreter is slow. A launch takes at least four lines, so it still interrupts each launch.
 LINE_STRIDE = {"cuda": 1, "interpreter": 3}
 
 
@@ -256,7 +256,7 @@ def test_an_interrupt_while_the_staging_buffer_grows(backend):
 
 
 @pytest.mark.gpu
-def test_a_handler_on_another_stream_keeps_its_place_among_the_launches(monkeypatch):
+def test_a_handler_on_another_stream_is_ordered_among_the_launches(monkeypatch):
     (twins, inputs), saved = with_a_full_cache("cuda"), []
 
     def save():

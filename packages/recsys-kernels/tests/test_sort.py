@@ -1,4 +1,4 @@
-"""The two ways to sort a batch's keys: NVIDIA's library, and `torch.sort` in its place."""
+"""The two ways to sort a batch's keys: NVIDIA's library, and `torch.sort` as the fallback."""
 
 import functools
 import gc
