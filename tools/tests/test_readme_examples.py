@@ -1,9 +1,13 @@
+import functools
 import re
 import sys
 
 import pytest
+import torch
+from torchrec.distributed import DistributedModelParallel
 
-from testkit import ROOT
+from testkit import ROOT, training
+from testkit.ranks import run_once
 
 from .markdown_examples import LIBRARIES, code_blocks, run_readme
 
@@ -18,6 +22,31 @@ def test_the_example_that_needs_two_libraries_finds_the_bad_feature(capsys):
     [example] = code_blocks(readme, "py", "Finding the hot table and the bad feature")
     exec(example, {})
     assert capsys.readouterr().out == "hottest table: item\nfeature 1 of item sent 1 bad ids\n"
+
+
+def adopt_as_the_front_page_does(_kind):
+    setup, outputs = training.Setup(torch.device("cpu")), []
+    plain = training.PlainLoop(*setup.build(), setup.device)
+    torch.manual_seed(0)
+    module = training.Model()
+    options = {"plan": training.make_plan(module, 1, setup.device)}
+    names = {
+        "DistributedModelParallel": functools.partial(
+            DistributedModelParallel, sharders=training.make_sharders(), **options
+        ),
+        "module": module,
+        "device": setup.device,
+        "make_optimizer": training.dense_optimizer,
+        "loader": training.make_batches(4),
+        "log": outputs.append,
+    }
+    [example] = code_blocks(ROOT / "README.md", "py")
+    exec(example, names)
+    torch.testing.assert_close(outputs, plain.train(names["loader"]))
+
+
+def test_the_front_pages_example_trains_as_a_plain_loop_on_fbgemm():
+    run_once("cpu", 1, adopt_as_the_front_page_does)
 
 
 def test_a_broken_example_fails(tmp_path):
