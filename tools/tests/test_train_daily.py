@@ -166,8 +166,6 @@ def test_what_would_mislead_is_refused(days, first, tmp_path):
     ]:
         assert message in refusal("train", *options)
     (max(parent.glob("checkpoints/*")) / "__0_0.distcp").write_bytes(b"")
-    assert "--resume rebuilds it" in refusal(
-        "train", days[1], "--from", parent, "--device", "cpu"
-    )
+    assert "--resume rebuilds it" in refusal("train", days[1], "--from", parent, "--device", "cpu")
     (parent / "results.json").unlink()
     assert "has not finished" in refusal("train", days[1], "--from", parent)
