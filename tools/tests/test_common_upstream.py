@@ -64,6 +64,7 @@ def owners():
         (lone, "_embedding_sharding _input_dist _lookup"),
         (bags, "_env _modules"),
         (bags._lookups[0]._emb_modules[0].emb_module, "split_optimizer_states table_names"),
+        (bags._lookups[0]._emb_modules[0].emb_module, "last_reported_step"),
     ]
 
 

@@ -16,7 +16,7 @@ from recsys_pipeline import _step
 from recsys_sharding import fused_params, load_checkpoint, save_checkpoint
 from recsys_sharding._sync.exchange import RowExchange
 from testkit import training as kit
-from testkit.ranks import Ranks, each_scenario, scenarios_in
+from testkit.ranks import Ranks, each_scenario, run_once, scenarios_in
 
 from . import exact_kit as exact
 
@@ -359,6 +359,7 @@ def test_scenario(ranks, scenario):
     ranks.run(kit.run_scenario, scenario, {"cuda_graphs": True})
 
 
-@pytest.mark.parametrize("ranks", WORLDS[-1:], indirect=True, ids=["cuda4"])
-def test_no_sync_waits_for_its_step(ranks):
-    ranks.run(kit.run_scenario, no_sync_waits_for_its_step, {})
+@pytest.mark.gpu
+def test_no_sync_waits_for_its_step(monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # As the docs ask of such a job.
+    run_once("cuda", 4, kit.run_scenario, no_sync_waits_for_its_step, {})
