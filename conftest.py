@@ -1,5 +1,6 @@
 """Tests marked `gpu` are skipped without a GPU, unless `--require-gpu` is given."""
 
+import gc
 import os
 
 import pytest
@@ -21,6 +22,10 @@ def pytest_configure(config):
         torch.set_num_threads(1)
         # For the processes that tests start. Idle threads would spin on another worker's core.
         os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The imports made a million objects, which each full collection would walk.
 
 
 def pytest_runtest_setup(item):

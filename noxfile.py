@@ -1,4 +1,4 @@
-"""Checks for the whole workspace. `nox` runs all but `gpu`, `newest` and `installs`."""
+"""Checks for the whole workspace. A bare `nox` runs `lint`, `types`, `tests` and `floor`."""
 
 from pathlib import Path
 
@@ -19,6 +19,52 @@ NEED_TORCHREC = {
         "upstream",
     ],
 }
+# The slow tests that `floor` leaves to `tests` and `floor_full`, by the start of their ids. List
+# a test only if quicker ones make the same calls to the stack.
+CURRENT_ONLY = {
+    "packages/recsys-kernels/tests": [
+        "test_compilation.py::test_every_kernel_fits_other_cards[L4",
+        "test_histograms.py::test_both_sides_of_each_tier",
+        "test_host_tables.py::test_any_order_of_calls",
+        "test_host_tables.py::test_every_",
+        "test_host_tables.py::test_neighbours_are_evicted_together",
+        "test_interrupts.py",
+        "test_tiles.py",
+    ],
+    "packages/recsys-sharding/tests": [
+        "test_bad_setup.py::test_a_lost_rank",
+        "test_checkpoint_failures.py::test_a_save_that_stops_at_any_file_change",
+        "test_checkpoint_optimizers.py::test_a_resumed_run_equals_an_unbroken_one",
+        "test_fully_sharded.py::test_train_eval_train_on_six_ranks",
+        "test_warm_starts.py::test_neither_a_save_nor_a_load_copies",
+    ],
+    "tools/tests": [
+        "released/test_samples.py::test_a_finished_run",
+        "released/test_samples.py::test_a_run_stored_in_format_1_is_exported",
+        "test_accumulation.py::test_scenario[cpu2-graphsFalse",
+        "test_bench_",
+        "test_daily_page.py",
+        "test_data_cores.py",
+        "test_gradient_averaging.py",
+        "test_host_tables.py::test_scenario[cpu2-check_a_graph_replays",
+        "test_host_tables.py::test_scenario[cpu2-check_both_replica_syncs",
+        "test_host_tables.py::test_scenario[cpu2-check_the_pipeline_trains",
+        "test_imports.py",
+        "test_lightning_page.py",
+        "test_pipeline_graphed_lookups.py::test_scenario[cpu2",
+        "test_process_effects.py",
+        "test_readme_examples.py",
+        "test_scoring.py::test_the_program_gives_predicts_scores_for_any_batch",
+        "test_train_checkpoints.py::test_kills_at_each_stage",
+        "test_train_command.py::test_a_fresh_process",
+        "test_train_command.py::test_accumulated_batches",
+        "test_train_command.py::test_more_ranks_than_tables",
+        "test_train_command.py::test_two_groups_learn",
+        "test_train_urls.py::test_restarted_hosts",
+    ],
+}
+# A worker takes tests in their order, so those of one file share its ranks.
+PYTEST_WITHOUT_GPU = ["pytest", "-n", "auto", "--dist", "worksteal", "-m", "not gpu"]
 
 
 def run_on_stack(session: nox.Session, stack: str, *command: str) -> None:
@@ -47,13 +93,20 @@ def types(session: nox.Session) -> None:
 @nox.session(python=False)
 def tests(session: nox.Session) -> None:
     """The tests that need no GPU, on the newest supported torch and TorchRec."""
-    run_on_stack(session, "current", "pytest", "-n", "auto", "-m", "not gpu", *session.posargs)
+    run_on_stack(session, "current", *PYTEST_WITHOUT_GPU, *session.posargs)
 
 
 @nox.session(python=False)
 def floor(session: nox.Session) -> None:
-    """The same tests, on the oldest supported version of every dependency."""
-    run_on_stack(session, "floor", "pytest", "-n", "auto", "-m", "not gpu", *session.posargs)
+    """The same tests but `CURRENT_ONLY`, on the oldest supported version of every dependency."""
+    left_out = [f"--deselect={folder}/{id_}" for folder, ids in CURRENT_ONLY.items() for id_ in ids]
+    run_on_stack(session, "floor", *PYTEST_WITHOUT_GPU, *left_out, *session.posargs)
+
+
+@nox.session(python=False)
+def floor_full(session: nox.Session) -> None:
+    """All the tests that need no GPU, on the oldest stack."""
+    run_on_stack(session, "floor", *PYTEST_WITHOUT_GPU, *session.posargs)
 
 
 @nox.session
@@ -73,8 +126,7 @@ def newest(session: nox.Session) -> None:
     ]
     # The tests borrow from tools, which imports recsys-monitoring and would install TorchRec.
     environment = {"PYTHONPATH": str(Path("tools/src").resolve()), "PYTHONDONTWRITEBYTECODE": None}
-    pytest = ["pytest", "-n", "auto", "-m", "not gpu", *ignored, *NEED_TORCHREC]
-    session.run(*pytest, *session.posargs, env=environment)
+    session.run(*PYTEST_WITHOUT_GPU, *ignored, *NEED_TORCHREC, *session.posargs, env=environment)
 
 
 @nox.session(python=False)

@@ -27,7 +27,7 @@ jobs:
         include:
           - { sessions: lint types, python: "3.12" }
           - { sessions: tests, python: "3.13" }
-          - { sessions: floor, python: "3.10" }
+          - { sessions: floor_full, python: "3.10" }
           - { sessions: newest, python: "3.13" }
           - { sessions: installs, python: "3.12" }
     steps:

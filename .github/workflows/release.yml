@@ -43,7 +43,7 @@ jobs:
       matrix:
         include:
           - { session: tests, selection: "${{ needs.build.outputs.folder }}" }
-          - { session: floor, selection: "${{ needs.build.outputs.folder }}" }
+          - { session: floor_full, selection: "${{ needs.build.outputs.folder }}" }
           - { session: installs, selection: "-k${{ needs.build.outputs.name }}" }
     steps:
       - uses: actions/checkout@v5

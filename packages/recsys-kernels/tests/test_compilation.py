@@ -69,7 +69,8 @@ def test_batch_sizes_share_a_few_variants_that_fit_in_registers_and_launch_direc
 
 
 @pytest.mark.timeout(900)
-def test_every_kernel_fits_other_cards(tmp_path, capfd):
+@pytest.mark.parametrize("cards", [["A100"], ["L4", "B200", "MI300X"]], ids="-".join)
+def test_every_kernel_fits_other_cards(cards, tmp_path, capfd):
     """The compiler refuses an instruction that a card lacks, and loading refuses a kernel with too
     many threads or too much shared memory. Both grow with a table's width and its counted rows."""
     batches = [(1, 64, False), (1, 1, True), (20_000, 0, False)]
@@ -79,7 +80,6 @@ def test_every_kernel_fits_other_cards(tmp_path, capfd):
     ]
     source = "".join(path.read_text() for path in Path(_triton.__file__).parent.rglob("*.py"))
     launched = set(re.findall(r"(?<!def )\b[Ll]aunch\(\s*(?!kernel,)(\w+),", source))
-    cards = ["A100", "L4", "B200", "MI300X"]
     loaded = compile_in_subprocess(tmp_path, "load_on_each", cards, cases)
     assert loaded == dict.fromkeys(cards, sorted(launched))
     assert capfd.readouterr().err.count("Triton is compiling") == len(cards)
