@@ -56,6 +56,12 @@ def sharded_groups(model):
     return [group for group in find_table_groups(model) if not group.is_data_parallel]
 
 
+def traffic(model):
+    """Ids, misses and rows written back, of all tables."""
+    hosts = [group.tbe._engine.host for group in sharded_groups(model)]
+    return sum(host.traffic.sum(0) for host in hosts if host).tolist()
+
+
 def check_the_pipeline_trains_and_evaluates_as_with_device_tables(setup):
     ours = build(setup, kind=exact.WithSequence)
     plain = build(setup, locations={}, kind=exact.WithSequence)
@@ -81,24 +87,23 @@ def check_a_graph_replays_the_lookups_and_sees_writes_between_its_replays(setup)
 
 def check_the_pipeline_fetches_a_step_early_while_it_accumulates(setup):
     ours, plain = build(setup, cache_sets=8), build(setup, locations={})
-    batches, refill, early, late = batches_for(setup, 4), Slots.refill, [], []
+    batches, refill, late = batches_for(setup, 4), Slots.refill, []
     pipeline = exact.pipeline_of(ours, kit.Setup(setup.device), accumulate=2)
 
-    def count_misses(slots, request, ids, is_prefetch):
+    def count_late_rows(slots, request, ids, is_prefetch):
         # Only this TBE's, since another's prefetch may be running on its own stream.
         misses = slots._directory.traffic[:, MISSES]
         before = int(misses.sum())
         refill(slots, request, ids, is_prefetch)
-        (early if is_prefetch else late).append(int(misses.sum()) - before)
+        late.append(0 if is_prefetch else int(misses.sum()) - before)
 
-    with mock.patch.object(Slots, "refill", count_misses):
+    with mock.patch.object(Slots, "refill", count_late_rows):
         outputs = pipeline.train(batches)
         next(outputs)
         first_misses = sum(late)
         with mock.patch.object(HostTables, "flush", side_effect=AssertionError("a step flushed")):
             list(outputs)
-    assert sum(late) == first_misses
-    assert sum(early) > 0
+    assert sum(late) == first_misses < traffic(ours.model)[MISSES]
     plain.train(exact.in_groups(batches, 2))
     exact.assert_same_state(ours, plain)
 
