@@ -76,6 +76,18 @@ class Agreement:
         """Return whether `agrees` is true on every rank."""
         return agrees if self._backend is None else not self.vote(not agrees).result()[0]
 
+    def union(self, *masks: int) -> list[int]:
+        """Return the bitwise or of each mask over the ranks. A mask has up to 63 bits."""
+        if self._backend is None:
+            return list(masks)
+        bits, options = (
+            torch.tensor(masks, dtype=torch.int64, device="cpu"),
+            dist.AllreduceOptions(),
+        )
+        options.reduceOp = dist.ReduceOp.BOR
+        self._keep(self._backend.allreduce([bits], options)).wait()
+        return bits.tolist()
+
     def gather(self, count: int) -> list[int]:
         """Return each rank's `count`, which must not be negative."""
         return self.vote(*self.at_own_rank(count)).result()
