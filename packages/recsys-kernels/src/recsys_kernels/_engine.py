@@ -64,7 +64,7 @@ class Engine:
         self.order_token = torch.zeros(1, device=self.device)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Engine, (self.geometry, self.options)
+        return type(self), (self.geometry, self.options)
 
     @property
     def reducer(self) -> Reducer:

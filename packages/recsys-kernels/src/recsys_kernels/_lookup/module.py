@@ -1,7 +1,5 @@
 """The base class of our table-batched embedding modules (TBEs), with `forward` and its autograd."""
 
-import itertools
-import zlib
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -21,8 +19,7 @@ from recsys_kernels._lookup.host_views import register_tables
 from recsys_kernels._options import Rates
 from recsys_kernels._stats.reporter import StepProbe, StepReporter
 
-_serial_numbers = itertools.count()
-_NO_TORCHSCRIPT = (
+NO_TORCHSCRIPT = (
     "torch.jit.script and torch.jit.trace cannot record the lookups of recsys-kernels. Use "
     "torch.compile, or load the state dict into the same model built on FBGEMM's own module, "
     "without accelerate, and script that"
@@ -67,9 +64,7 @@ class LookupModule(nn.Module):
 
     def _register(self) -> None:
         """Give this module the handle by which the custom operators find it."""
-        # Compiled graphs are cached on disk by their text, so the handle also names the shapes.
-        signature = zlib.crc32(repr((self._engine.geometry, self._engine.options)).encode())
-        self._handle = f"{next(_serial_numbers)}:{signature:08x}"
+        self._handle = operators.new_handle(self._engine)
         self._feature_count = len(self._engine.geometry.feature_tables)
         operators.modules[self._handle] = self
         self._adopt_storage()
@@ -117,7 +112,7 @@ class LookupModule(nn.Module):
         self.step = local_metadata.get("step", self.step)
 
     def __prepare_scriptable__(self) -> NoReturn:
-        raise NotImplementedError(_NO_TORCHSCRIPT)
+        raise NotImplementedError(NO_TORCHSCRIPT)
 
     def prefetch(
         self,
@@ -234,11 +229,12 @@ class LookupModule(nn.Module):
             ValueError: If a tensor has the wrong shape or device, or the sizes do not add up.
         """
         if torch.jit.is_tracing():
-            raise NotImplementedError(_NO_TORCHSCRIPT)
+            raise NotImplementedError(NO_TORCHSCRIPT)
         traced = torch.compiler.is_compiling()
         if not traced and is_fx_symbolic_tracing():
             traced = True  # `make_fx` passes real tensors, and would miss a Triton launch.
-            leaf = self._as_fx_leaf(
+            leaf = as_fx_leaf(
+                self,
                 *(indices, offsets, per_sample_weights, feature_requires_grad),
                 *(batch_size_per_feature_per_rank, None, None, None),
                 *(vbe_output, vbe_output_offsets),
@@ -296,19 +292,20 @@ class LookupModule(nn.Module):
         output, saved = probe.time_forward(forward, *arguments) if probe else forward(*arguments)
         return output, saved, probe
 
-    def _as_fx_leaf(self, *arguments: object) -> Tensor | None:
-        """Record the call as one node of an fx graph. Returns None if no argument is a proxy."""
-        proxy = next((argument for argument in arguments if isinstance(argument, Proxy)), None)
-        if proxy is None:
-            return None
-        tracer: Any = proxy.tracer  # A `Tracer`, whose proxies stand for tensors.
-        if tracer.root is not self:
-            return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
 
-        def table_batched_lookup(*arguments: Any) -> Tensor:
-            return self.forward(*arguments)
+def as_fx_leaf(module: nn.Module, *arguments: object) -> Tensor | None:
+    """Record a call of `module` as one fx node. Returns None if no argument is a proxy."""
+    proxy = next((argument for argument in arguments if isinstance(argument, Proxy)), None)
+    if proxy is None:
+        return None
+    tracer: Any = proxy.tracer  # A `Tracer`, whose proxies stand for tensors.
+    if tracer.root is not module:
+        return tracer.create_proxy("call_module", tracer.path_of_module(module), arguments, {})
 
-        return tracer.create_proxy("call_function", table_batched_lookup, arguments, {})
+    def table_batched_lookup(*arguments: Any) -> Tensor:
+        return module.forward(*arguments)
+
+    return tracer.create_proxy("call_function", table_batched_lookup, arguments, {})
 
 
 class _ModuleHostRows(HostRows):

@@ -6,7 +6,9 @@ Inductor still reorders such operators, so each also reads a one-element `token`
 one wrote.
 """
 
+import itertools
 import weakref
+import zlib
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -16,6 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from recsys_kernels._backend import Saved
 from recsys_kernels._batch import Shape, output_positions
+from recsys_kernels._engine import Engine
 from recsys_kernels._held_gradient import TableOwner
 
 
@@ -37,9 +40,17 @@ modules: weakref.WeakValueDictionary[str, OperatorTarget] = weakref.WeakValueDic
 # The token of the latest update in a trace, by that trace's stand-in for a module's placeholder.
 # Updates return new tokens: a write in place would corrupt what another call of the graph saved.
 _update_tokens = WeakTensorKeyDictionary()
+_serial_numbers = itertools.count()
 
 # The compiler's own CUDA graphs would record the addresses of tables that can move unknown to it.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
+TAGS = (torch.Tag.cudagraph_unsafe,)
+
+
+def new_handle(engine: Engine) -> str:
+    """Return a name for a module with this engine, which nothing else in the process has."""
+    # Compiled graphs are cached on disk by their text, so the handle also names the shapes.
+    signature = zlib.crc32(repr((engine.geometry, engine.options)).encode())
+    return f"{next(_serial_numbers)}:{signature:08x}"
 
 
 def lookup(handle: str, token: Tensor, *arguments: Any) -> Tensor:
@@ -49,12 +60,12 @@ def lookup(handle: str, token: Tensor, *arguments: Any) -> Tensor:
     return output
 
 
-def _as_tensors(saved: Saved) -> list[Tensor]:
+def as_tensors(saved: Saved) -> list[Tensor]:
     """Replace None, which an operator cannot return, with an empty tensor that is never read."""
     return [saved.scalars.new_empty(0) if tensor is None else tensor for tensor in saved]
 
 
-@torch.library.custom_op("recsys_kernels::lookup", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("recsys_kernels::lookup", mutates_args=(), tags=TAGS)
 def _lookup(
     handle: str,
     token: Tensor,
@@ -69,7 +80,7 @@ def _lookup(
     module = modules[handle]
     shape = module._engine.shape_of(indices.numel(), offsets.numel(), sizes)
     output, saved, _ = module._look_up(shape, indices, offsets, per_sample_weights, training)
-    return [output, *_as_tensors(saved)]
+    return [output, *as_tensors(saved)]
 
 
 @_lookup.register_fake
@@ -87,10 +98,10 @@ def _allocate_lookup(
     engine = modules[handle]._engine
     shape = engine.shape_of(indices.numel(), offsets.numel(), sizes)
     output, saved = engine.allocate(shape, per_sample_weights is not None, training)
-    return [output, *_as_tensors(saved)]
+    return [output, *as_tensors(saved)]
 
 
-@torch.library.custom_op("recsys_kernels::update", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("recsys_kernels::update", mutates_args=(), tags=TAGS)
 def _update(
     handle: str,
     token: Tensor | None,
@@ -151,7 +162,7 @@ _lookup.register_effect(torch.library.EffectType.ORDERED)
 _update.register_effect(torch.library.EffectType.ORDERED)
 
 
-@torch.library.custom_op("recsys_kernels::shared_positions", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("recsys_kernels::shared_positions", mutates_args=(), tags=TAGS)
 def shared_positions(handle: str, block_offsets: Tensor, sizes: Sequence[int]) -> Tensor:
     """Return `output_positions` for a module's variable batch, in a form that compiles."""
     engine = modules[handle]._engine
