@@ -63,8 +63,9 @@ def _end_row_offsets(tbe: FbgemmTBE) -> None:
 
 
 def _is_fbgemm(tbe: FbgemmTBE) -> bool:
-    is_fused = type(tbe) is SplitTableBatchedEmbeddingBagsCodegen
-    return is_fused or isinstance(tbe, DenseTableBatchedEmbeddingBagsCodegen)
+    if isinstance(tbe, DenseTableBatchedEmbeddingBagsCodegen):
+        return "after_replay" not in vars(type(tbe))  # recsys-kernels' subclass defines it.
+    return type(tbe) is SplitTableBatchedEmbeddingBagsCodegen
 
 
 class _Checked(NamedTuple):

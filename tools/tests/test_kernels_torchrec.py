@@ -154,11 +154,8 @@ def test_every_sharding_trains_like_stock_under_a_schedule(device):
         split = {"rows", "columns", "rows_sequence", "columns_sequence"}
         table_wise = {"table", "table_sequence"} if rank == 0 else set()
         table_wise |= {"mean"} if rank == MEAN_RANK[device] else set()
-        assert set(report.switched) - {"replicated"} == split | table_wise
-    (fixed, *_), (variable, *_) = ranks[0]
-    assert list(fixed.skipped) == ["replicated"]
-    assert "dense kernel" in fixed.skipped["replicated"]
-    assert not variable.skipped
+        assert set(report.switched) == split | table_wise | {"replicated"}
+        assert not report.skipped
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -9,6 +9,9 @@ import pytest
 import torch
 import triton
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    DenseTableBatchedEmbeddingBagsCodegen,
+)
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
@@ -68,8 +71,8 @@ def torchrec_owners():
         yield module, "_lookups _env _device"
         yield module, "_model_parallel_name_to_sharded_tensor _model_parallel_name_to_dtensor"
         yield module._env, "process_group"
-        yield wrapper, "fused_optimizer"
-        yield wrapper.config, "compute_kernel feature_names"
+        yield wrapper, "fused_optimizer _feature_table_map"
+        yield wrapper.config, "compute_kernel feature_names fused_params"
         yield next(module.parameters()), "_in_backward_optimizers"
 
 
@@ -89,6 +92,8 @@ def fbgemm_owners():
     yield module, "_set_learning_rate update_hyper_parameters set_optimizer_step"
     yield module.optimizer_args, "eps weight_decay beta1 beta2 momentum eta max_norm"
     yield module.optimizer_args, "gradient_clipping max_gradient stochastic_rounding"
+    dense = DenseTableBatchedEmbeddingBagsCodegen([(9, 8)], use_cpu=True)
+    yield dense, "weights embedding_specs output_dtype pooling_mode use_mtia"
 
 
 def torch_and_triton_owners():
@@ -110,7 +115,7 @@ def torch_and_triton_owners():
 def check_the_stack(kind):
     owners = [*torchrec_owners(), *fbgemm_owners(), *torch_and_triton_owners()]
     suffixes = ["_offsets", "_placements", "_uvm"]
-    assert_upstream_has(recsys_kernels, owners, elsewhere=suffixes)
+    assert_upstream_has(recsys_kernels, owners, elsewhere=[*suffixes, "hides_padding"])
 
 
 def test_the_installed_stack_has_all_that_we_read():

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from recsys_kernels._common.contracts import host_rows
 from recsys_kernels._common.tables import TableGroup, find_table_groups, walk
 from recsys_kernels._options import UnsupportedOption
 
 _logger = logging.getLogger("recsys_kernels")
-_NOT_SHARDED = "it runs on plain PyTorch, as it is not sharded, not on FBGEMM's fused module"
+_NOT_SHARDED = "it runs on plain PyTorch, as it is not sharded, not on one of FBGEMM's modules"
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,14 @@ class Report:
 
 
 def accelerate(model: nn.Module) -> Report:
-    """Switch the fused tables of an already sharded model to our kernels, in place.
+    """Switch the tables of an already sharded model to our kernels, in place.
 
     It is not collective, and copies no table, not even one in host memory. State dicts, the fused
     optimizer and learning-rate schedules work as before. A table that needs an option that our
     kernels lack stays on FBGEMM. A second call changes nothing.
+
+    Data-parallel tables, and others with the dense compute kernel, stay ordinary parameters:
+    backward gives them a gradient, and the dense optimizer applies it.
 
     Afterwards, under any sharding plan, and for the tables that stay on FBGEMM too:
 
@@ -74,7 +78,7 @@ def accelerate(model: nn.Module) -> Report:
             skipped.update(dict.fromkeys(names, str(reason)))
         else:
             switched.update(dict.fromkeys(names))
-            if group.tbe.host_rows() is not None:
+            if host_rows(group.tbe) is not None:
                 with_host_tables.append(group)
     skipped.update(dict.fromkeys(_unsharded_tables(model), _NOT_SHARDED))
     prepare(model, _warn_not_frozen)

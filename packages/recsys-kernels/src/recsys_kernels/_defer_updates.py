@@ -131,7 +131,8 @@ def defer_updates(model: nn.Module) -> DeferredUpdates:
     if refused:
         raise ValueError(
             f"the updates of tables {sorted(set(refused))} cannot be deferred, since they are not "
-            "on recsys-kernels; call accelerate(model) first, and see its result's `skipped`"
+            "fused tables on recsys-kernels; shard them with a fused compute kernel, call "
+            "accelerate(model), and see its result's `skipped`"
         )
     if device is None and not ours:
         raise ValueError(f"this {type(model).__name__} has no tables on recsys-kernels")

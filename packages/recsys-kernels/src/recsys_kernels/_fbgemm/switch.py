@@ -3,19 +3,22 @@
 import inspect
 import logging
 import re
+from collections.abc import Sequence
 
 from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    DenseTableBatchedEmbeddingBagsCodegen,
     SplitTableBatchedEmbeddingBagsCodegen,
 )
 
 from recsys_kernels._common.tables import TableGroup
 from recsys_kernels._engine import Engine
 from recsys_kernels._fbgemm.accelerated import AcceleratedEmbeddingBags, empty_fbgemm_cache
+from recsys_kernels._fbgemm.dense import AcceleratedDenseEmbeddingBags, DenseEngine
 from recsys_kernels._geometry import Geometry, Location
 from recsys_kernels._options import UnsupportedOption
 from recsys_kernels._options.fbgemm_options import check_fbgemm_module
-from recsys_kernels._options.parse import ignored_option_message, parse_options, parse_specs
+from recsys_kernels._options.parse import Choice, ignored_option_message, parse_options, parse_specs
 
 _logger = logging.getLogger("recsys_kernels")
 # What `DistributedModelParallel`, its DDP and `torch.compile` add to the path of a user's module.
@@ -30,12 +33,16 @@ def is_fbgemm_tbe(module: object) -> bool:
 def switch(group: TableGroup, table_names: list[str]) -> None:
     """Switch a group's TBE to our kernels, or raise `UnsupportedOption` and leave it unchanged."""
     tbe, wrapper = group.tbe, group.wrapper
-    if isinstance(tbe, AcceleratedEmbeddingBags):
+    if isinstance(tbe, AcceleratedEmbeddingBags | AcceleratedDenseEmbeddingBags):
+        return
+    if isinstance(tbe, DenseTableBatchedEmbeddingBagsCodegen):
+        mode = (wrapper.config.fused_params or {}).get("bounds_check_mode")
+        switch_dense(tbe, wrapper._feature_table_map, mode)
         return
     if not is_fbgemm_tbe(tbe):
         kernel = wrapper.config.compute_kernel.value
         raise UnsupportedOption(
-            f"it runs on TorchRec's {kernel} kernel, not on FBGEMM's fused module"
+            f"it runs on TorchRec's {kernel} kernel, not on FBGEMM's fused or dense module"
         )
     if type(tbe) is not SplitTableBatchedEmbeddingBagsCodegen:
         raise UnsupportedOption(f"{type(tbe).__name__} may change what FBGEMM's module does")
@@ -60,6 +67,41 @@ def switch(group: TableGroup, table_names: list[str]) -> None:
         tbe.frozen_tables = frozen
     if average := vars(tbe).pop("average_gradient", None):
         tbe.held_gradient().average = average
+
+
+def switch_dense(
+    tbe: DenseTableBatchedEmbeddingBagsCodegen,
+    feature_tables: Sequence[int],
+    bounds_check_mode: Choice,
+) -> None:
+    """Switch a dense TBE, which keeps neither of the other arguments itself, as `switch` does."""
+    # By name, since each package has its own copy of `TorchDenseTBE`.
+    name = type(tbe).__name__
+    if type(tbe) is not DenseTableBatchedEmbeddingBagsCodegen and name != "TorchDenseTBE":
+        raise UnsupportedOption(f"{name} may change what FBGEMM's module does")
+    if tbe.use_mtia:
+        raise UnsupportedOption("tables on MTIA are not supported")
+    options = parse_options(
+        weights_precision=tbe.weights.dtype,
+        output_dtype=SparseType.from_int(tbe.output_dtype),
+        pooling_mode=tbe.pooling_mode,
+        optimizer="exact_sgd",
+        weight_decay_mode="none",
+        max_norm=0.0,
+        gradient_clipping=False,
+        max_gradient=None,
+        stochastic_rounding=False,
+        bounds_check_mode=bounds_check_mode,
+    )
+    try:
+        engine = DenseEngine(Geometry.of(tbe.embedding_specs, feature_tables), options)
+    except ValueError as error:
+        raise UnsupportedOption(str(error)) from None
+    engine.move_to(tbe.weights.device)
+    if hasattr(tbe.forward, "hides_padding"):  # recsys-sharding's guard of FBGEMM's kernels.
+        del tbe.forward, tbe.bounds_check_warning
+    tbe.__class__ = AcceleratedDenseEmbeddingBags
+    tbe._engine = engine
 
 
 def _engine_for(tbe: SplitTableBatchedEmbeddingBagsCodegen) -> Engine:
