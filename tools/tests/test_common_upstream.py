@@ -1,4 +1,4 @@
-"""What `common/` reads of the private parts of TorchRec and FBGEMM."""
+"""What `common/` reads of the private parts of torch, TorchRec and FBGEMM."""
 
 import torch
 import torch.distributed as dist
@@ -43,6 +43,12 @@ def owners():
     lone = _shard(torch.nn.EmbeddingBag(40, 8, mode="sum"), EmbeddingBagSharder(), rows)
     pending = VariableBatchEmbeddingBagCollectionAwaitable([], *[None] * 7)
     return [
+        (torch, "_C"),
+        (torch._C, "_distributed_c10d"),
+        (torch._C._distributed_c10d, "_register_process_group _resolve_process_group"),
+        (dist.group.WORLD, "_device_types _get_backend"),
+        (dist.ProcessGroupGloo, "_Options create_default_device create_device recv send"),
+        (dist.ProcessGroupGloo._Options(), "_devices _threads _timeout"),
         (bags, "_embedding_bag_configs _embedding_shardings _input_dists _lookups"),
         (bags, "_embedding_dims _embedding_names _has_mean_pooling_callback"),
         (bags, "_table_name_to_config"),
