@@ -322,19 +322,17 @@ def stuck(kind, path):
     model, may_write = small_model(kind), threading.Event()
     options = dist.group.WORLD._get_backend(model.device).options
     before, options._timeout = options._timeout, timedelta(seconds=77)
-    with mock.patch.object(dist, "new_group", wraps=dist.new_group) as new_group:
-        manager = CheckpointManager(model, path, background=True)
+    manager = CheckpointManager(model, path, background=True)
     options._timeout = before
-    assert new_group.call_args.kwargs["timeout"] == timedelta(seconds=77)
+    assert manager._writers._peers.timeout == timedelta(seconds=77)
     with mock.patch.object(os, "fsync", side_effect=lambda _: may_write.wait(60)):
         save(manager, model, 1)
-        dist.destroy_process_group(manager._background_group())
         may_write.set()
         manager.wait()
     assert restored_step(model, path) == 1
 
 
-def test_a_background_save_has_the_jobs_timeout_and_outlasts_its_group(gloo, tmp_path):
+def test_a_background_save_has_the_jobs_timeout(gloo, tmp_path):
     gloo.run(stuck, tmp_path)
 
 

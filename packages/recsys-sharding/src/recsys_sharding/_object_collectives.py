@@ -1,7 +1,7 @@
 """Collectives on Python objects, and `failing_together`, which raises one rank's error on all.
 
 Every function but `rank_and_size` is collective. `group` is a process group, None for the default
-one, or `ALONE`.
+one, or a `Channel` such as `ALONE`.
 """
 
 import contextlib
@@ -11,14 +11,11 @@ from typing import Any, Final, TypeVar
 
 import torch.distributed as dist
 
-
-class _Alone(enum.Enum):
-    ALONE = enum.auto()
-
+from recsys_sharding._common.channel import Channel
 
 # Stands for a group of this process only, and needs no `init_process_group`.
-ALONE: Final = _Alone.ALONE
-Ranks = dist.ProcessGroup | _Alone | None
+ALONE: Final = Channel(None)
+Ranks = dist.ProcessGroup | Channel | None
 Value = TypeVar("Value")
 
 
@@ -26,13 +23,13 @@ def rank_and_size(group: Ranks = None) -> tuple[int, int]:
     """Return this process's rank in `group`, and the number of ranks."""
     if group is None:
         return dist.get_rank(), dist.get_world_size()
-    return (0, 1) if group is ALONE else (group.rank(), group.size())
+    return (group.rank, group.size) if isinstance(group, Channel) else (group.rank(), group.size())
 
 
 def gather(value: Value, group: Ranks = None) -> list[Value]:
     """Return every rank's `value`, on every rank."""
-    if group is ALONE:
-        return [value]
+    if isinstance(group, Channel):
+        return group.gather(value)
     values = [value] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
@@ -40,9 +37,11 @@ def gather(value: Value, group: Ranks = None) -> list[Value]:
 
 def gather_on_first_rank(value: Value, group: Ranks = None) -> list[Value]:
     """Return every rank's `value` on the group's first rank, and an empty list on the others."""
-    if group is ALONE:
-        return [value]
     rank, size = rank_and_size(group)
+    if isinstance(group, Channel):
+        sent: list[Any] = [value, *[None] * (size - 1)]
+        (received,) = group.wait(group.start_all_to_all([sent]))
+        return received if rank == 0 else []
     values = [value] * size if rank == 0 else []
     dist.gather_object(value, values or None, group=group, group_dst=0)
     return values
@@ -50,8 +49,9 @@ def gather_on_first_rank(value: Value, group: Ranks = None) -> list[Value]:
 
 def scatter(values: list[Value], source: int, group: Ranks = None) -> Value:
     """Return this rank's item of the `values` that the group's rank `source` passed."""
-    if group is ALONE:
-        return values[0]
+    if isinstance(group, Channel):
+        sent: list[Any] = values if group.rank == source else [None] * group.size
+        return group.wait(group.start_all_to_all([sent]))[0][source]
     received: list[Any] = [None]
     dist.scatter_object_list(received, values, group=group, group_src=source)
     return received[0]
@@ -83,10 +83,10 @@ def failing_together(group: Ranks = None) -> Iterator[None]:
 
 def from_first_rank(compute: Callable[[], Value], group: Ranks = None) -> Value:
     """Call `compute` on the group's first rank, and return its result or raise on every rank."""
-    if group is ALONE:
-        return compute()
     with failing_together(group):
-        result: list[Any] = [compute() if dist.get_rank(group) == 0 else None]
+        result: list[Any] = [compute() if rank_and_size(group)[0] == 0 else None]
+    if isinstance(group, Channel):
+        return group.broadcast(result[0], source=0)
     dist.broadcast_object_list(result, group=group, group_src=0)
     return result[0]
 

@@ -6,7 +6,7 @@ import os
 import re
 from dataclasses import replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING
 
 from recsys_tools.errors import UserError, say
 from recsys_tools.locations import locate
@@ -25,8 +25,6 @@ from recsys_tools.train.settings import Execution, Request
 
 if TYPE_CHECKING:
     from torch.distributed import Store
-
-Value = TypeVar("Value")
 
 
 def launch(request: Request, execution: Execution) -> Results | None:
@@ -82,10 +80,9 @@ def _train_under_torchrun(request: Request, execution: Execution) -> Results | N
     with torchrun_group(execution.device) as store, contextlib.ExitStack() as stack:
         all_gather = _make_all_gather(list(range(ranks)))
         readers = [other for other, local in enumerate(all_gather(local_rank)) if local == 0]
-        all_gather_readers = _make_all_gather(readers)
         outcome: Job | UserError | None = None
         if local_rank == 0:
-            hosts = Hosts(readers.index(rank), len(readers), all_gather_readers)
+            hosts = Hosts(readers.index(rank), len(readers), _make_all_gather(readers))
             try:
                 with hosts.failing_together():
                     is_restart = hosts.exchange(rank == 0 and _is_restart(out, store))[0]
@@ -129,20 +126,13 @@ def _sees_run(folder: RunFolder) -> bool:
 
 
 def _make_all_gather(ranks: list[int]) -> AllGather:
-    """Return an all-gather of objects among `ranks`. Every rank must call this, to make the group.
+    """Return an all-gather of objects among `ranks`, all of which must call this.
 
-    The group has a long timeout, since reading the files may outlast the default one.
+    It has a long timeout, since reading the files may outlast the default one.
     """
-    import torch.distributed as dist
+    from recsys_tools._common.channel import Channel
 
-    group: Any = dist.new_group(ranks, timedelta(days=2), "gloo")
-
-    def all_gather(value: Value) -> list[Value]:
-        values = [value] * len(ranks)
-        dist.all_gather_object(values, value, group=group)
-        return values
-
-    return all_gather
+    return Channel(ranks, timedelta(days=2)).gather
 
 
 def _comparison_key(job: Job) -> str:

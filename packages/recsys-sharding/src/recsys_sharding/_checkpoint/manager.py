@@ -4,14 +4,12 @@ import logging
 import operator
 import os
 import threading
-import weakref
 from collections.abc import Mapping
 
 import torch.distributed as dist
 from torch.distributed.checkpoint.stateful import Stateful
 from torchrec.distributed.model_parallel import DistributedModelParallel
 
-from recsys_sharding._adapters.torch_core import world_timeout
 from recsys_sharding._checkpoint.files.folders import CheckpointSeries
 from recsys_sharding._checkpoint.files.paths import CheckpointPath
 from recsys_sharding._checkpoint.files.writing import CheckpointWriter, writing_together
@@ -30,8 +28,8 @@ from recsys_sharding._checkpoint.state.objects import (
     read_objects,
 )
 from recsys_sharding._checkpoint.state.optimizers import Optimizers
+from recsys_sharding._common.channel import Channel
 from recsys_sharding._object_collectives import (
-    ALONE,
     Ranks,
     failing_together,
     from_first_rank,
@@ -95,13 +93,8 @@ class CheckpointManager:
         # A token for each `save` and `wait` since the last save began that has not returned. An
         # interrupted call leaves its token here.
         self._open_calls: set[object] = set()
-        self._background_group: weakref.ref[dist.ProcessGroup] | None = None
-        if background and dist.get_world_size() > 1:
-            # The thread's collectives must not mix with those of training. The reference is weak
-            # because a gloo group that lives until Python exits can abort the process.
-            group = dist.new_group(backend="gloo", timeout=world_timeout(model.device))
-            assert isinstance(group, dist.ProcessGroup)  # Every rank is a member.
-            self._background_group = weakref.ref(group)
+        # A background thread's collectives must not mix with those of training.
+        self._writers = Channel(range(dist.get_world_size())) if background else None
 
     def restore(self) -> int | None:
         """Load the newest intact checkpoint and return its step, or None if none was saved.
@@ -163,12 +156,10 @@ class CheckpointManager:
                 self._open_calls &= {call}
                 writer, step = self._prepare(step), operator.index(step)
                 self._last_step = None
-                group: Ranks = None
                 if self._background:
-                    group = self._background_group() if self._background_group else ALONE
                     is_released = True
                     release()
-                self._write(writer, step, group)
+                self._write(writer, step, self._writers)
                 self._last_step = step
             except BaseException as error:
                 self._error = error
