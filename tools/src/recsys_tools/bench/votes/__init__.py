@@ -1,0 +1,1 @@
+"""`recsys bench votes`: what the ranks' agreement on a step costs the host."""
