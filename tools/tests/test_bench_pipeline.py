@@ -1,4 +1,8 @@
+import functools
 import json
+import os
+import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,20 +10,33 @@ from typer.testing import CliRunner
 
 from recsys_tools.bench import app
 from recsys_tools.bench.common import dlrm, dlrm_shape
-from recsys_tools.bench.pipeline import command, measure, meters, results
+from recsys_tools.bench.pipeline import command, jobs, measure, meters, processes, report, results
+from recsys_tools.bench.pipeline.results import Job, Model
 from recsys_tools.errors import UserError
+from recsys_tools.ranks import single_rank_group
 
 SMALL = ["pipeline", "--batch-size=8", "--max-rows=50", "--steps=2", "--rounds=1"]
 NAMES = ["plain", "stock", "ours", "+in-place", "+kernels"]
+CPU = torch.device("cpu")
 
 
-def result(variant, p50):
-    return results.Result(8, variant, p50, p50, p50, 2**30, None, None, None, 0.0)
+def result(variant, ms):
+    return results.Result("plain", 8, variant, ms, ms, ms, ms, 2**30, None, None, None, 0.0)
+
+
+def settings(device="cpu"):
+    return results.Settings(device, 1, (Job(Model.plain, 8),) * 3, (8,), 1000, True, 2, 1, None)
+
+
+@pytest.fixture
+def one_rank():
+    with single_rank_group("cpu"):
+        yield
 
 
 @pytest.mark.parametrize("model", ["cross", "sequence"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_whole_run(device, model, tmp_path):
+def test_a_breakdown(device, model, tmp_path):
     arguments = [*SMALL, f"--device={device}", "--ragged", f"--trace={tmp_path}", "--json"]
     arguments += [f"--model={model}", f"--chart={tmp_path}/chart.svg"]
     run = CliRunner().invoke(app, arguments, catch_exceptions=False)
@@ -38,12 +55,133 @@ def test_a_whole_run(device, model, tmp_path):
     assert json.loads((tmp_path / f"{model}-ours-batch8-rank0.json").read_text())["traceEvents"]
 
 
+def test_the_planners_job_on_two_ranks():
+    run = CliRunner().invoke(app, [*SMALL, "--device=cpu", "--ranks=2", "--model=mixed-plan"])
+    assert run.exit_code == 0, run.output
+    assert "Gain over 1 of 1 job(s)" in run.stdout
+
+
+@pytest.mark.parametrize(
+    "model",
+    [each for each in command._default_models("cpu", 1) if each not in results.LARGE_MODELS],
+)
+def test_a_job_trains_alike_on_both_sides(model, one_rank):
+    memory, _, (_, rows) = measure.stages(settings(), Job(model, 8))
+    assert memory.needed > 2 * jobs.table_bytes(model, 1000)
+    assert [row.variant for row in rows] == ["stock", "+kernels"]
+    assert rows[1].loss_error < 1e-5
+    assert rows[1].speedup == rows[0].step_ms / rows[1].step_ms
+
+
+@pytest.mark.parametrize("model", results.GPU_MODELS)
+def test_raw_ids_are_remapped_row_wise(model, one_rank):
+    sharded, _ = jobs.build(Job(model, 8), 50, CPU)
+    assert {each.sharding_type for each in sharded.plan.plan["tables"].values()} == {"row_wise"}
+    assert jobs.make_batches(Job(model, 8), 50, CPU, True)[0].sparse_features.values().max() > 2**32
+
+
+def test_samples_share_the_bags_of_user_features(one_rank):
+    batches = jobs.make_batches(Job(Model.shared_user_features, 64), 50, CPU, True)
+    sparse = [batch.sparse_features for batch in batches[:2]]
+    assert [each.stride_per_key()[:2] for each in sparse] == [[64, 8], [64, 9]]
+    assert sparse[1].inverse_indices()[1][1].unique().tolist() == list(range(9))
+
+
+def test_the_planner_replicates_small_tables_on_ranks_that_share_a_gpu(one_rank, monkeypatch):
+    job = Job(Model.mixed_plan, 4096)
+    module = jobs._make_module(job.model, jobs._features(job.model, 10**6), 32, CPU)
+    sharders = [jobs.EmbeddingBagCollectionSharder(), jobs.EmbeddingCollectionSharder()]
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.distributed, "get_world_size", lambda *_: 4)
+        patch.setattr(torch.cuda, "device_count", lambda: 1)
+        plan = jobs._plan_with_planner(job, module, sharders, torch.device("cuda"))
+    tables = {**plan.plan["tables"], **plan.plan["sequences"]}
+    assert tables["f0"].sharding_type == "data_parallel"
+    shards = [
+        each for key in ("f22", "f23", "history") for each in tables[key].sharding_spec.shards
+    ]
+    assert {str(each.placement.device()) for each in shards} == {"cuda:0"}
+    assert len({each.placement.rank() for each in shards}) > 1
+
+
+def scripted_stages(log, name):
+    """Log each stage on rank 0, and go wrong on rank 1 if the name says so."""
+    rank = torch.distributed.get_rank()
+    answers = {"start": processes.Memory(6 if name == "large" else 2, 10), "warm": None}
+    for stage, answer in (answers | {"time": rank}).items():
+        if rank == 0:
+            with log.open("a") as file:
+                print(stage, name, file=file)
+        elif name == f"raises in {stage}":
+            raise ValueError("on purpose")
+        elif name == f"dies in {stage}":
+            os._exit(1)
+        elif name == f"hangs in {stage}":
+            time.sleep(600)
+        yield answer
+
+
+def run_scripted(tmp_path, names, timeout=60):
+    stages = functools.partial(scripted_stages, tmp_path / "log")
+    found = processes.run_jobs(stages, names, ranks=2, device="cpu", at_once=4, timeout=timeout)
+    return dict(found), (tmp_path / "log").read_text().splitlines()
+
+
+def test_jobs_that_fit_warm_up_together_and_are_then_timed_in_order(tmp_path):
+    outcomes, log = run_scripted(tmp_path, ["a", "b", "c", "large", "fifth"])
+    assert list(outcomes.values()) == [[0, 1]] * 5
+    assert [line.split()[0] for line in log[:7]] == ["start"] * 4 + ["warm"] * 3
+    assert log[7:13] == ["time a", "time b", "time c", "warm large", "time large", "start fifth"]
+
+
+def test_a_job_that_goes_wrong_does_not_stop_the_others(tmp_path):
+    names = ["raises in start", "dies in warm", "hangs in time", "fine"]
+    outcomes, _ = run_scripted(tmp_path, names, timeout=5)
+    assert outcomes["raises in start"].message.endswith("ValueError: on purpose")
+    assert "rank 1 died" in outcomes["dies in warm"].message
+    assert "rank 1 did not answer within 5 s" in outcomes["hangs in time"].message
+    assert outcomes["fine"] == [0, 1]
+
+
+def test_a_failed_job_is_reported_beside_the_others(monkeypatch):
+    failure = Job(Model.experts, 8), processes.Failure("it broke")
+    success = Job(Model.plain, 8), [("a CPU", [result("stock", 4), result("+kernels", 2)])]
+    monkeypatch.setattr(command, "run_jobs", lambda *_, **__: [failure, success])
+    run = CliRunner().invoke(app, [*SMALL, "--device=cpu", "--json"])
+    assert run.exit_code == 1
+    assert "experts, batch 8 failed: it broke" in run.stderr
+    found = json.loads(run.stdout)
+    assert (found["errors"], found["gain"]["worst"]) == ({"experts, batch 8": "it broke"}, 2)
+
+
+def test_the_text_shows_what_a_graph_left_out(capsys):
+    stock, ours = result("stock", 8), replace(result("+graphs", 2), gpu_busy_ms=1.6, padding=0.06)
+    outside = replace(ours, step_ms=8, outside_graph={"tables": "it has a hook"})
+    by_job = {Job(Model.plain, 8): [stock, ours], Job(Model.experts, 8): [stock, outside]}
+    report.print_results("a GPU", by_job, settings("cuda"))
+    text = " ".join(capsys.readouterr().out.split())
+    assert "plain, batch 8 8.00 / 2.00 4.00× - / 1.60 1.25 - / - - / - - / - 6.0%" in text
+    assert "experts, batch 8: tables is outside the graph: it has a hook" in text
+    assert text.endswith(
+        "2 of 3 job(s): mean 2.50×, geometric mean 2.00×, worst 1.00× (experts, batch 8)"
+    )
+
+
+def test_a_step_time_counts_work_that_few_steps_do():
+    readings = measure._Readings([[0.7]], [meters.read_peaks(CPU)], [[1, 1, 7], [1, 7, 1], [9] * 3])
+    assert (
+        measure._summarize(Job(Model.plain, 8), results.VARIANTS[1], readings, [0.7]).step_ms == 3
+    )
+
+
 def test_shares_add_up_to_the_gain():
     rows = [result(*each) for each in zip(NAMES, (12, 10, 8, 9, 2), strict=True)]
     results.compare_with_stock(rows)
     assert [row.share_of_gain for row in rows] == [None, None, 0.25, -0.125, 0.875]
     assert rows[-1].speedup == 5
-    columns = {column.header: list(column.cells) for column in command._table("", rows).columns}
+    columns = {
+        column.header: list(column.cells) for column in report._variants_table("", rows).columns
+    }
     assert columns["share"] == ["-", "-", "25%", "-12%", "88%"]
     assert columns["RSS MB"] == ["1,024"] * 5
 
@@ -60,16 +198,14 @@ def test_busy_time_counts_overlapping_streams_once():
 
 @pytest.mark.parametrize("loss", [0.71, float("nan")])
 def test_a_variant_with_other_losses_gets_no_time(loss):
-    plain, other = measure._Run([0.7, 0.7], [1.0], {}), measure._Run([0.7, loss], [1.0], {})
-    with pytest.raises(UserError, match="differ from the first row's"):
-        measure._summarize(
-            measure._Case(results.Model.dlrm, 8, []), results.VARIANTS[2], [other], plain
-        )
+    readings = measure._Readings([[0.7, 0.7], [0.7, loss]], [{}], [[1.0]])
+    with pytest.raises(UserError, match=f"differ from the first variant's .* {loss:.5f} against"):
+        measure._summarize(Job(Model.dlrm, 8), results.VARIANTS[2], readings, [0.7, 0.7])
 
 
 def test_batch_sizes_are_logged_and_ids_are_in_range(monkeypatch, capsys):
     monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
-    batches = dlrm.make_batches(1000, 1024, torch.device("cpu"))[:2]
+    batches = dlrm.make_batches(1000, 1024, CPU)[:2]
     features = batches[0].sparse_features.to_dict().values()
     for ids, rows in zip(features, dlrm_shape.capped_rows(1000), strict=True):
         assert 0 <= ids.values().min() < ids.values().max() < rows
@@ -85,3 +221,16 @@ def test_a_trace_folder_that_cannot_be_made(tmp_path):
     run = CliRunner().invoke(app, [*SMALL, "--device=cpu", f"--trace={tmp_path}/file/traces"])
     assert run.exit_code == 1
     assert "cannot write traces" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--model=raw-ids-sorted"], "need a GPU"),
+        (["--model=plain", "--host-cache=0.2"], "is for the models dlrm"),
+        (["--host-cache=0.2"], "needs a GPU"),
+    ],
+)
+def test_options_that_do_not_go_together(options, message):
+    run = CliRunner().invoke(app, [*SMALL, "--device=cpu", *options])
+    assert (run.exit_code, message in run.stderr) == (1, True)

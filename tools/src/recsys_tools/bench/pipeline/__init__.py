@@ -1,1 +1,1 @@
-"""`recsys bench pipeline`: recsys-pipeline beside a plain loop and TorchRec's pipeline."""
+"""`recsys bench pipeline`: typical training jobs in TorchRec's pipeline and in ours."""

@@ -1,25 +1,40 @@
 """The `recsys bench pipeline` command."""
 
+import functools
+import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.table import Table
 
-from recsys_tools.bench.common import machine, options, output
+from recsys_tools.bench.common import options, output
 from recsys_tools.bench.common.dlrm_shape import ROWS
 from recsys_tools.bench.common.output import ChartOption, check_chart, draw_chart
-from recsys_tools.bench.pipeline.results import Model, Result, Settings
-from recsys_tools.errors import UserError, describe, one_line_errors
+from recsys_tools.bench.pipeline import report
+from recsys_tools.bench.pipeline.processes import Failure, run_jobs
+from recsys_tools.bench.pipeline.results import (
+    GPU_MODELS,
+    LARGE_MODELS,
+    Job,
+    Model,
+    Result,
+    Settings,
+    sides,
+)
+from recsys_tools.errors import UserError, describe, one_line_errors, say
 from recsys_tools.locations import require_local
-from recsys_tools.ranks import run_ranks
 from recsys_tools.stack import start_torch
 
-# Batch sizes, rows in the largest table, and timed steps in each round.
-_DEFAULTS = {"cuda": ([2048, 16384], max(ROWS), 50), "cpu": ([256], 20_000, 10)}
-_SEQUENCE_SIZES = {"cuda": [4096, 16384], "cpu": [256]}
-_TITLES = {Model.dlrm: "DLRM", Model.cross: "DLRM with cross layers", Model.sequence: "Sequences"}
+# Rows in the largest table, and timed steps in each round.
+_DEFAULTS = {"cuda": (max(ROWS), 50), "cpu": (20_000, 10)}
+_GPU_BATCH_SIZES = {
+    Model.dlrm: [2048, 16384],
+    Model.cross: [2048, 16384],
+    Model.sequence: [4096, 16384],
+}
+_MOST_PROCESSES = 12
 
 
 def command(
@@ -30,7 +45,7 @@ def command(
         typer.Option(
             min=2,
             max=2**18,
-            show_default="2048 (sequence: 4096) and 16384; 256 on a CPU",
+            show_default="4096; dlrm and cross: 2048; those and sequence also 16384; 256 on a CPU",
             help="Samples on each rank; may be repeated.",
         ),
     ] = None,
@@ -39,7 +54,12 @@ def command(
         typer.Option(min=1, show_default="10 million; 20,000 on a CPU", help="Cap on each table."),
     ] = None,
     model: Annotated[
-        list[Model] | None, typer.Option(show_default="all", help="What to train; may be repeated.")
+        list[Model] | None,
+        typer.Option(
+            metavar="NAME",
+            show_default="all, but mixed-plan only on several ranks and raw-ids-* only on a GPU",
+            help=f"What to train; may be repeated: {', '.join(each.value for each in Model)}.",
+        ),
     ] = None,
     ragged: Annotated[
         bool, typer.Option("--ragged/--fixed", help="Whether the bags' lengths vary.")
@@ -63,87 +83,106 @@ def command(
             help="Time the large tables in host memory, with this share of their rows cached.",
         ),
     ] = None,
+    breakdown: Annotated[
+        bool | None,
+        typer.Option(
+            "--breakdown/--no-breakdown",
+            show_default="for dlrm, cross and sequence",
+            help="Also time a plain loop, and add our features one at a time.",
+        ),
+    ] = None,
+    timeout: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=10**6,
+            show_default="600, and 2 for each timed step",
+            help="Seconds that a job may take to start, to warm up, or to be timed.",
+        ),
+    ] = None,
 ) -> None:
-    """Step time and memory of three models in a plain loop, TorchRec's pipeline and ours."""
+    """Step time and memory of typical training jobs, in TorchRec's pipeline and in ours."""
     kind = options.choose_device(device)
-    sizes, rows, default_steps = _DEFAULTS[kind]
-    cases = dict.fromkeys(
-        (each, size)
-        for each in model or Model
-        for size in batch_size or (_SEQUENCE_SIZES[kind] if each is Model.sequence else sizes)
+    rows, default_steps = _DEFAULTS[kind]
+    jobs = dict.fromkeys(
+        Job(each, size)
+        for each in model or (LARGE_MODELS if host_cache else _default_models(kind, ranks))
+        for size in batch_size or (_GPU_BATCH_SIZES.get(each, [4096]) if kind == "cuda" else [256])
     )
     settings = Settings(
         device=kind,
         ranks=ranks,
-        cases=tuple(cases),
-        batch_sizes=tuple(dict.fromkeys(size for _, size in cases)),
+        cases=tuple(jobs),
+        batch_sizes=tuple(dict.fromkeys(job.batch_size for job in jobs)),
         max_rows=max_rows or rows,
         ragged=ragged,
         steps=steps or default_steps,
         rounds=rounds,
         trace=trace and trace.absolute(),
         host_cache=host_cache,
+        breakdown=breakdown,
     )
     with one_line_errors():
+        if host_cache and any(job.model not in LARGE_MODELS for job in jobs):
+            raise UserError("--host-cache is for the models dlrm, cross and sequence")
         if host_cache and kind != "cuda":
             raise UserError("--host-cache needs a GPU")
+        if kind != "cuda" and any(job.model in GPU_MODELS for job in jobs):
+            raise UserError("the raw-ids models need a GPU")
         if trace is not None:
             _check_writable(trace)
         if chart is not None:
             check_chart(chart)
-        by_rank = run_ranks(_measure, ranks, settings, device=kind, timeout=24 * 3600)
-    ran_on, results = by_rank[0][0], _worst_memory([results for _, results in by_rank])
-    by_title = {
-        f"{_TITLES[each]}, batch {size:,}": [
-            r for r in results if (r.model, r.batch_size) == (each, size)
-        ]
-        for each, size in cases
-    }
-    if as_json:
-        output.print_json({"machine": ran_on, "settings": settings, "results": results})
-    else:
-        _print_tables(ran_on, by_title, host_cache)
-    if chart is not None:
-        bars = [(title, own[1].p50_ms, own[-1].p50_ms) for title, own in by_title.items()]
-        sides = "TrainPipelineSparseDist", "recsys-pipeline and recsys-kernels"
-        with one_line_errors():
-            draw_chart(chart, bars, sides, f"A step with {'ragged' if ragged else 'fixed'} lengths")
+        ran_on, by_job, errors = _run(settings, timeout or 600 + 2 * settings.steps * rounds)
+        if as_json:
+            results = [result for own in by_job.values() for result in own]
+            found = {"results": results, "gain": report.overall_gain(by_job), "errors": errors}
+            output.print_json({"machine": ran_on, "settings": settings, **found})
+        else:
+            report.print_results(ran_on, by_job, settings)
+        if chart is not None and by_job:
+            _draw(chart, by_job, ragged)
+        if errors:
+            raise UserError(f"{len(errors)} job(s) failed, as shown above: {'; '.join(errors)}")
 
 
-def _print_tables(ran_on: str, by_title: dict[str, list[Result]], host_cache: float | None) -> None:
-    output.print_text(ran_on)
-    for title, results in by_title.items():
-        output.print_text(_table(title, results), width=112)
-    rows = "Each + row adds a feature to the row above; share is its part of the gain over stock."
-    if host_cache:
-        rows = "The first row is ours with every table on the device."
-    output.print_text(
-        f"{rows}\n"
-        "Times are rank 0's. Memory is the highest rank's peak. Losses matched the first row's."
-    )
+def _default_models(device: str, ranks: int) -> list[Model]:
+    return [
+        each
+        for each in Model
+        if (device == "cuda" or each not in GPU_MODELS)
+        and (ranks > 1 or each is not Model.mixed_plan)
+    ]
 
 
-def _check_writable(folder: Path) -> None:
-    require_local(folder, "--trace")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UserError(f"cannot write traces to {folder}: {describe(error)}") from None
+def _run(settings: Settings, timeout: int) -> tuple[str, dict[Job, list[Result]], dict[str, str]]:
+    """Run the jobs. Return the machine's description, each job's results, and the errors."""
+    # On a CPU, one job uses all the cores.
+    processes = min(_MOST_PROCESSES, len(os.sched_getaffinity(0)))
+    at_once = max(1, processes // settings.ranks) if settings.device == "cuda" else 1
+    ran_on, by_job, errors = "", {}, {}
+    for job, outcome in run_jobs(
+        functools.partial(_stages, settings),
+        settings.cases,
+        ranks=settings.ranks,
+        device=settings.device,
+        at_once=at_once,
+        timeout=timeout,
+    ):
+        if isinstance(outcome, Failure):
+            errors[str(job)] = outcome.message
+            typer.echo(f"{job} failed: {outcome.message}", err=True)
+        else:
+            ran_on, by_job[job] = outcome[0][0], _worst_memory([own for _, own in outcome])
+            say(report.progress_line(job, by_job[job]))
+    return ran_on, {job: by_job[job] for job in settings.cases if job in by_job}, errors
 
 
-def _measure(settings: Settings) -> tuple[str, list[Result]]:
+def _stages(settings: Settings, job: Job) -> Iterator[object]:
     start_torch(settings.device)
-    import torch
+    from recsys_tools.bench.pipeline.measure import stages
 
-    from recsys_tools.bench.pipeline.measure import measure
-
-    hardware = f"{machine.cores()}, gloo"
-    if settings.device == "cuda":
-        gpus = min(settings.ranks, torch.cuda.device_count())
-        link = " over loopback sockets" if gpus < settings.ranks else ""
-        hardware = f"{machine.gpus(gpus)}, TF32, NCCL{link}"
-    return f"{settings.ranks} rank(s) on {hardware}, {machine.versions()}", measure(settings)
+    return stages(settings, job)
 
 
 def _worst_memory(by_rank: list[list[Result]]) -> list[Result]:
@@ -155,25 +194,17 @@ def _worst_memory(by_rank: list[list[Result]]) -> list[Result]:
     return by_rank[0]
 
 
-def _table(title: str, results: list[Result]) -> Table:
-    columns = (
-        ("P50 ms", "p50_ms", 1, "{:.2f}"),
-        ("P90 ms", "p90_ms", 1, "{:.2f}"),
-        ("GPU busy ms", "gpu_busy_ms", 1, "{:.2f}"),
-        ("launches", "launches", 1, "{:.0f}"),
-        ("speed-up", "speedup", 1, "{:.2f}×"),
-        ("share", "share_of_gain", 1, "{:.0%}"),
-        ("allocated MB", "peak_allocated_bytes", 2**20, "{:,.0f}"),
-        ("reserved MB", "peak_reserved_bytes", 2**20, "{:,.0f}"),
-        ("retries", "allocation_retries", 1, "{:.0f}"),
-        ("RSS MB", "peak_rss_bytes", 2**20, "{:,.0f}"),
-    )
-    table = output.make_table("", (heading for heading, *_ in columns), compact=True)
-    table.title = title
-    for result in results:
-        cells = [
-            "-" if (value := getattr(result, name)) is None else form.format(value / unit)
-            for _, name, unit, form in columns
-        ]
-        table.add_row(result.variant, *cells)
-    return table
+def _check_writable(folder: Path) -> None:
+    require_local(folder, "--trace")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(f"cannot write traces to {folder}: {describe(error)}") from None
+
+
+def _draw(path: Path, by_job: dict[Job, list[Result]], ragged: bool) -> None:
+    pairs = {str(job): sides(results) for job, results in by_job.items()}
+    bars = [(name, stock.step_ms, ours.step_ms) for name, (stock, ours) in pairs.items()]
+    labels = "TrainPipelineSparseDist", "recsys-pipeline and recsys-kernels"
+    draw_chart(path, bars, labels, f"A step with {'ragged' if ragged else 'fixed'} lengths")

@@ -1,8 +1,9 @@
-"""What each rank runs: every variant on a fresh copy of the same model."""
+"""What each rank of a job runs: every variant, on its own copy of the same model."""
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,11 +15,11 @@ import recsys_kernels
 from recsys_monitoring import format_size
 from recsys_pipeline import TrainPipeline, batch_nbytes
 from recsys_tools.bench.common import dlrm, machine
-from recsys_tools.bench.common.timing import current_device
-from recsys_tools.bench.pipeline import meters, models
+from recsys_tools.bench.common.timing import current_device, highest, synchronize
+from recsys_tools.bench.pipeline import jobs, meters
+from recsys_tools.bench.pipeline.processes import Memory
 from recsys_tools.bench.pipeline.results import (
-    HOST_VARIANTS,
-    VARIANTS,
+    Job,
     Model,
     Result,
     Settings,
@@ -28,82 +29,199 @@ from recsys_tools.bench.pipeline.results import (
 from recsys_tools.errors import UserError, say
 from recsys_tools.memory_cap import available_bytes
 
-_WARM_UP_STEPS = {"cuda": 10, "cpu": 3}
-_STEPS_TO_FILL_A_CACHE = 80
+# On a GPU these see each batch several times, so that graphs are captured and caches are full.
+_WARM_UP_STEPS = {"cuda": 80, "cpu": 5}
 _PROFILED_STEPS = 10
 # A graph is first replayed at the fourth step, so these losses cover replays too. Later ones prove
 # nothing: under TF32, a last-bit change to the tables can grow to 1% of the ninth loss.
 _COMPARED_STEPS = 5
 _LOSS_TOLERANCE = 1e-3
+# A generous guess at what a rank needs beside its tables.
+_BYTES_A_RANK, _BYTES_A_SAMPLE = 2**30, 2**17
 
 
-@dataclass(eq=False)
-class _Case:
-    model: Model
-    size: int
-    batches: list[Batch]
+class _Training:
+    """One variant's model, optimizer and pipeline."""
+
+    def __init__(
+        self,
+        variant: Variant,
+        settings: Settings,
+        job: Job,
+        batches: list[Batch],
+        device: torch.device,
+    ) -> None:
+        on_host = {"cache_load_factor": settings.host_cache, "uvm_host_mapped": True}
+        fused_params = on_host if variant.on_host else {}
+        self._model, self._optimizer = jobs.build(job, settings.max_rows, device, **fused_params)
+        self.skipped = recsys_kernels.accelerate(self._model).skipped if variant.kernels else {}
+        self._batches, self._device = jobs.repeat(job.model, batches), device
+        self.pipeline: Any = None
+        if variant.is_ours:
+            self.pipeline = TrainPipeline(
+                self._model,
+                self._optimizer,
+                device,
+                cuda_graphs=variant.cuda_graphs,
+                pad_sequences=True,
+                inplace_copy=variant.inplace_copy,
+            )
+        elif variant.name == "stock":
+            self.pipeline = TrainPipelineSparseDist(self._model, self._optimizer, device)
+
+    def step(self) -> Any:
+        if self.pipeline is not None:
+            return self.pipeline.progress(self._batches)
+        self._optimizer.zero_grad()
+        loss, output = self._model(next(self._batches).to(self._device, non_blocking=True))
+        loss.backward()
+        self._optimizer.step()
+        return output
 
 
 @dataclass
-class _Run:
-    losses: list[float]
-    times: list[float]
-    peaks: dict[str, Any]
+class _Readings:
+    """One variant's first losses and peaks from each warm-up, and step times from each round."""
+
+    losses: list[list[float]] = field(default_factory=list)
+    peaks: list[dict[str, Any]] = field(default_factory=list)
+    times: list[list[float]] = field(default_factory=list)
+    coverage: dict[str, Any] = field(default_factory=dict)  # The last fields of a `Result`.
 
 
-def measure(settings: Settings) -> list[Result]:
-    on_gpu = settings.device == "cuda"
+class _Bench:
+    """Builds, times and profiles the variants of one job.
+
+    With `keeps_models`, each variant is built once and they stay in memory together. Otherwise one
+    is built for each turn.
+    """
+
+    def __init__(
+        self, settings: Settings, job: Job, device: torch.device, keeps_models: bool
+    ) -> None:
+        self._settings, self._job, self._device = settings, job, device
+        self._keeps_models = keeps_models
+        # With a cache, a batch that came twice would find all its rows there.
+        count = _WARM_UP_STEPS[device.type] + settings.steps + 4 if settings.host_cache else None
+        self._batches = jobs.make_batches(job, settings.max_rows, device, settings.ragged, count)
+        _log_sizes(self._batches[: dlrm.BATCHES], job.batch_size)
+        self._readings = {variant: _Readings() for variant in settings.variants(job.model)}
+        self._built: dict[Variant, _Training] = {}
+        meters.release_memory(device)
+        self._without_models = meters.memory_in_use(device)
+
+    def warm_up(self) -> None:
+        """Compile the kernels, and warm up the models that stay in memory."""
+        variants = list(self._readings)
+        for variant in variants if self._keeps_models else variants[-1:]:
+            self._warm(variant)
+        synchronize(self._device.type)
+
+    def measure(self) -> list[Result]:
+        settings = self._settings
+        # Variants take turns, so that a slow spell of the host does not fall on one of them.
+        for _, variant in itertools.product(range(settings.rounds), self._readings):
+            self._time(variant)
+        expected = next(iter(self._readings.values())).losses[0]
+        results = [_summarize(self._job, *each, expected) for each in self._readings.items()]
+        compare_with_stock(results)
+        # Last, because launches stay slower in a process that has run the profiler.
+        if (self._device.type == "cuda" and not settings.host_cache) or settings.trace:
+            for variant, result in zip(self._readings, results, strict=True):
+                result.gpu_busy_ms, result.launches = self._profile(variant)
+        return results
+
+    def _warm(self, variant: Variant) -> _Training:
+        """Return the variant's training, after building it and warming it up if need be."""
+        if variant in self._built:
+            return self._built[variant]
+        if not self._keeps_models:
+            self._built.clear()
+        # The variant with CUDA graphs is built last, so no graph that is kept comes before this.
+        meters.release_memory(self._device)
+        before = meters.memory_in_use(self._device) if self._built else self._without_models
+        training = _Training(variant, self._settings, self._job, self._batches, self._device)
+        meters.reset_peaks(self._device)
+        losses = [float(training.step()[0]) for _ in range(_COMPARED_STEPS)]
+        # The host runs ahead in these, as it does in the timed steps, which takes more memory.
+        for _ in range(_WARM_UP_STEPS[self._device.type] - _COMPARED_STEPS):
+            training.step()
+        peaks = meters.read_peaks(self._device)
+        for name, in_use in before.items():  # Leave out the other variant's model.
+            peaks[name] -= in_use - self._without_models[name]
+        self._readings[variant].losses.append(losses)
+        self._readings[variant].peaks.append(peaks)
+        self._built[variant] = training
+        return training
+
+    def _time(self, variant: Variant) -> None:
+        training, readings = self._warm(variant), self._readings[variant]
+        if self._keeps_models and not readings.times:
+            # The allocator's cache has been emptied, and the GPU has been idle.
+            for _ in self._batches:
+                training.step()
+        synchronize(self._device.type)
+        dist.barrier()
+        replays = training.pipeline.report().graph_replays if variant.is_ours else 0
+        readings.times.append(meters.step_times(training.step, self._settings.steps, self._device))
+        if variant.is_ours:
+            report = training.pipeline.report()
+            # `step_times` runs one more step, to start its clock.
+            share = (report.graph_replays - replays) / (self._settings.steps + 1)
+            readings.coverage = {
+                "why_no_graph": report.why_no_graph,
+                "outside_graph": report.outside_graph,
+                "graph_captures": report.graph_captures,
+                "replayed_share": min(share, readings.coverage.get("replayed_share", 1)),
+                "padding": report.padding,
+                "skipped_tables": training.skipped,
+            }
+
+    def _profile(self, variant: Variant) -> tuple[float | None, float | None]:
+        model, size = self._job
+        prefix = "" if model is Model.dlrm else f"{model.value}-"
+        name = f"{prefix}{variant.name.lstrip('+')}-batch{size}-rank{dist.get_rank()}.json"
+        trace = self._settings.trace and self._settings.trace / name
+        steps = min(self._settings.steps, _PROFILED_STEPS)
+        return meters.profile_steps(self._warm(variant).step, steps, self._device, trace)
+
+
+def stages(settings: Settings, job: Job) -> Iterator[object]:
+    """Run the three stages that `processes` describes. The result is the machine and `Result`s."""
     device = current_device(settings.device)
     dlrm.use_tf32_on_a_gpu(device)
-    _check_tables_fit(settings, device)
-    variants = [each for each in VARIANTS if on_gpu or not each.cuda_graphs]
-    count = dlrm.BATCHES
-    if settings.host_cache:  # A batch that came twice would find all its rows in the cache.
-        variants, count = list(HOST_VARIANTS), _STEPS_TO_FILL_A_CACHE + settings.steps + 4
-    cases = [
-        _Case(
-            model,
-            size,
-            models.make_batches(model, settings.max_rows, size, device, settings.ragged, count),
-        )
-        for model, size in settings.cases
-    ]
-    results = {}
-    for case in cases:
-        _log_sizes(case.batches[: dlrm.BATCHES], case.size)
-        runs: dict[Variant, list[_Run]] = {variant: [] for variant in variants}
-        # Rounds take turns, so that a slow spell of the host does not fall on one variant.
-        for _, variant in itertools.product(range(settings.rounds), variants):
-            runs[variant].append(_run(variant, settings, case, device))
-        for variant in variants:
-            results[case, variant] = _summarize(case, variant, runs[variant], runs[variants[0]][0])
-        compare_with_stock([results[case, variant] for variant in variants])
-    # Last, because launches stay slower in a process that has run the profiler.
-    if (on_gpu and not settings.host_cache) or settings.trace:
-        for (case, variant), result in results.items():
-            model = "" if case.model is Model.dlrm else f"{case.model.value}-"
-            name = f"{model}{variant.name.lstrip('+')}-batch{case.size}-rank{dist.get_rank()}.json"
-            step, _ = _warmed_up(variant, settings, case, device)
-            steps = min(settings.steps, _PROFILED_STEPS)
-            trace = settings.trace and settings.trace / name
-            result.gpu_busy_ms, result.launches = meters.profile_steps(step, steps, device, trace)
-            del step
-    return list(results.values())
-
-
-def _check_tables_fit(settings: Settings, device: torch.device) -> None:
-    needed = max(models.table_bytes(model, settings.max_rows) for model, _ in settings.cases)
-    if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0] * min(settings.ranks, torch.cuda.device_count())
-    else:
-        free = machine.host_memory_bytes()
-    if settings.host_cache:
-        free = min(free, available_bytes())
-    if needed > free:
+    tables, free = jobs.table_bytes(job.model, settings.max_rows), _free_bytes(settings, device)
+    if tables > free:
         raise UserError(
-            f"the tables need {format_size(needed)}, and only {format_size(free)} is free:"
+            f"the tables need {format_size(tables)}, and only {format_size(free)} is free:"
             " lower --max-rows"
         )
+    one_model = tables + settings.ranks * (_BYTES_A_RANK + _BYTES_A_SAMPLE * job.batch_size)
+    keeps_models = len(settings.variants(job.model)) == 2 and 2 * one_model <= free
+    yield Memory(2 * one_model if keeps_models else one_model, free)
+    bench = _Bench(settings, job, device, keeps_models)
+    bench.warm_up()
+    yield None
+    yield _describe_machine(settings), bench.measure()
+
+
+def _free_bytes(settings: Settings, device: torch.device) -> int:
+    """Return the memory that is free for all ranks together. Every rank gets the same number."""
+    free = available_bytes()
+    if device.type == "cuda":
+        gpus = min(settings.ranks, torch.cuda.device_count())
+        on_gpus = torch.cuda.mem_get_info(device)[0] * gpus
+        free = min(free, on_gpus) if settings.host_cache else on_gpus
+    return -int(highest([-free]))
+
+
+def _describe_machine(settings: Settings) -> str:
+    hardware = f"{machine.cores()}, gloo"
+    if settings.device == "cuda":
+        gpus = min(settings.ranks, torch.cuda.device_count())
+        link = " over loopback sockets" if gpus < settings.ranks else ""
+        hardware = f"{machine.gpus(gpus)}, TF32, NCCL{link}"
+    return f"{settings.ranks} rank(s) on {hardware}, {machine.versions()}"
 
 
 def _log_sizes(batches: list[Batch], size: int) -> None:
@@ -112,62 +230,31 @@ def _log_sizes(batches: list[Batch], size: int) -> None:
     say(f"rank {dist.get_rank()}: batches of {size:,} samples take {each}; {total} in total")
 
 
-def _run(variant: Variant, settings: Settings, case: _Case, device: torch.device) -> _Run:
-    step, losses = _warmed_up(variant, settings, case, device)
-    dist.barrier()
-    return _Run(losses, meters.step_times(step, settings.steps, device), meters.read_peaks(device))
-
-
-def _warmed_up(
-    variant: Variant, settings: Settings, case: _Case, device: torch.device
-) -> tuple[Callable[[], Any], list[float]]:
-    """Return a function that trains one step, and the losses of the first steps, run here."""
-    meters.release_memory(device)
-    on_host = {"cache_load_factor": settings.host_cache, "uvm_host_mapped": True}
-    fused_params = on_host if variant.on_host else {}
-    model, optimizer = models.build(case.model, settings.max_rows, device, **fused_params)
-    if variant.kernels and (skipped := recsys_kernels.accelerate(model).skipped):
-        raise UserError(f"recsys-kernels skipped tables: {skipped}")
-    meters.reset_peaks(device)
-    iterator = itertools.cycle(case.batches)
-    pipeline: Any = None
-    if variant.is_ours:
-        options = {"inplace_copy": variant.inplace_copy, "cuda_graphs": variant.cuda_graphs}
-        pipeline = TrainPipeline(model, optimizer, device, pad_sequences=True, **options)  # type: ignore[arg-type]
-    elif variant.name == "stock":
-        pipeline = TrainPipelineSparseDist(model, optimizer, device)
-
-    def step() -> Any:
-        if pipeline is not None:
-            return pipeline.progress(iterator)
-        optimizer.zero_grad()
-        loss, output = model(next(iterator).to(device, non_blocking=True))
-        loss.backward()
-        optimizer.step()
-        return output
-
-    steps = _STEPS_TO_FILL_A_CACHE if settings.host_cache else _WARM_UP_STEPS[device.type]
-    losses = [float(step()[0]) for _ in range(steps)]
-    if variant.cuda_graphs and (why := pipeline.report().why_no_graph):
-        raise UserError(f"CUDA graphs are not in use: {why}")
-    return step, losses[:_COMPARED_STEPS]
-
-
-def _summarize(case: _Case, variant: Variant, runs: list[_Run], plain: _Run) -> Result:
-    losses, expected = torch.tensor([run.losses for run in runs]), torch.tensor(plain.losses)
-    error = float((losses / expected - 1).abs().max())
-    if not error <= _LOSS_TOLERANCE:
-        raise UserError(
-            f"for {case.model.value} at batch size {case.size}, the losses of {variant.name!r}"
-            f" differ from the first row's by {error:.2%}, so its time is not reported"
+def _summarize(job: Job, variant: Variant, readings: _Readings, expected: list[float]) -> Result:
+    errors = (torch.tensor(readings.losses) / torch.tensor(expected) - 1).abs()
+    if not (error := float(errors.max())) <= _LOSS_TOLERANCE:
+        found, wanted = (
+            " ".join(f"{loss:.5f}" for loss in losses)
+            for losses in (readings.losses[int(errors.amax(1).argmax())], expected)
         )
-    times = torch.tensor([time for run in runs for time in run.times], dtype=torch.float64)
+        raise UserError(
+            f"the losses of {variant.name!r} differ from the first variant's by {error:.2%},"
+            f" so no time is reported: {found} against {wanted}"
+        )
+    times = torch.tensor(readings.times, dtype=torch.float64)
     peaks: dict[str, Any] = {
-        name: None if value is None else max(run.peaks[name] for run in runs)
-        for name, value in runs[0].peaks.items()
+        name: None if value is None else max(each[name] for each in readings.peaks)
+        for name, value in readings.peaks[0].items()
     }
-    p50, p90 = (float(times.quantile(q)) for q in (0.5, 0.9))
-    figures = p50, p90, float(times.mean())
     return Result(
-        case.size, variant.name, *figures, **peaks, loss_error=error, model=case.model.value
+        job.model.value,
+        job.batch_size,
+        variant.name,
+        step_ms=statistics.median(times.mean(1).tolist()),
+        p50_ms=float(times.quantile(0.5)),
+        p90_ms=float(times.quantile(0.9)),
+        mean_ms=float(times.mean()),
+        loss_error=error,
+        **peaks,
+        **readings.coverage,
     )

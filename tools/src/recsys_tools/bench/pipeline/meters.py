@@ -77,6 +77,7 @@ def covered(spans: Iterable[tuple[float, float]]) -> float:
 
 
 def release_memory(device: torch.device) -> None:
+    """Free unused memory. No CUDA graph may be replayed afterwards: it would lack its workspace."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -95,14 +96,26 @@ def reset_peaks(device: torch.device) -> None:
         torch.cuda.reset_accumulated_memory_stats(device)
 
 
+def memory_in_use(device: torch.device) -> dict[str, int]:
+    """Return the bytes now in use, under the names that `read_peaks` gives their peaks."""
+    in_use = {"peak_rss_bytes": _status_bytes("VmRSS") or 0}
+    if device.type == "cuda":
+        in_use["peak_allocated_bytes"] = torch.cuda.memory_allocated(device)
+        in_use["peak_reserved_bytes"] = torch.cuda.memory_reserved(device)
+    return in_use
+
+
 def read_peaks(device: torch.device) -> dict[str, Any]:
     stats = torch.cuda.memory_stats(device) if device.type == "cuda" else {}
-    status = Path("/proc/self/status").read_text().splitlines()
-    marks = [int(line.split()[1]) for line in status if line.startswith("VmHWM:")]
-    kibibytes = marks[0] if marks else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    rss = _status_bytes("VmHWM") or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
-        "peak_rss_bytes": 1024 * kibibytes,
+        "peak_rss_bytes": rss,
         "peak_allocated_bytes": stats.get("allocated_bytes.all.peak"),
         "peak_reserved_bytes": stats.get("reserved_bytes.all.peak"),
         "allocation_retries": stats.get("num_alloc_retries"),
     }
+
+
+def _status_bytes(name: str) -> int | None:
+    found = re.search(rf"^{name}:\s*(\d+)", Path("/proc/self/status").read_text(), re.MULTILINE)
+    return 1024 * int(found[1]) if found else None

@@ -1,28 +1,40 @@
 """What the benchmark is asked, and what it finds. Nothing here imports torch."""
 
 import enum
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 
 class Model(str, enum.Enum):
+    plain = "plain"
+    row_wise = "row-wise"
+    small_tables_replicated = "small-tables-replicated"
+    position_weights = "position-weights"
+    experts = "experts"
+    shared_user_features = "shared-user-features"
+    longest_history = "longest-history"
+    framework = "framework"
+    raw_ids_sorted = "raw-ids-sorted"
+    raw_ids_hashed = "raw-ids-hashed"
+    mixed_plan = "mixed-plan"
     dlrm = "dlrm"
     cross = "cross"
     sequence = "sequence"
 
 
-@dataclass(frozen=True)
-class Settings:
-    device: str
-    ranks: int
-    cases: tuple[tuple[Model, int], ...]  # each with its batch size
-    batch_sizes: tuple[int, ...]
-    max_rows: int
-    ragged: bool
-    steps: int
-    rounds: int
-    trace: Path | None
-    host_cache: float | None = None
+# These have the largest tables, run at two batch sizes, and by default in every variant.
+LARGE_MODELS = (Model.dlrm, Model.cross, Model.sequence)
+# FBGEMM cannot train managed collisions on a CPU.
+GPU_MODELS = (Model.raw_ids_sorted, Model.raw_ids_hashed)
+
+
+class Job(NamedTuple):
+    model: Model
+    batch_size: int
+
+    def __str__(self) -> str:
+        return f"{self.model.value}, batch {self.batch_size:,}"
 
 
 @dataclass(frozen=True)
@@ -51,12 +63,42 @@ HOST_VARIANTS = (
 )
 
 
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    ranks: int
+    cases: tuple[Job, ...]
+    batch_sizes: tuple[int, ...]
+    max_rows: int
+    ragged: bool
+    steps: int
+    rounds: int
+    trace: Path | None
+    host_cache: float | None = None
+    breakdown: bool | None = None
+
+    def variants(self, model: Model) -> list[Variant]:
+        """Return the variants to time. The last is ours with every feature."""
+        if self.host_cache:
+            return list(HOST_VARIANTS)
+        variants = [each for each in VARIANTS if self.device == "cuda" or not each.cuda_graphs]
+        has_breakdown = model in LARGE_MODELS if self.breakdown is None else self.breakdown
+        return variants if has_breakdown else [variants[1], variants[-1]]
+
+
 @dataclass
 class Result:
-    """One variant of one model at one batch size. Device figures are None on a CPU."""
+    """One variant of one job. Device figures are None on a CPU.
 
+    `step_ms` is the median of the rounds' mean step times. Unlike `p50_ms`, it counts work that
+    only some steps do, such as evicting ids. The fields from `why_no_graph` on are set for our
+    pipeline only, and `replayed_share` is the share of the timed steps that ran from a graph.
+    """
+
+    model: str
     batch_size: int
     variant: str
+    step_ms: float
     p50_ms: float
     p90_ms: float
     mean_ms: float
@@ -65,19 +107,29 @@ class Result:
     peak_reserved_bytes: int | None
     allocation_retries: int | None
     loss_error: float
-    model: str = Model.dlrm.value
     gpu_busy_ms: float | None = None
     launches: float | None = None
     speedup: float | None = None
     share_of_gain: float | None = None
+    why_no_graph: str | None = None
+    outside_graph: dict[str, str] = field(default_factory=dict)
+    graph_captures: int | None = None
+    replayed_share: float | None = None
+    padding: float | None = None
+    skipped_tables: dict[str, str] = field(default_factory=dict)
+
+
+def sides(results: list[Result]) -> tuple[Result, Result]:
+    """Return stock's result and ours with every feature, out of one job's."""
+    return next(each for each in results if each.variant == "stock"), results[-1]
 
 
 def compare_with_stock(results: list[Result]) -> None:
-    """Fill in the speed-ups and shares of one case's results, given in `VARIANTS`' order."""
-    _, stock, *ours = results
+    """Fill in the speed-ups and shares of one job's results, given in the variants' order."""
+    stock, best = sides(results)
     for result in results:
-        result.speedup = stock.p50_ms / result.p50_ms
-    gain = stock.p50_ms - ours[-1].p50_ms
+        result.speedup = stock.step_ms / result.step_ms
+    gain, ours = stock.step_ms - best.step_ms, results[results.index(stock) + 1 :]
     if gain > 0:
         for before, result in zip([stock, *ours], ours, strict=False):
-            result.share_of_gain = (before.p50_ms - result.p50_ms) / gain
+            result.share_of_gain = (before.step_ms - result.step_ms) / gain
