@@ -128,7 +128,7 @@ class ReplayableLookup(Protocol):
 
 
 class ReplayableHook(Protocol):
-    """A hook on a lookup whose device work a CUDA graph may repeat without calling it again."""
+    """A sharded module's hook or patch whose device work a CUDA graph may repeat without it."""
 
     is_replayable: ClassVar[bool]
 

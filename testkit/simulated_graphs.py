@@ -93,6 +93,8 @@ class _Graph(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         name, kwargs = operator.overloadpacket.__name__, kwargs or {}
+        if name == "lift_fresh":  # A constant, which each replay must start from.
+            return self.record(torch.clone, args, {})
         if operator.is_view or torch.Tag.inplace_view in operator.tags or "record_function" in name:
             return operator(*args, **kwargs)
         if "empty" in name:

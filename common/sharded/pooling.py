@@ -62,6 +62,8 @@ class _MeanDivisor:
     grid tables, includes tables whose rows are not split, and is a weighted bag's sum of weights.
     """
 
+    is_replayable = True  # recsys-pipeline may put it in a CUDA graph.
+
     def __init__(
         self,
         collection: ShardedEmbeddingBagCollection,

@@ -102,6 +102,8 @@ class _SpreadOverBlocks:
     `uneven` maps a feature's index to the sizes of its shards.
     """
 
+    is_replayable = True
+
     def __init__(self, sender: RwSparseFeaturesDist, uneven: dict[int, list[int]]) -> None:
         blocks, self._moves = sender._feature_block_sizes_tensor, {}
         for feature, sizes in uneven.items():
@@ -122,6 +124,8 @@ class _SpreadOverBlocks:
 
 class KeysByName:
     """Replaces `input_dist`, and orders each batch's keys like the first's, as TorchRec needs."""
+
+    is_replayable = True
 
     def __init__(self, collection: ShardedModule) -> None:
         self._collection, self._input_dist = collection, collection.input_dist

@@ -222,11 +222,11 @@ def test_a_batch_that_fails_leaves_its_group_intact():
 def test_a_bare_modules_held_gradient_does_not_look_like_changing_state():
     model = Bare()
     model.table.held_gradient()
-    snapshot = Snapshot([("table", model.table)], torch.device("cpu"))
+    snapshot = Snapshot([("table", model.table)], [], [], torch.device("cpu"))
     model(torch.tensor(1.0))[0].backward()
-    snapshot.note_use(model.table, "_engine")
+    snapshot.note_attribute(model.table, "_engine", None)
     model(torch.tensor(1.0))[0].backward()
-    assert (snapshot.obstacle, snapshot.what_changed()) == (None, None)
+    assert (snapshot.obstacles, snapshot.changes()) == ({}, [])
 
 
 def test_a_dropped_pipeline_gives_the_model_back():

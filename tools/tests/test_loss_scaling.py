@@ -88,7 +88,7 @@ def check_the_pipeline_scales_and_skips_on_any_kernels_and_in_a_graph(setup):
         # Halved twice, and doubled after four updates in a row.
         assert pipeline.scaler.get_scale() == 2.0 ** (29 if accumulate == 1 else 28)
         report = pipeline.report()
-        assert report.graph_replays >= 6
+        assert report.graph_replays >= 6, report
         assert report.lookups_in_graph == (layout is not mixed)
 
 

@@ -137,7 +137,7 @@ def check_weights_padding_and_out_of_range_ids_under_each_sharding(setup):
         compare(pipeline, plain, batches, True)
 
 
-def check_sequences_are_looked_up_in_the_graph_on_one_rank(setup):
+def check_sequences_are_looked_up_in_the_graph(setup):
     class Sequences(kit.Model):
         def __init__(self):
             super().__init__()
@@ -165,7 +165,7 @@ def check_sequences_are_looked_up_in_the_graph_on_one_rank(setup):
     compare(pipeline, plain, batches, True)
     report = pipeline.report()
     assert (report.graph_replays, report.graph_captures) == (8, 2)
-    assert list(report.outside_graph) == (["sequence"] if last else [])
+    assert report.outside_graph == {}
     kit.assert_same(pipeline.evaluate(batches[:6]), plain.evaluate(batches[:6]))
 
 

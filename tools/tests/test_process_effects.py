@@ -103,7 +103,9 @@ def faults_in(source):
 def test_no_library_has_code_that_changes_or_inspects_the_process():
     paths = [*ROOT.glob("packages/*/src/**/*.py"), *ROOT.glob("common/**/*.py")]
     assert len(paths) > 50
-    assert not [f"{path} {fault}" for path in paths for fault in faults_in(path.read_text())]
+    found = [f"{path.name} {fault}" for path in paths for fault in faults_in(path.read_text())]
+    # The probe's tracer, which tools/docs/patches.md lists, reads the model's own frames.
+    assert found == ["tracing.py reads a caller's locals"]
 
 
 @pytest.mark.parametrize(

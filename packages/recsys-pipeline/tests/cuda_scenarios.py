@@ -54,12 +54,10 @@ def check_operators_that_upload_their_own_arguments(setup):
             del held
             yield batch
 
-    # These upload from C++, where the check of a forward cannot see it.
-    for regroup in (permute_multi_embedding, regroup_kts):
+    # The first two upload from C++, where a capture cannot replace that.
+    for regroup in (permute_multi_embedding, regroup_kts, KeyedTensor.regroup):
         report = train_both(setup, regrouping(regroup), batches)
         assert report.graph_replays == 9, report
-    report = train_both(setup, regrouping(KeyedTensor.regroup), batches)
-    assert "uses a CPU tensor" in report.why_no_graph, report
 
 
 def check_a_slow_device_and_a_loader_that_reuses_its_memory(setup):

@@ -146,24 +146,45 @@ def check_what_cannot_be_captured_says_why(setup):
             self.top.register_forward_hook(lambda *_: None)
 
     for kind, reason in (
-        (scaled_by(lambda _, batch: 2 if batch.dense.sum() > 0 else 1), "value on the host"),
+        (scaled_by(lambda model, _: 2 if model.bottom.bias.sum() > 0 else 1), "value on the host"),
+        (scaled_by(lambda _, batch: float(batch.dense.sum()) / 9), "host that keeps changing"),
         (scaled_by(lambda _, batch: batch.dense[batch.dense > 0].mean()), "depends on values"),
-        (scaled_by(lambda _, batch: batch.ids.values().float().mean() / 50), "reads ids"),
+        (scaled_by(lambda _, batch: batch.ids.values().float().mean() / 50), "padding"),
         (
             scaled_by(lambda model, _: model.random.random()),
             "the state of Scaled.random keeps changing",
         ),
         (scaled_by(counting), "keeps changing"),
         (Hooked, "top has hooks"),
-        (WithSequence, "pass pad_sequences=True"),
+        (WithSequence, "padding"),
         (Hashing, "bags is not overlapped"),
     ):
-        batches = functools.partial(make_batches, 20 if "keeps changing" in reason else 7)
+        batches = functools.partial(make_batches, 30 if "keeps changing" in reason else 7)
         with logged() as records:
             report = train_both(setup, kind, batches)
         assert report.graph_replays == 0, reason
         assert reason in report.why_no_graph
         assert sum(reason in record.getMessage() for record in records) == 1
+
+
+def check_padding_can_be_turned_off(setup):
+    report = train_both(setup, WithSequence, pad_sequences=False)
+    assert (report.graph_replays, report.obstacles[0].remedy) == (0, "Pass pad_sequences=True")
+
+
+def check_a_custom_forward_goes_through_the_wrappers_or_not(setup):
+    for inner in (lambda model: model, lambda model: model.module):
+        (model, optimizer), plain = setup.build(), PlainLoop(*setup.build(), setup.device)
+
+        def doubled(batch, model=model, inner=inner):
+            loss, output = inner(model)(batch)
+            return 2 * loss, output
+
+        plain.model = functools.partial(doubled, model=plain.model)
+        options = {"custom_model_fwd": doubled, **setup.options}
+        pipeline = TrainPipeline(model, optimizer, setup.device, **options)
+        assert_same(pipeline.train(make_batches(7)), plain.train(make_batches(7)))
+        assert pipeline.report().graph_replays == 4, pipeline.report()
 
 
 def check_a_model_that_syncs_itself_keeps_its_loss_code(setup):

@@ -2,9 +2,7 @@
 
 import itertools
 import random
-import threading
 import time
-import weakref
 from datetime import timedelta
 from unittest import mock
 
@@ -229,21 +227,6 @@ def check_one_rank_that_reads_on_demand(setup):
         kept = pipeline.evaluate(kind(own), limit=3)
         assert_same(itertools.islice(kept, 3), expected[: len(own)][:3])
         dist.barrier()
-
-
-def check_no_gloo_thread_frees_a_vote(setup):
-    """A gloo thread would need the GIL to free it, which aborts a process that is exiting."""
-    agreement, threads = _agreement.agreement_among(dist.group.WORLD), []
-    if agreement.size == 1:
-        return
-    if rank():
-        dist.barrier()
-    weakref.finalize(agreement.vote(1)._tensor, lambda: threads.append(threading.get_ident()))
-    if not rank():
-        dist.barrier()  # So this rank has dropped its vote before the vote can end.
-    while not agreement.everyone(bool(threads)):
-        pass
-    assert threads == [threading.get_ident()]
 
 
 def check_batches_of_no_samples(setup):

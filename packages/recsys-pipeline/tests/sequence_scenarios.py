@@ -1,10 +1,10 @@
 """Run on every rank: sequence models are padded only where that changes nothing."""
 
 import torch
-from torchrec import KeyedJaggedTensor
+from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from testkit.logs import logged
-from testkit.training import KEYS, ROWS, WithSequence, assert_same, make_batches, rank
+from testkit.training import KEYS, ROWS, WIDTH, WithSequence, assert_same, make_batches, rank
 
 from .graph_scenarios import run_both_from_one_seed
 from .overlap_scenarios import train_both
@@ -57,13 +57,42 @@ def check_a_model_that_sees_the_added_rows_is_not_captured(setup):
         lambda rows: attend(rows) + 1e-4 * rows.values().square().mean(),
         lambda rows: attend(rows) + rows.values().detach().abs().max(),
         lambda rows: attend(rows) * len(rows.values()) / 10,
+        lambda rows: attend(rows) + 1e-9 * len(rows.values()),
         by_sample,
     ):
         with logged() as records:
             report = train_both(setup, pooled_by(pool), pad_sequences=True)
         assert report.graph_replays == 0
-        assert "the rows that pad_sequences adds change" in report.why_no_graph
-        assert sum("pad_sequences" in record.getMessage() for record in records) == 1
+        assert "the padding of jagged values changes" in report.why_no_graph
+        assert report.obstacles[0].where.startswith(__file__), report
+        assert sum("padding" in record.getMessage() for record in records) == 1
+
+
+def check_a_kernel_that_leaves_the_padding_unwritten_is_not_captured(setup):
+    class Doubling(torch.autograd.Function):
+        @staticmethod
+        def forward(_, values, count):
+            is_real = torch.arange(len(values), device=values.device)[:, None] < count
+            return torch.where(is_real, 2 * values, torch.empty_like(values))
+
+        @staticmethod
+        def backward(_, grad):
+            return 2 * grad, None
+
+    class Projecting(WithSequence):
+        def __init__(self):
+            super().__init__()
+            self.project = torch.nn.Linear(WIDTH, WIDTH)
+
+        def embed(self, batch):
+            rows = self.sequence(batch.ids)["s"]
+            values = self.project(Doubling.apply(rows.values(), rows.lengths().sum()))
+            extra = attend(JaggedTensor(values, lengths=rows.lengths()))
+            return self.bags(batch.ids).values() + extra.repeat(1, 3)
+
+    report = train_both(setup, Projecting)
+    assert report.graph_replays == 0
+    assert "changes the dense gradients" in report.why_no_graph
 
 
 def check_the_trial_of_added_rows_leaves_buffers_and_random_numbers_alone(setup):

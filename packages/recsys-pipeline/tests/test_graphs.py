@@ -5,7 +5,7 @@ import pytest
 from testkit.ranks import Ranks, each_scenario, scenarios_in
 from testkit.training import run_scenario
 
-from . import graph_scenarios, sequence_scenarios, update_scenarios
+from . import forward_scenarios, graph_scenarios, sequence_scenarios, update_scenarios
 
 GPU = pytest.mark.gpu
 WORLDS = [("cpu", 2), *(pytest.param(("cuda", size), marks=GPU) for size in (1, 2))]
@@ -17,6 +17,8 @@ def ranks(request):
         yield ranks
 
 
-@each_scenario(scenarios_in(graph_scenarios, update_scenarios, sequence_scenarios))
+@each_scenario(
+    scenarios_in(graph_scenarios, update_scenarios, sequence_scenarios, forward_scenarios)
+)
 def test_scenario(ranks, scenario):
     ranks.run(run_scenario, scenario, {"cuda_graphs": True})

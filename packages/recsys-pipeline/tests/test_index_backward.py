@@ -25,8 +25,7 @@ def test_gradients_equal_autograds(device, shape, index, is_distinct):
     index = tuple(each if each is ALL else each.to(device) for each in index)
     indices = [None if each is ALL else each for each in index]
     assert index_backward.are_distinct(source, indices) == is_distinct
-    with index_backward.DistinctGathers({index_backward.identify(source, indices)}):
-        ours = source[index]
+    ours = index_backward.index(source, index, {index_backward.identify(source, indices)})
     theirs = source[index]
     assert type(ours.grad_fn) is not type(theirs.grad_fn)
     assert torch.equal(ours, theirs)
@@ -46,6 +45,6 @@ def test_gradients_equal_autograds(device, shape, index, is_distinct):
 )
 def test_other_indexing_is_left_alone(index):
     source = torch.randn(5, 5, 5, requires_grad=True)
-    with index_backward.DistinctGathers({index_backward.identify(source, [None, ROWS, COLUMNS])}):
-        ours = source[index]
+    distinct = {index_backward.identify(source, [None, ROWS, COLUMNS])}
+    ours = index_backward.index(source, index, distinct)
     assert type(ours.grad_fn) is type(source[index].grad_fn)

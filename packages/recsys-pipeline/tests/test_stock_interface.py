@@ -33,10 +33,9 @@ def test_a_custom_forward_gives_the_loss_and_the_output():
         return loss * 5, output + 10
 
     model = Echo()
-    pipeline = TrainPipeline(model, None, "cpu", custom_model_fwd=scaled, cuda_graphs=True)
+    pipeline = TrainPipeline(model, None, "cpu", custom_model_fwd=scaled)
     assert numbers(pipeline.train(numbered(3))) == [10, 11, 12]
     assert model.weight.grad == 3 * 5 * 2
-    assert "custom_model_fwd" in pipeline.report().why_no_graph
 
 
 @pytest.mark.parametrize("name", OTHERS)

@@ -12,7 +12,8 @@ from torch.utils import _pytree
 from torchrec import JaggedTensor, KeyedJaggedTensor
 
 from recsys_pipeline import TrainPipeline, _step
-from recsys_pipeline._graphs.recording import Recorder, Uncapturable
+from recsys_pipeline._graphs.obstacles import Uncapturable
+from recsys_pipeline._graphs.recording import Recorder
 from testkit.logs import logged
 
 from .kit import Echo, echoing, numbered, numbers

@@ -1,12 +1,14 @@
 """Python state that a module owns and `forward` uses is either watched, or prevents the capture."""
 
 import abc
-import contextlib
 import dataclasses
 import functools
+import importlib
 import itertools
 import logging
+import operator
 import random
+import sys
 import time
 import types
 import weakref
@@ -19,15 +21,8 @@ from torch import nn
 
 from recsys_pipeline import DataLoadingThread, TrainPipeline
 from testkit import simulated_graphs
-from testkit.ranks import KINDS
 
 GLOBAL = {"scale": 1.0}
-
-
-@pytest.fixture(params=KINDS)
-def device(request):
-    with simulated_graphs.simulating() if request.param == "cpu" else contextlib.nullcontext():
-        yield request.param
 
 
 class Scaled(nn.Module):
@@ -213,7 +208,6 @@ def test_state_that_forward_does_not_use_prevents_no_capture(device):
     pipeline = pipeline_of(model, device)
     model.history.extend(pipeline.train(list(torch.randn(9, 16, 8))))
     assert pipeline.report().graph_replays == 7
-    assert "__getattribute__" not in vars(nn.Module)
 
 
 def test_a_global_that_only_shares_an_attributes_name_is_not_watched(device):
@@ -263,19 +257,121 @@ def test_a_forward_that_runs_another_pipeline():
 
     with simulated_graphs.simulating():
         compare("cpu", dict, evaluate_another)
-    assert "__getattribute__" not in vars(nn.Module)
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
-def test_an_error_in_the_probed_forward_leaves_torch_unpatched(error):
+def test_the_probe_patches_no_class_and_restores_the_tracer_after_an_error(error):
     def fail_if_probed(_state):
-        if "__getattribute__" in vars(nn.Module):
+        assert "__getattribute__" not in vars(nn.Module)
+        if sys.gettrace() is not tracer:
             raise error
         return 1.0
 
+    tracer = sys.gettrace()
     with simulated_graphs.simulating(), pytest.raises(error):
         list(pipeline_of(Scaled(read=fail_if_probed), "cpu").train(list(torch.randn(3, 16, 8))))
-    assert "__getattribute__" not in vars(nn.Module)
+    assert sys.gettrace() is tracer
+
+
+INSTALLED = """
+import torch
+
+SETTINGS = {"scale": 1.0}
+
+def scale():
+    return SETTINGS["scale"]
+
+class Config:
+    factors = [1.0]
+
+class Model(torch.nn.Linear):
+    temperature, config = 1.0, Config()
+
+    def forward(self, x):
+        return super().forward(x).sum(), x * self.temperature * scale() * self.config.factors[0]
+"""
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: setattr(module.Model, "temperature", 2.0),
+        lambda module: module.SETTINGS.update(scale=2.0),
+        lambda module: setattr(module, "scale", lambda: 2.0),
+        lambda module: module.Config.factors.insert(0, 2.0),
+    ],
+    ids=["class attribute", "global", "function", "inside a class"],
+)
+def test_the_state_of_an_installed_model_is_watched(device, change, tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "installed_model.py").write_text(INSTALLED)
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.delitem(sys.modules, "installed_model", raising=False)
+    module, seen = importlib.import_module("installed_model"), []
+    pipeline = pipeline_of(module.Model(1, 1), device)
+    for output in pipeline.train([torch.ones(1)] * 10):
+        seen.append(float(output))
+        if len(seen) == 5:
+            change(module)
+    assert (seen, pipeline.report().graph_replays) == ([1.0] * 5 + [2.0] * 5, 6)
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, owner):
+        ctx.owner = owner
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.owner.strength, None
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda model, x: x * getattr(model, "weights")[0],  # noqa: B009
+        lambda model, x: x * getattr(model, f"weight{model.suffix}")[0],
+        lambda model, x: x * getattr(model.inner, "weight" + model.suffix)[0],
+        lambda model, x: x * vars(model)["weights"][0],
+        lambda model, x: x * model.getter(model)[0],
+        lambda model, x: Reversal.apply(x, model),
+        lambda model, x: (x.register_hook(lambda grad: grad * model.weights[0]), x)[1],
+    ],
+    ids=["literal", "built", "of a child", "vars", "attrgetter", "in backward", "in a hook"],
+)
+def test_an_attribute_is_watched_however_it_is_named(device, read):
+    class Indirect(Scaled):
+        def __init__(self):
+            super().__init__(read=read)
+            self.weights, self.strength, self.suffix = [1.0], 1.0, "s"
+            self.getter, self.inner = operator.attrgetter("weights"), nn.Identity()
+            self.inner.weights = [1.0]
+
+        def forward(self, x):
+            loss = (self.read(self, self.net(x)) - x[:, :1]).square().mean()
+            return loss, loss.detach()
+
+    def losses(graphs):
+        pipeline, found = pipeline_of(model := Indirect(), device, graphs), []
+        for loss in pipeline.train(list(torch.randn(14, 16, 8))):
+            found.append(loss)
+            if len(found) == 6:
+                model.weights[0] = model.inner.weights[0] = 3.0
+            if len(found) == 10:
+                model.strength = 3.0
+        return found, min(pipeline.report().graph_replays, 8)
+
+    torch.testing.assert_close(losses(True), (losses(False)[0], 8))
+
+
+def test_a_submodule_that_forward_never_reaches_may_change(device):
+    model = Scaled()
+    model.metric = nn.Identity()
+    pipeline = pipeline_of(model, device)
+    for model.metric.latest in pipeline.train(list(torch.randn(9, 16, 8))):
+        pass
+    assert pipeline.report().graph_replays == 7
 
 
 def test_a_recurrent_layer_stays_captured(device):

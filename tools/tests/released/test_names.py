@@ -7,7 +7,10 @@ import pytest
 from .names import RELEASED_NAMES, _parameters, breaks, documented, list_names
 
 # Deliberate breaks since that release. Each has its upgrade step in a changelog.
-INTENDED = ["recsys_sharding.ModelParallel2D: the default of average was 'weights'"]
+INTENDED = [
+    "recsys_pipeline.TrainPipeline: the default of pad_sequences was False",
+    "recsys_sharding.ModelParallel2D: the default of average was 'weights'",
+]
 
 
 def test_every_documented_name_of_the_latest_release_is_kept():

@@ -122,8 +122,12 @@ def _visit(node: object, path: str, ancestors: tuple[int, ...], nodes: Nodes) ->
         ancestors = (*ancestors, id(node))
         for key, child in parts:
             if id(child) not in ancestors:
-                step = f".{key}" if kind is Kind.OBJECT else f"[{key!r}]"
-                _visit(child, path + step, ancestors, nodes)
+                _visit(child, child_path(path, kind, key), ancestors, nodes)
+
+
+def child_path(path: str, kind: Kind, key: object) -> str:
+    """Return the path of a child of the node at `path`, which is of this `kind`."""
+    return f"{path}.{key}" if kind is Kind.OBJECT else f"{path}[{key!r}]"
 
 
 def rebuild(node: Any, replace: Callable[[Any], object], ancestors: tuple[int, ...] = ()) -> Any:
@@ -135,9 +139,16 @@ def rebuild(node: Any, replace: Callable[[Any], object], ancestors: tuple[int, .
     if (replacement := replace(node)) is not DESCEND:
         return replacement
     kind = kind_of(node)
-    if id(node) in ancestors or not (old := children(node, kind)):
+    if id(node) in ancestors or not (parts := children(node, kind)):
         return node
-    new = [(key, rebuild(child, replace, (*ancestors, id(node)))) for key, child in old]
+    ancestors = (*ancestors, id(node))
+    return with_children(
+        node, kind, [(key, rebuild(old, replace, ancestors)) for key, old in parts]
+    )
+
+
+def with_children(node: Any, kind: Kind, new: list[tuple[Any, object]]) -> Any:
+    """Return a copy of an inner node, with `new` as its `children`."""
     values = [child for _, child in new]
     if kind is Kind.SEQUENCE and not isinstance(node, list):
         return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)

@@ -37,8 +37,8 @@ class TrainPipeline:
             runs before its iterator ends, even if this is False.
         custom_model_fwd: A function that is called instead of `model(batch)`.
         cuda_graphs: Replay each step, or as much of it as possible, from a CUDA graph.
-        pad_sequences: Let a graph add zero rows to an `EmbeddingCollection`'s output, if that
-            changes no result.
+        pad_sequences: Let a graph add zeros to the jagged values that forward sees, such as an
+            `EmbeddingCollection`'s output, if a trial shows that this changes no result.
         autocast: The dtype to autocast forward to. Under float16 the loss is scaled, and an update
             whose gradients overflow is skipped.
         max_grad_norm: Clip the replicated parameters' gradients to this total norm.
@@ -69,7 +69,7 @@ class TrainPipeline:
         *,
         custom_model_fwd: Callable[[Any], object] | None = None,
         cuda_graphs: bool = False,
-        pad_sequences: bool = False,
+        pad_sequences: bool = True,
         autocast: torch.dtype | None = None,
         max_grad_norm: float | None = None,
         clip_tables: bool = False,
@@ -122,6 +122,8 @@ class TrainPipeline:
             accumulate=accumulate,
         )
         self._copy_stream = side_stream(self._device)
+        # One event serves every step, since making one costs the host more than recording it.
+        self._computed = None if self._copy_stream is None else torch.cuda.Event()
         self._buffers = Buffers(self._device) if inplace_copy else None
         self._transfer = Transfer(self._device, self._copy_stream, self._buffers)
         self._sources = Sources()
@@ -290,7 +292,7 @@ class TrainPipeline:
         if self._buffers is not None and self._copy_stream is not None and compute is not None:
             # This keeps the host within two steps of the device, and so bounds the buffers in use.
             # It follows the read, so that a batch read on demand is copied during the step before.
-            self._copy_stream.wait_stream(compute)
+            self._copy_stream.wait_event(compute.record_event(self._computed))
         return entry
 
     def _log_first_size(self, entry: QueueEntry) -> None:

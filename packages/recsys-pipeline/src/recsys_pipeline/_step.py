@@ -15,14 +15,15 @@ from torchrec.distributed.types import ShardedModule
 from recsys_monitoring import one_time_logger
 from recsys_pipeline import _model
 from recsys_pipeline._batch import side_stream
-from recsys_pipeline._common.contracts import ReplicaSync, as_early_sync
+from recsys_pipeline._common.contracts import EarlySync, ReplicaSync, as_early_sync
 from recsys_pipeline._graphs.cache import GraphCache
 from recsys_pipeline._graphs.capture import StepGraph
+from recsys_pipeline._graphs.obstacles import Obstacle
 from recsys_pipeline._graphs.parts import ModelParts
 from recsys_pipeline._input.batch_queue import BatchQueue, QueueEntry
 from recsys_pipeline._overlap.lookahead import Lookahead
 from recsys_pipeline._overlap.mutation import tracking_versions
-from recsys_pipeline._overlap.prefetch import HostRowFetcher, Prefetch
+from recsys_pipeline._overlap.prefetch import Call, HostRowFetcher, Prefetch
 from recsys_pipeline._updates import Accumulator
 
 
@@ -41,6 +42,9 @@ class Report:
         outside_graph: What the latest step's graph left out, and why. The keys are names of
             sharded modules, "dense gradients" and "optimizer".
         graph_captures: How many times a graph has been captured.
+        obstacles: All that is known to keep the latest step out of a graph. Each has `what`, the
+            user's file and line as `where`, and a `remedy`. They are found on a CPU too.
+        padding: The share that padding adds to the bytes of the latest graph's padded all-to-alls.
     """
 
     overlapped: dict[str, str]
@@ -50,13 +54,20 @@ class Report:
     lookups_in_graph: bool
     outside_graph: dict[str, str] = field(default_factory=dict)
     graph_captures: int = 0
+    obstacles: tuple[Obstacle, ...] = ()
+    padding: float = 0.0
 
     def __str__(self) -> str:
         lines = [f"{name}: overlapped, from {source}" for name, source in self.overlapped.items()]
         lines += [f"{name}: not overlapped: {why}" for name, why in self.not_overlapped.items()]
         graphs = "in use, lookups included" if self.lookups_in_graph else "in use"
-        graphs = graphs if self.why_no_graph is None else f"not in use: {self.why_no_graph}"
+        graphs += f", with {self.padding:.0%} padding" * (self.padding > 0)
+        if self.why_no_graph is not None:
+            listed = [obstacle.summary for obstacle in self.obstacles]
+            others = self.why_no_graph.removesuffix("; ".join(listed)).removesuffix("; ")
+            graphs = f"not in use: {others}".strip()
         lines = [*(lines or ["The model has no sharded module"]), f"CUDA graphs: {graphs}"]
+        lines += [f"- {obstacle}" for obstacle in self.obstacles]
         lines += [f"{name}: outside the graph: {why}" for name, why in self.outside_graph.items()]
         return "\n".join(lines)
 
@@ -102,13 +113,17 @@ class StepRunner:
         self._call_model = model if custom_model_fwd is None else custom_model_fwd
         self._graphs = None
         if cuda_graphs:
-            scaled_loss, optimization = (
+            parts = ModelParts(
+                model,
+                custom_model_fwd,
+                self._prefetchable,
+                device,
+                group,
+                accumulate,
                 self._accumulator.scaled_loss,
-                self._accumulator.optimization,
             )
-            parts = ModelParts(model, self._prefetchable, device, group, accumulate, scaled_loss)
-            is_custom = custom_model_fwd is not None
-            self._graphs = GraphCache(parts, optimization, pad_sequences, is_custom)
+            optimization, syncs_early = self._accumulator.optimization, bool(self._early_syncs)
+            self._graphs = GraphCache(parts, optimization, pad_sequences, syncs_early)
 
     def run(
         self,
@@ -123,27 +138,20 @@ class StepRunner:
         if compute is not None:
             entry.staged.use_on(compute)
         upcoming = queue.upcoming(entry, training)
-        with tracking_versions():
-            self._start_prefetch(entry)  # It has started already, unless it was read on demand.
+        with self._prefetching():
+            self._prefetch(entry)  # It has started already, unless it was read on demand.
             if entry.prefetch is not None:
                 entry.prefetch.receive(compute)
-            ids_received = None
-            if training and self._early_syncs and self._id_stream is not None:
-                ids_received = self._id_stream.record_event()
-            self._start_prefetch(upcoming)
         if not training:
             with torch.no_grad():
-                _, _, output = self._forward_and_send_ids(queue, entry, upcoming, training)
+                _, _, output = self._forward(queue, entry, upcoming, compute, None)
                 self._fetch_host_rows(upcoming)
                 return output
         try:
             with contextlib.ExitStack() as stack:
                 ends_pass = not queue.may_continue(training)
                 stack.enter_context(self._accumulator.begin_batch(ends_pass, self._is_float16()))
-                withdrawals = self._announce_ids(entry.prefetch, ids_received, stack)
-                graph, loss, output = self._forward_and_send_ids(queue, entry, upcoming, training)
-                for withdraw, module in itertools.product(withdrawals, self._lookahead.ran_eagerly):
-                    withdraw(module)
+                graph, loss, output = self._forward(queue, entry, upcoming, compute, stack)
                 with self._outside_autocast():
                     self._backward(loss, graph)
                 # Only after backward's launches, since the host may have to wait for the ids.
@@ -153,7 +161,7 @@ class StepRunner:
             raise
         with self._outside_autocast():
             has_stepped = graph is not None and graph.update is not None
-            self._accumulator.end_batch(None if graph is None else graph.unreduced, has_stepped)
+            self._accumulator.end_batch([] if graph is None else graph.unreduced, has_stepped)
         return output
 
     def finish_group(self) -> None:
@@ -179,71 +187,100 @@ class StepRunner:
         overlapped = {name: ", ".join(call.paths) for name, call in calls.items() if call.arguments}
         if (graphs := self._graphs) is None:
             return Report(overlapped, reasons, 0, "cuda_graphs is off", False)
-        counts = graphs.replays, graphs.why_not, graphs.includes_lookups
-        return Report(overlapped, reasons, *counts, dict(graphs.left_out), graphs.captures)
+        return Report(
+            overlapped,
+            reasons,
+            graphs.replays,
+            graphs.why_not,
+            bool(graphs.scope.lookups),
+            dict(graphs.left_out),
+            graphs.captures,
+            tuple(graphs.obstacles),
+            0.0 if graphs.scope.ids is None else graphs.scope.ids.padding(),
+        )
 
     def _new_lookahead(self) -> Lookahead:
         return Lookahead(self._prefetchable, self._group, self._id_stream)
 
-    def _start_prefetch(self, entry: QueueEntry | None) -> None:
+    def _prefetch(self, entry: QueueEntry | None, for_graph: bool = True) -> Prefetch | None:
+        """Start the entry's prefetch, unless that is done. A graph may yet run its input dists."""
         if entry is not None and entry.prefetch is None:
-            with self._autocasting():
-                entry.prefetch = self._lookahead.start_prefetch(entry.staged)
+            entry.prefetch = prefetch = self._lookahead.prefetch(entry.staged)
+            if prefetch is not None:
+                waits = for_graph and self._graphs is not None
+                prefetch.start(call for call in prefetch.lookups if call.remaps_ids or not waits)
+        return None if entry is None else entry.prefetch
 
     def _fetch_host_rows(self, entry: QueueEntry | None) -> None:
         if entry is not None:
             with tracking_versions():
                 self._row_fetcher.fetch(entry.prefetch)
 
-    def _announce_ids(
+    def _forward(
         self,
-        prefetch: Prefetch | None,
-        received: torch.cuda.Event | None,
-        stack: contextlib.ExitStack,
-    ) -> list[Callable[[nn.Module], None]]:
-        """Tell the replica syncs this step's ids, until `stack` ends.
-
-        Return a function for each sync, which withdraws the ids of a module that ran eagerly.
-        """
-        if prefetch is None or not self._early_syncs:
-            return []
-        lookups = [(call.module, prefetch.results[call][1]) for call in prefetch.lookups]
-        return [stack.enter_context(s.expecting_ids(lookups, received)) for s in self._early_syncs]
-
-    def _forward_and_send_ids(
-        self, queue: BatchQueue, entry: QueueEntry, upcoming: QueueEntry | None, training: bool
+        queue: BatchQueue,
+        entry: QueueEntry,
+        upcoming: QueueEntry | None,
+        compute: torch.cuda.Stream | None,
+        training_step: contextlib.ExitStack | None,
     ) -> tuple[StepGraph | None, Tensor | None, object]:
-        graph, (loss, output) = self._forward(entry, upcoming, training)
+        """Run forward, and start the next batch's input dists. `training_step` ends after backward.
+
+        Returns:
+            The graph that was replayed, if any, the loss and the output.
+        """
+        prefetch, entry.prefetch, training = entry.prefetch, None, training_step is not None
+        syncs = _Announcement(self._early_syncs, prefetch, self._id_stream, training_step)
+        graph = ids = None
+        if self._graphs is None:
+            syncs.announce()  # Now, so that the syncs do not wait for the next batch's input dists.
+        with self._prefetching():
+            following = self._prefetch(upcoming)
+        if self._graphs is not None:
+            calls = list(self._lookahead.calls.values())
+            with self._autocasting():
+                graph, ids = self._graphs.choose(
+                    calls, (prefetch, following), training, syncs.announce
+                )
+            with self._prefetching():
+                if prefetch is not None:
+                    prefetch.start(_eager_lookups(prefetch, graph))
+                    prefetch.receive(compute)
+                syncs.announce()
+                if following is not None:
+                    following.start(_eager_lookups(following, graph))
+                    if graph is not None and graph.has_collectives:
+                        following.send_ids()  # Or they would queue behind the graph's collectives.
+                    following.sent = ids and ids.send(following)
+        with self._autocasting():
+            loss, output = self._call_or_replay(entry, prefetch, graph, training)
+        syncs.withdraw(self._lookahead.ran_eagerly)
+        with self._prefetching():
+            # A pass's first forward has only now shown the calls.
+            following = self._prefetch(upcoming, for_graph=False)
         with tracking_versions():
-            self._start_prefetch(upcoming)  # A pass's first forward has only now shown the calls.
             queue.fill()
-            _send_ids(upcoming)
+            if following is not None:
+                following.send_ids()
         return graph, loss, output
 
-    def _forward(
-        self, entry: QueueEntry, upcoming: QueueEntry | None, training: bool
-    ) -> tuple[StepGraph | None, tuple[Tensor | None, object]]:
-        """Return the graph that was replayed, if any, with the loss and the output."""
-        prefetch, entry.prefetch = entry.prefetch, None
-        staged = entry.staged
-        with self._autocasting(), self._lookahead.intercepting(staged, prefetch) as watch_ids:
-
-            def run_eagerly() -> tuple[Tensor, object]:
+    def _call_or_replay(
+        self, entry: QueueEntry, prefetch: Prefetch | None, graph: StepGraph | None, training: bool
+    ) -> tuple[Tensor | None, object]:
+        staged, graphs = entry.staged, self._graphs
+        if graphs is None or graph is None or prefetch is None:
+            with self._lookahead.intercepting(staged, prefetch) as watch_ids:
                 watch_ids()
-                return _model.split_result(self._call_model(staged.batch), training)
-
-            if self._graphs is None:
-                return None, run_eagerly()
-            if prefetch is None and not self._prefetchable:
-                prefetch = Prefetch([], staged, None)
-            graph = self._graphs.choose(list(self._lookahead.calls.values()), prefetch, training)
-            if graph is None or prefetch is None:
-                return None, self._graphs.run_eagerly(run_eagerly)
-            if graph.has_collectives:
-                with tracking_versions():
-                    _send_ids(upcoming)  # Now, or they would queue behind the graph's collectives.
-                _warn_of_few_hardware_queues()
-            return graph, self._graphs.replay(graph, prefetch, training)
+                forward = functools.partial(self._call_model, staged.batch)
+                result = forward() if graphs is None else graphs.run_eagerly(forward, training)
+                return _model.split_result(result, training)
+        if graph.has_collectives:
+            _warn_of_few_hardware_queues()
+        if not graph.outside:
+            self._lookahead.ran_eagerly = []
+            return graphs.replay(graph, prefetch, training)
+        with self._lookahead.intercepting(staged, prefetch):
+            return graphs.replay(graph, prefetch, training)
 
     def _backward(self, loss: Tensor | None, graph: StepGraph | None) -> None:
         if loss is not None:
@@ -252,6 +289,15 @@ class StepRunner:
                 self._accumulator.scaled_loss(loss).backward()
         if graph is not None:
             graph.finish()
+
+    def _prefetching(self) -> contextlib.AbstractContextManager[object]:
+        """Return the context in which id transforms and input dists run."""
+        if self._autocast is None:
+            return tracking_versions()
+        scope = contextlib.ExitStack()
+        scope.enter_context(tracking_versions())
+        scope.enter_context(self._autocasting())
+        return scope
 
     def _autocasting(self) -> contextlib.AbstractContextManager[object]:
         if self._autocast is None:
@@ -285,6 +331,34 @@ def _warn_of_few_hardware_queues() -> None:
         )
 
 
-def _send_ids(entry: QueueEntry | None) -> None:
-    if entry is not None and entry.prefetch is not None:
-        entry.prefetch.send_ids()
+def _eager_lookups(prefetch: Prefetch, graph: StepGraph | None) -> list[Call]:
+    """Return the lookups whose input dists no graph runs, in a step that replays `graph`."""
+    return [call for call in prefetch.lookups if graph is None or call.name in graph.outside]
+
+
+class _Announcement:
+    """Tells the replica syncs a training step's ids, until `training_step` ends."""
+
+    def __init__(
+        self,
+        syncs: Sequence[EarlySync],
+        prefetch: Prefetch | None,
+        id_stream: torch.cuda.Stream | None,
+        training_step: contextlib.ExitStack | None,
+    ) -> None:
+        self._syncs, self._prefetch, self._id_stream = syncs, prefetch, id_stream
+        self._step = training_step
+        self._withdrawals: list[Callable[[nn.Module], None]] = []
+
+    def announce(self) -> None:
+        """Announce the ids that have been distributed so far, unless that is done."""
+        if self._syncs and self._prefetch and self._step and not self._withdrawals:
+            lookups = self._prefetch.distributed_ids()
+            received = None if self._id_stream is None else self._id_stream.record_event()
+            contexts = [sync.expecting_ids(lookups, received) for sync in self._syncs]
+            self._withdrawals = list(map(self._step.enter_context, contexts))
+
+    def withdraw(self, modules: Sequence[nn.Module]) -> None:
+        """Withdraw the ids of modules that were given others."""
+        for withdraw, module in itertools.product(self._withdrawals, modules):
+            withdraw(module)

@@ -111,16 +111,16 @@ class Accumulator:
             if self._is_scaled:
                 _multiply_gradients(self._with_gradients(), 1 / self._loss_scale.factor)
 
-    def end_batch(self, unreduced: DistributedDataParallel | None, has_stepped: bool) -> None:
+    def end_batch(self, unreduced: Sequence[DistributedDataParallel], has_stepped: bool) -> None:
         """Count the batch, and update if it was its group's last.
 
         Args:
-            unreduced: A DDP that a CUDA graph bypassed without averaging its gradients.
+            unreduced: The DDPs that a CUDA graph bypassed without averaging their gradients.
             has_stepped: Whether a CUDA graph has stepped the optimizer already.
         """
         self._batches += 1
         self._total_batches += 1
-        self._unreduced = self._skipped if unreduced is None else [*self._skipped, unreduced]
+        self._unreduced = [*self._skipped, *unreduced]
         if self._is_last_batch:
             self.finish_group(has_stepped)
         elif self._batches == 1:
@@ -246,8 +246,8 @@ class _ShardedTables:
         others = [group for group in self._groups if held_gradient(group.tbe) is None]
         if names := _table_names([group for group in others if needs_norm or _is_fused(group)]):
             problem = (
-                f"{option} needs tables {names} on recsys-kernels; call "
-                "recsys_kernels.accelerate(model) first, and see its result's `skipped`"
+                f"{option} needs tables {names} on recsys-kernels, with a fused compute kernel; "
+                "call recsys_kernels.accelerate(model) first, and see its result's `skipped`"
             )
         elif any(map(optimizers.is_updated_in_backward, _model.replicated_parameters(self._model))):
             problem = f"{option} cannot defer a dense parameter's apply_optimizer_in_backward"

@@ -3,15 +3,13 @@
 A CUDA graph bypasses DDP, and accumulation skips its all-reduce, so both do that work themselves.
 """
 
-import contextlib
 from collections.abc import Callable
-from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.types import ShardedModule
 
 from recsys_pipeline._common.patching import overriding
@@ -31,16 +29,11 @@ def sharding_group(module: ShardedModule) -> dist.ProcessGroup | None:
     return getattr(getattr(module, "_env", None), "sharding_pg", None) or model_group(module)
 
 
-def new_gloo_backend(group: dist.ProcessGroup) -> Any:
-    """Return a gloo backend over the ranks of `group`. Unlike `new_group`, it needs only them.
-
-    It is a `ProcessGroupGloo`, whose collectives are missing from torch's type stubs.
-    """
-    timeout = timedelta(minutes=30)
-    with contextlib.suppress(AttributeError, IndexError, RuntimeError):
-        timeout = group._get_backend(group._device_types[0]).options._timeout
-    store = dist.PrefixStore("recsys_pipeline", group.get_group_store())
-    return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+def only_calls(wrapper: nn.Module, inner: nn.Module) -> bool:
+    """Return whether `wrapper` is `inner`, or is a plain `DistributedModelParallel` around it."""
+    if type(wrapper) is not DistributedModelParallel:
+        return wrapper is inner
+    return not wrapper.model_trackers and wrapper._modules["_dmp_wrapped_module"] is inner
 
 
 def reduces_nothing(ddp: DistributedDataParallel) -> bool:

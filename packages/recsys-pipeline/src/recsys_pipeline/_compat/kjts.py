@@ -4,30 +4,35 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import torch
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor
 
 
 def tensors(kjt: KeyedJaggedTensor) -> list[torch.Tensor]:
-    """Return the tensors that `kjt` has now, without computing lengths or offsets."""
+    """Return the tensors that `kjt` has on its device, without computing lengths or offsets."""
     inverse = kjt._inverse_indices
     parts = (
         kjt._values,
         kjt._weights,
         kjt._lengths,
         kjt._offsets,
-        kjt._stride_per_key_per_rank,
         None if inverse is None else inverse[1],
     )
     return [part for part in parts if part is not None]
 
 
-def bag_sizes(kjt: KeyedJaggedTensor) -> torch.Tensor | None:
+def bag_sizes(kjt: KeyedJaggedTensor | JaggedTensor) -> torch.Tensor | None:
     """Return the lengths, or else the offsets. Their shape depends only on the batch size."""
     return kjt._lengths if kjt._lengths is not None else kjt._offsets
 
 
-def has_lengths(kjt: KeyedJaggedTensor) -> bool:
+def has_lengths(kjt: KeyedJaggedTensor | JaggedTensor) -> bool:
     return kjt._lengths is not None
+
+
+def cached_sizes(kjt: KeyedJaggedTensor | JaggedTensor) -> dict[str, torch.Tensor]:
+    """Return those of the lengths and offsets that exist now, by the method that gives each."""
+    both = {"lengths": kjt._lengths, "offsets": kjt._offsets}
+    return {name: tensor for name, tensor in both.items() if tensor is not None}
 
 
 def shallow_copy(kjt: KeyedJaggedTensor) -> KeyedJaggedTensor:
@@ -59,6 +64,9 @@ def set_caches_after_copy(kjt: KeyedJaggedTensor, host_originals: dict[int, torc
     kjt._jt_dict = None  # `KeyedJaggedTensor.to` keeps this cache, with its host tensors.
     if kjt._lengths is None and kjt._offsets is not None and len(kjt._offsets) == 1:
         kjt._lengths = kjt._offsets[:0]  # TorchRec fails to derive these if there are no samples.
+    if (strides := kjt._stride_per_key_per_rank) is not None:
+        kjt._stride_per_key_per_rank = strides.clone()  # `to` leaves it shared with the loader's.
+        kjt._stride_per_key = kjt._stride_per_key or list(map(sum, strides.tolist()))
     original = host_originals.get(id(bag_sizes(kjt)))
     if kjt._length_per_key is None and original is not None:
         host = shallow_copy(kjt)
@@ -71,42 +79,37 @@ def forget_counts(kjt: KeyedJaggedTensor) -> None:
     kjt._length_per_key = kjt._offset_per_key = None
 
 
+def known_counts(kjt: KeyedJaggedTensor) -> list[int] | None:
+    """Return the number of ids of each key, or None if that would read the device."""
+    return kjt._length_per_key
+
+
+def host_strides(kjt: KeyedJaggedTensor) -> torch.Tensor | None:
+    """Return the CPU tensor with a variable batch's sizes."""
+    return kjt._stride_per_key_per_rank
+
+
+def set_counts(kjt: KeyedJaggedTensor, counts: list[int]) -> None:
+    kjt._length_per_key = counts
+
+
 class IdsWereRead(Exception):
     """Raised when code asks a sealed KJT for something whose size depends on the number of ids."""
 
 
+# The attributes whose sizes or values depend on the number of ids.
+ID_FIELDS = ("_values", "_weights", "_length_per_key", "_offset_per_key", "_jt_dict")
+
+
 class _SealedKJT(KeyedJaggedTensor):
     def __getattr__(self, name: str) -> NoReturn:
-        if name in _SEALED:
-            raise IdsWereRead
-        raise AttributeError(name)
+        raise AttributeError(name) if name.startswith("__") or name[0] != "_" else IdsWereRead
 
 
-_SEALED = ("_values", "_weights", "_length_per_key", "_offset_per_key", "_jt_dict")
-
-
-def seal(kjt: KeyedJaggedTensor) -> KeyedJaggedTensor:
-    """Return a copy with the keys, stride and cloned lengths. Its ids raise `IdsWereRead`."""
+def seal(keys: list[str], sizes: torch.Tensor | None, are_lengths: bool) -> KeyedJaggedTensor:
+    """Return a KJT that has only `sizes`, its lengths or offsets. Its ids raise `IdsWereRead`."""
     sealed: KeyedJaggedTensor = object.__new__(_SealedKJT)
-    vars(sealed).update({name: value for name, value in vars(kjt).items() if name not in _SEALED})
-    sealed._lengths = sealed._offsets = None
-    if (sizes := bag_sizes(kjt)) is not None:
-        setattr(sealed, "_lengths" if has_lengths(kjt) else "_offsets", sizes.clone())
+    if sizes is not None:
+        kjt = KeyedJaggedTensor(keys, sizes, **{"lengths" if are_lengths else "offsets": sizes})
+        vars(sealed).update(item for item in vars(kjt).items() if item[0] not in ID_FIELDS)
     return sealed
-
-
-class _GroupedKJT(KeyedJaggedTensor):
-    groups: list[KeyedJaggedTensor]
-
-    def split(self, segments: list[int]) -> list[KeyedJaggedTensor]:
-        return self.groups
-
-
-def grouped(
-    values: torch.Tensor, samples: int, groups: list[KeyedJaggedTensor]
-) -> KeyedJaggedTensor:
-    """Return a KJT whose `split` gives `groups`, without counting the ids of each key."""
-    keys = [key for group in groups for key in group.keys()]  # noqa: SIM118
-    combined = _GroupedKJT(keys, values, stride=samples)
-    combined.groups = groups
-    return combined

@@ -45,6 +45,16 @@ _global_hook_registries = operator.attrgetter(*(f"_global{kind}" for kind in _HO
 REGISTRIES = ("_parameters", "_buffers", "_modules", *_HOOKS)
 
 
+def hook_registries(module: nn.Module) -> tuple[dict[int, object], ...]:
+    """Return the live dicts of the module's forward and backward hooks."""
+    return _hook_registries(module)
+
+
+def namespaces(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """Return the live dicts in which `getattr` finds the module's own attributes."""
+    return vars(module), module._parameters, module._buffers, module._modules
+
+
 def is_set_up(module: nn.Module) -> bool:
     """Return whether `nn.Module.__init__` has run on `module`."""
     return all(registry in vars(module) for registry in REGISTRIES)
@@ -56,6 +66,7 @@ def hooks(*modules: nn.Module) -> list[Callable[..., object]]:
     return [hook for registry in filter(None, registries) for hook in registry.values()]
 
 
-def has_global_hooks() -> bool:
-    """Return whether any forward or backward hook is registered for all modules."""
-    return any(_global_hook_registries(nn.modules.module))
+def global_hooks() -> list[Callable[..., object]]:
+    """Return the forward and backward hooks that are registered for all modules."""
+    registries = filter(None, _global_hook_registries(nn.modules.module))
+    return [hook for registry in registries for hook in registry.values()]

@@ -26,22 +26,63 @@ from recsys_pipeline._common.patching import overriding
 Clipper: TypeAlias = GradientClippingOptimizer
 FUSABLE = (SGD, Adagrad, Adam, AdamW)
 _WRAPPERS = (KeyedOptimizerWrapper, OptimizerWrapper, WarmupOptimizer)
+UNKNOWN_WRAPPER = "a wrapper"
+_OPTIMIZER_FIELDS, _MOST_HELD = ("params", "param_groups", "state", "defaults"), 64
 
 
-def stages(optimizer: KeyedOptimizer) -> Iterator[Any]:
-    """Yield, in order, the clippers and dense optimizers that `optimizer.step()` runs."""
-    kind = _step_owner(optimizer.__class__)
-    if _has_custom_step(optimizer):
-        yield optimizer
-    elif kind is CombinedOptimizer:
+def stages(optimizer: KeyedOptimizer, _above: tuple[object, ...] = ()) -> Iterator[Any]:
+    """Yield, in order, the clippers and dense optimizers that `optimizer.step()` runs.
+
+    A wrapper that is not TorchRec's gives `UNKNOWN_WRAPPER`, and then the stages of what it holds.
+    """
+    kind, above = _step_owner(optimizer.__class__), (*_above, optimizer)
+    is_known = not _has_custom_step(optimizer)
+    if is_known and kind is CombinedOptimizer:
         for _, inner in optimizer.optimizers:
-            yield from stages(inner)
-    elif kind in _WRAPPERS or kind is Clipper:
+            yield from stages(inner, above)
+    elif is_known and (kind in _WRAPPERS or kind is Clipper):
         if kind is Clipper:
             yield optimizer
-        yield from stages(optimizer._optimizer)
-    elif optimizer is not None and not isinstance(optimizer, FusedOptimizer):
+        yield from stages(optimizer._optimizer, above)
+    elif kind in FUSABLE or kind is Clipper:
         yield optimizer
+    elif is_known and (optimizer is None or isinstance(optimizer, FusedOptimizer)):
+        return
+    elif held := [inner for inner in _held_optimizers(optimizer) if inner not in above]:
+        yield UNKNOWN_WRAPPER
+        for inner in held:
+            yield from stages(inner, above)
+    else:
+        yield optimizer
+
+
+def _held_optimizers(wrapper: object) -> list[Optimizer]:
+    attributes = getattr(wrapper, "__dict__", {}).items()
+    return list(dict.fromkeys(inner for item in attributes for inner in _optimizers_in(*item)))
+
+
+def _optimizers_in(name: str, value: Any, depth: int = 2) -> list[Optimizer]:
+    """Return the optimizers in an attribute, or in the short lists and dicts there."""
+    if isinstance(value, Optimizer):
+        return [value]
+    if (
+        type(value) not in (list, tuple, dict)
+        or name in _OPTIMIZER_FIELDS
+        or len(value) > _MOST_HELD
+    ):
+        return []
+    items = value.values() if type(value) is dict else value
+    return [inner for item in items if depth for inner in _optimizers_in(name, item, depth - 1)]
+
+
+def is_being_scaled(optimizer: Optimizer) -> bool:
+    """Return whether a `GradScaler` expects this step of a fused optimizer to undo its scale."""
+    return "found_inf" in vars(optimizer)
+
+
+def note_step(optimizer: Optimizer) -> None:
+    """Tell the optimizer's learning-rate schedules that it has stepped."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
 def zero_grad(optimizer: KeyedOptimizer, **options: bool) -> None:
@@ -51,6 +92,8 @@ def zero_grad(optimizer: KeyedOptimizer, **options: bool) -> None:
     if method is CombinedOptimizer.zero_grad:
         for _, inner in bound.__self__.optimizers:
             zero_grad(inner, set_to_none=options.get("set_to_none", False))
+    elif method is OptimizerWrapper.zero_grad:
+        zero_grad(bound.__self__._optimizer, set_to_none=options.get("set_to_none", False))
     elif method is KeyedOptimizerWrapper.zero_grad:
         zero_grad(bound.__self__._optimizer)
     elif method is Optimizer.zero_grad and not options:
@@ -59,6 +102,58 @@ def zero_grad(optimizer: KeyedOptimizer, **options: bool) -> None:
                 parameter.grad = None
     else:
         bound(**options)
+
+
+def without_labels(optimizer: Optimizer | None) -> list[tuple[Optimizer, dict[str, object]]]:
+    """Return overrides under which the wrappers' steps skip torch's label, which is slow.
+
+    They are valid while `structure(optimizer)` and the hooks stay the same, and no profiler runs.
+    """
+    return [
+        (each, {"step": functools.partial(type(each).step.__wrapped__, each)})  # type: ignore[attr-defined]
+        for each in _reachable(optimizer)
+        if getattr(getattr(type(each), "step", None), "hooked", False)
+        and not (type(each) in FUSABLE or "step" in vars(each) or _has_custom_step(each))
+    ]
+
+
+def is_profiled() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def has_global_hooks() -> bool:
+    return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def structure(optimizer: Optimizer | None) -> list[tuple[dict[str, Any], str]]:
+    """Return each dict and key on whose value the `stages` of `optimizer` depend, hooks aside."""
+    spaces = [getattr(each, "__dict__", {}) for each in _reachable(optimizer)]
+    return [
+        (own, name)
+        for own in spaces
+        for name in ("step", *(name for name in own if _optimizers_in(name, own[name])))
+    ]
+
+
+def _reachable(optimizer: Optimizer | None) -> list[Optimizer]:
+    """Return `optimizer` and those that it holds, at any depth."""
+    found = [] if optimizer is None else [optimizer]
+    for each in found:
+        found += [inner for inner in _held_optimizers(each) if inner not in found]
+    return found
+
+
+def hook_registries(attributes: dict[str, Any]) -> list[dict[int, Any]]:
+    """Return the dicts of step hooks that apply to an optimizer with these attributes."""
+    own = [
+        attributes.get("_optimizer_step_pre_hooks"),
+        attributes.get("_optimizer_step_post_hooks"),
+    ]
+    return [
+        _global_optimizer_pre_hooks,
+        _global_optimizer_post_hooks,
+        *(r for r in own if r is not None),
+    ]
 
 
 def only_updates(optimizer: KeyedOptimizer) -> bool:
@@ -95,7 +190,7 @@ def _has_custom_step(optimizer: object) -> bool:
 def why_not_capturable(stage: KeyedOptimizer) -> str | None:
     """Return why a graph cannot do the work of one of the `stages`, or None if it can."""
     name = type(stage).__name__
-    if _has_custom_step(stage) or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+    if _has_custom_step(stage) or has_global_hooks():
         return f"{name} has hooks, or a step of its own"
     if type(stage) is Clipper:
         is_plain = not stage._sharded_params and not getattr(stage, "_track_grad_norm", False)

@@ -2,14 +2,14 @@
 
 import contextlib
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils import _python_dispatch, _pytree
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
-without_dispatch_modes = _python_dispatch._disable_current_modes
+without_function_modes = torch._C.DisableTorchFunction
 _gradient_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -26,6 +26,30 @@ def mark_copy_on_write(tensor: torch.Tensor) -> None:
 
 def is_copy_on_write(tensor: torch.Tensor) -> bool:
     return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Return a number for a dense tensor's storage, without asking for its memory."""
+    return tensor.untyped_storage()._cdata
+
+
+def written_arguments(op: torch._ops.OpOverload) -> list[tuple[int, str]]:
+    """Return the position and name of each argument that `op` changes in place."""
+    arguments = enumerate(op._schema.arguments)
+    return [
+        (at, each.name) for at, each in arguments if each.alias_info and each.alias_info.is_write
+    ]
+
+
+@contextlib.contextmanager
+def showing_uploads() -> Iterator[None]:
+    """Have this thread's `torch.tensor(data, device=...)` upload in sight of dispatch modes."""
+    before = torch._C._only_lift_cpu_tensors()
+    torch._C._set_only_lift_cpu_tensors(True)
+    try:
+        yield
+    finally:
+        torch._C._set_only_lift_cpu_tensors(before)
 
 
 def parse_to(

@@ -1,4 +1,4 @@
-"""One training or evaluation step as a CUDA graph, for one shape of batch.
+"""One training or evaluation step as a CUDA graph, for one way through forward.
 
 A full graph includes the lookups, the dense forward and backward, the tables' update, the
 all-reduce, clipping and the optimizer. What its `Scope` leaves out runs eagerly around the replay.
@@ -6,36 +6,35 @@ The replay then joins autograd as a single node, so that hooks and DDP work as u
 """
 
 import contextlib
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torchrec.distributed.embedding_types import KJTList
 
 from recsys_pipeline import _batch
-from recsys_pipeline._batch import Kind
-from recsys_pipeline._common.contracts import (
-    ReplayableLookup,
-    StepCounter,
-    held_gradient,
-    host_rows,
-)
-from recsys_pipeline._graphs.copying import Copy, copy_all
-from recsys_pipeline._graphs.embeddings import StaticEmbeddings
+from recsys_pipeline._batch import Kind, Nodes
+from recsys_pipeline._common.contracts import held_gradient, host_rows
+from recsys_pipeline._graphs import buffers, stand_ins
+from recsys_pipeline._graphs.buffers import KeyedBuffer
+from recsys_pipeline._graphs.copying import copy_all
+from recsys_pipeline._graphs.exchange import DeviceCounts, Distributed, distribute
 from recsys_pipeline._graphs.gradients import GradientBuckets
-from recsys_pipeline._graphs.index_backward import DistinctGathers
+from recsys_pipeline._graphs.id_graph import IdGraph
+from recsys_pipeline._graphs.lookups import remapper_inputs, remapper_root
+from recsys_pipeline._graphs.obstacles import Obstacle, Uncapturable
+from recsys_pipeline._graphs.outside import OutsideResult
 from recsys_pipeline._graphs.parts import ModelParts
-from recsys_pipeline._graphs.recording import Recorder, Uncapturable
-from recsys_pipeline._graphs.shapes import BatchShape
-from recsys_pipeline._graphs.stand_ins import StaticBatch, aliased, as_in_backward
-from recsys_pipeline._graphs.static_ids import StaticIds, make_static
-from recsys_pipeline._graphs.tbes import ModuleTBEs
+from recsys_pipeline._graphs.probe import cannot_refill, result_root
+from recsys_pipeline._graphs.readiness import OPTIMIZER, Ready
+from recsys_pipeline._graphs.recording import Recorder
+from recsys_pipeline._graphs.rewrites import Rewrites
 from recsys_pipeline._graphs.update import CapturedUpdate, Optimization, UncapturableUpdate
 from recsys_pipeline._model import split_result
-from recsys_pipeline._overlap.prefetch import Call, Prefetch
-
-# The names in `Report.outside_graph` of the parts of a step that are not lookups.
-GRADIENTS, OPTIMIZER = "dense gradients", "optimizer"
+from recsys_pipeline._overlap.prefetch import Call, Prefetch, Ref
 
 StepResult = tuple[Tensor | None, object]  # The loss and the output.
 
@@ -46,11 +45,13 @@ class Scope:
 
     Attributes:
         lookups: The names of the calls of sharded modules that it includes.
+        ids: The graph of their input dists, or None if it includes those too.
         gradients: Whether it averages the dense gradients and sets `.grad`, instead of autograd.
         optimization: The clipping and optimizer that it includes, if any.
     """
 
     lookups: frozenset[str] = frozenset()
+    ids: IdGraph | None = None
     gradients: bool = False
     optimization: Optimization | None = None
 
@@ -74,16 +75,18 @@ class StepGraph:
 
     Args:
         parts: The model.
-        shape: What is known about batches of this shape.
-        prefetch: One such batch, with its input dists' results.
+        step: A step to capture.
+        prefetch: That step's batch.
         scope: What to include.
         recorder: Makes the capture.
         training: Whether to capture backward too.
 
     Attributes:
         left_out: The parts of `scope` that could not be included, each with the reason.
+        outside: The result of each lookup that is left out, by the name of its call.
         update: The captured clipping and optimizer, if any.
-        unreduced: The DDP that a replay bypasses without averaging the gradients, if any.
+        bypassed: The DDPs whose work a replay does.
+        unreduced: Those of them whose gradients it leaves to be averaged later.
         has_collectives: Whether the graph may include collectives.
 
     Raises:
@@ -93,45 +96,38 @@ class StepGraph:
     def __init__(
         self,
         parts: ModelParts,
-        shape: BatchShape,
+        step: Ready,
         prefetch: Prefetch,
         scope: Scope,
         recorder: Recorder,
         training: bool,
     ) -> None:
-        self.scope, self._training = scope, training
+        self.scope, self._training, self.entry = scope, training, step.trace.entry
         self.left_out: dict[str, str] = {}
         self.update: CapturedUpdate | None = None
-        bypassed = parts.ddp if scope.gradients else None
+        self.has_collectives = bool(parts.collectives and (scope.lookups or scope.gradients))
+        ddps, parameters = step.ddps_and_parameters(parts, scope.lookups)
+        self.bypassed = ddps if scope.gradients else []
         # Accumulated gradients are averaged after the group's last replay.
-        self.unreduced = bypassed if parts.accumulate > 1 else None
-        self.gradients = GradientBuckets(None if self.unreduced else bypassed)
-        self._batch = StaticBatch(prefetch)
-        self._ids: dict[str, StaticIds] = {}
-        self._embeddings: dict[str, StaticEmbeddings] = {}
-        self._counters: list[StepCounter] = []
-        self._tbes: list[ReplayableLookup] = []
-        modules = parts.dense_modules()
-        for call in prefetch.lookups:
-            name, spec, capacities = call.name, shape.specs[call.name], shape.capacity_of(call.name)
-            if spec and name in scope.lookups:
-                context, received = prefetch.results[call]
-                self._ids[name] = make_static(call.module, context, received, spec, capacities)
-                module_tbes = ModuleTBEs(call.module)
-                self._counters += module_tbes.step_counters()
-                self._tbes += module_tbes.tbes
-                modules += module_tbes.inner_modules
-            elif spec:
-                self._embeddings[name] = StaticEmbeddings(name, spec, capacities)
+        self.unreduced = self.bypassed if parts.accumulate > 1 else []
+        self.gradients = GradientBuckets([] if self.unreduced else self.bypassed)
         if scope.optimization is not None:
             try:
-                self.update = CapturedUpdate(scope.optimization, parts.parameters)
+                self.update = CapturedUpdate(scope.optimization, parameters)
             except UncapturableUpdate as reason:
                 self.left_out[OPTIMIZER] = str(reason)
+
+        inside = [call for call in prefetch.lookups if call.name in scope.lookups]
+        lookups = [step.lookups[call.name] for call in inside]
+        modules = [*parts.dense_modules(), *(each for lookup in lookups for each in lookup.modules)]
+        self._counters = [counter for lookup in lookups for counter in lookup.counters]
+        self._tbes = [tbe for lookup in lookups for tbe in lookup.tbes]
         self._host_rows = [*filter(None, map(host_rows, modules))]
-        # A leaf that the embeddings of lookups outside the graph depend on, for their gradients.
-        anchor = torch.zeros((), device=parts.device, requires_grad=True)
-        self.has_collectives = bool(parts.collectives and (scope.lookups or scope.gradients))
+        self._remapping = {call.name: step.lookups[call.name].remapper for call in inside}
+        self._allocate(step, inside, prefetch, parts.device)
+        trace = step.trace
+        rewrites = Rewrites(parts.device, trace.answers, trace.has_padding, trace.distinct_gathers)
+        self._constants = rewrites.uploads
 
         with contextlib.ExitStack() as capture:
             for counter in dict.fromkeys(self._counters):
@@ -141,72 +137,140 @@ class StepGraph:
                 for held in dict.fromkeys(map(held_gradient, modules))
                 if held is not None and held.is_on
             ]
-            aliases = capture.enter_context(aliased(modules))
+            aliases = capture.enter_context(stand_ins.aliased(modules))
             self._graph = capture.enter_context(recorder.capturing(self.has_collectives))
-            loss, output = self._forward(parts, shape, anchor)
+            with rewrites.intercepting():
+                loss, output = self._forward(parts, step, prefetch, rewrites)
             if training:
-                self._backward(parts.scaled_loss(loss), anchor, aliases, parts)
-            for ids in self._ids.values():
-                ids.clear()
-        self._output = _batch.map_tensors(output, Tensor.detach)
+                with rewrites.in_backward():
+                    self._backward(parts, parts.scaled_loss(loss), aliases, parameters)
+        if self.update is not None:
+            self.update.capture_wrapped(recorder)
+        self._outputs: list[Tensor] = []
+        self._build_output = _builder(output, self._outputs)
         self.gradients.release()
-        for embeddings in self._embeddings.values():
-            embeddings.release_gradients()
+        if self.update is not None:
+            self.update.use_gradients(self.gradients.in_place())
+        for result in self.outside.values():
+            result.release_gradients()
+
+    def _allocate(
+        self, step: Ready, inside: list[Call], prefetch: Prefetch, device: torch.device
+    ) -> None:
+        """Find the buffers of the inputs, and of the results of the lookups that are left out."""
+        with_ids = set(step.trace.with_ids)
+        for call in inside:
+            if call.remaps_ids:
+                with_ids |= {at for at in step.nodes if at.startswith(remapper_root(call.name))}
+            elif self.scope.ids is None:
+                with_ids.add(call.paths[0])
+        with torch.inference_mode(False):
+            self._inputs = buffers.input_buffers(step.shape, step.nodes, with_ids, device)
+            self.outside = {
+                call.name: OutsideResult(call, step.shape, step.trace, device)
+                for call in prefetch.lookups
+                if call not in inside
+            }
 
     def _forward(
-        self, parts: ModelParts, shape: BatchShape, anchor: Tensor
+        self, parts: ModelParts, step: Ready, prefetch: Prefetch, rewrites: Rewrites
     ) -> tuple[Tensor, object]:
-        # Allocated first, so that no kernel of the graph writes there before they are read.
-        results = {name: static.allocate(anchor) for name, static in self._embeddings.items()}
+        def replace(path: str, node: object) -> object:
+            buffer = self._inputs.get(path)
+            if isinstance(buffer, KeyedBuffer) and path not in step.trace.with_ids:
+                return buffer.sealed()
+            return copy.copy(node) if buffer is None else buffer.read()
 
-        def look_up(call: Call) -> object:
-            ids = self._ids.get(call.name)
-            return results.pop(call.name, None) if ids is None else ids.look_up()
+        nodes: Nodes = {}
+        reads: dict[str, str | None] = {}
+        with rewrites.in_lookup():
+            for root in step.roots:
+                nodes |= stand_ins.substitute(
+                    step.nodes, root, replace, step.shape.passengers, reads
+                )
+        pending: dict[int, object] = {}
 
-        gathers = shape.distinct_gathers
-        with DistinctGathers(gathers) if gathers else contextlib.nullcontext():
-            loss, output = split_result(self._batch.forward(parts.root, look_up), self._training)
+        def wait_in_lookup(awaitable: object, wait: Callable[[], object]) -> object:
+            del pending[id(awaitable)]
+            with rewrites.in_lookup():
+                return wait()
+
+        def answer(call: Call) -> object:
+            if not call.is_lookup:
+                return nodes[result_root(call)]
+            with rewrites.in_lookup():
+                if call.name in self.outside:
+                    return self.outside[call.name].read(reads)
+                result = step.lookups[call.name].compute(*self._ids_for(call, step, prefetch))
+            stand_ins.awaiting_once(result, wait_in_lookup)
+            pending.update((id(each), each) for each in stand_ins.awaitables(result))
+            return result
+
+        with stand_ins.refusing(reads):
+            result = stand_ins.run_forward(parts, nodes, step.calls, answer)
+        # A collective that nothing waits for would outlast the capture.
+        stand_ins.awaited(list(pending.values()))
+        loss, output = split_result(result, self._training)
+        output = stand_ins.with_references(output, nodes)
         for path, node in _batch.walk(output, "output").items():
             if _batch.kind_of(node) in (Kind.OPAQUE, Kind.KJT):
-                kind = type(node).__name__
-                raise Uncapturable(f"{path} is a {kind}, which a replay cannot refill")
-        return loss, output
+                raise Uncapturable(cannot_refill(path, node))
+        return loss, _batch.map_tensors(output, Tensor.detach)
+
+    def _ids_for(self, call: Call, step: Ready, prefetch: Prefetch) -> Distributed:
+        """Return the context and the padded result of a lookup's input dist, during the capture."""
+        if call.remaps_ids:
+            root = remapper_root(call.name)
+            nodes = stand_ins.substitute(step.nodes, root, lambda at, _: self._inputs[at].read())
+            context = copy.copy(prefetch.results[call][0])
+            context.divisor = nodes[root]["divisor"]
+            return context, KJTList(nodes[root]["ids"])
+        if self.scope.ids is not None:
+            return self.scope.ids.results()[call.name]
+        collection = step.lookups[call.name].collection
+        return distribute(collection, self._inputs[call.paths[0]].read(), DeviceCounts([]))
 
     def _backward(
-        self, loss: Tensor, anchor: Tensor, aliases: dict[Tensor, Tensor], parts: ModelParts
+        self, parts: ModelParts, loss: Tensor, aliases: dict[Tensor, Tensor], trained: list[Tensor]
     ) -> None:
-        leaves = [*aliases.values(), anchor]
-        if not _leaves_of(loss) <= {id(leaf) for leaf in leaves}:
-            raise Uncapturable("the loss depends on a trainable tensor that no dense module owns")
+        embeddings = [leaf for result in self.outside.values() for leaf in result.leaves.values()]
+        leaves = [*aliases.values(), *embeddings]
+        if not set(_leaves_of(loss)) <= set(leaves):
+            what = "the loss depends on a trainable tensor that no module owns"
+            raise Uncapturable(Obstacle(what, "Register it as a parameter"))
         self._loss = loss.detach()
-        dense = {parameter: aliases[parameter] for parameter in parts.parameters}
-        with as_in_backward(parts.device):
-            with self.gradients.collecting(dense):
+        own = {parameter: aliases[parameter] for parameter in trained}
+        with stand_ins.as_in_backward(parts.device):
+            with self.gradients.collecting(own, as_they_arrive=parts.parameters):
                 loss.backward(inputs=leaves)
             if self.update is not None:
                 with torch.no_grad():
-                    self.update.capture(dense)
+                    self.update.capture(self.gradients.in_place())
 
-    def replay(self, prefetch: Prefetch) -> StepResult:
-        """Copy the batch of `prefetch` in, run the lookups that are left out, and launch the graph.
+    def replay(self, prefetch: Prefetch, nodes: Nodes) -> StepResult:
+        """Copy a step's inputs in, run the lookups that are left out, and launch the graph.
 
         Returns:
             The loss, or None if nothing outside the graph needs a backward pass, and a copy of the
             model's output. In training, call `finish` after that backward.
         """
-        copies, pending = list(self._batch.copies(prefetch)), {}
+        pending = []
         for call in prefetch.calls:
-            if call.name in self._ids:
-                copies += self._ids[call.name].copies(*prefetch.results.pop(call))
-            elif call.is_lookup:
-                args, kwargs = call.resolve(prefetch.nodes)
-                pending[call.name] = call.module(*args, **kwargs)
-            else:
-                del prefetch.results[call]
-        copy_all(copies)
+            if call.name in self.outside:
+                args, kwargs = call.resolve(nodes)
+                pending.append((self.outside[call.name], call.module(*args, **kwargs)))
+                continue
+            result, remapper = prefetch.results.pop(call, None), self._remapping.get(call.name)
+            if remapper is not None:
+                ids = remapper_inputs(result[0], remapper.before_replay(result[1]))
+                nodes = nodes | _batch.walk(ids, remapper_root(call.name))
+        copies = buffers.fill(self._inputs, nodes)
+        if self.scope.ids is not None:
+            copies.append(self.scope.ids.hand_over(prefetch.sent))
         trained: list[tuple[Tensor, Tensor]] = []
-        for name, embeddings in self._embeddings.items():
-            trained += embeddings.fill(pending.pop(name))
+        for outside, result in pending:
+            nodes = nodes | outside.fill(result, copies, trained)
+        copy_all(copies)
         if self.update is not None:
             self.update.before_replay()
         for rows in self._host_rows:
@@ -219,7 +283,7 @@ class StepGraph:
         for passes in self._held_passes:
             for add_pass in passes:
                 add_pass()
-        output, self._grads = self._copy_out()
+        output, self._grads = self._copy_out(nodes)
         if not self.scope.gradients:
             trained += zip(self.gradients.parameters, self._grads, strict=True)
             self._grads = []
@@ -228,22 +292,21 @@ class StepGraph:
         inputs, grads = zip(*trained, strict=True)
         return _Replayed.apply(self._loss, grads, *inputs), output
 
-    def _copy_out(self) -> tuple[object, list[Tensor]]:
+    def _copy_out(self, nodes: Nodes) -> tuple[object, list[Tensor]]:
         """Copy the output and the dense gradients to memory that no later replay overwrites."""
-        copies: list[Copy] = []
-
-        def copy(tensor: Tensor) -> Tensor:
-            copies.append((fresh := torch.empty_like(tensor), tensor))
-            return fresh
-
-        result = _batch.map_tensors(self._output, copy), self.gradients.copy_out(copy)
-        copy_all(copies)
-        return result
+        kept = [*self._outputs, *self.gradients.buckets]
+        fresh = list(map(torch.empty_like, kept))
+        copy_all(zip(fresh, kept, strict=True))
+        return self._build_output(fresh, nodes), self.gradients.split(fresh[len(self._outputs) :])
 
     def finish(self) -> None:
-        """End a replayed training batch: finish the optimizer's step, and set or add to `.grad`."""
-        if self.update is not None:
-            self.update.after_replay()
+        """End a replayed training batch: set or add to `.grad`, and finish the optimizer's step."""
+        if self.update is None:
+            self._set_gradients()
+        else:
+            self.update.finish(self._set_gradients)
+
+    def _set_gradients(self) -> None:
         grads, self._grads = self._grads, []
         totals, added = [], []
         for parameter, grad in zip(self.gradients.parameters, grads, strict=False):
@@ -256,13 +319,35 @@ class StepGraph:
             torch._foreach_add_(totals, added)
 
 
-def _leaves_of(loss: Tensor) -> set[int]:
-    """Return the `id` of each leaf tensor that the backward of `loss` would reach."""
-    leaves, seen, pending = set(), set(), [loss.grad_fn]
+def _builder(output: Any, tensors: list[Tensor]) -> Callable[[list[Tensor], Nodes], object]:
+    """Add the tensors of `output` to `tensors`, and return a function that makes such an output.
+
+    That takes a replacement for each of `tensors`, and the nodes that each `Ref` refers to.
+    """
+    if isinstance(output, Tensor):
+        index = len(tensors)
+        tensors.append(output)
+        return lambda fresh, _: fresh[index]
+    if type(output) is Ref:
+        return lambda _, nodes: nodes[output.path]
+    kind = _batch.kind_of(output)
+    if kind is Kind.CONSTANT:
+        return lambda *_: output
+    parts = [(key, _builder(child, tensors)) for key, child in _batch.children(output, kind)]
+    if type(output) in (tuple, list):
+        return lambda *given: type(output)([build(*given) for _, build in parts])
+    return lambda *given: _batch.with_children(
+        output, kind, [(k, build(*given)) for k, build in parts]
+    )
+
+
+def _leaves_of(loss: Tensor) -> list[Tensor]:
+    """Return each leaf tensor that the backward of `loss` would reach."""
+    leaves, seen, pending = [], set(), [loss.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
             if hasattr(node, "variable"):
-                leaves.add(id(node.variable))
+                leaves.append(node.variable)
     return leaves

@@ -12,24 +12,27 @@ _LARGE_BYTES = 2**24
 
 
 def copy_all(copies: Iterable[Copy]) -> None:
-    """Copy each source to its destination, which has the same shape and dtype."""
-    destinations, sources = [], []
+    """Copy each source to its destination, which has the same shape."""
+    destinations, sources, dtypes = [], [], set()
     for destination, source in copies:
+        dtype = source.dtype
         is_dense = source.is_contiguous() and destination.is_contiguous()
-        nbytes, itemsize = source.nbytes, source.itemsize
-        if not is_dense or itemsize < 4 or nbytes > _LARGE_BYTES:
-            destination.copy_(source)
-        elif nbytes:
-            if itemsize > 4:
-                destination, source = _with_unit_stride(destination), _with_unit_stride(source)
-            if source.dtype is not torch.int32:  # Torch joins only copies of one dtype.
-                destination, source = destination.view(torch.int32), source.view(torch.int32)
+        is_alike = dtype is destination.dtype and source.is_cpu == destination.is_cpu
+        if not (is_dense and is_alike) or dtype.itemsize < 4 or source.nbytes > _LARGE_BYTES:
+            destination.copy_(source, non_blocking=True)
+        elif source.numel():
             destinations.append(destination)
             sources.append(source)
+            dtypes.add(dtype)
+    if len(dtypes) > 1:  # Torch joins only copies of one dtype.
+        destinations, sources = list(map(_as_words, destinations)), list(map(_as_words, sources))
     if sources:
         torch._foreach_copy_(destinations, sources)
 
 
-def _with_unit_stride(tensor: Tensor) -> Tensor:
-    """Return a view with a last stride of 1, which a view as a narrower dtype requires."""
-    return tensor if tensor.stride()[-1:] == (1,) else tensor.as_strided((tensor.numel(),), (1,))
+def _as_words(tensor: Tensor) -> Tensor:
+    if tensor.dtype is torch.int32:
+        return tensor
+    if tensor.itemsize > 4 and tensor.stride()[-1:] != (1,):  # A narrower view needs this stride.
+        tensor = tensor.as_strided((tensor.numel(),), (1,))
+    return tensor.view(torch.int32)

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from recsys_pipeline._compat import distributed, torch_core
-from recsys_pipeline._graphs.recording import Uncapturable
+from recsys_pipeline._graphs.obstacles import Obstacle, Uncapturable
 
 # As in DDP, the first bucket is small, so that the all-reduce starts early.
 _FIRST_BUCKET_BYTES = 2**20
 _VECTOR_BYTES = 16
+
+_Kind = tuple[torch.dtype, dist.ProcessGroup | None]
 
 
 class _BucketLayout:
@@ -43,20 +45,22 @@ class GradientBuckets:
     """The dense gradients of one graph.
 
     Args:
-        ddp: The DDP whose averaging the graph takes over, or None to average nothing.
+        ddps: The DDPs whose averaging the graph takes over.
 
     Attributes:
         parameters: The parameters that got a gradient in the capture, in the buckets' order.
+        buckets: The flat tensors that a replay writes the gradients to.
     """
 
-    def __init__(self, ddp: DistributedDataParallel | None) -> None:
+    def __init__(self, ddps: Sequence[DistributedDataParallel]) -> None:
         self.parameters: list[Tensor] = []
-        self._ddp = ddp
-        self._reduced = set(distributed.reduced_parameters(ddp)) if ddp else set()
+        self._ddps: dict[Tensor, DistributedDataParallel] = {
+            p: ddp for ddp in ddps for p in distributed.reduced_parameters(ddp)
+        }
         self._layouts: list[_BucketLayout] = []
-        self._buckets: list[Tensor] = []
-        # The gradients that are in no bucket yet, by dtype and by whether they are averaged.
-        self._waiting: dict[tuple[torch.dtype, bool], dict[Tensor, Tensor]] = {}
+        self.buckets: list[Tensor] = []
+        # The gradients that are in no bucket yet, by dtype and by the ranks that average them.
+        self._waiting: dict[_Kind, dict[Tensor, Tensor]] = {}
         self._in_flight: list[dist.Work] = []
         self._arrivals: list[int] = []
 
@@ -66,13 +70,18 @@ class GradientBuckets:
         return zlib.crc32(repr(self._arrivals).encode())
 
     @contextlib.contextmanager
-    def collecting(self, aliases: dict[Tensor, Tensor]) -> Iterator[None]:
-        """Wrap the captured backward. Afterwards each alias's `.grad` is a slice of a bucket.
+    def collecting(
+        self, aliases: dict[Tensor, Tensor], as_they_arrive: Sequence[Tensor]
+    ) -> Iterator[None]:
+        """Wrap the captured backward, and move the gradients into the buckets.
 
-        `aliases` maps each dense parameter to the leaf that replaces it in the capture.
+        Args:
+            aliases: The leaf that replaces each parameter in the capture.
+            as_they_arrive: The parameters that may be averaged during backward. The others follow
+                it, since their gradients' order of arrival may differ between ranks.
         """
         with contextlib.ExitStack() as hooks:
-            for index, (parameter, alias) in enumerate(aliases.items()):
+            for index, parameter in enumerate(as_they_arrive):
 
                 def arrive(
                     alias: Tensor, index: int = index, parameter: Tensor = parameter
@@ -80,58 +89,55 @@ class GradientBuckets:
                     self._arrivals.append(index)
                     self._add(parameter, alias)
 
-                hooks.enter_context(alias.register_post_accumulate_grad_hook(arrive))
+                hooks.enter_context(aliases[parameter].register_post_accumulate_grad_hook(arrive))
             try:
                 yield
+                for parameter, alias in aliases.items():
+                    self._add(parameter, alias)
                 for kind in list(self._waiting):
                     self._pack(kind)
             finally:
                 while self._in_flight:
                     self._in_flight.pop(0).wait()
-        for parameter, grad in zip(self.parameters, self._split(self._buckets), strict=True):
-            aliases[parameter].grad = grad
 
     def _add(self, parameter: Tensor, alias: Tensor) -> None:
         grad, alias.grad = alias.grad, None
         if grad is None:
             return
         if grad.is_sparse:
-            raise Uncapturable("a dense module has sparse gradients")
-        kind = grad.dtype, parameter in self._reduced
+            raise Uncapturable(Obstacle("a dense module has sparse gradients", "Pass sparse=False"))
+        ddp = self._ddps.get(parameter)
+        kind = grad.dtype, None if ddp is None else ddp.process_group
         waiting = self._waiting.setdefault(kind, {})
         waiting[parameter] = grad
         limit = math.inf
-        if self._ddp is not None and parameter in self._reduced:
-            limit = self._ddp.bucket_bytes_cap
+        if ddp is not None:
+            limit = ddp.bucket_bytes_cap
             limit = limit if self._in_flight else min(limit, _FIRST_BUCKET_BYTES)
         if sum(tensor.nbytes for tensor in waiting.values()) >= limit:
             self._pack(kind)
 
-    def _pack(self, kind: tuple[torch.dtype, bool]) -> None:
+    def _pack(self, kind: _Kind) -> None:
         waiting = self._waiting.pop(kind)
         # Odd sizes go last, so that the optimizer can read the rest with wide loads.
         members = sorted(waiting.items(), key=lambda pair: pair[1].nbytes % _VECTOR_BYTES)
         self.parameters += [parameter for parameter, _ in members]
         self._layouts.append(_BucketLayout([grad for _, grad in members]))
         bucket = torch.cat([grad.as_strided((grad.numel(),), (1,)) for _, grad in members])
-        self._buckets.append(bucket)
-        _, is_reduced = kind
-        if self._ddp is not None and is_reduced:
-            group = self._ddp.process_group
+        self.buckets.append(bucket)
+        if (group := kind[1]) is not None:
             self._in_flight.append(
                 dist.all_reduce(bucket.div_(group.size()), group=group, async_op=True)
             )
 
+    def in_place(self) -> dict[Tensor, Tensor]:
+        """Return each parameter's gradient, as the slice of a bucket that a replay writes."""
+        return dict(zip(self.parameters, self.split(self.buckets), strict=True))
+
     def release(self) -> None:
         """Let other graphs reuse the buckets' memory, since they are copied after each replay."""
-        self._buckets = list(map(torch_core.unowned_alias, self._buckets))
+        self.buckets = list(map(torch_core.unowned_alias, self.buckets))
 
-    def copy_out(self, copy: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        """Return the last replay's gradients for `parameters`, in new memory that the caller owns.
-
-        `copy` returns a copy of a bucket, which it may fill in later.
-        """
-        return self._split(map(copy, self._buckets))
-
-    def _split(self, buckets: Iterable[Tensor]) -> list[Tensor]:
+    def split(self, buckets: Iterable[Tensor]) -> list[Tensor]:
+        """Return the gradients of `parameters`, as views of `buckets` or of copies of them."""
         return [*itertools.chain.from_iterable(map(_BucketLayout.split, self._layouts, buckets))]

@@ -6,11 +6,10 @@ later stop being distinct, the sums are still right, and only their order is not
 """
 
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 _ALL = slice(None)
 
@@ -67,25 +66,12 @@ class _Gather(torch.autograd.Function):
         return flat.view(shape), None, *[None] * len(vectors)
 
 
-class DistinctGathers(TorchFunctionMode):
-    """Uses the faster backward for each indexing whose key, from `identify`, is in `distinct`."""
-
-    def __init__(self, distinct: Collection[Hashable]) -> None:
-        super().__init__()
-        self._distinct = distinct
-
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, object] | None = None,
-    ) -> object:
-        if func is torch.Tensor.__getitem__ and args[0].requires_grad:
-            source, given = args[0], args[1] if type(args[1]) is tuple else (args[1],)
-            indices = [None if type(item) is slice and item == _ALL else item for item in given]
-            adds_dimension = any(item is None for item in given)
-            if not adds_dimension and identify(source, indices) in self._distinct:
-                vectors = [index for index in indices if index is not None]
-                return _Gather.apply(source, len(indices) - len(vectors), *vectors)
-        return func(*args, **(kwargs or {}))
+def index(source: torch.Tensor, items: Any, distinct: Collection[Hashable]) -> torch.Tensor:
+    """Return `source[items]`, with the faster backward if its key from `identify` is `distinct`."""
+    given = items if type(items) is tuple else (items,)
+    if source.requires_grad and not any(item is None for item in given):  # None adds a dimension.
+        indices = [None if type(item) is slice and item == _ALL else item for item in given]
+        if identify(source, indices) in distinct:
+            vectors = [index for index in indices if index is not None]
+            return _Gather.apply(source, len(indices) - len(vectors), *vectors)
+    return source[items]

@@ -1,7 +1,7 @@
 """Splits a model into its parallel wrappers, its dense modules and its prefetched modules."""
 
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,8 +12,11 @@ from torchrec.distributed.types import ShardedModule
 from recsys_pipeline import _model
 from recsys_pipeline._common.patching import overriding
 from recsys_pipeline._compat import distributed, nn_modules, optimizers, torch_core
+from recsys_pipeline._graphs.obstacles import Obstacle, defined_at
 
 _Result = TypeVar("_Result")
+
+_USE_DDP = "Use DDP around the whole model"
 
 
 class ModelParts:
@@ -21,6 +24,7 @@ class ModelParts:
 
     Args:
         model: The model, with its wrappers.
+        custom_forward: The user's `custom_model_fwd`, if any.
         prefetchable: Its sharded modules and id transforms, by name.
         device: Its device.
         group: The ranks that vote on each step, or None for a local model.
@@ -28,8 +32,8 @@ class ModelParts:
         scaled_loss: Turns the model's loss into the scalar that backward starts from.
 
     Attributes:
-        root: The module inside all the wrappers.
-        ddp: The outermost DDP among the wrappers, if any.
+        wrappers: The wrappers that only pass the call on, outermost first.
+        root: The module inside them.
         collectives: The group of the model's own collectives, or None on one rank.
         why_no_collectives: Why a graph cannot include those, or None if it can.
         parameters: The trainable dense parameters, in the same order on every rank.
@@ -38,6 +42,7 @@ class ModelParts:
     def __init__(
         self,
         model: nn.Module,
+        custom_forward: Callable[[Any], object] | None,
         prefetchable: dict[str, nn.Module],
         device: torch.device,
         group: dist.ProcessGroup | None,
@@ -45,7 +50,7 @@ class ModelParts:
         scaled_loss: Callable[[Tensor], Tensor],
     ) -> None:
         self.device, self.group, self.accumulate = device, group, accumulate
-        self.scaled_loss = scaled_loss
+        self.custom_forward, self.scaled_loss = custom_forward, scaled_loss
         # The user may have given a `group` that differs from the model's own.
         own = _model.find_group(model)
         self.collectives = own if own is not None and own.size() > 1 else None
@@ -53,22 +58,15 @@ class ModelParts:
         if device.type == "cuda" and self.collectives and "nccl" not in dist.get_backend(own):
             self.why_no_collectives = "the process group is not NCCL's"
         self.prefetchable = list(prefetchable.values())
-        self._model = self.root = model
-        self._wrappers = []
+        self.model = self.root = model
+        self.wrappers: list[nn.Module] = []
         while _model.is_wrapper(self.root):
-            self._wrappers.append(self.root)
+            self.wrappers.append(self.root)
             self.root = nn_modules.children(self.root)[0][1]
-        self._ddps = [
-            module for module in self._wrappers if isinstance(module, DistributedDataParallel)
-        ]
-        self.ddp = next(iter(self._ddps), None)
-        self._transforms = [
-            module for module in self.prefetchable if not isinstance(module, ShardedModule)
-        ]
+        transforms = [each for each in self.prefetchable if not isinstance(each, ShardedModule)]
+        self._around = [*self.wrappers, *transforms]
         self.parameters: list[Tensor] = []
-        self._accumulators: dict[
-            object, Mapping[int, object] | None
-        ] = {}  # Each node's live hooks.
+        self._accumulators: dict[Tensor, tuple[object, Mapping[int, object] | None]] = {}
         self._why_autograd: str | None = None
 
     def named_dense_modules(self) -> list[tuple[str, nn.Module]]:
@@ -79,23 +77,36 @@ class ModelParts:
     def dense_modules(self) -> list[nn.Module]:
         return [module for _, module in self.named_dense_modules()]
 
-    def inspect(self, training: bool) -> str | None:
-        """Examine the model again, and return why no graph can be captured, or None."""
-        for wrapper in self._wrappers:
+    def ddps_from(self, entry: nn.Module | None) -> list[DistributedDataParallel]:
+        """Return the DDPs that a call of the wrapper `entry` goes through."""
+        entered = self.wrappers[self.wrappers.index(entry) :] if entry else []
+        return [module for module in entered if isinstance(module, DistributedDataParallel)]
+
+    def inspect(self, training: bool) -> list[Obstacle]:
+        """Examine the model again, and return the obstacles that rule out even a probe."""
+        found = []
+        for wrapper in self.wrappers:
             if not _model.has_transparent_forward(wrapper):
-                return f"{type(wrapper).__name__} overrides the forward of its parallel base class"
-        if any(ddp.mixed_precision is not None for ddp in self._ddps):
-            return "DDP casts the parameters at every step; use autocast"
+                what = f"{type(wrapper).__name__} overrides the forward of its parallel base class"
+                remedy = "Compute the loss in the wrapped module, or set forward_is_transparent"
+                found.append(Obstacle(what, remedy, defined_at(wrapper.forward)))
+            if isinstance(wrapper, DistributedDataParallel) and wrapper.mixed_precision is not None:
+                found.append(Obstacle("DDP casts the parameters at every step", "Use autocast"))
         for name, module in self.named_dense_modules():
             name = name or type(module).__name__
             if _model.is_wrapper(module):
-                return f"{name} is wrapped on its own; wrap the module that computes the loss"
-            for tensor in nn_modules.own_tensors(module):
-                if type(tensor) not in (nn.Parameter, Tensor):
-                    return f"{name} has a {type(tensor).__name__}"
+                found.append(Obstacle(f"{name} is wrapped on its own", _USE_DDP))
+            kinds = set(map(type, nn_modules.own_tensors(module))) - {nn.Parameter, Tensor}
+            found += [Obstacle(f"{name} has a {kind.__name__}", _USE_DDP) for kind in kinds]
         if training:
             self._find_parameters()
-        return None
+        return found
+
+    def hooks_around(self) -> list[Obstacle]:
+        """Return an obstacle for each global hook, and each of a wrapper or an id transform."""
+        what = "the model's wrapper or an id transform has hooks, or there are global module hooks"
+        hooks = nn_modules.hooks(*self._around) + nn_modules.global_hooks()
+        return [Obstacle(what, "Remove the hook", defined_at(hook)) for hook in hooks]
 
     def _find_parameters(self) -> None:
         tensors = (
@@ -103,54 +114,59 @@ class ModelParts:
         )
         self.parameters = list(dict.fromkeys(tensor for tensor in tensors if tensor.requires_grad))
         self._accumulators.clear()  # A node that is kept would expect its parameter's old shape.
-        self._accumulators.update(map(torch_core.accumulator_hooks, self.parameters))
-        self._why_autograd = self._why_always_autograd()
-
-    def _why_always_autograd(self) -> str | None:
-        dense = set(self.parameters)
+        dense, self._why_autograd = set(self.parameters), None
         if any(weight in dense for module in self.prefetchable for weight in module.parameters()):
-            return "a sharded module shares a parameter with a dense one"
-        if any(map(optimizers.is_updated_in_backward, dense)):
-            return "a dense parameter is updated during backward"
-        if self.ddp is None:
-            return None
-        if len(self._ddps) > 1 or not dense.issuperset(distributed.reduced_parameters(self.ddp)):
-            return "DDP also averages parameters inside a sharded module"
-        return self.why_no_collectives
+            self._why_autograd = "a sharded module shares a parameter with a dense one"
 
-    def why_autograd(self, training: bool) -> str | None:
-        """Return why this step's dense gradients must go through autograd and DDP, or None."""
-        accumulates = self.accumulate > 1
-        if reason := self._why_autograd or (
-            self.ddp and distributed.why_needed(self.ddp, accumulates)
+    def gradient_check(
+        self, ddps: Sequence[DistributedDataParallel], parameters: list[Tensor], training: bool
+    ) -> Callable[[], str | None]:
+        """Return a function that says why a step's gradients must go through autograd and DDP.
+
+        It gives None if a graph can bypass `ddps`, and set the gradients of `parameters` itself.
+        """
+        known, accumulates, fixed = set(parameters), self.accumulate > 1, self._why_autograd
+        if any(map(optimizers.is_updated_in_backward, parameters)):
+            fixed = fixed or "a dense parameter is updated during backward"
+        if sum(ddp in self.wrappers for ddp in ddps) > 1 or not all(
+            known.issuperset(distributed.reduced_parameters(ddp)) for ddp in ddps if training
         ):
-            return reason
-        if not training:
-            return None
-        if not accumulates and [p for p in self.parameters if p.grad is not None]:
-            return "some gradients were not cleared after the last step"
-        has_hooks = torch_core.any_has_hooks(self.parameters) or any(self._accumulators.values())
-        return "a parameter has hooks" if has_hooks else None
+            fixed = fixed or "DDP also averages parameters of a module that is outside"
+        fixed = fixed or (self.why_no_collectives if ddps else None)
+        for parameter in known - self._accumulators.keys() if training else ():
+            self._accumulators[parameter] = torch_core.accumulator_hooks(parameter)
+        hooks = [self._accumulators[parameter][1] for parameter in parameters if training]
 
-    def has_hooks_around(self) -> bool:
-        """Return whether a wrapper or an id transform has hooks, or there are global hooks."""
-        own = nn_modules.hooks(*self._wrappers, *self._transforms)
-        return bool(own) or nn_modules.has_global_hooks()
+        def check() -> str | None:
+            if fixed:
+                return fixed
+            for ddp in ddps:
+                if reason := distributed.why_needed(ddp, accumulates):
+                    return reason
+            if not training:
+                return None
+            if not accumulates and [p for p in parameters if p.grad is not None]:
+                return "some gradients were not cleared after the last step"
+            has_hooks = torch_core.any_has_hooks(parameters) or any(hooks)
+            return "a parameter has hooks" if has_hooks else None
+
+        return check
+
+    def forward_without_wrappers(self, batch: object) -> object:
+        """Run the step's forward, but none of the wrappers' own code."""
+        with overriding((wrapper, {"forward": self.root}) for wrapper in self.wrappers):
+            return (self.custom_forward or self.root)(batch)
 
     def call(
-        self, batch: object, replay: Callable[[], _Result], skips_ddp: bool, training: bool
+        self,
+        entry: nn.Module | None,
+        inner: nn.Module,
+        batch: object,
+        replay: Callable[[], _Result],
     ) -> _Result:
-        """Call the model on `batch`, with `replay` instead of the root's `forward`.
-
-        Args:
-            batch: The step's batch.
-            replay: Replays the graph, and returns the loss and the output.
-            skips_ddp: Whether `replay` replaces DDP's `forward` too. DDP then only sends buffers.
-            training: Whether this is a training step.
-        """
-        replaced = self.root
-        if skips_ddp and self.ddp is not None:
-            replaced = self.ddp
-            distributed.send_buffers(self.ddp, training)
-        with overriding([(replaced, {"forward": lambda _: replay()})]):
-            return self._model(batch)
+        """Call the wrapper `entry` on `batch`, with `replay` instead of the forward of `inner`."""
+        if entry is None or distributed.only_calls(entry, inner):
+            return replay()
+        calls = dict.fromkeys(("forward", nn_modules.CALL_OVERRIDE), lambda _: replay())
+        with overriding([(inner, calls)]):
+            return entry.forward(batch)

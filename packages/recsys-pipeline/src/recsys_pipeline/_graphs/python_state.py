@@ -17,7 +17,7 @@ import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ import torch.distributed as dist
 from torch import nn
 
 from recsys_pipeline import _batch
+from recsys_pipeline._graphs.obstacles import is_library
 
 # Limits on the time that it takes to compare everything at every step.
 _MAX_VALUES, _MAX_BYTES = 100_000, 2**20
@@ -47,12 +48,12 @@ _INFRASTRUCTURE = (
     types.WrapperDescriptorType,
 )
 _TORCH_VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo)
-# Modules are among these, because the probe reports each of their attributes that is read.
-_INERT = (*_VALUES, *_UNCHANGING, *_INFRASTRUCTURE, *_TORCH_VALUES, nn.Module)
+_INERT = (*_VALUES, *_UNCHANGING, *_INFRASTRUCTURE, *_TORCH_VALUES)
 _OPERATOR_MODULES = ("torch._ops", "torch._dynamo", "torch._inductor", "torch.jit", "triton.")
+_INERT_MODULES = (*_OPERATOR_MODULES, "recsys_pipeline.")
+_PROTOBUF = "google."  # Its messages can be pickled, but not its repeated fields and maps.
 # Any other built-in function, such as `time.time`, may answer differently at each call.
 _PURE_MODULES = ("torch", "math", "cmath", "_operator", "_functools", "builtins", "numpy")
-_LIBRARIES = {"torch", "torchrec", "fbgemm_gpu", "numpy", "triton", *sys.stdlib_module_names}
 
 _MAPPINGS = (dict, OrderedDict, defaultdict, types.MappingProxyType)
 _COLLECTIONS = (list, tuple, deque, set, frozenset, torch.Size)
@@ -92,10 +93,10 @@ class StateView(NamedTuple):
 def is_inert(value: Any) -> bool:
     """Return whether `value` needs no watching: it cannot change, or does not affect results."""
     kind = type(value)
-    if issubclass(kind, _INERT) or str(kind.__module__).startswith(_OPERATOR_MODULES):
+    if issubclass(kind, _INERT) or str(kind.__module__).startswith(_INERT_MODULES):
         return True
     if issubclass(kind, types.ModuleType):
-        return _is_library(value.__name__)
+        return is_library(value.__name__)
     if kind is types.BuiltinFunctionType:
         owner = value.__module__ or getattr(value.__self__, "__module__", "")
         return _is_unbound(value) and (owner or "builtins").partition(".")[0] in _PURE_MODULES
@@ -116,6 +117,8 @@ def fingerprint(value: object) -> bytes:
     try:
         if isinstance(value, torch.Tensor):  # Its pickle would include an address.
             value = value.dtype, value.shape, value.detach().flatten().tolist()
+        elif isinstance(value, Collection) and type(value).__module__.startswith(_PROTOBUF):
+            value = list(value.items() if isinstance(value, Mapping) else value)
         state = pickle.dumps(value)
     except Exception:  # whatever its `__reduce__` raises
         raise Unwatchable(f"is a {name}, whose changes cannot be seen") from None
@@ -131,7 +134,7 @@ def views_of(value: Any) -> list[StateView]:
         Unwatchable: If it is too large, or is a built-in function that may not be pure.
     """
     if isinstance(value, type):
-        return [_attributes(vars(base)) for base in own_classes(value) if not _is_module(base)]
+        return [_class_view(base) for base in own_classes(value)]
     base = _native_base(type(value))
     if base is types.FunctionType:
         return list(_function_views(value))
@@ -158,23 +161,24 @@ def check_count(values: int) -> None:
         raise Unwatchable(f"makes more than {_MAX_VALUES:,} values to compare")
 
 
-def class_data(kind: type) -> list[tuple[str, object]]:
-    """Return the names and values of a class's own attributes, except methods and properties."""
-    named = _attributes(vars(kind)).children
-    return [(step[1:], value) for step, value in named if not hasattr(type(value), "__get__")]
+def _class_view(kind: type) -> StateView:
+    """Return a class's attributes. Of an installed class, the snapshot walks those it names."""
+    view = _attributes(vars(kind))
+    if _is_installed(kind.__module__):
+        return StateView(view.live, ())
+    if issubclass(kind, nn.Module):
+        data = [child for child in view.children if not hasattr(type(child[1]), "__get__")]
+        return StateView(view.live, data, is_global=True)
+    return view
 
 
 def own_classes(kind: type) -> list[type]:
-    """Return the classes in the MRO of `kind` that the user wrote, as opposed to a library."""
-    return [base for base in kind.__mro__ if not _is_library(base.__module__)]
+    """Return the classes in the MRO of `kind` that are not a library's."""
+    return [base for base in kind.__mro__ if not is_library(base.__module__)]
 
 
 def _is_unbound(built_in: types.BuiltinFunctionType) -> bool:
     return built_in.__self__ is None or isinstance(built_in.__self__, (type, types.ModuleType))
-
-
-def _is_module(kind: type) -> bool:
-    return issubclass(kind, nn.Module)
 
 
 def _function_views(function: types.FunctionType) -> Iterator[StateView]:
@@ -187,7 +191,8 @@ def _function_views(function: types.FunctionType) -> Iterator[StateView]:
     for name in ("__defaults__", "__kwdefaults__"):
         getters[f".{name}"] = functools.partial(getattr, function, name)
     yield _view_of_getters(getters)
-    if not _is_library(module_name):
+    # The probe finds the globals that forward uses. This also finds those of backward hooks.
+    if not _is_installed(module_name):
         yield from _global_views(function)
 
 
@@ -254,7 +259,7 @@ def _native_base(kind: type) -> type:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_library(module_name: str) -> bool:
+def _is_installed(module_name: str) -> bool:
     module = sys.modules.get(module_name)
     file = (vars(module).get("__file__") or "") if module else ""
-    return str(module_name).partition(".")[0] in _LIBRARIES or "-packages/" in file
+    return is_library(module_name) or "-packages/" in file

@@ -8,11 +8,8 @@ from collections.abc import Iterator
 import torch
 
 from recsys_pipeline._compat import group_shutdown, torch_core
+from recsys_pipeline._graphs.obstacles import Obstacle, Uncapturable
 from recsys_pipeline._input.loading_thread import loaders_paused
-
-
-class Uncapturable(Exception):
-    """A step cannot be captured. The message completes "CUDA graphs are not in use: ..."."""
 
 
 class Recorder:
@@ -27,12 +24,13 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         if device.type != "cuda":
-            raise Uncapturable(f"the device is {device}")
+            raise Uncapturable(Obstacle(f"the device is {device}", "Train on a CUDA device"))
         self.was_freed = False
         try:
             self._stream = torch_core.create_private_stream(device)
         except ImportError as error:
-            raise Uncapturable("the package cuda-bindings is not installed") from error
+            obstacle = Obstacle("the package cuda-bindings is not installed", "Install it")
+            raise Uncapturable(obstacle) from error
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._pool = torch.cuda.graph_pool_handle()
 

@@ -1,96 +1,210 @@
-"""Runs a model's `forward` on stand-ins for its batch, its lookups and its parameters."""
+"""Runs a model's forward on stand-ins for its batch, its lookups and its parameters."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torchrec.distributed.types import Awaitable, LazyGetItemMixin, LazyNoWait
 
 from recsys_pipeline import _batch
 from recsys_pipeline._batch import Kind, Nodes
 from recsys_pipeline._common.patching import overriding
 from recsys_pipeline._compat import kjts, nn_modules
-from recsys_pipeline._graphs.copying import Copy
-from recsys_pipeline._graphs.recording import Uncapturable
-from recsys_pipeline._overlap.prefetch import Call, Prefetch
+from recsys_pipeline._graphs import shapes
+from recsys_pipeline._graphs.obstacles import Obstacle, Uncapturable, raised_at, users_line
+from recsys_pipeline._graphs.parts import ModelParts
+from recsys_pipeline._overlap.prefetch import Call, Ref
 
-DIFFERENT_CALLS = "forward calls its sharded modules differently from step to step"
+
+def different_calls(where: str | None = None) -> Obstacle:
+    what = "forward calls its sharded modules differently from step to step"
+    return Obstacle(what, "Call them in one order, on parts of the batch", where)
 
 
-class StaticBatch:
-    """A copy of the batch of `prefetch` and of its id transforms' results, at fixed addresses.
+class WasRead(Exception):
+    """Raised when forward uses a `Passenger`."""
 
-    The copy has no ids, whose number varies. Reading them makes `forward` raise `Uncapturable`.
+
+class Passenger:
+    """Stands in for the part of a batch at `path`. It can be passed on, and any other use raises.
+
+    A use is also added to `reads`, with its line, in case forward catches the error.
     """
 
-    def __init__(self, prefetch: Prefetch) -> None:
-        self._calls = prefetch.calls
-        self._batch = _batch.rebuild(prefetch.nodes["batch"], _static_copy)
-        self._nodes = _batch.walk(self._batch)
-        self._transformed = {}
-        for name, output in prefetch.transformed.items():
-            self._transformed[name] = _batch.rebuild(output, _static_copy)
-            self._nodes.update(_batch.walk(self._transformed[name], f"{name}()"))
-        self._tensors = _fixed_tensors(self._nodes)
+    __slots__ = ("path", "reads")
 
-    def copies(self, prefetch: Prefetch) -> Iterator[Copy]:
-        """Yield the copies that refill this batch from another of the same shape."""
-        for path, static in self._tensors.items():
-            node = prefetch.nodes[path]
-            yield static, node if isinstance(node, Tensor) else kjts.bag_sizes(node)  # type: ignore[misc]
+    def __init__(self, path: str, reads: dict[str, str | None]) -> None:
+        object.__setattr__(self, "path", path)
+        object.__setattr__(self, "reads", reads)
 
-    def forward(self, root: nn.Module, look_up: Callable[[Call], object]) -> object:
-        """Run `root.forward` on the copy, with `look_up(call)` as the result of each lookup.
-
-        Raises:
-            Uncapturable: If it reads ids, or does not make exactly the prefetched calls.
-        """
-        expected = list(self._calls)
-
-        def answer(module: nn.Module, /, *args: object, **kwargs: object) -> object:
-            call = expected.pop(0) if expected else None
-            if (
-                call is None
-                or call.module is not module
-                or not call.matches(self._nodes, args, kwargs)
-            ):
-                raise Uncapturable(DIFFERENT_CALLS)
-            return look_up(call) if call.is_lookup else self._transformed[call.name]
-
-        modules = dict.fromkeys(call.module for call in expected)
-        answers = [
-            (module, {nn_modules.CALL_OVERRIDE: functools.partial(answer, module)})
-            for module in modules
-        ]
-        try:
-            with overriding(answers):
-                result = root.forward(self._batch)
-        except kjts.IdsWereRead:
-            reason = "forward reads ids, whose number varies, outside a sharded module"
-            raise Uncapturable(reason) from None
-        if expected:
-            raise Uncapturable(DIFFERENT_CALLS)
-        return result
+    def _raise(self, *_: object, **__: object) -> NoReturn:
+        path = path_of(self)
+        object.__getattribute__(self, "reads").setdefault(path, users_line())
+        raise WasRead(path)
 
 
-def _fixed_tensors(nodes: Nodes) -> dict[str, Tensor]:
-    """Return the tensors that a graph may read: all but the ids and weights of jagged tensors."""
-    tensors = {}
-    for path, node in nodes.items():
-        kind = _batch.kind_of(node)
-        tensor = kjts.bag_sizes(node) if kind is Kind.KJT else node
-        if kind in (Kind.TENSOR, Kind.KJT) and tensor is not None:
-            tensors[path] = tensor
-    return tensors
+_ARITHMETIC = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor".split()  # noqa: SIM905
+_USES = """getattribute setattr delattr repr str bytes format hash bool lt le eq ne gt ge call len
+    getitem setitem delitem iter next reversed contains neg pos abs invert int float complex index
+    round trunc floor ceil enter exit fspath copy deepcopy""".split()  # noqa: SIM905
+for _use in (*_USES, *_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC)):
+    setattr(Passenger, f"__{_use}__", Passenger._raise)
 
 
-def _static_copy(node: Any) -> object:
-    kind = _batch.kind_of(node)
-    if kind is Kind.TENSOR:
-        return node.clone()
-    return kjts.seal(node) if kind is Kind.KJT else _batch.DESCEND
+@contextlib.contextmanager
+def refusing(reads: dict[str, str | None]) -> Iterator[None]:
+    """Raise `Uncapturable` if a passenger that reports to `reads` is used inside the block."""
+    try:
+        yield
+    finally:
+        if reads:
+            what, remedy = (
+                "forward uses {}, which is not in the graph",
+                "Return it, and use it in the loop",
+            )
+            raise Uncapturable(
+                *(Obstacle(what.format(path), remedy, reads[path]) for path in reads)
+            )
+
+
+def path_of(passenger: Passenger) -> str:
+    return object.__getattribute__(passenger, "path")
+
+
+@dataclass
+class Awaited:
+    """The value of an awaitable that a sharded module returned."""
+
+    value: object
+    has_lazy_items: bool
+
+
+class _LazyItems(LazyGetItemMixin, LazyNoWait):
+    """An awaitable like the one that a pooled collection returns, with its result ready."""
+
+
+def awaited(result: object) -> object:
+    """Return a sharded module's result, with an `Awaited` for each awaitable."""
+
+    def replace(node: object) -> object:
+        if not isinstance(node, Awaitable):
+            return _batch.DESCEND
+        return Awaited(node.wait(), has_lazy_items(node))
+
+    return _batch.rebuild(result, replace)
+
+
+def has_lazy_items(awaitable: Awaitable) -> bool:
+    return isinstance(awaitable, LazyGetItemMixin)
+
+
+def awaitables(result: object) -> list[Awaitable]:
+    """Return the awaitables that a sharded module returned."""
+    parts = result if type(result) is tuple else (result,)
+    return [part for part in parts if isinstance(part, Awaitable)]
+
+
+def awaiting_once(result: object, around: Callable[[Awaitable, Callable[[], Any]], Any]) -> None:
+    """Make the first `wait` of each awaitable in `result` a call of `around(awaitable, wait)`.
+
+    Later ones give the same value.
+    """
+
+    def first_wait(node: Awaitable, wait: Callable[[], object]) -> object:
+        value = around(node, wait)
+        vars(node)["wait"] = lambda: value  # This ends a cycle, which would keep the embeddings.
+        return value
+
+    for node in awaitables(result):
+        vars(node)["wait"] = functools.partial(first_wait, node, node.wait)
+
+
+def substitute(
+    nodes: Nodes,
+    root: str,
+    replace: Callable[[str, Any], object],
+    passengers: Collection[str] = (),
+    reads: dict[str, str | None] | None = None,
+) -> Nodes:
+    """Copy the tree at `root`, with `replace(path, node)` for each tensor and jagged tensor.
+
+    Return the copy's nodes. Each of `passengers` becomes a `Passenger` that reports to `reads`, and
+    each `Awaited` an awaitable again.
+    """
+    node = nodes[root]
+    copied: Nodes = {}
+    if root in passengers:
+        node = Passenger(root, {} if reads is None else reads)
+    elif isinstance(node, Tensor) or shapes.is_jagged(node):
+        node = replace(root, node)
+    elif (kind := _batch.kind_of(node)) not in (Kind.CONSTANT, Kind.OPAQUE):
+        children = dict(_batch.children(node, kind))
+        for key, path in shapes.inner_paths(root, node, nodes):
+            copied |= substitute(nodes, path, replace, passengers, reads)
+            children[key] = copied[path]
+        node = _batch.with_children(node, kind, list(children.items()))
+        if type(node) is Awaited:
+            node = (_LazyItems if node.has_lazy_items else LazyNoWait)(node.value)
+    return copied | {root: node}
+
+
+def with_references(output: object, inputs: Nodes) -> object:
+    """Return the model's output, with a `Ref` for each input that a replay hands back as it is."""
+    paths = {
+        id(node): path
+        for path, node in inputs.items()
+        if type(node) is not Passenger
+        and (shapes.is_jagged(node) or _batch.kind_of(node) is Kind.OPAQUE)
+    }
+
+    def replace(node: Any) -> object:
+        path = path_of(node) if type(node) is Passenger else paths.get(id(node))
+        return _batch.DESCEND if path is None else Ref(path)
+
+    return _batch.rebuild(output, replace)
+
+
+def run_forward(
+    parts: ModelParts, nodes: Nodes, calls: Sequence[Call], answer: Callable[[Call], object]
+) -> object:
+    """Run forward on `nodes["batch"]`, with `answer(call)` as the result of each of `calls`.
+
+    Raises:
+        Uncapturable: If it reads sealed ids, or does not make exactly those calls.
+    """
+    expected = list(calls)
+
+    def intercept(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+        call = expected.pop(0) if expected else None
+        if call is None or call.module is not module:
+            raise Uncapturable(different_calls(users_line()))
+        if call.arguments is not None and not call.matches(nodes, args, kwargs):
+            raise Uncapturable(different_calls(users_line()))
+        return answer(call)
+
+    answers = [
+        (
+            module,
+            dict.fromkeys(
+                ("forward", nn_modules.CALL_OVERRIDE), functools.partial(intercept, module)
+            ),
+        )
+        for module in parts.prefetchable
+    ]
+    try:
+        with overriding(answers):
+            result = parts.forward_without_wrappers(nodes["batch"])
+    except kjts.IdsWereRead as error:
+        what = "forward reads ids, whose number varies, in a way that cannot be padded"
+        remedy = "Move that into an id transform"
+        raise Uncapturable(Obstacle(what, remedy, raised_at(error))) from None
+    if expected:
+        raise Uncapturable(different_calls())
+    return result
 
 
 @contextlib.contextmanager
@@ -100,18 +214,22 @@ def aliased(modules: Sequence[nn.Module]) -> Iterator[dict[Tensor, Tensor]]:
     It yields a map from the real tensors to their aliases. The real ones' gradient accumulators
     belong to the compute stream and carry DDP's hooks, and a capture may touch neither.
     """
-    aliases: dict[Tensor, Tensor] = {}
-    # A module may cache its parameters in an attribute, as the recurrent layers do.
+    tensors = (tensor for module in modules for tensor in nn_modules.own_tensors(module))
+    aliases: dict[Tensor, Tensor] = {
+        tensor: nn.Parameter(tensor.detach()) for tensor in tensors if tensor.requires_grad
+    }
+    # A module may cache its parameters in an attribute, as the recurrent layers do, or in a dict.
     attributes = [(vars(module), dict(vars(module))) for module in modules]
     swapped = [
         (slots, name, tensor)
         for module in modules
-        for slots in nn_modules.tensor_slots(module)
+        for slots in vars(module).values()
+        if isinstance(slots, dict)
         for name, tensor in slots.items()
-        if tensor is not None and tensor.requires_grad
+        if isinstance(tensor, Tensor) and tensor in aliases
     ]
     for slots, name, tensor in swapped:
-        slots[name] = aliases.setdefault(tensor, nn.Parameter(tensor.detach()))
+        slots[name] = aliases[tensor]
     try:
         yield aliases
     finally:

@@ -257,7 +257,7 @@ class QueueEntry:
 
 
 def _layout(staged: StagedBatch) -> list[tuple[object, ...]]:
-    """Describe the batch's structure. While that stays the same, its ids are at the same paths."""
+    """Describe where a batch has tensors. While that stays the same, so do its ids' paths."""
     layout: list[tuple[object, ...]] = []
     for path, node in staged.nodes.items():
         kind = _batch.kind_of(node)
@@ -265,8 +265,8 @@ def _layout(staged: StagedBatch) -> list[tuple[object, ...]]:
             unweighted, variable = node.weights_or_none() is None, node.variable_stride_per_key()
             empty = (sizes := kjts.bag_sizes(node)) is None or sizes.numel() == 0
             layout.append((path, tuple(node.keys()), unweighted, variable, empty))
-        elif kind is not Kind.CONSTANT:
-            layout.append((path, kind))
+        elif kind is Kind.TENSOR:
+            layout.append((path,))
     return layout
 
 

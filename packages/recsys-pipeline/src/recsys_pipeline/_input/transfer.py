@@ -24,6 +24,7 @@ from recsys_pipeline._compat import kjts, torch_core
 
 # An object with more parts than this is taken for a vocabulary or a data set, which batches share.
 _MOST_COPIED_PARTS = 256
+_PLAIN_OPTIONS = {"device", "non_blocking"}
 
 
 def resolve_device(device: torch.device | str | int) -> torch.device:
@@ -93,13 +94,13 @@ class Transfer:
                 f"the iterator gave a {type(batch).__name__}, but a batch must be a tensor, have a"
                 " `to` method, or be a dataclass, dict, list, tuple or registered pytree"
             )
-        originals = _batch.tensors_in(_batch.walk(batch))
+        originals: list[Tensor] = []
+        batch = _batch.rebuild(batch, functools.partial(_copy_host_data, originals))
         if self._stream is not None and any(tensor.is_cuda for tensor in originals):
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
             record_stream(originals, self._stream)
         mode = _CopyMode(self._device, self._buffers, self._non_blocking)
         with on_stream(self._stream):
-            batch = _batch.rebuild(batch, _copy_host_data)
             with mode:
                 moved = _batch.rebuild(batch, self._move)
             nodes = _batch.walk(moved)
@@ -121,9 +122,7 @@ class Transfer:
             return _batch.DESCEND
         options = {"non_blocking": self._non_blocking} if _takes_non_blocking(cls) else {}
         moved = node.to(self._device, **options)
-        if moved is None:
-            raise TypeError(f"{cls.__name__}.to returned None; it must return the moved batch")
-        return moved
+        return node if moved is None else moved  # It has moved our copy of the node in place.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -157,6 +156,9 @@ class _CopyMode(TorchFunctionMode):
     ) -> object:
         kwargs = kwargs or {}
         if func is Tensor.to and _batch.is_plain(args[0]):
+            given = args[1] if len(args) == 2 else kwargs.get("device")
+            if given is self._device and len(args) <= 2 and kwargs.keys() <= _PLAIN_OPTIONS:
+                return self._copy(args[0], args[0].dtype)  # The usual call, which needs no parsing.
             device, dtype = torch_core.parse_to(args[1:], kwargs)
             if device is not None and self._is_target(device):
                 return self._copy(args[0], dtype or args[0].dtype)
@@ -198,10 +200,17 @@ def _storage_key(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if is_dense else id(tensor)
 
 
-def _copy_host_data(node: object) -> object:
-    """Copy arrays and small records, for `rebuild`, which copies the containers around them."""
-    if _batch.kind_of(node) is not Kind.OPAQUE:
-        return _batch.DESCEND
+def _copy_host_data(tensors: list[Tensor], node: Any) -> object:
+    """Copy arrays and small records, for `rebuild`, which copies the containers around them.
+
+    The tensors that it passes over are added to `tensors`.
+    """
+    kind = _batch.kind_of(node)
+    if kind is Kind.TENSOR or kind is Kind.KJT:
+        tensors += [node] if kind is Kind.TENSOR else kjts.tensors(node)
+        return node
+    if kind is not Kind.OPAQUE:
+        return node if kind is Kind.CONSTANT else _batch.DESCEND
     if isinstance(node, memoryview):
         return numpy.array(node).data
     if _is_array(node):

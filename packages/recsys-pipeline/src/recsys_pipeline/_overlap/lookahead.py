@@ -52,13 +52,13 @@ class Lookahead:
             for name, module in modules.items()
             if isinstance(module, ShardedModule)
         }
-        self._just_learned = False
+        self._just_learned = self._has_run = False
 
-    def start_prefetch(self, staged: StagedBatch) -> Prefetch | None:
-        """Start the overlapped calls for `staged`, if there are any. Collective."""
-        calls = [call for call in self.calls.values() if call.arguments is not None]
-        if not calls:
+    def prefetch(self, staged: StagedBatch) -> Prefetch | None:
+        """Run the overlapped id transforms for `staged`. None if no forward has shown the calls."""
+        if self._modules and not self._has_run:
             return None
+        calls = [call for call in self.calls.values() if call.arguments is not None]
         if self._just_learned and self._stream is not None:
             # A module's first call may have set up its state on the compute stream.
             self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
@@ -85,6 +85,7 @@ class Lookahead:
                 yield step.watch_for_writes
         finally:
             step.writes.pause()
+        self._has_run = True
         for call in step.unused_results:
             self._count_miss(call, "it was not called")
 
@@ -140,7 +141,7 @@ class Lookahead:
         given = MutationCheck(None if call.is_lookup else (args, kwargs)).save_values()
         output = step.run_eagerly(call, forward, args, kwargs)
         if call.is_lookup:
-            call.all_to_alls = input_dist.id_all_to_alls(call.module)
+            call.senders = input_dist.senders_of(call.module)
         elif given.what_changed():
             call.arguments, call.why_not = None, "it changes its input in place"
             step.forget_output(call)

@@ -4,18 +4,19 @@ That is the batch's id transforms, each sharded module's input dist (the all-to-
 of ids), and the fetch of rows from tables in host memory.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torchrec.distributed.dist_data import KJTAllToAll
 from torchrec.distributed.embedding_types import KJTList
 from torchrec.distributed.types import Awaitable, ShardedModule
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+from torchrec.streamable import Multistreamable
 
 from recsys_pipeline import _batch
 from recsys_pipeline._agreement import agreement_among
@@ -45,12 +46,21 @@ class Call:
     arguments: tuple[Args, Kwargs] | None = None  # With `Ref`s. None if it is not overlapped.
     why_not: str | None = None  # Why it is not overlapped.
     misses: int = 0  # The steps in a row that could not use its prefetched result.
-    all_to_alls: list[KJTAllToAll] = field(default_factory=list)
+    senders: list[nn.Module] = field(default_factory=list)
 
     @functools.cached_property
     def is_lookup(self) -> bool:
         """Whether the module is a sharded one, and not an id transform."""
         return isinstance(self.module, ShardedModule)
+
+    @functools.cached_property
+    def remaps_ids(self) -> bool:
+        """Whether the module has managed collisions, and pools the remapped ids."""
+        return sharded.remaps_ids(self.module)
+
+    @functools.cached_property
+    def has_row_per_id(self) -> bool:
+        return sharded.has_row_per_id(self.module)
 
     @functools.cached_property
     def signature(self) -> str:
@@ -98,15 +108,15 @@ def _flatten(node: Any) -> list[object]:
 class Prefetch:
     """Runs one batch's id transforms and input dists on `stream`, ahead of its step.
 
-    Making it runs the transforms and starts the all-to-all of sizes. `send_ids` starts the
-    all-to-all of ids, and `receive` waits for them. Every rank must make the same calls.
+    Making it runs the transforms. `start` starts the all-to-all of sizes, `send_ids` starts that of
+    ids, and `receive` waits for them. Every rank must make the same calls.
 
     Attributes:
         nodes: The batch's nodes, and those of the transforms' outputs.
         results: Each transform's output. After `receive`, also each lookup's context and ids.
-        transformed: Each transform's output, by the name of its call.
+        sent: The `SentIds` of the input dists that a CUDA graph has run instead, if any.
         checks: A check for later changes to each node that a call was given, by its path.
-        modes: Whether each call's module was in training mode.
+        modes: Whether each transform was in training mode.
     """
 
     def __init__(
@@ -116,72 +126,109 @@ class Prefetch:
         self.lookups = [call for call in calls if call.is_lookup]
         self.nodes = dict(staged.nodes)
         self.results: dict[Call, Any] = {}
-        self.transformed: dict[str, object] = {}
+        self.sent: Any = None
         self.checks: dict[str, MutationCheck] = {}
-        self.modes = {call: call.module.training for call in calls}
+        self.modes = {call: call.module.training for call in calls if not call.is_lookup}
+        self._staged: StagedBatch | None = staged
         self._stream = stream
-        modules: list[ShardedModule] = [call.module for call in self.lookups]
-        self._contexts = [module.create_context() for module in modules]
-        self._ids_in_flight: list[Awaitable[KJTList]] = []
-        self._received: list[KJTList] = []
-        if stream is not None:
-            staged.use_on(stream)
-        with on_stream(stream), torch.no_grad():
+        self._started: set[Call] = set()
+        self._contexts: dict[Call, Multistreamable] = {}
+        self._sizes_in_flight: dict[Call, Awaitable[Awaitable[KJTList]]] = {}
+        self._ids_in_flight: dict[Call, Awaitable[KJTList]] = {}
+        self._received: dict[Call, KJTList] = {}
+        self._has_new_transforms = bool(self.modes)
+        for call in self.modes:
+            with self.on_id_stream(), torch.no_grad():
+                self._check(call)
+                args, kwargs = call.resolve(self.nodes)
+                self.results[call] = call.module.forward(*args, **kwargs)
+                self.nodes.update(_batch.walk(self.results[call], f"{call.name}()"))
+
+    @contextlib.contextmanager
+    def on_id_stream(self) -> Iterator[torch.cuda.Stream | None]:
+        """Make the id stream current, after the batch's copy, and yield it."""
+        if self._staged is not None and self._stream is not None:
+            self._staged.use_on(self._stream)
+        self._staged = None
+        with on_stream(self._stream):
+            yield self._stream
+
+    def _check(self, call: Call) -> None:
+        for path in call.paths:
+            self.checks[path] = self.checks.get(path) or MutationCheck(self.nodes.get(path))
+
+    def start(self, lookups: Iterable[Call]) -> None:
+        """Start the input dist of each of `lookups`, unless that is done."""
+        if not (calls := [call for call in lookups if call not in self._started]):
+            return
+        self._started.update(calls)
+        senders = dict.fromkeys(sender for call in calls for sender in call.senders)
+        with (
+            self.on_id_stream(),
+            torch.no_grad(),
+            input_dist.sending_sizes_with(_send_sizes, list(senders)),
+            input_dist.without_profiler_labels([call.module for call in calls]),
+        ):
             for call in calls:
-                for path in call.paths:
-                    self.checks[path] = MutationCheck(self.nodes.get(path))
-                if not call.is_lookup:
-                    args, kwargs = call.resolve(self.nodes)
-                    output = call.module.forward(*args, **kwargs)
-                    self.results[call] = self.transformed[call.name] = output
-                    self.nodes.update(_batch.walk(output, f"{call.name}()"))
-            all_to_alls = {id(a2a): a2a for call in self.lookups for a2a in call.all_to_alls}
-            with (
-                input_dist.sending_sizes_with(_send_sizes, list(all_to_alls.values())),
-                input_dist.without_profiler_labels(modules),
-            ):
-                self._sizes_in_flight: list[Awaitable[Awaitable[KJTList]]] = [
-                    # A copy, so that what `input_dist` caches on this stream stays on this stream.
-                    module.input_dist(context, kjts.shallow_copy(self.ids_for(call)))
-                    for call, module, context in zip(
-                        self.lookups, modules, self._contexts, strict=True
-                    )
-                ]
-        local = list(map(input_dist.ids_if_local, self._sizes_in_flight))
-        if None not in local:
-            self._received, self._sizes_in_flight = local, []
+                module: ShardedModule = call.module
+                self._check(call)
+                self._contexts[call] = context = module.create_context()
+                # A copy, so that what `input_dist` caches on this stream stays on this stream.
+                request = module.input_dist(context, kjts.shallow_copy(self.ids_for(call)))
+                if (local := input_dist.ids_if_local(request)) is None:
+                    self._sizes_in_flight[call] = request
+                else:
+                    self._received[call] = local
 
     def ids_for(self, call: Call) -> KeyedJaggedTensor:
         """Return the ids that a lookup is given, as they were before its input dist."""
         return call.find(self.nodes, call.paths[0])
 
+    def count_ids(self, ids: KeyedJaggedTensor) -> list[int]:
+        """Return how many ids each key has. A read of the device waits for the id stream."""
+        if (counts := kjts.known_counts(ids)) is None:
+            with self.on_id_stream():
+                # On a copy, since the lengths that it may cache belong to this stream.
+                kjts.set_counts(ids, counts := kjts.shallow_copy(ids).length_per_key())
+        return counts
+
     def send_ids(self) -> None:
         """Wait for the sizes and start the all-to-all of ids, unless that is done."""
         if self._sizes_in_flight:
             with on_stream(self._stream), torch.no_grad():
-                self._ids_in_flight = [sizes.wait() for sizes in self._sizes_in_flight]
-            self._sizes_in_flight = []
+                for call, sizes in self._sizes_in_flight.items():
+                    self._ids_in_flight[call] = sizes.wait()
+            self._sizes_in_flight = {}
 
-    def received_ids(self) -> list[KJTList]:
-        """Return the result of each lookup's input dist, for use on the id stream."""
+    def received_ids(self) -> dict[Call, KJTList]:
+        """Return the result of each input dist since the last `receive`, for the id stream."""
         self.send_ids()
         if self._ids_in_flight:
             with on_stream(self._stream), torch.no_grad():
-                self._received = [ids.wait() for ids in self._ids_in_flight]
-            self._ids_in_flight = []
+                self._received |= {call: ids.wait() for call, ids in self._ids_in_flight.items()}
+            self._ids_in_flight = {}
         return self._received
 
     def receive(self, compute: torch.cuda.Stream | None) -> None:
-        """Complete `results`, and make them usable on the `compute` stream."""
+        """Add the input dists that have started to `results`, for use on the `compute` stream."""
+        if not (self._contexts or self._has_new_transforms):
+            return
         contexts, received = self._contexts, self.received_ids()
-        self._contexts, self._received = [], []
-        self.results.update(zip(self.lookups, zip(contexts, received, strict=True), strict=True))
+        self._contexts, self._received = {}, {}
+        self.results.update((call, (contexts[call], received[call])) for call in contexts)
         if compute is not None and self._stream is not None:
             compute.wait_stream(self._stream)
-            for streamable in (*contexts, *received):
+            for streamable in (*contexts.values(), *received.values()):
                 streamable.record_stream(compute)
-            if self.transformed:
+            if self._has_new_transforms:
                 record_stream(_batch.tensors_in(self.nodes), compute)
+        self._has_new_transforms = False
+
+    def distributed_ids(self) -> list[tuple[nn.Module, KJTList]]:
+        """Return each sharded module whose ids have been received or replayed, with those."""
+        replayed = {} if self.sent is None else self.sent.results()
+        found = [(call, replayed.get(call.name) or self.results.get(call)) for call in self.lookups]
+        return [(call.module, result[1]) for call, result in found if result is not None]
 
 
 def _send_sizes(group: dist.ProcessGroup, rows: list[list[int]]) -> Callable[[], list[list[int]]]:
@@ -205,11 +252,13 @@ class HostRowFetcher:
             return
         received = prefetch.received_ids()
         with on_stream(self._stream), torch.no_grad():
-            for call, module_ids in zip(prefetch.lookups, received, strict=True):
+            inputs = [] if prefetch.sent is None else list(prefetch.sent.tbe_inputs())
+            for call, module_ids in received.items():
                 if self._needs_rows(call.module):
-                    for tbe, ids in sharded.ids_by_tbe(call.module, module_ids):
-                        if host_rows(tbe):
-                            _fetch_rows(cast(HostTables, tbe), ids)
+                    inputs += sharded.ids_by_tbe(call.module, module_ids)
+            for tbe, ids in inputs:
+                if host_rows(tbe):
+                    _fetch_rows(cast(HostTables, tbe), ids)
 
     def _needs_rows(self, module: nn.Module) -> bool:
         if module not in self._has_host_tables:

@@ -63,7 +63,6 @@ class _Training:
                 self._optimizer,
                 device,
                 cuda_graphs=variant.cuda_graphs,
-                pad_sequences=True,
                 inplace_copy=variant.inplace_copy,
             )
         elif variant.name == "stock":
