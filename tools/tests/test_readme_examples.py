@@ -64,3 +64,10 @@ def test_no_document_installs_a_package_by_bare_name():
     bare_name = re.compile(r"(?:pip install|uv add)[^`\n]* ['\"]?recsys-\w+\b(?!(\[.*\])? ?@)")
     for document in documents:
         assert not bare_name.search(document.read_text().replace("\\\n", " ")), document
+
+
+def test_the_graphs_page_finds_its_examples_obstacles_without_a_gpu(capsys):
+    page = ROOT / "packages/recsys-pipeline/docs/cuda-graphs.md"
+    [example] = code_blocks(page, "python")
+    exec(compile(example, "example.py", "exec"), {"__name__": "example"})
+    assert capsys.readouterr().out.count("(example.py:9)") == 2
