@@ -31,6 +31,7 @@ CURRENT_ONLY = {
         "test_interrupts.py",
         "test_tiles.py",
     ],
+    "packages/recsys-pipeline/tests": ["test_agreement.py::test_a_rank_exits_cleanly"],
     "packages/recsys-sharding/tests": [
         "test_bad_setup.py::test_a_lost_rank",
         "test_checkpoint_failures.py::test_a_save_that_stops_at_any_file_change",
@@ -52,6 +53,7 @@ CURRENT_ONLY = {
         "test_imports.py",
         "test_lightning_page.py",
         "test_pipeline_graphed_lookups.py::test_scenario[cpu2",
+        "test_pipeline_ordinary_lookups.py::test_scenario[cpu1",
         "test_process_effects.py",
         "test_readme_examples.py",
         "test_scoring.py::test_the_program_gives_predicts_scores_for_any_batch",
