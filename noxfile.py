@@ -13,7 +13,7 @@ CUDA_FBGEMM = "fbgemm-gpu==1.9.0"
 # The packages that work without TorchRec, and their test files that do not. Any other file that
 # imports it fails in `newest`: nothing there skips for want of a package.
 NEED_TORCHREC = {
-    "packages/recsys-kernels": ["fbgemm", "upstream"],
+    "packages/recsys-kernels": ["dense", "fbgemm", "upstream"],
     "packages/recsys-metrics": [
         *("added_metrics", "buffered_updates", "match_torchrec", "module", "resuming", "ties"),
         "upstream",
