@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
@@ -154,6 +154,15 @@ class Channel:
         finally:
             self._alarm, self._is_awaited = None, False
         return collective.result
+
+    @contextlib.contextmanager
+    def allowing(self, time: timedelta) -> Iterator[None]:
+        """Add `time` to the timeout during the block. It needs several ranks."""
+        self._peers.timeout += time
+        try:
+            yield
+        finally:
+            self._peers.timeout -= time
 
     def _by_rank(self, by_distance: list[T]) -> list[T]:
         """Reorder a list whose item i came from the rank i before this one."""

@@ -10,12 +10,14 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from recsys_kernels._cpu import CpuBackend
 from recsys_kernels._triton.backend import TritonBackend
-from recsys_pipeline._compat import group_shutdown, torch_core
+from recsys_pipeline._compat import dynamo, group_shutdown, torch_core
 from recsys_pipeline._graphs import recording
 
 _capturing = []
@@ -33,6 +35,7 @@ def simulating():
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(recording, "Recorder", _Recorder))
         patches.enter_context(mock.patch.object(torch_core, "unowned_alias", lambda each: each))
+        patches.enter_context(without_inductor())  # A simulated graph cannot record its kernels.
         for name in ("forward", "weight_gradient", "update", "gradient"):
             kernel = functools.partialmethod(_as_one_kernel, getattr(CpuBackend, name))
             patches.enter_context(mock.patch.object(CpuBackend, name, kernel))
@@ -40,6 +43,18 @@ def simulating():
             kernel = functools.partialmethod(_only_in_replays, getattr(TritonBackend, name))
             patches.enter_context(mock.patch.object(TritonBackend, name, kernel))
         yield
+
+
+def without_inductor():
+    """Return a context in which `compile=True` traces as ever, and then runs torch's operators."""
+    return mock.patch.object(dynamo, "inductor", _without_kernels)
+
+
+def _without_kernels(graph, inputs, changes):
+    with torch._functorch.config.patch(backward_pass_autocast="off"):
+        return aot_autograd(fw_compiler=boxed_nop, decompositions=changes.decompositions)(
+            graph, inputs
+        )
 
 
 def _only_in_replays(backend, method, *args):
@@ -60,6 +75,10 @@ def _as_one_kernel(backend, method, *args):
 class _Recorder:
     def __init__(self, device):
         self._device, self.was_freed = device, False
+
+    def side_by_side(self, first, second):
+        first()
+        second()
 
     def free(self):
         self.was_freed = True
@@ -90,6 +109,10 @@ class _Graph(TorchDispatchMode):
         super().__init__()
         self._has_collectives = has_collectives
         self._calls, self._originals = [], {}
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         name, kwargs = operator.overloadpacket.__name__, kwargs or {}

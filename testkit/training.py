@@ -183,6 +183,13 @@ def run_scenario(kind, scenario, options):
         scenario(Setup(device, options))
 
 
+def run_compiled(kind, scenario, cuda_graphs):
+    """Like `run_scenario`, for one that compiles. On a CPU, Inductor would take minutes."""
+    torch.compiler.reset()
+    with simulated_graphs.without_inductor() if kind == "cpu" else contextlib.nullcontext():
+        run_scenario(kind, scenario, {"cuda_graphs": cuda_graphs})
+
+
 class PlainLoop:
     def __init__(self, model, optimizer, device):
         self.model, self.optimizer, self.device = model, optimizer, device

@@ -35,7 +35,7 @@ CPU = torch.device("cpu")
 # Asked of users' objects, any of which may lack them.
 USERS_OWN = ["copy", "is_replayable", "maybe_sync", "state_dict", "step", "to", "_fields"]
 USERS_OWN += ["expecting_ids", "held_gradient", "host_rows", "param_groups", "func", "tolist"]
-USERS_OWN += ["padded_kjt"]
+USERS_OWN += ["padded_kjt", "is_embedding", "dtype"]
 ONLY_IN_NEWER = ["_last_total_grad_norm", "_track_grad_norm"]
 ONLY_IN_NEWER_COLLISIONS = ["_use_2d_weights"]
 NOT_ATTRIBUTES = ["_abc_", "_functools", "_global", "_operator", "_optimizer_step", "_thread"]
@@ -130,7 +130,12 @@ def check_every_name(_kind):
             " _mch_remapped_ids_mapping",
         ),
         (sys, "_getframe"),
-        (torch, "_C _utils"),
+        (torch, "_C _utils _dynamo _functorch"),
+        (torch.amp, "_enter_autocast _exit_autocast"),
+        (torch._dynamo.eval_frame, "_stance"),
+        (torch.compile(nn.ReLU(), backend="eager"), "_orig_mod"),
+        (torch.ops.aten, "_addmm_activation _unsafe_index _unsafe_masked_index _unsafe_view"),
+        (torch.ops.aten.view.default, "is_view"),
         (torch._utils, "_flatten_dense_tensors _unflatten_dense_tensors"),
         (torch.autograd.profiler, "_is_profiler_enabled"),
         (torch._C, "_nn _construct_storage_from_data_pointer"),

@@ -22,6 +22,7 @@ T = TypeVar("T")
 _logger = logging.getLogger("recsys_pipeline")
 
 _WARN_AFTER = timedelta(seconds=7)
+_TIME_TO_COMPILE = timedelta(minutes=30)
 
 _agreements: "weakref.WeakKeyDictionary[dist.ProcessGroup, Agreement]" = weakref.WeakKeyDictionary()
 
@@ -68,6 +69,13 @@ class Agreement:
     def everyone(self, agrees: bool) -> bool:
         """Return whether `agrees` is true on every rank."""
         return agrees if self._channel is None else not self.vote(not agrees).result()[0]
+
+    def wait_for_compilers(self, agrees: bool = True) -> bool:
+        """Do as `everyone` does, but allow the other ranks more time, in which to compile."""
+        if self._channel is None:
+            return agrees
+        with self._channel.allowing(_TIME_TO_COMPILE):
+            return not self._channel.wait(self._channel.start_reduce([int(not agrees)], max))[0]
 
     def union(self, *masks: int) -> list[int]:
         """Return the bitwise or of each mask over the ranks. A mask may have any number of bits."""

@@ -17,7 +17,7 @@ from recsys_pipeline._common.contracts import (
     forward_owner,
     is_transparent_wrapper,
 )
-from recsys_pipeline._compat import distributed, nn_modules, sharded
+from recsys_pipeline._compat import distributed, dynamo, nn_modules, sharded
 
 _PARALLEL_BASES = (DistributedModelParallel, DistributedDataParallel)
 
@@ -26,6 +26,23 @@ def is_wrapper(module: nn.Module) -> bool:
     """Return whether `module` only makes its one child parallel, as DDP does."""
     is_parallel = isinstance(module, _PARALLEL_BASES) or is_transparent_wrapper(module)
     return is_parallel and len(nn_modules.children(module)) == 1
+
+
+def unwrap(model: nn.Module) -> tuple[list[nn.Module], nn.Module]:
+    """Return the model's parallel wrappers, outermost first, and the module inside them."""
+    wrappers = []
+    while is_wrapper(wrapper := dynamo.uncompiled(model)):
+        wrappers.append(wrapper)
+        model = nn_modules.children(wrapper)[0][1]
+    return wrappers, model
+
+
+def bucket_bytes(model: nn.Module) -> int | None:
+    """Return the bucket size of the DDP around the dense layers, or None if it reduces nothing."""
+    ddps = (each for each in unwrap(model)[0] if isinstance(each, DistributedDataParallel))
+    return next(
+        (ddp.bucket_bytes_cap for ddp in ddps if not distributed.reduces_nothing(ddp)), None
+    )
 
 
 def has_transparent_forward(module: nn.Module) -> bool:

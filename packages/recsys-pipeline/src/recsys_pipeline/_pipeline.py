@@ -37,6 +37,7 @@ class TrainPipeline:
             runs before its iterator ends, even if this is False.
         custom_model_fwd: A function that is called instead of `model(batch)`.
         cuda_graphs: Replay each step, or as much of it as possible, from a CUDA graph.
+        compile: Compile forward and backward, from the lookups to the loss, with `torch.compile`.
         pad_sequences: Let a graph add zeros to the jagged values that forward sees, such as an
             `EmbeddingCollection`'s output, if a trial shows that this changes no result.
         autocast: The dtype to autocast forward to. Under float16 the loss is scaled, and an update
@@ -69,6 +70,7 @@ class TrainPipeline:
         *,
         custom_model_fwd: Callable[[Any], object] | None = None,
         cuda_graphs: bool = False,
+        compile: bool = False,
         pad_sequences: bool = True,
         autocast: torch.dtype | None = None,
         max_grad_norm: float | None = None,
@@ -89,6 +91,8 @@ class TrainPipeline:
             raise TypeError(f"optimizer must be an optimizer or None, not {optimizer!r}")
         if custom_model_fwd is not None and not callable(custom_model_fwd):
             raise TypeError(f"custom_model_fwd must be callable, not {custom_model_fwd!r}")
+        if not isinstance(compile, bool):
+            raise TypeError(f"compile must be True or False, not {compile!r}")
         if autocast not in (None, torch.bfloat16, torch.float16):
             raise ValueError(f"autocast must be torch.bfloat16 or torch.float16, not {autocast!r}")
         if max_grad_norm is not None and not max_grad_norm > 0:
@@ -115,6 +119,7 @@ class TrainPipeline:
             id_transforms=_model.find_transforms(model, id_transforms),
             custom_model_fwd=custom_model_fwd,
             cuda_graphs=cuda_graphs,
+            compile=compile,
             pad_sequences=pad_sequences,
             autocast=autocast,
             max_grad_norm=max_grad_norm,

@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,9 @@ from recsys_monitoring import one_time_logger
 from recsys_pipeline import _model
 from recsys_pipeline._batch import side_stream
 from recsys_pipeline._common.contracts import EarlySync, ReplicaSync, as_early_sync
+from recsys_pipeline._compile.compiler import Compiler
+from recsys_pipeline._compile.eager_step import CompiledForward
+from recsys_pipeline._compile.split_backward import SplitBackward
 from recsys_pipeline._graphs.cache import GraphCache
 from recsys_pipeline._graphs.capture import StepGraph
 from recsys_pipeline._graphs.obstacles import Obstacle
@@ -45,6 +48,8 @@ class Report:
         obstacles: All that is known to keep the latest step out of a graph. Each has `what`, the
             user's file and line as `where`, and a `remedy`. They are found on a CPU too.
         padding: The share that padding adds to the bytes of the latest graph's padded all-to-alls.
+        compiled_graphs: How many graphs of the dense layers `compile` has compiled.
+        not_compiled: Why a line runs eagerly despite `compile`, by the user's file and line.
     """
 
     overlapped: dict[str, str]
@@ -56,6 +61,8 @@ class Report:
     graph_captures: int = 0
     obstacles: tuple[Obstacle, ...] = ()
     padding: float = 0.0
+    compiled_graphs: int = 0
+    not_compiled: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         lines = [f"{name}: overlapped, from {source}" for name, source in self.overlapped.items()]
@@ -69,6 +76,9 @@ class Report:
         lines = [*(lines or ["The model has no sharded module"]), f"CUDA graphs: {graphs}"]
         lines += [f"- {obstacle}" for obstacle in self.obstacles]
         lines += [f"{name}: outside the graph: {why}" for name, why in self.outside_graph.items()]
+        if self.compiled_graphs or self.not_compiled:
+            lines.append(f"Compiled graphs: {self.compiled_graphs}")
+        lines += [f"- {where} is not compiled: {why}" for where, why in self.not_compiled.items()]
         return "\n".join(lines)
 
 
@@ -89,6 +99,7 @@ class StepRunner:
         id_transforms: dict[str, nn.Module],
         custom_model_fwd: Callable[..., object] | None,
         cuda_graphs: bool,
+        compile: bool,
         pad_sequences: bool,
         autocast: torch.dtype | None,
         max_grad_norm: float | None,
@@ -111,7 +122,13 @@ class StepRunner:
         self._row_fetcher = HostRowFetcher(self._id_stream)
         self._lookahead = self._new_lookahead()
         self._call_model = model if custom_model_fwd is None else custom_model_fwd
-        self._graphs = None
+        self._graphs = self._compiler = self._compiled = None
+        self._split_backward: SplitBackward | None = None
+        if compile:
+            self._compiler = Compiler(_model.bucket_bytes(model))
+            self._compiled = CompiledForward(
+                self._compiler, model, custom_model_fwd, self._prefetchable, group
+            )
         if cuda_graphs:
             parts = ModelParts(
                 model,
@@ -121,6 +138,7 @@ class StepRunner:
                 group,
                 accumulate,
                 self._accumulator.scaled_loss,
+                self._compiler,
             )
             optimization, syncs_early = self._accumulator.optimization, bool(self._early_syncs)
             self._graphs = GraphCache(parts, optimization, pad_sequences, syncs_early)
@@ -185,18 +203,23 @@ class StepRunner:
         reasons = dict.fromkeys(uncalled, "it has not been called yet")
         reasons.update((name, call.why_not) for name, call in calls.items() if call.why_not)
         overlapped = {name: ", ".join(call.paths) for name, call in calls.items() if call.arguments}
-        if (graphs := self._graphs) is None:
-            return Report(overlapped, reasons, 0, "cuda_graphs is off", False)
-        return Report(
-            overlapped,
-            reasons,
-            graphs.replays,
-            graphs.why_not,
-            bool(graphs.scope.lookups),
-            dict(graphs.left_out),
-            graphs.captures,
-            tuple(graphs.obstacles),
-            0.0 if graphs.scope.ids is None else graphs.scope.ids.padding(),
+        report = Report(overlapped, reasons, 0, "cuda_graphs is off", False)
+        if (graphs := self._graphs) is not None:
+            report = Report(
+                overlapped,
+                reasons,
+                graphs.replays,
+                graphs.why_not,
+                bool(graphs.scope.lookups),
+                dict(graphs.left_out),
+                graphs.captures,
+                tuple(graphs.obstacles),
+                0.0 if graphs.scope.ids is None else graphs.scope.ids.padding(),
+            )
+        if (compiler := self._compiler) is None:
+            return report
+        return replace(
+            report, compiled_graphs=compiler.graphs, not_compiled=dict(compiler.not_compiled)
         )
 
     def _new_lookahead(self) -> Lookahead:
@@ -267,11 +290,15 @@ class StepRunner:
     def _call_or_replay(
         self, entry: QueueEntry, prefetch: Prefetch | None, graph: StepGraph | None, training: bool
     ) -> tuple[Tensor | None, object]:
-        staged, graphs = entry.staged, self._graphs
+        staged, graphs, self._split_backward = entry.staged, self._graphs, None
         if graphs is None or graph is None or prefetch is None:
             with self._lookahead.intercepting(staged, prefetch) as watch_ids:
                 watch_ids()
                 forward = functools.partial(self._call_model, staged.batch)
+                # The few steps that lead up to a capture are not worth compiling.
+                if self._compiled is not None and (graphs is None or graphs.stays_eager):
+                    self._split_backward = split = SplitBackward(self._device)
+                    forward = functools.partial(self._compiled.run, staged.batch, prefetch, split)
                 result = forward() if graphs is None else graphs.run_eagerly(forward, training)
                 return _model.split_result(result, training)
         if graph.has_collectives:
@@ -287,6 +314,8 @@ class StepRunner:
             # With one device, autograd's worker thread adds only the cost of waking it.
             with torch.autograd.set_multithreading_enabled(False):
                 self._accumulator.scaled_loss(loss).backward()
+                if self._split_backward is not None:
+                    self._split_backward.finish()
         if graph is not None:
             graph.finish()
 

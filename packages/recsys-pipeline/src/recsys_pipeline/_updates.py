@@ -382,6 +382,7 @@ class _LossScale:
             )
         return 1 / scale if is_finite else None
 
+    @torch.compiler.disable  # A compiled graph may lose the hook of a view.
     def _before_lookup(
         self, _: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> tuple[tuple[object, ...], dict[str, object]]:
@@ -396,6 +397,7 @@ class _LossScale:
 
         return tuple(map(rescaled, args)), {name: rescaled(v, name) for name, v in kwargs.items()}
 
+    @torch.compiler.disable
     def _after_lookup(self, _: nn.Module, _args: object, output: Tensor) -> None:
         if output.requires_grad:
             output.register_hook(self._unscale_or_zero)

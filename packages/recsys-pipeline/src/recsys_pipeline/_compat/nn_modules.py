@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,11 @@ def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
 def call_with_hooks(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     """Call `module` with its hooks, even if its `CALL_OVERRIDE` is set."""
     return module._call_impl(*args, **kwargs)
+
+
+def calling_only(forward: Callable[..., object]) -> dict[str, object]:
+    """Return the attributes with which a module's call is one of `forward`, even under Dynamo."""
+    return {"forward": forward, CALL_OVERRIDE: None} | {kind: OrderedDict() for kind in _HOOKS}
 
 
 def parameter_slots(module: nn.Module) -> dict[str, Any]:

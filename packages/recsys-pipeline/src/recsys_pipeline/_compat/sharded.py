@@ -3,7 +3,7 @@
 A TBE is a table-batched embedding module. `_common/tables.py` finds them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -63,6 +63,23 @@ def remaps_ids(module: nn.Module) -> bool:
 def has_row_per_id(module: nn.Module) -> bool:
     """Return whether each sequence that `module` returns has exactly one row for each id."""
     return _runs_as(module, ShardedEmbeddingCollection)
+
+
+def has_row_per_sample(module: ShardedModule) -> bool:
+    """Return whether `module` returns pooled embeddings, with one row for each sample."""
+    return _runs_as(_inner_collection(module), ShardedEmbeddingBagCollection)
+
+
+def feature_of(key: str, features: Container[str]) -> str:
+    """Return the feature of a sequence's key: "feature", or "feature@table" if tables share it."""
+    return key if key in features else str(key).rpartition("@")[0]
+
+
+def has_feature_processor(module: nn.Module) -> bool:
+    lookups = [without_ddp(lookup) for lookup in lookups_of(_inner_collection(module))]
+    return isinstance(module, ShardedFeatureProcessedEmbeddingBagCollection) or any(
+        lookup._modules.get("_feature_processor") is not None for lookup in lookups
+    )
 
 
 def _runs_as(module: nn.Module, kind: type) -> bool:

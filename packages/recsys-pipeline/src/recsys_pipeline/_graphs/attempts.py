@@ -22,9 +22,9 @@ def on_every_rank(capture: Callable[[], T], ranks: Agreement) -> T | Sequence[Ob
     except Exception as error:  # If the model is at fault, the eager step raises it.
         obstacles = obstacles_of(error)
         _logger.debug("A capture failed", exc_info=True)
-        ranks.everyone(False)
+        ranks.wait_for_compilers(False)
         return obstacles
-    if ranks.everyone(True):
+    if ranks.wait_for_compilers(True):
         return result
     return [Obstacle("another rank's capture failed", "See that rank's report")]
 
@@ -37,7 +37,7 @@ def capture_most(build: Callable[[Scope], StepGraph], scope: Scope, ranks: Agree
         dense = on_every_rank(lambda: build(Scope()), ranks)
         if not isinstance(dense, StepGraph):
             return dense
-        if len(set(ranks.gather(dense.gradients.order))) > 1:
+        if len(set(ranks.gather(2 * dense.gradients.order + dense.is_compiled))) > 1:
             what = "the ranks use different parameters, or use them in another order"
             return _leaving_out(dense, scope, [Obstacle(what, "Use all of them on every rank")])
         del dense

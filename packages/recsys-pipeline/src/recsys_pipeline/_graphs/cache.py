@@ -68,6 +68,7 @@ class GraphCache:
         obstacles: All that is known to keep the latest step from being captured.
         left_out: The parts that the latest step's graph left out or would, each with the reason.
         scope: What the latest step's graph included.
+        stays_eager: Whether the latest step had no graph for a lasting reason, and no rank probes.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class GraphCache:
         needs_ids_early: bool,
     ) -> None:
         self.replays = self.captures = 0
+        self.stays_eager = False
         self.why_not: str | None = "no step has run yet"
         self.obstacles: Sequence[Obstacle] = ()
         self.left_out: dict[str, str] = {}
@@ -129,9 +131,10 @@ class GraphCache:
         names = [GRADIENTS, OPTIMIZER, *(call.name for call in calls if call.is_lookup)]
         left_out = _mask(map(names.index, self.left_out)) if step else 0
         masks = _rule_out(entries, step, following, readiness.is_stale)
-        any_eager, outside, stale, unsuited, unsuited_next = ranks.union(
-            step is None, left_out, *masks
+        any_eager, any_refused, any_probe, outside, stale, unsuited, unsuited_next = ranks.union(
+            step is None, self._is_refused, readiness.is_probing, left_out, *masks
         )
+        self.stays_eager = not any_eager or bool(any_refused and not any_probe)
         readiness.is_stale = False
         if stale:
             self._drop(entries, [number for number in entries if stale >> number & 1])
@@ -211,12 +214,13 @@ class GraphCache:
             if recorder.was_freed:
                 recorder.was_freed = False
                 self._readiness[True].is_stale = self._readiness[False].is_stale = True
-        step = None
+        step, self._is_refused = None, False
         try:
             step = readiness.check(calls, prefetch)
         except NotReady as reason:
             self.why_not, self.obstacles = str(reason), readiness.obstacles
         except Uncapturable as reason:
+            self._is_refused = True
             self._refuse(reason.obstacles)
         self.left_out = readiness.left_out
         try:
@@ -224,6 +228,7 @@ class GraphCache:
                 recording.Recorder(self._parts.device) for _ in range(2)
             ]
         except Uncapturable as reason:  # The checks above still tell a user what a GPU would meet.
+            self._is_refused = True
             self._warn(reason.obstacles)
             self.why_not = "; ".join(each.summary for each in (*reason.obstacles, *self.obstacles))
             return None

@@ -18,7 +18,9 @@ from torchrec.distributed.embedding_types import KJTList
 from recsys_pipeline import _batch
 from recsys_pipeline._batch import Kind, Nodes
 from recsys_pipeline._common.contracts import held_gradient, host_rows
-from recsys_pipeline._graphs import buffers, stand_ins
+from recsys_pipeline._compat import nn_modules
+from recsys_pipeline._compile.split_backward import SplitBackward
+from recsys_pipeline._graphs import buffers, compiled, stand_ins
 from recsys_pipeline._graphs.buffers import KeyedBuffer
 from recsys_pipeline._graphs.copying import copy_all
 from recsys_pipeline._graphs.exchange import DeviceCounts, Distributed, distribute
@@ -34,6 +36,7 @@ from recsys_pipeline._graphs.recording import Recorder
 from recsys_pipeline._graphs.rewrites import Rewrites
 from recsys_pipeline._graphs.update import CapturedUpdate, Optimization, UncapturableUpdate
 from recsys_pipeline._model import split_result
+from recsys_pipeline._overlap import results
 from recsys_pipeline._overlap.prefetch import Call, Prefetch, Ref
 
 StepResult = tuple[Tensor | None, object]  # The loss and the output.
@@ -88,6 +91,7 @@ class StepGraph:
         bypassed: The DDPs whose work a replay does.
         unreduced: Those of them whose gradients it leaves to be averaged later.
         has_collectives: Whether the graph may include collectives.
+        is_compiled: Whether its dense layers have compiled code.
 
     Raises:
         Uncapturable: If a replay would not do what the eager step does.
@@ -128,6 +132,10 @@ class StepGraph:
         trace = step.trace
         rewrites = Rewrites(parts.device, trace.answers, trace.has_padding, trace.distinct_gathers)
         self._constants = rewrites.uploads
+        self.is_compiled = parts.compiler is not None or trace.has_compiled_code
+        if self.is_compiled:
+            copy_all(buffers.fill(self._inputs, step.nodes))
+            compiled.rehearse(parts, step, lambda own: self._read_inputs(step, own, {}), training)
 
         with contextlib.ExitStack() as capture:
             for counter in dict.fromkeys(self._counters):
@@ -139,11 +147,13 @@ class StepGraph:
             ]
             aliases = capture.enter_context(stand_ins.aliased(modules))
             self._graph = capture.enter_context(recorder.capturing(self.has_collectives))
-            with rewrites.intercepting():
-                loss, output = self._forward(parts, step, prefetch, rewrites)
+            split = SplitBackward(parts.device)
+            loss, output = self._forward(parts, step, prefetch, rewrites, split)
             if training:
-                with rewrites.in_backward():
-                    self._backward(parts, parts.scaled_loss(loss), aliases, parameters)
+                with rewrites.in_backward(self.is_compiled):
+                    self._backward(
+                        parts, parts.scaled_loss(loss), aliases, parameters, split, recorder
+                    )
         if self.update is not None:
             self.update.capture_wrapped(recorder)
         self._outputs: list[Tensor] = []
@@ -172,22 +182,32 @@ class StepGraph:
                 if call not in inside
             }
 
-    def _forward(
-        self, parts: ModelParts, step: Ready, prefetch: Prefetch, rewrites: Rewrites
-    ) -> tuple[Tensor, object]:
+    def _read_inputs(self, step: Ready, rewrites: Rewrites, reads: dict[str, str | None]) -> Nodes:
+        """Return the stand-ins for the batch and for the id transforms' outputs."""
+
         def replace(path: str, node: object) -> object:
             buffer = self._inputs.get(path)
-            if isinstance(buffer, KeyedBuffer) and path not in step.trace.with_ids:
-                return buffer.sealed()
-            return copy.copy(node) if buffer is None else buffer.read()
+            if not isinstance(buffer, KeyedBuffer):
+                return copy.copy(node) if buffer is None else buffer.read()
+            return buffer.read().laid_out() if path in step.trace.with_ids else buffer.sealed()
 
+        # Dynamo inspects what it passes on, which a `Passenger` would take for a use.
+        passengers = step.shape.passengers, None if self.is_compiled else reads
         nodes: Nodes = {}
-        reads: dict[str, str | None] = {}
         with rewrites.in_lookup():
             for root in step.roots:
-                nodes |= stand_ins.substitute(
-                    step.nodes, root, replace, step.shape.passengers, reads
-                )
+                nodes |= stand_ins.substitute(step.nodes, root, replace, *passengers)
+        return nodes
+
+    def _forward(
+        self,
+        parts: ModelParts,
+        step: Ready,
+        prefetch: Prefetch,
+        rewrites: Rewrites,
+        split: SplitBackward,
+    ) -> tuple[Tensor, object]:
+        reads: dict[str, str | None] = {}
         pending: dict[int, object] = {}
 
         def wait_in_lookup(awaitable: object, wait: Callable[[], object]) -> object:
@@ -206,10 +226,28 @@ class StepGraph:
             pending.update((id(each), each) for each in stand_ins.awaitables(result))
             return result
 
+        def answer_early(call: Call) -> object:
+            # Forward may make the call under `no_grad`.
+            examples = _batch.tensors_in(step.trace.results.get(call.name, {}))
+            with torch.set_grad_enabled(any(each.requires_grad for each in examples)):
+                return answer(call)
+
         with stand_ins.refusing(reads):
-            result = stand_ins.run_forward(parts, nodes, step.calls, answer)
-        # A collective that nothing waits for would outlast the capture.
-        stand_ins.awaited(list(pending.values()))
+            with rewrites.intercepting():
+                nodes = self._read_inputs(step, rewrites, reads)
+                if self.is_compiled:
+                    answers = list(map(results.arrived, list(map(answer_early, step.calls))))
+                else:
+                    result = stand_ins.run_forward(parts, nodes, step.calls, answer)
+                # A collective that nothing waits for would outlast the capture.
+                stand_ins.awaited(list(pending.values()))
+            if self.is_compiled:
+                answers = [results.map_tensors(each, split.detach) for each in answers]
+                # A rank that failed among the collectives could leave the others waiting.
+                with rewrites.in_compiled_code(
+                    "eager_on_recompile" if self.has_collectives else "fail_on_recompile"
+                ):
+                    result = compiled.run_forward(parts, nodes, step.calls, answers)
         loss, output = split_result(result, self._training)
         output = stand_ins.with_references(output, nodes)
         for path, node in _batch.walk(output, "output").items():
@@ -231,21 +269,42 @@ class StepGraph:
         return distribute(collection, self._inputs[call.paths[0]].read(), DeviceCounts([]))
 
     def _backward(
-        self, parts: ModelParts, loss: Tensor, aliases: dict[Tensor, Tensor], trained: list[Tensor]
+        self,
+        parts: ModelParts,
+        loss: Tensor,
+        aliases: dict[Tensor, Tensor],
+        trained: list[Tensor],
+        split: SplitBackward,
+        recorder: Recorder,
     ) -> None:
         embeddings = [leaf for result in self.outside.values() for leaf in result.leaves.values()]
-        leaves = [*aliases.values(), *embeddings]
+        leaves = [*aliases.values(), *embeddings, split.anchor]
         if not set(_leaves_of(loss)) <= set(leaves):
             what = "the loss depends on a trainable tensor that no module owns"
             raise Uncapturable(Obstacle(what, "Register it as a parameter"))
         self._loss = loss.detach()
         own = {parameter: aliases[parameter] for parameter in trained}
-        with stand_ins.as_in_backward(parts.device):
-            with self.gradients.collecting(own, as_they_arrive=parts.parameters):
-                loss.backward(inputs=leaves)
+
+        @torch.no_grad()
+        def update() -> None:
+            self.gradients.wait()
             if self.update is not None:
-                with torch.no_grad():
-                    self.update.capture(self.gradients.in_place())
+                self.update.capture(self.gradients.in_place())
+
+        with (
+            stand_ins.as_in_backward(parts.device),
+            self.gradients.collecting(own, as_they_arrive=parts.parameters) as pack_the_rest,
+        ):
+            loss.backward(inputs=leaves)
+            # The optimizer can run beside the tables' update, unless a lookup gives it a gradient.
+            overlaps = self.is_compiled and len(trained) == len(parts.parameters)
+            if not overlaps:
+                split.finish(leaves)
+            pack_the_rest()
+            if overlaps:
+                recorder.side_by_side(update, lambda: split.finish(leaves))
+            else:
+                update()
 
     def replay(self, prefetch: Prefetch, nodes: Nodes) -> StepResult:
         """Copy a step's inputs in, run the lookups that are left out, and launch the graph.
@@ -258,7 +317,8 @@ class StepGraph:
         for call in prefetch.calls:
             if call.name in self.outside:
                 args, kwargs = call.resolve(nodes)
-                pending.append((self.outside[call.name], call.module(*args, **kwargs)))
+                result = nn_modules.call_with_hooks(call.module, *args, **kwargs)
+                pending.append((self.outside[call.name], result))
                 continue
             result, remapper = prefetch.results.pop(call, None), self._remapping.get(call.name)
             if remapper is not None:

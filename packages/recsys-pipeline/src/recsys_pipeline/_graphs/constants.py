@@ -47,6 +47,7 @@ def _made_outside_the_capture(make: Callable[[], Tensor]) -> Tensor:
     return tensor
 
 
+@torch.compiler.disable
 def integers(values: Iterable[int], device: torch.device) -> Tensor:
     """Return `values` as an int64 constant on `device`."""
     return upload(torch.tensor(list(values), dtype=torch.int64, device="cpu"), device)

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,8 @@ from recsys_pipeline._graphs.obstacles import Obstacle, Uncapturable
 
 # As in DDP, the first bucket is small, so that the all-reduce starts early.
 _FIRST_BUCKET_BYTES = 2**20
+# Packing saves the host a few microseconds, which is less than the device takes to copy this much.
+_OWN_BUCKET_BYTES = 2**22
 _VECTOR_BYTES = 16
 
 _Kind = tuple[torch.dtype, dist.ProcessGroup | None]
@@ -72,15 +74,25 @@ class GradientBuckets:
     @contextlib.contextmanager
     def collecting(
         self, aliases: dict[Tensor, Tensor], as_they_arrive: Sequence[Tensor]
-    ) -> Iterator[None]:
+    ) -> Iterator[Callable[[], None]]:
         """Wrap the captured backward, and move the gradients into the buckets.
 
         Args:
             aliases: The leaf that replaces each parameter in the capture.
             as_they_arrive: The parameters that may be averaged during backward. The others follow
                 it, since their gradients' order of arrival may differ between ranks.
+
+        Yields:
+            A function to call once all the gradients exist. `wait` then gives their averages.
         """
-        with contextlib.ExitStack() as hooks:
+
+        def pack_the_rest() -> None:
+            for parameter, alias in aliases.items():
+                self._add(parameter, alias)
+            for kind in list(self._waiting):
+                self._pack(kind, self._waiting.pop(kind))
+
+        with contextlib.ExitStack() as scope:
             for index, parameter in enumerate(as_they_arrive):
 
                 def arrive(
@@ -89,16 +101,14 @@ class GradientBuckets:
                     self._arrivals.append(index)
                     self._add(parameter, alias)
 
-                hooks.enter_context(aliases[parameter].register_post_accumulate_grad_hook(arrive))
-            try:
-                yield
-                for parameter, alias in aliases.items():
-                    self._add(parameter, alias)
-                for kind in list(self._waiting):
-                    self._pack(kind)
-            finally:
-                while self._in_flight:
-                    self._in_flight.pop(0).wait()
+                scope.enter_context(aliases[parameter].register_post_accumulate_grad_hook(arrive))
+            scope.callback(self.wait)  # After a failure too, or the capture could not end.
+            yield pack_the_rest
+
+    def wait(self) -> None:
+        """Have the current stream wait for the all-reduces."""
+        while self._in_flight:
+            self._in_flight.pop(0).wait()
 
     def _add(self, parameter: Tensor, alias: Tensor) -> None:
         grad, alias.grad = alias.grad, None
@@ -108,6 +118,9 @@ class GradientBuckets:
             raise Uncapturable(Obstacle("a dense module has sparse gradients", "Pass sparse=False"))
         ddp = self._ddps.get(parameter)
         kind = grad.dtype, None if ddp is None else ddp.process_group
+        if ddp is None and grad.nbytes >= _OWN_BUCKET_BYTES:
+            self._pack(kind, {parameter: grad})
+            return
         waiting = self._waiting.setdefault(kind, {})
         waiting[parameter] = grad
         limit = math.inf
@@ -115,15 +128,15 @@ class GradientBuckets:
             limit = ddp.bucket_bytes_cap
             limit = limit if self._in_flight else min(limit, _FIRST_BUCKET_BYTES)
         if sum(tensor.nbytes for tensor in waiting.values()) >= limit:
-            self._pack(kind)
+            self._pack(kind, self._waiting.pop(kind))
 
-    def _pack(self, kind: _Kind) -> None:
-        waiting = self._waiting.pop(kind)
+    def _pack(self, kind: _Kind, waiting: dict[Tensor, Tensor]) -> None:
         # Odd sizes go last, so that the optimizer can read the rest with wide loads.
         members = sorted(waiting.items(), key=lambda pair: pair[1].nbytes % _VECTOR_BYTES)
         self.parameters += [parameter for parameter, _ in members]
         self._layouts.append(_BucketLayout([grad for _, grad in members]))
-        bucket = torch.cat([grad.as_strided((grad.numel(),), (1,)) for _, grad in members])
+        flat = [grad.as_strided((grad.numel(),), (1,)) for _, grad in members]
+        bucket = flat[0] if len(flat) == 1 and kind[1] is None else torch.cat(flat)
         self.buckets.append(bucket)
         if (group := kind[1]) is not None:
             self._in_flight.append(

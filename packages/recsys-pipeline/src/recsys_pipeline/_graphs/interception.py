@@ -87,7 +87,7 @@ class _Functions(TorchFunctionMode):
         interceptor, kwargs = self._interceptor, kwargs or {}
         if interceptor.is_paused:
             return func(*args, **kwargs)
-        if func in _READING_METHODS and interceptor.is_on_device(args[0]):
+        if func in _READING_METHODS and args[0].is_cpu and interceptor.is_on_device(args[0]):
             with interceptor.paused():
                 return interceptor.host_read(func, args, kwargs)
         return interceptor.function(func, args, kwargs)

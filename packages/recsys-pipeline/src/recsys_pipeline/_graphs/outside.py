@@ -22,6 +22,11 @@ from recsys_pipeline._graphs.shapes import Shape
 from recsys_pipeline._overlap.prefetch import Call
 
 
+def guess_rows(sequence: JaggedTensor) -> int:
+    """Return a size for a sequence whose count is not known. Dynamo would fix one of 0 or 1."""
+    return max(len(sequence.values()), 2)
+
+
 class OutsideResult:
     """A graph's buffers for the result of `call`. Ids in it, such as remapped ones, are passengers.
 
@@ -49,7 +54,7 @@ class OutsideResult:
             else:
                 what = f"{call.name} runs outside the graph, and returns an unknown number of rows"
                 self.obstacle = Obstacle(what, "Call recsys_kernels.accelerate")
-                make, sizes = JaggedBuffer, (len(node.values()), True)
+                make, sizes = JaggedBuffer, (guess_rows(node), True)
             if (path, sizes) not in shape.buffers:
                 shape.buffers[path, sizes] = make(node, *sizes, device)
             self._buffers[path] = shape.buffers[path, sizes]

@@ -100,9 +100,7 @@ class PaddedKJT(KeyedJaggedTensor):
     @functools.cached_property
     def counts(self) -> Tensor:
         """The true number of ids of each key."""
-        if isinstance(self.strides, int):
-            return self.lengths().view(len(self.keys()), self.strides).sum(1)
-        return self._true_offsets()[self._first_bags()].diff().long()
+        return self._true_offsets[self._first_bags()].diff().long()
 
     @property
     def starts(self) -> Tensor:
@@ -129,6 +127,11 @@ class PaddedKJT(KeyedJaggedTensor):
         padded._starts, padded._fill = self.starts, fill
         return padded
 
+    def laid_out(self) -> "PaddedKJT":
+        """Move the ids into the padded layout now, and return this KJT."""
+        self._laid_out()
+        return self
+
     def packed(self) -> KeyedJaggedTensor:
         """Return an ordinary KJT with the keys' ids end to end, followed by unused memory."""
         arrays = self.moved(starts_of(self.counts), self.capacity)
@@ -137,7 +140,7 @@ class PaddedKJT(KeyedJaggedTensor):
     def for_tbe(self, is_pooled: bool) -> KeyedJaggedTensor:
         """Return the input of one of our TBEs (table-batched embedding modules)."""
         if is_pooled:  # The ids go to the end, since the kernels ignore those before the first bag.
-            offsets = self._true_offsets()
+            offsets = self._true_offsets
             offsets = offsets + (self.capacity - offsets[-1:].long())
             targets = offsets[self._first_bags()[:-1]]
         else:  # The rows keep the padded layout: a key's first bag is its entire segment.
@@ -180,12 +183,13 @@ class PaddedKJT(KeyedJaggedTensor):
     def length_per_key(self) -> list[int]:
         return self._length_per_key
 
+    @torch.compiler.disable  # A compiled graph would lose the attribute.
     def offsets(self) -> Tensor:
         """Return where each bag starts in `values()`. A key's padding follows its last bag."""
         device, bags = self.device(), self.stride_per_key()
         shifts = self.segment_starts() - starts_of(self.counts)
         by_bag = shifts.repeat_interleave(integers(bags, device), output_size=sum(bags))
-        offsets = torch.cat([self._true_offsets()[:-1] + by_bag, integers([self.capacity], device)])
+        offsets = torch.cat([self._true_offsets[:-1] + by_bag, integers([self.capacity], device)])
         offsets.padded_kjt = self  # type: ignore[attr-defined]
         return offsets
 
@@ -234,6 +238,7 @@ class PaddedKJT(KeyedJaggedTensor):
     def _first_bags(self) -> Tensor:
         return integers(bounds_of(self.stride_per_key()), self.device())
 
+    @functools.cached_property
     def _true_offsets(self) -> Tensor:
         return torch.ops.fbgemm.asynchronous_complete_cumsum(self.lengths())
 

@@ -12,6 +12,8 @@ from torchrec.distributed.types import ShardedModule
 from recsys_pipeline import _model
 from recsys_pipeline._common.patching import overriding
 from recsys_pipeline._compat import distributed, nn_modules, optimizers, torch_core
+from recsys_pipeline._compile.compiler import Compiler
+from recsys_pipeline._graphs.answers import Answers
 from recsys_pipeline._graphs.obstacles import Obstacle, defined_at
 
 _Result = TypeVar("_Result")
@@ -30,6 +32,7 @@ class ModelParts:
         group: The ranks that vote on each step, or None for a local model.
         accumulate: How many batches make one update.
         scaled_loss: Turns the model's loss into the scalar that backward starts from.
+        compiler: Compiles the dense layers, if that was asked for.
 
     Attributes:
         wrappers: The wrappers that only pass the call on, outermost first.
@@ -48,9 +51,10 @@ class ModelParts:
         group: dist.ProcessGroup | None,
         accumulate: int,
         scaled_loss: Callable[[Tensor], Tensor],
+        compiler: Compiler | None,
     ) -> None:
         self.device, self.group, self.accumulate = device, group, accumulate
-        self.custom_forward, self.scaled_loss = custom_forward, scaled_loss
+        self.custom_forward, self.scaled_loss, self.compiler = custom_forward, scaled_loss, compiler
         # The user may have given a `group` that differs from the model's own.
         own = _model.find_group(model)
         self.collectives = own if own is not None and own.size() > 1 else None
@@ -58,11 +62,8 @@ class ModelParts:
         if device.type == "cuda" and self.collectives and "nccl" not in dist.get_backend(own):
             self.why_no_collectives = "the process group is not NCCL's"
         self.prefetchable = list(prefetchable.values())
-        self.model = self.root = model
-        self.wrappers: list[nn.Module] = []
-        while _model.is_wrapper(self.root):
-            self.wrappers.append(self.root)
-            self.root = nn_modules.children(self.root)[0][1]
+        self.model, self.answers = model, Answers(self.prefetchable)
+        self.wrappers, self.root = _model.unwrap(model)
         transforms = [each for each in self.prefetchable if not isinstance(each, ShardedModule)]
         self._around = [*self.wrappers, *transforms]
         self.parameters: list[Tensor] = []
@@ -152,10 +153,13 @@ class ModelParts:
 
         return check
 
-    def forward_without_wrappers(self, batch: object) -> object:
+    def forward_without_wrappers(self, batch: object, may_compile: bool) -> object:
         """Run the step's forward, but none of the wrappers' own code."""
-        with overriding((wrapper, {"forward": self.root}) for wrapper in self.wrappers):
-            return (self.custom_forward or self.root)(batch)
+        calls = [(each, {"forward": nn_modules.children(each)[0][1]}) for each in self.wrappers]
+        with overriding(calls):
+            if self.compiler is None or not may_compile:
+                return (self.custom_forward or self.model)(batch)
+            return self.compiler.call(self.custom_forward or self.root, (batch,), {}, "graph", True)
 
     def call(
         self,
@@ -168,5 +172,7 @@ class ModelParts:
         if entry is None or distributed.only_calls(entry, inner):
             return replay()
         calls = dict.fromkeys(("forward", nn_modules.CALL_OVERRIDE), lambda _: replay())
-        with overriding([(inner, calls)]):
+        # The user may have compiled a wrapper, and Dynamo must not trace the replay.
+        uncompiled = [(wrapper, {nn_modules.CALL_OVERRIDE: None}) for wrapper in self.wrappers]
+        with overriding([*uncompiled, (inner, calls)]):
             return entry.forward(batch)

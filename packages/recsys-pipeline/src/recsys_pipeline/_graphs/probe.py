@@ -17,7 +17,7 @@ from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor
 from recsys_pipeline import _batch
 from recsys_pipeline._batch import Kind, Nodes
 from recsys_pipeline._common.patching import overriding
-from recsys_pipeline._compat import kjts, nn_modules, torch_core
+from recsys_pipeline._compat import kjts, nn_modules, sharded, torch_core
 from recsys_pipeline._graphs import host_reads, index_backward, shapes, stand_ins
 from recsys_pipeline._graphs.host_reads import INPUTS, Formula, Read, Tape
 from recsys_pipeline._graphs.interception import Args, Function, Interceptor, Kwargs
@@ -49,6 +49,7 @@ class Trace:
         entry: The outermost wrapper that the step calls, if any.
         pins: The counts that the trial left unpadded.
         has_padding: Whether the dense layers see any padding.
+        has_compiled_code: Whether forward calls something that the user has compiled.
     """
 
     obstacles: dict[Obstacle, None] = field(default_factory=dict)
@@ -62,6 +63,7 @@ class Trace:
     entry: nn.Module | None = None
     pins: set[Slot] = field(default_factory=set)
     has_padding: bool = False
+    has_compiled_code: bool = False
 
 
 def result_root(call: Call) -> str:
@@ -269,12 +271,11 @@ class Probe(Interceptor):
         ]
         self.trace.rows |= {at: None for at, node in nodes.items() if type(node) is JaggedTensor}
         for parent, (key, sequence) in sequences:
-            # A key is "feature", or "feature@table" if several tables read that feature.
-            feature = key if key in keys else str(key).rpartition("@")[0]
+            feature = sharded.feature_of(key, keys)
             if path and feature in keys and type(sequence) is JaggedTensor:
                 index, lengths = keys.index(feature), sequence.lengths()
                 self.trace.rows[_batch.child_path(parent, Kind.DICT, key)] = path, index
-                formula = Formula(_lengths_of_key, (INPUTS, path, index, lengths.dtype))
+                formula = Formula(lengths_of_key, (INPUTS, path, index, lengths.dtype))
                 if call.has_row_per_id and lengths.equal(formula.evaluate({INPUTS: self.inputs})):
                     self._tape.bind(lengths, formula)
 
@@ -325,6 +326,9 @@ class Probe(Interceptor):
     def note_global(self, namespace: dict[str, Any], name: str, where: str | None) -> None:
         with self.paused():
             self._snapshot.note_global(namespace, name, where)
+
+    def note_compiled_code(self) -> None:
+        self.trace.has_compiled_code |= not self._is_in_call
 
     # As an `Interceptor`.
 
@@ -419,7 +423,8 @@ def _sizes_at(nodes: Nodes, path: str, name: str) -> Tensor:
     return getattr(copy.copy(nodes[path]), name)() if cached is None else cached
 
 
-def _lengths_of_key(nodes: Nodes, path: str, index: int, dtype: torch.dtype) -> Tensor:
+def lengths_of_key(nodes: Nodes, path: str, index: int, dtype: torch.dtype) -> Tensor:
+    """Return the lengths of one key of the KJT at `path`."""
     bags = nodes[path].stride()
     lengths = _sizes_at(nodes, path, "lengths").narrow(0, index * bags, bags)
     return lengths if lengths.dtype is dtype else lengths.to(dtype)

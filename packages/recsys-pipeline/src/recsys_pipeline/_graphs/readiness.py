@@ -124,7 +124,7 @@ class Readiness:
         It also fits the capacities to the batch, and sets `is_stale` after a change.
         """
         self.left_out = {}
-        if self._probe is not None and not self._probe[0].finished:
+        if self.is_probing:
             self._probe = None
         self._check_model()
         if prefetch is None or prefetch.calls != [c for c in calls if c.arguments is not None]:
@@ -140,9 +140,14 @@ class Readiness:
         self.obstacles = ()
         return step
 
+    @property
+    def is_probing(self) -> bool:
+        """Whether the step that was checked last is to be probed."""
+        return self._probe is not None and not self._probe[0].finished
+
     def run_eagerly(self, forward: Callable[[], object]) -> object:
         """Return `forward()` for a step that has no graph, under a probe if one is due."""
-        if self._probe is None or self._probe[0].finished or self._snapshot is None:
+        if self._probe is None or not self.is_probing or self._snapshot is None:
             return forward()
         probe, shape = self._probe
         result = probe.run(forward)

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -27,7 +27,7 @@ class Recorder:
             raise Uncapturable(Obstacle(f"the device is {device}", "Train on a CUDA device"))
         self.was_freed = False
         try:
-            self._stream = torch_core.create_private_stream(device)
+            self._stream, self._side = (torch_core.create_private_stream(device) for _ in range(2))
         except ImportError as error:
             obstacle = Obstacle("the package cuda-bindings is not installed", "Install it")
             raise Uncapturable(obstacle) from error
@@ -64,6 +64,16 @@ class Recorder:
                 raise
             self._end(graph)
         self._graphs.add(graph)
+
+    def side_by_side(self, first: Callable[[], None], second: Callable[[], None]) -> None:
+        """Capture two functions whose kernels may overlap. `second` runs on the usual stream."""
+        self._side.wait_stream(self._stream)
+        try:
+            with torch.cuda.stream(self._side):
+                first()
+            second()
+        finally:
+            self._stream.wait_stream(self._side)
 
     def free(self) -> None:
         """Destroy every graph, which releases their NCCL communicators."""

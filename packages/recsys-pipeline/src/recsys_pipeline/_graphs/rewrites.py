@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from recsys_pipeline._compat import torch_core
+from recsys_pipeline._compat import dynamo, torch_core
 from recsys_pipeline._graphs import constants, index_backward
 from recsys_pipeline._graphs.interception import Args, Function, Interceptor, Kwargs
 from recsys_pipeline._graphs.obstacles import Obstacle, Uncapturable, users_line
@@ -59,11 +59,23 @@ class Rewrites(Interceptor):
             yield
 
     @contextlib.contextmanager
-    def in_backward(self) -> Iterator[None]:
+    def in_compiled_code(self, stance: dynamo.Stance) -> Iterator[None]:
+        """Use it instead of `intercepting`. It has no function mode, which Dynamo would trace."""
+        with (
+            torch_core.showing_uploads(),
+            constants.kept_in(self.uploads),
+            dynamo.for_cuda_graph(stance),
+            self.operators(),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def in_backward(self, is_compiled: bool) -> Iterator[None]:
         """Wrap the backward pass, which repeats the uploads of an indexing."""
         # Under a dispatch mode, some of autograd's formulas make extra copies.
         mode = self.operators() if self.has_dense_uploads else contextlib.nullcontext()
-        with torch_core.showing_uploads(), constants.kept_in(self.uploads), mode:
+        compiled = dynamo.for_cuda_graph("default") if is_compiled else contextlib.nullcontext()
+        with torch_core.showing_uploads(), constants.kept_in(self.uploads), compiled, mode:
             yield
 
     @contextlib.contextmanager
@@ -78,11 +90,6 @@ class Rewrites(Interceptor):
 
     def function(self, function: Function, args: Args, kwargs: Kwargs) -> object:
         name = str(getattr(function, "overloadpacket", function))
-        if function is torch.segment_reduce and "unsafe" not in kwargs:
-            # Its check that the lengths cover all rows reads them on the host.
-            return function(*args, **kwargs, unsafe=True)
-        if name == "fbgemm.offsets_range" and (self._has_padding or self._is_in_lookup):
-            return _positions_in_bags(function(*args, **kwargs), *args[:1], **kwargs)
         if name == "fbgemm.batch_index_select_dim0":
             given = inspect.signature(_repeat_rows).bind(*args, **kwargs).arguments
             if given.get("permute_output_dim_0_1"):
@@ -92,8 +99,15 @@ class Rewrites(Interceptor):
         return function(*args, **kwargs)
 
     def operator(self, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
+        if op is _aten.segment_reduce.default:
+            # Its check that the lengths cover all rows reads them on the host.
+            return op(*args, **kwargs | {"unsafe": True})
+        if op.name() == "fbgemm::offsets_range" and (self._has_padding or self._is_in_lookup):
+            return _positions_in_bags(op(*args, **kwargs), args[0])
         if self.device.type == "cpu":
             return op(*args, **kwargs)
+        if op is _aten.copy_.default and self.is_on_host(args[0]) and self.is_on_device(args[1]):
+            return op(args[0], self.host_read(Tensor.cpu, args[1:2], {}))  # Inductor's `cpu()`.
         if op is _aten._pin_memory.default:
             return constants.pinned(args[0], self.device)
         if kwargs.get("pin_memory") and op is not _aten._to_copy.default:
@@ -123,7 +137,7 @@ class Rewrites(Interceptor):
         return copy.deepcopy(self._answers.pop(0))
 
 
-def _positions_in_bags(positions: Tensor, offsets: Tensor, **_: object) -> Tensor:
+def _positions_in_bags(positions: Tensor, offsets: Tensor) -> Tensor:
     """Give the padding position 0. It would count on from the last bag, past any table's end."""
     if (ids := getattr(offsets, "padded_kjt", None)) is None:
         return zero_from(positions, offsets[-1:])

@@ -39,6 +39,13 @@ def _copy_with_torch(
     result[targets[segment] + within] = source[starts[segment] + within]
 
 
+@move_segments.register_fake
+def _allocate(
+    source: Tensor, starts: Tensor, counts: Tensor, targets: Tensor, size: int, fill: int
+) -> Tensor:
+    return source.new_empty((size, *source.shape[1:]))
+
+
 def _save_spans(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.size = len(inputs[0])
     ctx.save_for_backward(*inputs[1:4])

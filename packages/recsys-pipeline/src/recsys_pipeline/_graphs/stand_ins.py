@@ -12,6 +12,7 @@ from torchrec.distributed.types import Awaitable, LazyGetItemMixin, LazyNoWait
 
 from recsys_pipeline import _batch
 from recsys_pipeline._batch import Kind, Nodes
+from recsys_pipeline._common.contracts import HeldGradient, held_gradient
 from recsys_pipeline._common.patching import overriding
 from recsys_pipeline._compat import kjts, nn_modules
 from recsys_pipeline._graphs import shapes
@@ -132,13 +133,13 @@ def substitute(
 ) -> Nodes:
     """Copy the tree at `root`, with `replace(path, node)` for each tensor and jagged tensor.
 
-    Return the copy's nodes. Each of `passengers` becomes a `Passenger` that reports to `reads`, and
-    each `Awaited` an awaitable again.
+    Return the copy's nodes. Each of `passengers` becomes a `Passenger` that reports to `reads`, or
+    without that a `Ref`. Each `Awaited` becomes an awaitable again.
     """
     node = nodes[root]
     copied: Nodes = {}
     if root in passengers:
-        node = Passenger(root, {} if reads is None else reads)
+        node = Ref(root) if reads is None else Passenger(root, reads)
     elif isinstance(node, Tensor) or shapes.is_jagged(node):
         node = replace(root, node)
     elif (kind := _batch.kind_of(node)) not in (Kind.CONSTANT, Kind.OPAQUE):
@@ -187,24 +188,25 @@ def run_forward(
         return answer(call)
 
     answers = [
-        (
-            module,
-            dict.fromkeys(
-                ("forward", nn_modules.CALL_OVERRIDE), functools.partial(intercept, module)
-            ),
-        )
+        (module, nn_modules.calling_only(functools.partial(intercept, module)))
         for module in parts.prefetchable
     ]
+    with overriding(answers), with_sealed_ids():
+        result = parts.forward_without_wrappers(nodes["batch"], may_compile=False)
+    if expected:
+        raise Uncapturable(different_calls())
+    return result
+
+
+@contextlib.contextmanager
+def with_sealed_ids() -> Iterator[None]:
+    """Raise `Uncapturable` if sealed ids are read inside the block."""
     try:
-        with overriding(answers):
-            result = parts.forward_without_wrappers(nodes["batch"])
+        yield
     except kjts.IdsWereRead as error:
         what = "forward reads ids, whose number varies, in a way that cannot be padded"
         remedy = "Move that into an id transform"
         raise Uncapturable(Obstacle(what, remedy, raised_at(error))) from None
-    if expected:
-        raise Uncapturable(different_calls())
-    return result
 
 
 @contextlib.contextmanager
@@ -237,6 +239,39 @@ def aliased(modules: Sequence[nn.Module]) -> Iterator[dict[Tensor, Tensor]]:
             slots[name] = tensor
         for live, before in attributes:
             live.update(before)
+
+
+@contextlib.contextmanager
+def restoring(modules: Sequence[nn.Module], device: torch.device) -> Iterator[list[Tensor]]:
+    """Yield copies of the modules' buffers in their place, and restore those and the generators."""
+    copies: list[Tensor] = []
+    with contextlib.ExitStack() as scope:
+        scope.enter_context(torch.random.fork_rng([device] * (device.type != "cpu")))
+        scope.callback(torch.clear_autocast_cache)
+        for module in modules:
+            if (held := held_gradient(module)) is not None:
+                scope.enter_context(_dropping_gradients(held))  # Its tables are too large to copy.
+                continue
+            _, buffers = nn_modules.tensor_slots(module)
+            scope.callback(buffers.update, dict(buffers))
+            own = {
+                name: each.detach().clone() for name, each in buffers.items() if each is not None
+            }
+            buffers.update(own)
+            copies += own.values()
+        yield copies
+
+
+@contextlib.contextmanager
+def _dropping_gradients(held: HeldGradient) -> Iterator[None]:
+    """Keep the block's backward passes from training a bare table-batched embedding module."""
+    held.before_pass()
+    held.claims += 1
+    try:
+        with held.recording():
+            yield
+    finally:
+        held.claims -= 1
 
 
 @contextlib.contextmanager

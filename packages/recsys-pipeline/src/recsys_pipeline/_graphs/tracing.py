@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
+from recsys_pipeline._compat import dynamo
 from recsys_pipeline._graphs.obstacles import is_library, users_line
 
 _UNTRACED = ("recsys_pipeline.", "torch._", "torch.utils._", "torch.overrides", "triton")
@@ -30,6 +31,9 @@ class Listener(Protocol):
 
     def note_global(self, namespace: dict[str, Any], name: str, where: str | None) -> None:
         """Code that is not a library's uses one of its globals."""
+
+    def note_compiled_code(self) -> None:
+        """Something that `torch.compile` returned is called, even during a pause."""
 
 
 @dataclass
@@ -96,6 +100,8 @@ def tracing(listener: Listener, is_paused: Callable[[], bool]) -> Iterator[None]
     seen: dict[tuple[object, ...], object] = {}  # It keeps the objects, so that no id is reused.
 
     def on_call(frame: FrameType, _event: str, _argument: object) -> Any:
+        if dynamo.enters_compiled_code(frame):
+            listener.note_compiled_code()
         is_wanted = not str(frame.f_globals.get("__name__")).startswith(_UNTRACED)
         return on_line if is_wanted and not is_paused() else None
 

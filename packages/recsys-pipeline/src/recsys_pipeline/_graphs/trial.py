@@ -3,10 +3,9 @@
 The lookups' results are random embeddings. The model and the random generators stay as they were.
 """
 
-import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor
 
 from recsys_pipeline import _batch
 from recsys_pipeline._batch import Nodes
-from recsys_pipeline._compat import kjts, nn_modules, torch_core
+from recsys_pipeline._compat import kjts, torch_core
 from recsys_pipeline._graphs import stand_ins
 from recsys_pipeline._graphs.buffers import Writable
 from recsys_pipeline._graphs.constants import integers
@@ -132,7 +131,7 @@ class _Log(Rewrites):
         # On a GPU this would be a fatal device assertion.
         if op is torch.ops.aten.repeat_interleave.Tensor and size not in (None, args[0].sum()):
             raise _padding_changes("the output_size of repeat_interleave", users_line())
-        result = self._poisoning(op, args, kwargs) if self._is_padded else op(*args, **kwargs)
+        result = (self._poisoning if self._is_padded else super().operator)(op, args, kwargs)
         if type(result) is not Tensor or result.layout is not torch.strided or result.is_nested:
             return result
         if result.is_floating_point() and not op.is_view and "empty" not in op.name():
@@ -152,7 +151,7 @@ class _Log(Rewrites):
         if op.namespace == "fbgemm" and is_repeatable:
             # Its kernels allocate their own results, and will get this memory again.
             _fill_with_nan(op(*args, **kwargs), but=(args, kwargs))
-        result = op(*args, **kwargs)
+        result = super().operator(op, args, kwargs)
         if "empty" in op.name():
             _fill_with_nan(result)
         return result
@@ -288,7 +287,7 @@ class Trial:
         padding, log = _Padding(noise, device), _Log(device, has_padding=noise is not None)
         run = forward(padding)
         with (
-            _restoring(modules, device) as buffers,
+            stand_ins.restoring(modules, device) as buffers,
             stand_ins.aliased(modules) as aliases,
             log.intercepting(),
         ):
@@ -335,23 +334,6 @@ def _process(module: nn.Module, features: Any) -> tuple[Tensor | None, object]:
         return None, (result.lengths(), result.values()[:count])
     factors = torch.arange(count, device=weights.device).sin()
     return weights[:count] * factors, (result.lengths(), result.values()[:count], weights[:count])
-
-
-@contextlib.contextmanager
-def _restoring(modules: Sequence[nn.Module], device: torch.device) -> Iterator[list[Tensor]]:
-    """Yield copies of the modules' buffers in their place, and restore those and the generators."""
-    copies: list[Tensor] = []
-    with contextlib.ExitStack() as scope:
-        scope.enter_context(torch.random.fork_rng([device] * (device.type != "cpu")))
-        scope.callback(torch.clear_autocast_cache)
-        for _, buffers in map(nn_modules.tensor_slots, modules):
-            scope.callback(buffers.update, dict(buffers))
-            own = {
-                name: each.detach().clone() for name, each in buffers.items() if each is not None
-            }
-            buffers.update(own)
-            copies += own.values()
-        yield copies
 
 
 def _are_close(found: Tensor, expected: Tensor, dtype: torch.dtype | None = None) -> bool:

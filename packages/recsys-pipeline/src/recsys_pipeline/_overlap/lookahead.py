@@ -18,9 +18,8 @@ from torchrec.distributed.types import ShardedModule
 from recsys_pipeline import _batch
 from recsys_pipeline._agreement import agreement_among
 from recsys_pipeline._batch import Kind, Nodes, StagedBatch
-from recsys_pipeline._common.patching import overriding
-from recsys_pipeline._compat import distributed, input_dist, kjts
-from recsys_pipeline._overlap import empty_batches
+from recsys_pipeline._compat import distributed, dynamo, input_dist, kjts
+from recsys_pipeline._overlap import empty_batches, results
 from recsys_pipeline._overlap.mutation import CHANGED, MutationCheck, WriteWatch
 from recsys_pipeline._overlap.prefetch import Args, Call, Kwargs, Prefetch, Ref
 
@@ -52,6 +51,8 @@ class Lookahead:
             for name, module in modules.items()
             if isinstance(module, ShardedModule)
         }
+        # The user may have compiled the code that calls a module.
+        self._forwards = {module: dynamo.Untraced(results.arrived) for module in modules.values()}
         self._just_learned = self._has_run = False
 
     def prefetch(self, staged: StagedBatch) -> Prefetch | None:
@@ -77,11 +78,11 @@ class Lookahead:
         is_learning = any(name not in self.calls for name in self._modules)
         step = _StepInputs(staged, prefetch, check_all=is_learning)
         forwards = [
-            (module, functools.partial(self._forward, step, name, module, module.forward))
+            functools.partial(self._forward, step, name, module, module.forward)
             for name, module in self._modules.items()
         ]
         try:
-            with overriding((module, {"forward": forward}) for module, forward in forwards):
+            with dynamo.untraced(self._forwards, forwards):
                 yield step.watch_for_writes
         finally:
             step.writes.pause()
