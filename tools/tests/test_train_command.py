@@ -1,5 +1,6 @@
 """`recsys train` and `recsys predict`, from the options to the output."""
 
+import contextlib
 import json
 import math
 import os
@@ -14,7 +15,10 @@ from unittest import mock
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from recsys_pipeline._compat import dynamo
 from recsys_tools.train import placement
+from testkit import simulated_graphs
+from testkit.ranks import KINDS
 
 from .click_files import HEADER, as_text, click_rows, write
 from .recsys_command import finish, predict, recsys, refusal, start, train
@@ -121,6 +125,17 @@ def test_accumulated_batches_on_two_replicas_train_one_ranks_model_and_resume(lo
         "train", "--resume", "--out", tmp_path, "--kernel=fbgemm"
     )
     assert_same_scores(train("--resume", "--out", tmp_path), expected, 2e-4)
+
+
+@pytest.mark.parametrize("device", KINDS)
+def test_compiled_layers_train_the_same_model(log, short_result, device):
+    with (
+        simulated_graphs.without_inductor() if device == "cpu" else contextlib.nullcontext(),
+        mock.patch.object(dynamo, "inductor", wraps=dynamo.inductor) as inductor,
+    ):
+        result = train(log, *SHORT, "--compile", "--ranks", 1, device=device)
+    inductor.assert_called()
+    assert_same_scores(result, short_result)
 
 
 def as_host(rank, port, folder):

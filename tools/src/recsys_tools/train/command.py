@@ -176,6 +176,10 @@ def command(
             "Hardware", "Shard each table over its replicas too, to save memory.", "--fully-sharded"
         ),
     ] = False,
+    compile: Annotated[
+        bool,
+        _option("Hardware", "Compile the dense layers. That pays in long runs.", "--compile"),
+    ] = False,
     out: Annotated[
         str | None,
         _option("Output", "Keep the run in this folder, or at a URL: s3://...", metavar="DIR"),
@@ -230,7 +234,13 @@ def command(
         from recsys_tools.train.settings import Execution, Request
 
         execution = Execution(
-            device.value, kernel.value, ranks, sharding_group_size, fully_sharded, checkpoint_every
+            device.value,
+            kernel.value,
+            ranks,
+            sharding_group_size,
+            fully_sharded,
+            checkpoint_every,
+            compile,
         )
         execution.check_accumulate(accumulate or 1)
         result = launch(Request(given, out, resume, cache), execution)

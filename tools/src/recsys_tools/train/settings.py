@@ -79,6 +79,7 @@ class Execution:
     sharding_group_size: int | None = None
     fully_sharded: bool = False
     checkpoint_every: int | None = None
+    compile: bool = False
 
     def check_groups(self, ranks: int) -> None:
         """Raise unless `ranks` ranks can form the sharding groups that were asked for."""

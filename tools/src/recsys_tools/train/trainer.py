@@ -61,7 +61,14 @@ def train(job: Job, execution: Execution, logs: Logs | None) -> Results:
     set_statistics_step(model, first_step * accumulate)
     tracker = Tracker(job, logs, first_step, steps)
 
-    pipeline = TrainPipeline(model, optimizer, device, cuda_graphs=on_gpu, accumulate=accumulate)
+    pipeline = TrainPipeline(
+        model,
+        optimizer,
+        device,
+        cuda_graphs=on_gpu,
+        compile=execution.compile,
+        accumulate=accumulate,
+    )
     batcher = Batcher(job.record, device, ranks)
     save_every = execution.checkpoint_every or -(-steps // 5)
     train_rows = job.train.rank_rows(
