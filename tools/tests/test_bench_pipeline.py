@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 from typer.testing import CliRunner
 
 from recsys_tools.bench import app
@@ -14,6 +15,7 @@ from recsys_tools.bench.pipeline import command, jobs, measure, meters, processe
 from recsys_tools.bench.pipeline.results import Job, Model
 from recsys_tools.errors import UserError
 from recsys_tools.ranks import single_rank_group
+from testkit import simulated_graphs
 
 SMALL = ["pipeline", "--batch-size=8", "--max-rows=50", "--steps=2", "--rounds=1"]
 NAMES = ["plain", "stock", "ours", "+in-place", "+kernels"]
@@ -71,6 +73,38 @@ def test_a_job_trains_alike_on_both_sides(model, one_rank):
     assert [row.variant for row in rows] == ["stock", "+kernels"]
     assert rows[1].loss_error < 1e-5
     assert rows[1].speedup == rows[0].step_ms / rows[1].step_ms
+
+
+def test_mlperfs_model_is_timed_beside_compiled_stock(one_rank, monkeypatch, capsys):
+    compiled = []
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda module: compiled.append(type(module)))
+    monkeypatch.setattr(dlrm, "_TOP", [8, 1])
+    monkeypatch.setattr(dlrm, "_CROSS_RANK", 4)
+    job = Job(Model.mlperf, 8)
+    with simulated_graphs.without_inductor():
+        _, _, (_, rows) = measure.stages(settings(), job)
+    assert [row.variant for row in rows] == ["stock", "stock-compiled", "+kernels", "+compile"]
+    assert {"DenseArch", "InteractionDCNArch", "OverArch"} < {each.__name__ for each in compiled}
+    assert results.sides(rows)[0].step_ms == min(rows[0].step_ms, rows[1].step_ms)
+    assert rows[-1].start_seconds > rows[-2].start_seconds
+    report.print_results("a CPU", {job: rows}, settings())
+    speed, gain = 8000 / rows[-1].step_ms, rows[-2].step_ms / rows[-1].step_ms
+    assert f"batch 8 {speed:,.0f} 0.0 {gain:.2f}×" in " ".join(capsys.readouterr().out.split())
+
+
+def test_the_compiled_baseline_compiles_plain_layers(one_rank):
+    model, _ = jobs.build(Job(Model.plain, 8), 50, CPU)
+    jobs.compile_dense_modules(model.module)
+    counter = CompileCounter()
+    with torch.compiler.set_stance(force_backend=counter):
+        model(jobs.make_batches(Job(Model.plain, 8), 50, CPU, True)[0])
+    assert (counter.frame_count, counter.op_count) == (1, 5)
+
+
+def test_mlperfs_tables_are_as_large_as_fit():
+    assert jobs.most_rows_within(Model.mlperf, 130 * 10**9) == 40_000_000
+    assert jobs.table_bytes(Model.mlperf, 40_000_000) == 204_184_588 * 129 * 4
+    assert jobs.most_rows_within(Model.mlperf, 70 * 10**9) == 26_000_000
 
 
 @pytest.mark.parametrize("model", results.GPU_MODELS)
@@ -170,7 +204,10 @@ def test_the_text_shows_what_a_graph_left_out(capsys):
 def test_a_step_time_counts_work_that_few_steps_do():
     readings = measure._Readings([[0.7]], [meters.read_peaks(CPU)], [[1, 1, 7], [1, 7, 1], [9] * 3])
     assert (
-        measure._summarize(Job(Model.plain, 8), results.VARIANTS[1], readings, [0.7]).step_ms == 3
+        measure._summarize(
+            settings(), Job(Model.plain, 8), results.VARIANTS[1], readings, [0.7]
+        ).step_ms
+        == 3
     )
 
 
@@ -200,7 +237,9 @@ def test_busy_time_counts_overlapping_streams_once():
 def test_a_variant_with_other_losses_gets_no_time(loss):
     readings = measure._Readings([[0.7, 0.7], [0.7, loss]], [{}], [[1.0]])
     with pytest.raises(UserError, match=f"differ from the first variant's .* {loss:.5f} against"):
-        measure._summarize(Job(Model.dlrm, 8), results.VARIANTS[2], readings, [0.7, 0.7])
+        measure._summarize(
+            settings(), Job(Model.dlrm, 8), results.VARIANTS[2], readings, [0.7, 0.7]
+        )
 
 
 def test_batch_sizes_are_logged_and_ids_are_in_range(monkeypatch, capsys):
@@ -229,6 +268,8 @@ def test_a_trace_folder_that_cannot_be_made(tmp_path):
         (["--model=raw-ids-sorted"], "need a GPU"),
         (["--model=plain", "--host-cache=0.2"], "is for the models dlrm"),
         (["--host-cache=0.2"], "needs a GPU"),
+        (["--host-cache=0.2", "--compile"], "cannot be combined"),
+        (["--model=plain", "--bfloat16-lookups"], "is for dlrm"),
     ],
 )
 def test_options_that_do_not_go_together(options, message):

@@ -22,17 +22,18 @@ from recsys_tools.bench.pipeline.results import (
     Result,
     Settings,
     sides,
+    typical,
 )
 from recsys_tools.errors import UserError, describe, one_line_errors, say
 from recsys_tools.locations import require_local
 from recsys_tools.stack import start_torch
 
-# Rows in the largest table, and timed steps in each round.
-_DEFAULTS = {"cuda": (max(ROWS), 50), "cpu": (20_000, 10)}
+_DEFAULT_STEPS = {"cuda": 50, "cpu": 10}
 _GPU_BATCH_SIZES = {
     Model.dlrm: [2048, 16384],
     Model.cross: [2048, 16384],
     Model.sequence: [4096, 16384],
+    Model.mlperf: [6912],
 }
 _MOST_PROCESSES = 12
 
@@ -45,19 +46,23 @@ def command(
         typer.Option(
             min=2,
             max=2**18,
-            show_default="4096; dlrm and cross: 2048; those and sequence also 16384; 256 on a CPU",
+            show_default="each model's own; 256 on a CPU",
             help="Samples on each rank; may be repeated.",
         ),
     ] = None,
     max_rows: Annotated[
         int | None,
-        typer.Option(min=1, show_default="10 million; 20,000 on a CPU", help="Cap on each table."),
+        typer.Option(
+            min=1,
+            show_default="10 million; mlperf: as many as fit; 20,000 on a CPU",
+            help="Cap on each table.",
+        ),
     ] = None,
     model: Annotated[
         list[Model] | None,
         typer.Option(
             metavar="NAME",
-            show_default="all, but mixed-plan only on several ranks and raw-ids-* only on a GPU",
+            show_default="all; mixed-plan only on several ranks, raw-ids-* and mlperf on a GPU",
             help=f"What to train; may be repeated: {', '.join(each.value for each in Model)}.",
         ),
     ] = None,
@@ -91,6 +96,25 @@ def command(
             help="Also time a plain loop, and add our features one at a time.",
         ),
     ] = None,
+    compile: Annotated[
+        bool | None,
+        typer.Option(
+            "--compile/--no-compile",
+            show_default="for mlperf",
+            help="Also time both sides with their dense layers compiled.",
+        ),
+    ] = None,
+    bfloat16: Annotated[
+        bool | None,
+        typer.Option(
+            "--bfloat16/--float32",
+            show_default="for mlperf",
+            help="Whether forward runs under autocast.",
+        ),
+    ] = None,
+    bfloat16_lookups: Annotated[
+        bool, typer.Option("--bfloat16-lookups", help="Have both sides' lookups write bfloat16.")
+    ] = False,
     timeout: Annotated[
         int | None,
         typer.Option(
@@ -103,7 +127,6 @@ def command(
 ) -> None:
     """Step time and memory of typical training jobs, in TorchRec's pipeline and in ours."""
     kind = options.choose_device(device)
-    rows, default_steps = _DEFAULTS[kind]
     jobs = dict.fromkeys(
         Job(each, size)
         for each in model or (LARGE_MODELS if host_cache else _default_models(kind, ranks))
@@ -114,19 +137,29 @@ def command(
         ranks=ranks,
         cases=tuple(jobs),
         batch_sizes=tuple(dict.fromkeys(job.batch_size for job in jobs)),
-        max_rows=max_rows or rows,
+        max_rows=max_rows or 0,
         ragged=ragged,
-        steps=steps or default_steps,
+        steps=steps or _DEFAULT_STEPS[kind],
         rounds=rounds,
         trace=trace and trace.absolute(),
         host_cache=host_cache,
         breakdown=breakdown,
+        compile=compile,
+        bfloat16=bfloat16,
+        bfloat16_lookups=bfloat16_lookups,
     )
     with one_line_errors():
         if host_cache and any(job.model not in LARGE_MODELS for job in jobs):
             raise UserError("--host-cache is for the models dlrm, cross and sequence")
-        if host_cache and kind != "cuda":
-            raise UserError("--host-cache needs a GPU")
+        others = {job.model for job in jobs} - {*LARGE_MODELS, Model.mlperf}
+        if bfloat16_lookups and (others or bfloat16 is False):
+            raise UserError(
+                "--bfloat16-lookups is for dlrm, cross, sequence and mlperf in bfloat16"
+            )
+        if host_cache and compile:
+            raise UserError("--host-cache and --compile cannot be combined")
+        if (host_cache or bfloat16_lookups) and kind != "cuda":
+            raise UserError(f"{'--host-cache' if host_cache else '--bfloat16-lookups'} needs a GPU")
         if kind != "cuda" and any(job.model in GPU_MODELS for job in jobs):
             raise UserError("the raw-ids models need a GPU")
         if trace is not None:
@@ -150,7 +183,7 @@ def _default_models(device: str, ranks: int) -> list[Model]:
     return [
         each
         for each in Model
-        if (device == "cuda" or each not in GPU_MODELS)
+        if (device == "cuda" or each not in (*GPU_MODELS, Model.mlperf))
         and (ranks > 1 or each is not Model.mixed_plan)
     ]
 
@@ -204,7 +237,7 @@ def _check_writable(folder: Path) -> None:
 
 
 def _draw(path: Path, by_job: dict[Job, list[Result]], ragged: bool) -> None:
-    pairs = {str(job): sides(results) for job, results in by_job.items()}
+    pairs = {str(job): sides(by_job[job]) for job in typical(by_job)}
     bars = [(name, stock.step_ms, ours.step_ms) for name, (stock, ours) in pairs.items()]
     labels = "TrainPipelineSparseDist", "recsys-pipeline and recsys-kernels"
     draw_chart(path, bars, labels, f"A step with {'ragged' if ragged else 'fixed'} lengths")

@@ -23,7 +23,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
-from torchrec.distributed.types import ModuleSharder, ShardingPlan
+from torchrec.distributed.types import ModuleSharder, ShardedModule, ShardingPlan
 from torchrec.modules import mc_modules
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
@@ -60,7 +60,7 @@ _SHARED = {
 _RAW = _pooled([_MILLION] * 8, is_raw=True)
 _MANY_SIZES = _pooled([round(_MILLION ** (power / 26)) for power in range(3, 27)])
 _HISTORY = Feature(_MILLION, models.MEAN_SEQUENCE_LENGTH)
-_MLPERF = dlrm.features(max(dlrm_shape.ROWS))
+_MLPERF = dlrm.features(dlrm_shape.MOST_ROWS)
 # Each model's features, and the width of their tables.
 _SHAPES: dict[Model, tuple[Features, int]] = {
     Model.plain: (_USUAL, 32),
@@ -76,6 +76,7 @@ _SHAPES: dict[Model, tuple[Features, int]] = {
     Model.mixed_plan: (_MANY_SIZES | {"history": _HISTORY}, 32),
     Model.dlrm: (_MLPERF, dlrm_shape.WIDTH),
     Model.cross: (_MLPERF, dlrm_shape.WIDTH),
+    Model.mlperf: (dlrm.features(dlrm_shape.MOST_ROWS, ragged=False), dlrm_shape.WIDTH),
     Model.sequence: ({"clicks": _HISTORY._replace(rows=10 * _MILLION), "searches": _HISTORY}, 64),
 }
 
@@ -91,6 +92,12 @@ def table_bytes(model: Model, max_rows: int) -> int:
     """Return the tables' size, with one number of optimizer state for each row."""
     rows = sum(each.rows for each in _features(model, max_rows).values())
     return rows * (_SHAPES[model][1] + 1) * 4
+
+
+def most_rows_within(model: Model, size: int) -> int:
+    """Return the highest cap, in millions of rows, with which the tables fit in `size` bytes."""
+    caps = range(dlrm_shape.MOST_ROWS, 0, -_MILLION)
+    return next((cap for cap in caps if table_bytes(model, cap) <= size), _MILLION)
 
 
 def make_batches(
@@ -117,11 +124,11 @@ def build(
 ) -> tuple[nn.Module, torch.optim.Optimizer]:
     """Build the sharded model, with the same weights at every call, and its optimizer.
 
-    Only `LARGE_MODELS` take `fused_params`.
+    Only `LARGE_MODELS` and mlperf take `fused_params`.
     """
     model = job.model
-    if model in (Model.dlrm, Model.cross):
-        return dlrm.build(max_rows, device, cross_layers=model is Model.cross, **fused_params)
+    if model in (Model.dlrm, Model.cross, Model.mlperf):
+        return dlrm.build(max_rows, device, cross_layers=model is not Model.dlrm, **fused_params)
     torch.manual_seed(dist.get_rank())
     module = _make_module(model, _features(model, max_rows), _SHAPES[model][1], device)
     if model is Model.sequence:
@@ -145,6 +152,18 @@ def build(
         lambda parameters: torch.optim.Adam(parameters, lr=1e-3, fused=True),
     )
     return sharded, models.CountingOptimizer(optimizer) if model is Model.framework else optimizer
+
+
+def compile_dense_modules(module: nn.Module) -> None:
+    """Compile each outermost module that has no sharded one, as a user of stock TorchRec can."""
+    has_tables = any(isinstance(each, ShardedModule) for each in module.modules())
+    if not has_tables and isinstance(module, nn.Sequential):
+        vars(module)["forward"] = torch.compile(module.forward)  # `compile()` would do nothing.
+    elif not has_tables and not isinstance(module, nn.ModuleList):
+        module.compile()
+    elif not isinstance(module, ShardedModule):
+        for child in module.children():
+            compile_dense_modules(child)
 
 
 def _make_module(model: Model, features: Features, width: int, device: torch.device) -> nn.Module:

@@ -2,23 +2,26 @@
 
 import itertools
 import statistics
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from fbgemm_gpu.split_embedding_configs import SparseType
 from torchrec.datasets.utils import Batch
 from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 
 import recsys_kernels
 from recsys_monitoring import format_size
 from recsys_pipeline import TrainPipeline, batch_nbytes
-from recsys_tools.bench.common import dlrm, machine
+from recsys_tools.bench.common import dlrm, dlrm_shape, machine
 from recsys_tools.bench.common.timing import current_device, highest, synchronize
 from recsys_tools.bench.pipeline import jobs, meters
 from recsys_tools.bench.pipeline.processes import Memory
 from recsys_tools.bench.pipeline.results import (
+    COMPILED_STOCK,
     Job,
     Model,
     Result,
@@ -35,9 +38,11 @@ _PROFILED_STEPS = 10
 # A graph is first replayed at the fourth step, so these losses cover replays too. Later ones prove
 # nothing: under TF32, a last-bit change to the tables can grow to 1% of the ninth loss.
 _COMPARED_STEPS = 5
-_LOSS_TOLERANCE = 1e-3
+_LOSS_TOLERANCE, _BFLOAT16_LOSS_TOLERANCE = 1e-3, 1e-2
 # A generous guess at what a rank needs beside its tables.
 _BYTES_A_RANK, _BYTES_A_SAMPLE = 2**30, 2**17
+_BYTES_BESIDE_THE_LARGEST_TABLES = 10 * 2**30
+_CPU_ROWS = 20_000
 
 
 class _Training:
@@ -52,10 +57,14 @@ class _Training:
         device: torch.device,
     ) -> None:
         on_host = {"cache_load_factor": settings.host_cache, "uvm_host_mapped": True}
-        fused_params = on_host if variant.on_host else {}
+        fused_params: dict[str, object] = dict(on_host) if variant.on_host else {}
+        if settings.bfloat16_lookups:
+            fused_params["output_dtype"] = SparseType.BF16
         self._model, self._optimizer = jobs.build(job, settings.max_rows, device, **fused_params)
         self.skipped = recsys_kernels.accelerate(self._model).skipped if variant.kernels else {}
         self._batches, self._device = jobs.repeat(job.model, batches), device
+        self._autocast = torch.bfloat16 if settings.autocasts(job.model) else None
+        self._is_ours, self._is_to_compile = variant.is_ours, variant == COMPILED_STOCK
         self.pipeline: Any = None
         if variant.is_ours:
             self.pipeline = TrainPipeline(
@@ -63,12 +72,25 @@ class _Training:
                 self._optimizer,
                 device,
                 cuda_graphs=variant.cuda_graphs,
+                compile=variant.compiles,
+                autocast=self._autocast,
                 inplace_copy=variant.inplace_copy,
             )
-        elif variant.name == "stock":
+        elif variant.name.startswith("stock"):
             self.pipeline = TrainPipelineSparseDist(self._model, self._optimizer, device)
 
     def step(self) -> Any:
+        if self._is_ours or self._autocast is None:
+            output = self._step()
+        else:
+            with torch.autocast(self._device.type, self._autocast):
+                output = self._step()
+        if self._is_to_compile:  # Not before the first step, whose trace refuses compiled modules.
+            self._is_to_compile = False
+            jobs.compile_dense_modules(self._model.module)  # type: ignore[arg-type]
+        return output
+
+    def _step(self) -> Any:
         if self.pipeline is not None:
             return self.pipeline.progress(self._batches)
         self._optimizer.zero_grad()
@@ -85,6 +107,7 @@ class _Readings:
     losses: list[list[float]] = field(default_factory=list)
     peaks: list[dict[str, Any]] = field(default_factory=list)
     times: list[list[float]] = field(default_factory=list)
+    start_seconds: float = 0.0
     coverage: dict[str, Any] = field(default_factory=dict)  # The last fields of a `Result`.
 
 
@@ -101,7 +124,8 @@ class _Bench:
         self._settings, self._job, self._device = settings, job, device
         self._keeps_models = keeps_models
         # With a cache, a batch that came twice would find all its rows there.
-        count = _WARM_UP_STEPS[device.type] + settings.steps + 4 if settings.host_cache else None
+        is_fresh = settings.host_cache or job.model is Model.mlperf
+        count = _WARM_UP_STEPS[device.type] + settings.steps + 4 if is_fresh else None
         self._batches = jobs.make_batches(job, settings.max_rows, device, settings.ragged, count)
         _log_sizes(self._batches[: dlrm.BATCHES], job.batch_size)
         self._readings = {variant: _Readings() for variant in settings.variants(job.model)}
@@ -112,7 +136,8 @@ class _Bench:
     def warm_up(self) -> None:
         """Compile the kernels, and warm up the models that stay in memory."""
         variants = list(self._readings)
-        for variant in variants if self._keeps_models else variants[-1:]:
+        slow_to_start = [variants[-1], *(each for each in variants[:-1] if each.compiles)]
+        for variant in variants if self._keeps_models else slow_to_start:
             self._warm(variant)
         synchronize(self._device.type)
 
@@ -122,7 +147,9 @@ class _Bench:
         for _, variant in itertools.product(range(settings.rounds), self._readings):
             self._time(variant)
         expected = next(iter(self._readings.values())).losses[0]
-        results = [_summarize(self._job, *each, expected) for each in self._readings.items()]
+        results = [
+            _summarize(settings, self._job, *each, expected) for each in self._readings.items()
+        ]
         compare_with_stock(results)
         # Last, because launches stay slower in a process that has run the profiler.
         if (self._device.type == "cuda" and not settings.host_cache) or settings.trace:
@@ -141,15 +168,18 @@ class _Bench:
         before = meters.memory_in_use(self._device) if self._built else self._without_models
         training = _Training(variant, self._settings, self._job, self._batches, self._device)
         meters.reset_peaks(self._device)
-        losses = [float(training.step()[0]) for _ in range(_COMPARED_STEPS)]
+        losses, start = [float(training.step()[0])], time.perf_counter()
+        losses += [float(training.step()[0]) for _ in range(_COMPARED_STEPS - 1)]
+        readings = self._readings[variant]
+        readings.start_seconds = readings.start_seconds or time.perf_counter() - start
         # The host runs ahead in these, as it does in the timed steps, which takes more memory.
         for _ in range(_WARM_UP_STEPS[self._device.type] - _COMPARED_STEPS):
             training.step()
         peaks = meters.read_peaks(self._device)
         for name, in_use in before.items():  # Leave out the other variant's model.
             peaks[name] -= in_use - self._without_models[name]
-        self._readings[variant].losses.append(losses)
-        self._readings[variant].peaks.append(peaks)
+        readings.losses.append(losses)
+        readings.peaks.append(peaks)
         self._built[variant] = training
         return training
 
@@ -174,6 +204,7 @@ class _Bench:
                 "replayed_share": min(share, readings.coverage.get("replayed_share", 1)),
                 "padding": report.padding,
                 "skipped_tables": training.skipped,
+                "not_compiled": report.not_compiled,
             }
 
     def _profile(self, variant: Variant) -> tuple[float | None, float | None]:
@@ -189,7 +220,9 @@ def stages(settings: Settings, job: Job) -> Iterator[object]:
     """Run the three stages that `processes` describes. The result is the machine and `Result`s."""
     device = current_device(settings.device)
     dlrm.use_tf32_on_a_gpu(device)
-    tables, free = jobs.table_bytes(job.model, settings.max_rows), _free_bytes(settings, device)
+    free = _free_bytes(settings, device)
+    max_rows = settings.max_rows or _default_rows(settings, job.model, free)
+    settings, tables = replace(settings, max_rows=max_rows), jobs.table_bytes(job.model, max_rows)
     if tables > free:
         raise UserError(
             f"the tables need {format_size(tables)}, and only {format_size(free)} is free:"
@@ -202,6 +235,13 @@ def stages(settings: Settings, job: Job) -> Iterator[object]:
     bench.warm_up()
     yield None
     yield _describe_machine(settings), bench.measure()
+
+
+def _default_rows(settings: Settings, model: Model, free: int) -> int:
+    if settings.device == "cpu":
+        return _CPU_ROWS
+    room = free - settings.ranks * _BYTES_BESIDE_THE_LARGEST_TABLES
+    return jobs.most_rows_within(model, room) if model is Model.mlperf else dlrm_shape.USUAL_CAP
 
 
 def _free_bytes(settings: Settings, device: torch.device) -> int:
@@ -229,9 +269,12 @@ def _log_sizes(batches: list[Batch], size: int) -> None:
     say(f"rank {dist.get_rank()}: batches of {size:,} samples take {each}; {total} in total")
 
 
-def _summarize(job: Job, variant: Variant, readings: _Readings, expected: list[float]) -> Result:
+def _summarize(
+    settings: Settings, job: Job, variant: Variant, readings: _Readings, expected: list[float]
+) -> Result:
     errors = (torch.tensor(readings.losses) / torch.tensor(expected) - 1).abs()
-    if not (error := float(errors.max())) <= _LOSS_TOLERANCE:
+    tolerance = _BFLOAT16_LOSS_TOLERANCE if settings.autocasts(job.model) else _LOSS_TOLERANCE
+    if not (error := float(errors.max())) <= tolerance:
         found, wanted = (
             " ".join(f"{loss:.5f}" for loss in losses)
             for losses in (readings.losses[int(errors.amax(1).argmax())], expected)
@@ -254,6 +297,8 @@ def _summarize(job: Job, variant: Variant, readings: _Readings, expected: list[f
         p90_ms=float(times.quantile(0.9)),
         mean_ms=float(times.mean()),
         loss_error=error,
+        table_bytes=jobs.table_bytes(job.model, settings.max_rows),
+        start_seconds=readings.start_seconds,
         **peaks,
         **readings.coverage,
     )

@@ -62,9 +62,9 @@ def run_jobs(
             waiting = []
             for key in keys[start : start + at_once]:
                 store = Path(tempfile.mkdtemp(dir=folder))
-                waiting.append(
-                    _Ranks(stages, key, LocalGroup(ranks, device, store, environment, None))
-                )
+                # So that what a job compiles is timed from cold.
+                own = {"TORCHINDUCTOR_CACHE_DIR": str(store / "inductor")} | environment
+                waiting.append(_Ranks(stages, key, LocalGroup(ranks, device, store, own, None)))
             _run_stage(waiting, timeout)
             while waiting:
                 warm = _take_what_fits(waiting)

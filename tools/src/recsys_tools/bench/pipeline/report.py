@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from rich.table import Table
 
 from recsys_tools.bench.common import output
-from recsys_tools.bench.pipeline.results import Job, Result, Settings, sides
+from recsys_tools.bench.pipeline.results import (
+    COMPILED_STOCK,
+    Job,
+    Result,
+    Settings,
+    sides,
+    typical,
+)
 
 _WIDTH = 160
 _MB = 2**20
@@ -27,7 +34,7 @@ class Gain:
 def overall_gain(by_job: dict[Job, list[Result]]) -> Gain | None:
     if not by_job:
         return None
-    gains = {str(job): _gain(results) for job, results in by_job.items()}
+    gains = {str(job): _gain(by_job[job]) for job in typical(by_job)}
     worst = min(gains, key=gains.__getitem__)
     values = gains.values()
     return Gain(statistics.mean(values), statistics.geometric_mean(values), gains[worst], worst)
@@ -55,13 +62,16 @@ def print_results(ran_on: str, by_job: dict[Job, list[Result]], settings: Settin
             else "Each + row adds a feature to the row above; share is its part of the gain."
         )
     parts.append(_jobs_table(by_job, settings.device))
+    if compiled := {job: own for job, own in by_job.items() if own[-1].variant == "+compile"}:
+        parts.append(_compile_table(compiled, settings.ranks))
     if settings.device == "cuda":
         parts += [f"{job}: {gap}" for job, results in by_job.items() for gap in _gaps(results[-1])]
     parts += [
         "Pairs are stock's, then ours. Times are rank 0's, and memory is the highest rank's peak."
         " The first losses agreed.",
-        f"Gain over {len(by_job)} of {len(settings.cases)} job(s): mean {gain.mean:.2f}×, geometric"
-        f" mean {gain.geometric_mean:.2f}×, worst {gain.worst:.2f}× ({gain.worst_job})",
+        f"Gain over {len(typical(by_job))} of {len(typical(settings.cases))} job(s):"
+        f" mean {gain.mean:.2f}×, geometric mean {gain.geometric_mean:.2f}×,"
+        f" worst {gain.worst:.2f}× ({gain.worst_job})",
     ]
     output.print_text(*parts, width=_WIDTH)
 
@@ -74,6 +84,8 @@ def _gaps(ours: Result) -> Iterator[str]:
         yield f"in one round only {ours.replayed_share:.0%} of the steps ran from a graph"
     for name, why in ours.outside_graph.items():
         yield f"{name} is outside the graph: {why}"
+    for where, why in ours.not_compiled.items():
+        yield f"{where} is not compiled: {why}"
     for why, count in Counter(ours.skipped_tables.values()).items():
         yield f"recsys-kernels skipped {count} table(s): {why}"
 
@@ -107,6 +119,30 @@ def _job_cells(results: list[Result], device: str) -> dict[str, str]:
         "reserved MB": pair("peak_reserved_bytes", "{:,.0f}", _MB),
         "padding": _cell(ours.padding, "{:.1%}"),
     }
+
+
+def _compile_table(by_job: dict[Job, list[Result]], ranks: int) -> Table:
+    headings = (
+        "samples/s",
+        "tables GB",
+        "gain",
+        "GPU work gain over stock-compiled",
+        "extra start s",
+    )
+    table = output.make_table("job", headings)
+    table.title = "With compile=True, beside our step without it"
+    for job, (*others, eager, ours) in by_job.items():
+        stock = next(each for each in others if each.variant == COMPILED_STOCK.name)
+        work = stock.gpu_busy_ms and ours.gpu_busy_ms and stock.gpu_busy_ms / ours.gpu_busy_ms
+        table.add_row(
+            str(job),
+            f"{1000 * ranks * job.batch_size / ours.step_ms:,.0f}",
+            f"{ours.table_bytes / 1e9:.1f}",
+            f"{eager.step_ms / ours.step_ms:.2f}×",
+            _cell(work, "{:.2f}×"),
+            f"{ours.start_seconds - eager.start_seconds:.0f}",
+        )
+    return table
 
 
 def _variants_table(title: str, results: list[Result]) -> Table:

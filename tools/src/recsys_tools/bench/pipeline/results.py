@@ -1,6 +1,7 @@
 """What the benchmark is asked, and what it finds. Nothing here imports torch."""
 
 import enum
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,7 @@ class Model(str, enum.Enum):
     dlrm = "dlrm"
     cross = "cross"
     sequence = "sequence"
+    mlperf = "mlperf"
 
 
 # These have the largest tables, run at two batch sizes, and by default in every variant.
@@ -45,6 +47,7 @@ class Variant:
     kernels: bool = False
     cuda_graphs: bool = False
     on_host: bool = False
+    compiles: bool = False
 
 
 # Each of ours adds one feature to the one before it, which gives each feature's share of the gain.
@@ -56,6 +59,7 @@ VARIANTS = (
     Variant("+kernels", True, inplace_copy=True, kernels=True),
     Variant("+graphs", True, inplace_copy=True, kernels=True, cuda_graphs=True),
 )
+COMPILED_STOCK = Variant("stock-compiled", compiles=True)
 HOST_VARIANTS = (
     replace(VARIANTS[-1], name="device"),
     replace(VARIANTS[1], on_host=True),
@@ -69,13 +73,20 @@ class Settings:
     ranks: int
     cases: tuple[Job, ...]
     batch_sizes: tuple[int, ...]
-    max_rows: int
+    max_rows: int  # 0 stands for each model's default.
     ragged: bool
     steps: int
     rounds: int
     trace: Path | None
     host_cache: float | None = None
     breakdown: bool | None = None
+    compile: bool | None = None
+    bfloat16: bool | None = None
+    bfloat16_lookups: bool = False
+
+    def autocasts(self, model: Model) -> bool:
+        by_default = model is Model.mlperf or self.bfloat16_lookups
+        return by_default if self.bfloat16 is None else self.bfloat16
 
     def variants(self, model: Model) -> list[Variant]:
         """Return the variants to time. The last is ours with every feature."""
@@ -83,7 +94,11 @@ class Settings:
             return list(HOST_VARIANTS)
         variants = [each for each in VARIANTS if self.device == "cuda" or not each.cuda_graphs]
         has_breakdown = model in LARGE_MODELS if self.breakdown is None else self.breakdown
-        return variants if has_breakdown else [variants[1], variants[-1]]
+        variants = variants if has_breakdown else [variants[1], variants[-1]]
+        if model is Model.mlperf if self.compile is None else self.compile:
+            variants.insert(variants.index(VARIANTS[1]) + 1, COMPILED_STOCK)
+            variants.append(replace(variants[-1], name="+compile", compiles=True))
+        return variants
 
 
 @dataclass
@@ -91,7 +106,8 @@ class Result:
     """One variant of one job. Device figures are None on a CPU.
 
     `step_ms` is the median of the rounds' mean step times. Unlike `p50_ms`, it counts work that
-    only some steps do, such as evicting ids. The fields from `why_no_graph` on are set for our
+    only some steps do, such as evicting ids. `start_seconds` is the time of steps two to five at
+    the first warm-up, which compile and capture. The fields from `why_no_graph` on are set for our
     pipeline only, and `replayed_share` is the share of the timed steps that ran from a graph.
     """
 
@@ -107,6 +123,8 @@ class Result:
     peak_reserved_bytes: int | None
     allocation_retries: int | None
     loss_error: float
+    table_bytes: int = 0
+    start_seconds: float = 0.0
     gpu_busy_ms: float | None = None
     launches: float | None = None
     speedup: float | None = None
@@ -117,11 +135,18 @@ class Result:
     replayed_share: float | None = None
     padding: float | None = None
     skipped_tables: dict[str, str] = field(default_factory=dict)
+    not_compiled: dict[str, str] = field(default_factory=dict)
+
+
+def typical(jobs: Collection[Job]) -> list[Job]:
+    """Return the jobs that the mean gain covers. MLPerf's has other options than the rest."""
+    return [job for job in jobs if job.model is not Model.mlperf] or list(jobs)
 
 
 def sides(results: list[Result]) -> tuple[Result, Result]:
-    """Return stock's result and ours with every feature, out of one job's."""
-    return next(each for each in results if each.variant == "stock"), results[-1]
+    """Return stock's faster result, and ours with every feature, out of one job's."""
+    stock = [each for each in results if each.variant.startswith("stock")]
+    return min(stock, key=lambda each: each.step_ms), results[-1]
 
 
 def compare_with_stock(results: list[Result]) -> None:
@@ -129,7 +154,8 @@ def compare_with_stock(results: list[Result]) -> None:
     stock, best = sides(results)
     for result in results:
         result.speedup = stock.step_ms / result.step_ms
-    gain, ours = stock.step_ms - best.step_ms, results[results.index(stock) + 1 :]
+    gain, later = stock.step_ms - best.step_ms, results[results.index(stock) + 1 :]
+    ours = [each for each in later if each.variant != COMPILED_STOCK.name]
     if gain > 0:
         for before, result in zip([stock, *ours], ours, strict=False):
             result.share_of_gain = (before.step_ms - result.step_ms) / gain

@@ -67,7 +67,7 @@ _MILLION = 1_000_000
 SUITE: dict[str, dict[str, Any]] = {
     "dlrm-multihot": {
         "tables": 26, "dim": dlrm_shape.WIDTH, "batch": 16384, "zipf": 1.05,
-        "rows": list(dlrm_shape.ROWS), "bag": list(dlrm_shape.BAGS),
+        "rows": dlrm_shape.capped_rows(dlrm_shape.USUAL_CAP), "bag": list(dlrm_shape.BAGS),
     },
     # The cardinalities of Criteo's Kaggle data.
     "criteo-onehot": {
