@@ -75,11 +75,13 @@ def feature_of(key: str, features: Container[str]) -> str:
     return key if key in features else str(key).rpartition("@")[0]
 
 
-def has_feature_processor(module: nn.Module) -> bool:
-    lookups = [without_ddp(lookup) for lookup in lookups_of(_inner_collection(module))]
-    return isinstance(module, ShardedFeatureProcessedEmbeddingBagCollection) or any(
-        lookup._modules.get("_feature_processor") is not None for lookup in lookups
-    )
+def feature_processors(module: nn.Module) -> list[nn.Module]:
+    """Return a sharded module's feature processors: its lookups' and its own."""
+    lookups = map(without_ddp, lookups_of(_inner_collection(module)))
+    found = [lookup._modules.get("_feature_processor") for lookup in lookups]
+    own = module._modules.get("_feature_processors")
+    found += own.values() if isinstance(own, nn.ModuleDict) else [own]
+    return list(dict.fromkeys(each for each in found if each is not None))
 
 
 def _runs_as(module: nn.Module, kind: type) -> bool:
@@ -112,10 +114,7 @@ class Collection:
         self.lookups = [without_ddp(lookup) for lookup in lookups_of(self.inner)]
         self.ddps = [each for each in lookups_of(self.inner) if each not in self.lookups]
         self.wrappers = [wrapper for lookup in self.lookups for wrapper in wrappers_of(lookup)]
-        found = [lookup._modules.get("_feature_processor") for lookup in self.lookups]
-        own = module._modules.get("_feature_processors")
-        found += own.values() if isinstance(own, nn.ModuleDict) else [own]
-        self.processors = list(dict.fromkeys(each for each in found if each is not None))
+        self.processors = feature_processors(module)
 
     def compute_and_output_dist(self, context: Multistreamable, received: KJTList) -> object:
         """Run the rest of forward. If the module `remaps_ids`, `received` is the result of that."""

@@ -128,7 +128,7 @@ class _Callee:
         self.module, self._name, self._is_lookup = module, name, isinstance(module, ShardedModule)
         self._group = (distributed.sharding_group(module) or group) if self._is_lookup else None
         # Behind a split backward, DDP would take a feature processor's parameters for unused.
-        self._splits = not (self._is_lookup and sharded.has_feature_processor(module))
+        self._splits = not (self._is_lookup and sharded.feature_processors(module))
         self._example: object = None  # The latest result that was not promised.
         self._may_promise = self._splits
         self.promises: list[Promise | None] = []

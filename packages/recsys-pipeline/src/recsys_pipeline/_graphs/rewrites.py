@@ -55,18 +55,13 @@ class Rewrites(Interceptor):
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
-        with torch_core.showing_uploads(), constants.kept_in(self.uploads), super().intercepting():
+        with self._keeping_uploads(), super().intercepting():
             yield
 
     @contextlib.contextmanager
     def in_compiled_code(self, stance: dynamo.Stance) -> Iterator[None]:
         """Use it instead of `intercepting`. It has no function mode, which Dynamo would trace."""
-        with (
-            torch_core.showing_uploads(),
-            constants.kept_in(self.uploads),
-            dynamo.for_cuda_graph(stance),
-            self.operators(),
-        ):
+        with self._keeping_uploads(), dynamo.for_cuda_graph(stance), self.operators():
             yield
 
     @contextlib.contextmanager
@@ -75,7 +70,12 @@ class Rewrites(Interceptor):
         # Under a dispatch mode, some of autograd's formulas make extra copies.
         mode = self.operators() if self.has_dense_uploads else contextlib.nullcontext()
         compiled = dynamo.for_cuda_graph("default") if is_compiled else contextlib.nullcontext()
-        with torch_core.showing_uploads(), constants.kept_in(self.uploads), compiled, mode:
+        with self._keeping_uploads(), compiled, mode:
+            yield
+
+    @contextlib.contextmanager
+    def _keeping_uploads(self) -> Iterator[None]:
+        with torch_core.showing_uploads(), constants.kept_in(self.uploads):
             yield
 
     @contextlib.contextmanager
