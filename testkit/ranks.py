@@ -129,6 +129,17 @@ def run_once(kind, size, function, *args):
         return ranks.run(function, *args)
 
 
+def ranks_fixture(worlds, **options):
+    """A fixture whose `Ranks` a file's tests share, for each kind and size in `worlds`."""
+
+    @pytest.fixture(scope="module", params=worlds, ids=lambda world: "{}{}".format(*world))
+    def ranks(request):
+        with Ranks(*request.param, **options) as started:
+            yield started
+
+    return ranks
+
+
 def scenarios_in(*modules):
     """The modules' `check_` functions, each of which is written to run on every rank."""
     members = [member for module in modules for member in vars(module).items()]

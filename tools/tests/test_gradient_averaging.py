@@ -16,7 +16,7 @@ from recsys_pipeline import _step
 from recsys_sharding import fused_params, load_checkpoint, save_checkpoint
 from recsys_sharding._sync.exchange import RowExchange
 from testkit import training as kit
-from testkit.ranks import Ranks, each_scenario, run_once, scenarios_in
+from testkit.ranks import each_scenario, ranks_fixture, run_once, scenarios_in
 
 from . import exact_kit as exact
 
@@ -348,10 +348,7 @@ def no_sync_waits_for_its_step(setup):
         exact.whole_state(ours.model)
 
 
-@pytest.fixture(scope="module", params=WORLDS, ids=lambda world: "{}{}".format(*world))
-def ranks(request):
-    with Ranks(*request.param) as ranks:
-        yield ranks
+ranks = ranks_fixture(WORLDS)
 
 
 @each_scenario(scenarios_in(sys.modules[__name__]))

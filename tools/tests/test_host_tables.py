@@ -25,7 +25,7 @@ from recsys_sharding import ReplicaSync, fused_params, load_checkpoint, save_che
 from testkit import training as kit
 from testkit.host_tables import Stock, placing_tables
 from testkit.interpreter import tune_interpreter
-from testkit.ranks import KINDS, Ranks, each_scenario, scenarios_in
+from testkit.ranks import KINDS, each_scenario, ranks_fixture, scenarios_in
 from testkit.stock import stock_collection
 
 from . import exact_kit as exact
@@ -205,10 +205,7 @@ def prepare_rank(kind):
     tune_interpreter()
 
 
-@pytest.fixture(scope="module", params=WORLDS, ids=lambda world: "{}{}".format(*world))
-def ranks(request):
-    with Ranks(*request.param, prepare=prepare_rank) as ranks:
-        yield ranks
+ranks = ranks_fixture(WORLDS, prepare=prepare_rank)
 
 
 @each_scenario(scenarios_in(sys.modules[__name__]))

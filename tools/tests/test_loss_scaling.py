@@ -19,7 +19,7 @@ from recsys_kernels import TableBatchedEmbeddingBags, defer_updates
 from recsys_pipeline import TrainPipeline
 from recsys_sharding import fused_params
 from testkit import training as kit
-from testkit.ranks import Ranks, each_scenario, scenarios_in
+from testkit.ranks import each_scenario, ranks_fixture, scenarios_in
 
 from . import exact_kit as exact
 
@@ -136,10 +136,7 @@ def check_float16_outputs_on_fbgemm_are_refused_on_every_rank(setup):
         next(pipeline.train(kit.make_batches(1)))
 
 
-@pytest.fixture(scope="module", params=WORLDS, ids=lambda world: "{}{}".format(*world))
-def ranks(request):
-    with Ranks(*request.param) as ranks:
-        yield ranks
+ranks = ranks_fixture(WORLDS)
 
 
 @each_scenario(scenarios_in(sys.modules[__name__]))

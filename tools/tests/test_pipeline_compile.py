@@ -22,7 +22,7 @@ from recsys_pipeline import TrainPipeline
 from recsys_pipeline._graphs import stand_ins
 from testkit import simulated_graphs
 from testkit import training as kit
-from testkit.ranks import KINDS, Ranks, each_scenario, scenarios_in
+from testkit.ranks import KINDS, each_scenario, ranks_fixture, scenarios_in
 
 from .test_pipeline_ordinary_lookups import PARAMS, bags, build, everywhere
 
@@ -69,10 +69,7 @@ def check_replicas(setup):
     compare(setup, dist.get_world_size() // 2)
 
 
-@pytest.fixture(scope="module", params=WORLDS, ids=lambda world: "{}{}".format(*world))
-def ranks(request):
-    with Ranks(*request.param, timeout=240) as ranks:
-        yield ranks
+ranks = ranks_fixture(WORLDS, timeout=240)
 
 
 @pytest.mark.parametrize("cuda_graphs", [False, True], ids=["eager", "graphs"])

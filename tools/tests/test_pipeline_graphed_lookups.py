@@ -18,7 +18,7 @@ from recsys_pipeline import TrainPipeline
 from recsys_sharding import ModelParallel2D
 from testkit import training as kit
 from testkit.logs import logged
-from testkit.ranks import Ranks, each_scenario, scenarios_in
+from testkit.ranks import each_scenario, ranks_fixture, scenarios_in
 
 WORLDS = [
     ("cpu", 1),
@@ -295,10 +295,7 @@ def check_fbgemms_kernels_stay_outside(setup):
     compare(pipeline, plain, kit.make_batches(6), False)
 
 
-@pytest.fixture(scope="module", params=WORLDS, ids=lambda world: "{}{}".format(*world))
-def ranks(request):
-    with Ranks(*request.param) as ranks:
-        yield ranks
+ranks = ranks_fixture(WORLDS)
 
 
 @each_scenario(scenarios_in(sys.modules[__name__]))

@@ -42,7 +42,7 @@ import recsys_kernels
 from recsys_pipeline import TrainPipeline
 from recsys_sharding import ModelParallel2D
 from testkit import training as kit
-from testkit.ranks import Ranks, each_scenario, scenarios_in
+from testkit.ranks import each_scenario, ranks_fixture, scenarios_in
 
 WORLDS = [
     *(("cpu", n) for n in (1, 2)),
@@ -390,10 +390,7 @@ def check_sequences_on_fbgemms_kernels_stay_outside(setup):
     compare(setup, sequences, sharder, places, accelerate=False, outside=["tables"])
 
 
-@pytest.fixture(scope="module", params=WORLDS, ids=lambda world: "{}{}".format(*world))
-def ranks(request):
-    with Ranks(*request.param) as ranks:
-        yield ranks
+ranks = ranks_fixture(WORLDS)
 
 
 @each_scenario(scenarios_in(sys.modules[__name__]))

@@ -10,7 +10,7 @@ from torch import nn
 from recsys_pipeline import TrainPipeline
 from recsys_pipeline._compat import dynamo
 from testkit import simulated_graphs
-from testkit.ranks import Ranks, each_scenario, scenarios_in
+from testkit.ranks import each_scenario, ranks_fixture, scenarios_in
 from testkit.training import run_compiled
 
 from . import compile_scenarios
@@ -18,10 +18,7 @@ from . import compile_scenarios
 WORLDS = [("cpu", 2), *(pytest.param(("cuda", size), marks=pytest.mark.gpu) for size in (1, 2))]
 
 
-@pytest.fixture(scope="module", params=WORLDS, ids=lambda world: "{}{}".format(*world))
-def ranks(request):
-    with Ranks(*request.param, timeout=240) as ranks:
-        yield ranks
+ranks = ranks_fixture(WORLDS, timeout=240)
 
 
 @pytest.mark.parametrize("cuda_graphs", [False, True], ids=["eager", "graphs"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from testkit.ranks import Ranks, each_scenario, scenarios_in
+from testkit.ranks import each_scenario, ranks_fixture, scenarios_in
 from testkit.training import run_scenario
 
 from . import forward_scenarios, graph_scenarios, sequence_scenarios, update_scenarios
@@ -11,10 +11,7 @@ GPU = pytest.mark.gpu
 WORLDS = [("cpu", 2), *(pytest.param(("cuda", size), marks=GPU) for size in (1, 2))]
 
 
-@pytest.fixture(scope="module", params=WORLDS, ids=lambda world: "{}{}".format(*world))
-def ranks(request):
-    with Ranks(*request.param) as ranks:
-        yield ranks
+ranks = ranks_fixture(WORLDS)
 
 
 @each_scenario(
