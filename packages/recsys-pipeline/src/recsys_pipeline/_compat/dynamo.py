@@ -52,6 +52,9 @@ def inductor(graph: fx.GraphModule, inputs: list[Any], changes: Changes) -> Call
         "fallback_random": True,  # Dropout draws the numbers that it would draw eagerly.
         # cuBLAS is several times slower on odd widths, and Inductor's own test often misses that.
         "force_shape_pad": True,
+        # Reading a few more inputs again is cheaper than writing a float32 result and reading it.
+        "realize_reads_threshold": 8,
+        "realize_acc_reads_threshold": 16,
         # Small kernels share a launch. With sizes that vary, that made large ones slower.
         "combo_kernels": not any(isinstance(each, torch.SymInt) for each in inputs),
         "joint_custom_post_pass": _Passes(changes.joint, changes.decompositions.values()),
@@ -89,6 +92,34 @@ def emit(graph: fx.Graph, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
     with mode:
         node.meta["val"] = op(*examples[0], **examples[1])
     return node
+
+
+def contiguous_copy(graph: fx.Graph, node: fx.Node) -> fx.Node:
+    """Add a contiguous copy of `node`. Inductor would choose a plain `clone`'s strides itself."""
+    from torch._inductor import inductor_prims
+
+    copy = emit(graph, torch.ops.aten.clone.default, node, memory_format=torch.contiguous_format)
+    return emit(graph, inductor_prims.force_stride_order, copy, copy.meta["val"].stride())
+
+
+def is_backward(graph: fx.Graph) -> bool:
+    return any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
+
+
+def replace_output(graph: fx.Graph, old: fx.Node, new: fx.Node) -> None:
+    """Make a graph that Inductor is compiling return `new` for `old`, with the strides of `new`."""
+    output: Any = graph.output_node()
+    strides = output.meta.get("original_output_strides", [])
+    for at in range(len(strides)):
+        if output.args[0][at] is old:
+            strides[at] = new.meta["val"].stride()
+    output.replace_input_with(old, new)
+
+
+def is_compiled_backward(node: Any, first_number: int) -> bool:
+    """Return whether an autograd node is a compiled graph's, with `first_number` or a later one."""
+    is_compiled = type(node).__name__ == "CompiledFunctionBackward"
+    return is_compiled and node._sequence_nr() >= first_number
 
 
 def by_bucket(backend: Backend, bucket_bytes: int) -> Backend:

@@ -1,6 +1,7 @@
 """Tensors' storage, versions and hooks, CUDA streams and pools, dispatch modes, and pytrees."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -31,6 +32,16 @@ def is_copy_on_write(tensor: torch.Tensor) -> bool:
 def storage_key(tensor: torch.Tensor) -> int:
     """Return a number for a dense tensor's storage, without asking for its memory."""
     return tensor.untyped_storage()._cdata
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that autograd takes `tensor` for a view of, or else `tensor`."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def next_sequence_number() -> int:
+    """Return the number that this thread's next autograd node will have."""
+    return torch._C._autograd._get_sequence_nr()
 
 
 def written_arguments(op: torch._ops.OpOverload) -> list[tuple[int, str]]:
@@ -74,6 +85,16 @@ def stop_allocating_to_pool(device: torch.device, pool: tuple[int, int]) -> None
     """Stop allocating from a graph's memory pool. A failed `capture_end` leaves that undone."""
     with contextlib.suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def current_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return `torch.cuda.current_stream(device)`, most of whose time goes into a new object."""
+    return _stream_object(*torch._C._cuda_getCurrentStream(device.index))
+
+
+@functools.lru_cache(maxsize=64)
+def _stream_object(number: int, index: int, kind: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(stream_id=number, device_index=index, device_type=kind)
 
 
 def create_private_stream(device: torch.device) -> torch.cuda.Stream:

@@ -12,7 +12,15 @@ import torchrec
 from torch import Tensor, fx
 
 from recsys_pipeline._compat import dynamo
-from recsys_pipeline._compile import epilogues, jagged, promises, rounding, slices
+from recsys_pipeline._compile import (
+    epilogues,
+    jagged,
+    products,
+    promises,
+    rounding,
+    slices,
+    unused_outputs,
+)
 from recsys_pipeline._overlap.prefetch import Args, Kwargs
 
 _logger = logging.getLogger("recsys_pipeline")
@@ -119,9 +127,12 @@ class Compiler:
 
 
 def _inductor(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    passes = [slices.fuse_concatenations, epilogues.fuse_relus, epilogues.fuse_casts]
-    changes = dynamo.Changes(jagged.decompositions(), [rounding.share_casts], passes)
-    return dynamo.inductor(graph, inputs, changes)
+    passes = [slices.fuse_concatenations, slices.lay_out_gradients]
+    passes += epilogues.fuse_relus, epilogues.fuse_casts, products.transpose_operands
+    decompositions = jagged.decompositions() | products.decompositions()
+    changes = dynamo.Changes(decompositions, [rounding.share_casts], passes)
+    needs = unused_outputs.inputs_behind(graph.graph)  # Before Inductor changes the graph.
+    return unused_outputs.marking(dynamo.inductor(graph, inputs, changes), needs)
 
 
 def _detach_all_but_the_loss(graph: fx.Graph) -> None:

@@ -1,4 +1,4 @@
-"""Joins the slices of one tensor in one kernel.
+"""Joins the slices of one tensor in one kernel, or in none.
 
 A model that concatenates the features of a `KeyedTensor` does that in forward and again in
 backward, where Inductor would launch a kernel for each feature.
@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from recsys_pipeline._compat.dynamo import emit
+from recsys_pipeline._compat.dynamo import emit, is_backward, replace_output
 
 _aten = torch.ops.aten
 _FEWEST = 4  # Inductor does as well with fewer slices.
+_VECTOR_BYTES = 16
 
 
 def fuse_concatenations(graph: fx.Graph) -> None:
@@ -29,6 +30,27 @@ def fuse_concatenations(graph: fx.Graph) -> None:
             with graph.inserting_before(cat):
                 cat.replace_all_uses_with(_gather(graph, sources.pop(), dim, spans))
             graph.erase_node(cat)
+
+
+def lay_out_gradients(graph: fx.Graph) -> None:
+    """Return a gradient's columns where they are if that allows wide loads, and else contiguous.
+
+    That is how the tables' kernels read the gradient of embeddings that were concatenated.
+    """
+    node: Any
+    for node in graph.output_node().all_input_nodes if is_backward(graph) else ():
+        columns = node.args[0] if node.target is _aten.clone.default else node
+        if columns.target is not _aten.slice.Tensor or (rows := columns.meta["val"]).dim() != 2:
+            continue
+        steps = rows.stride(0), rows.storage_offset()
+        if rows.stride(1) != 1 or set(map(type, steps)) != {int}:
+            continue
+        if math.gcd(*steps) * rows.itemsize % _VECTOR_BYTES == 0:
+            replace_output(graph, node, columns)
+        elif node is columns:
+            with graph.inserting_after(node):
+                copy = emit(graph, _aten.clone.default, node, memory_format=torch.contiguous_format)
+            replace_output(graph, node, copy)
 
 
 def _as_slice(node: Any, dim: int) -> tuple[fx.Node, range] | None:
