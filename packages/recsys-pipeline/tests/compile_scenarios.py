@@ -13,6 +13,7 @@ import torch.distributed as dist
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torchrec.distributed.model_parallel import DefaultDataParallelWrapper, DistributedModelParallel
 from torchrec.modules.crossnet import LowRankCrossNet
 
 from recsys_pipeline import TrainPipeline
@@ -23,8 +24,11 @@ from testkit.training import (
     Model,
     PlainLoop,
     WithSequence,
+    dense_optimizer,
     make_batch,
     make_batches,
+    make_plan,
+    make_sharders,
     rank,
     with_values,
 )
@@ -167,6 +171,39 @@ def check_what_the_loss_does_not_use_is_not_trained(setup):
         model.module.uses_sequence, model.module.freezes_bags = False, True
     assert_close(pipeline.train(batches), plain.train(batches))
     assert_replays(setup, pipeline.report())
+
+
+def check_a_split_forward_trains_no_head_that_the_loss_does_not_use(setup):
+    class Watching(Model):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(3 * WIDTH, 1)
+
+        def embed(self, batch):
+            rows = super().embed(batch)
+            return rows * 2, self.head(rows)
+
+        def forward(self, batch):
+            rows, watched = self.embed(batch)
+            torch._dynamo.graph_break()
+            logits = self.top(torch.cat([rows, self.bottom(batch.dense)], 1))
+            return logits.square().mean(), {"watched": watched.detach().sigmoid()}
+
+    def build(**options):
+        torch.manual_seed(rank())
+        module = telling(Watching)()
+        plan = make_plan(module, dist.get_world_size(), setup.device)
+        wrapper = DefaultDataParallelWrapper(**options)
+        model = DistributedModelParallel(
+            module, None, setup.device, plan, make_sharders(), data_parallel_wrapper=wrapper
+        )
+        return model, dense_optimizer(model)
+
+    for options in ({}, {"static_graph": False, "find_unused_parameters": True}):
+        ours, plain = build(**options), PlainLoop(*build(**options), setup.device)
+        pipeline = TrainPipeline(*ours, setup.device, compile=True, **setup.options)
+        assert assert_close(pipeline.train(make_batches(6)), plain.train(make_batches(6)))[-1]
+        assert ours[0].module.head.weight.grad is None
 
 
 def check_what_dynamo_cannot_trace_runs_eagerly_and_is_reported(setup):

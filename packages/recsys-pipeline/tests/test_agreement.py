@@ -1,5 +1,6 @@
 """The host collectives, against plain computations, and when ranks are slow, dead or exiting."""
 
+import contextlib
 import functools
 import operator
 import os
@@ -18,6 +19,7 @@ import torch.multiprocessing as mp
 from recsys_pipeline import _agreement
 from recsys_pipeline._agreement import agreement_among
 from recsys_pipeline._common import channel, gloo
+from recsys_pipeline._graphs import attempts
 from testkit.logs import logged
 from testkit.ranks import Ranks, each_scenario, scenarios_in
 
@@ -118,6 +120,19 @@ def alone(_kind):
 def test_one_rank_starts_no_thread():
     with Ranks("cpu", 1) as one:
         one.run(alone)
+
+
+def with_a_slow_capture(_kind):
+    ranks = agreement_among(dist.new_group(timeout=timedelta(seconds=2)))
+    capture = functools.partial(time.sleep, 3 * (ranks.rank == 0))
+    assert attempts.on_every_rank(capture, ranks, compiles=ranks.rank == 0) is None
+    with pytest.raises(RuntimeError) if ranks.rank else contextlib.suppress(RuntimeError):
+        attempts.on_every_rank(capture, ranks)
+
+
+def test_a_capture_may_outlast_the_timeout_only_if_some_rank_compiles():
+    with Ranks("cpu", 2, timeout=60) as two:
+        two.run(with_a_slow_capture)
 
 
 def in_three_worlds(_kind, folder):

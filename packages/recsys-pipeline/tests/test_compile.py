@@ -37,8 +37,28 @@ class TwoHeads(nn.Module):
         return loss * torch.tensor([1.0]).squeeze(), (loss.detach(), self.watched(x))
 
 
-def assert_trains_as_without_compile(batches):
-    models = [first := TwoHeads(), copy.deepcopy(first)]
+class Split(nn.Module):
+    """Three graphs, with writes in place. Which heads the loss uses changes with the batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(6))
+
+    def forward(self, x):
+        trunk, written, viewed, added, early, late = self.layers
+        hidden = trunk(x).relu_()
+        first, second, third = hidden * 2, hidden * 3, early(hidden)
+        first[:, :2] = written(x)[:, :2]
+        second.T[1:].add_(viewed(x).T[1:])
+        alias, fourth = second[:], added(hidden.detach())
+        torch._dynamo.graph_break()
+        heads = [first, alias, late(third), fourth[:, :1]]
+        used = [at for at in range(4) if x[0, at] > 0] or [0]
+        return sum(heads[at].square().mean() for at in used), [head.detach() for head in heads]
+
+
+def assert_trains_as_without_compile(batches, kind=TwoHeads):
+    models = [first := kind(), copy.deepcopy(first)]
     pipelines = [
         TrainPipeline(model, torch.optim.AdamW(model.parameters(), 0.1), "cpu", compile=compiles)
         for model, compiles in zip(models, (True, False), strict=True)
@@ -50,6 +70,13 @@ def assert_trains_as_without_compile(batches):
 def test_inductor_trains_only_what_the_loss_uses():
     report = assert_trains_as_without_compile(torch.randn(3, 8, 4))
     assert (report.compiled_graphs, report.not_compiled) == (1, {})
+
+
+def test_a_split_forward_trains_only_what_each_steps_loss_uses():
+    torch.manual_seed(0)
+    with simulated_graphs.without_inductor():
+        report = assert_trains_as_without_compile(torch.randn(24, 8, 4), Split)
+    assert report.compiled_graphs >= 2
 
 
 def test_batches_of_any_size_take_few_graphs():

@@ -70,11 +70,11 @@ class Agreement:
         """Return whether `agrees` is true on every rank."""
         return agrees if self._channel is None else not self.vote(not agrees).result()[0]
 
-    def wait_for_compilers(self, agrees: bool = True) -> bool:
-        """Do as `everyone` does, but allow the other ranks more time, in which to compile."""
+    def wait_for_compilers(self, agrees: bool = True, may_compile: bool = True) -> bool:
+        """Do as `everyone` does, without a warning, and with more time if a rank `may_compile`."""
         if self._channel is None:
             return agrees
-        with self._channel.allowing(_TIME_TO_COMPILE):
+        with self._channel.allowing(_TIME_TO_COMPILE * may_compile):
             return not self._channel.wait(self._channel.start_reduce([int(not agrees)], max))[0]
 
     def union(self, *masks: int) -> list[int]:

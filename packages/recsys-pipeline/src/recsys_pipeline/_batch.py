@@ -30,6 +30,9 @@ CONSTANTS = (str, bytes, int, float, type(None), enum.Enum, torch.dtype, torch.d
 # `rebuild`'s callback returns this to have a node's children visited.
 DESCEND = object()
 
+# Shared, since making one costs a replayed step too much.
+NO_CONTEXT: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+
 # A longer list that starts and ends with constants is per-sample data, too slow to walk each step.
 _LONGEST_WALKED_LIST = 256
 
@@ -91,8 +94,10 @@ def slot_names(cls: type) -> tuple[str, ...]:
 def attributes(node: object) -> list[tuple[str, object]]:
     """Return the name and value of each instance attribute, slots included."""
     cls: type = node.__class__
-    slots = [name for name in slot_names(cls) if hasattr(node, name)]
-    return [*getattr(node, "__dict__", {}).items(), *((n, getattr(node, n)) for n in slots)]
+    found = [*getattr(node, "__dict__", {}).items()]
+    if slots := slot_names(cls):
+        found += [(name, getattr(node, name)) for name in slots if hasattr(node, name)]
+    return found
 
 
 def children(node: Any, kind: Kind) -> list[tuple[Any, object]]:
@@ -259,4 +264,4 @@ def side_stream(device: torch.device) -> torch.cuda.Stream | None:
 
 def on_stream(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[object]:
     """Return a context that makes `stream` current, unless it is None."""
-    return contextlib.nullcontext() if stream is None else stream
+    return NO_CONTEXT if stream is None else stream

@@ -14,7 +14,7 @@ from recsys_pipeline import _model
 from recsys_pipeline._agreement import agreement_among
 from recsys_pipeline._batch import batch_nbytes, side_stream
 from recsys_pipeline._common.contracts import ReplicaSync
-from recsys_pipeline._compat import stock_pipeline
+from recsys_pipeline._compat import stock_pipeline, torch_core
 from recsys_pipeline._input.batch_queue import BatchQueue, Leftover, QueueEntry, Source, Sources
 from recsys_pipeline._input.transfer import Buffers, Transfer, resolve_device
 from recsys_pipeline._overlap.mutation import tracking_versions
@@ -244,7 +244,7 @@ class TrainPipeline:
         if training and not torch.is_grad_enabled():
             raise RuntimeError("cannot train with gradients disabled: did you mean to evaluate?")
         queue = self._queue_for(source, loop, limit)
-        compute = None if self._copy_stream is None else torch.cuda.current_stream(self._device)
+        compute = None if self._copy_stream is None else torch_core.current_stream(self._device)
         self._is_stepping = True
         try:
             while (entry := self._advance(queue, training, compute)) is not None:

@@ -14,11 +14,10 @@ from torchrec.distributed.types import ShardedModule
 
 from recsys_monitoring import one_time_logger
 from recsys_pipeline import _model
-from recsys_pipeline._batch import side_stream
+from recsys_pipeline._batch import NO_CONTEXT, side_stream
 from recsys_pipeline._common.contracts import EarlySync, ReplicaSync, as_early_sync
 from recsys_pipeline._compile.compiler import Compiler
 from recsys_pipeline._compile.eager_step import CompiledForward
-from recsys_pipeline._compile.split_backward import SplitBackward
 from recsys_pipeline._graphs.cache import GraphCache
 from recsys_pipeline._graphs.capture import StepGraph
 from recsys_pipeline._graphs.obstacles import Obstacle
@@ -123,7 +122,7 @@ class StepRunner:
         self._lookahead = self._new_lookahead()
         self._call_model = model if custom_model_fwd is None else custom_model_fwd
         self._graphs = self._compiler = self._compiled = None
-        self._split_backward: SplitBackward | None = None
+        self._run_backward: Callable[[Tensor], object] = Tensor.backward
         if compile:
             self._compiler = Compiler(_model.bucket_bytes(model))
             self._compiled = CompiledForward(
@@ -156,10 +155,6 @@ class StepRunner:
         if compute is not None:
             entry.staged.use_on(compute)
         upcoming = queue.upcoming(entry, training)
-        with self._prefetching():
-            self._prefetch(entry)  # It has started already, unless it was read on demand.
-            if entry.prefetch is not None:
-                entry.prefetch.receive(compute)
         if not training:
             with torch.no_grad():
                 _, _, output = self._forward(queue, entry, upcoming, compute, None)
@@ -252,35 +247,35 @@ class StepRunner:
         Returns:
             The graph that was replayed, if any, the loss and the output.
         """
-        prefetch, entry.prefetch, training = entry.prefetch, None, training_step is not None
-        syncs = _Announcement(self._early_syncs, prefetch, self._id_stream, training_step)
-        graph = ids = None
-        if self._graphs is None:
-            syncs.announce()  # Now, so that the syncs do not wait for the next batch's input dists.
-        with self._prefetching():
-            following = self._prefetch(upcoming)
-        if self._graphs is not None:
-            calls = list(self._lookahead.calls.values())
-            with self._autocasting():
-                graph, ids = self._graphs.choose(
-                    calls, (prefetch, following), training, syncs.announce
-                )
-            with self._prefetching():
-                if prefetch is not None:
-                    prefetch.start(_eager_lookups(prefetch, graph))
-                    prefetch.receive(compute)
-                syncs.announce()
-                if following is not None:
-                    following.start(_eager_lookups(following, graph))
-                    if graph is not None and graph.has_collectives:
-                        following.send_ids()  # Or they would queue behind the graph's collectives.
-                    following.sent = ids and ids.send(following)
+        graphs, training, graph = self._graphs, training_step is not None, None
         with self._autocasting():
+            with tracking_versions():
+                # It has started already, unless it was read on demand.
+                prefetch, entry.prefetch = self._prefetch(entry), None
+                if prefetch is not None:
+                    prefetch.receive(compute)
+                syncs = _Announcement(self._early_syncs, prefetch, self._id_stream, training_step)
+                if graphs is None:
+                    syncs.announce()  # Now, or the syncs would wait for the next input dists.
+                following = self._prefetch(upcoming)
+            if graphs is not None:
+                calls, both = list(self._lookahead.calls.values()), (prefetch, following)
+                graph, ids = graphs.choose(calls, both, training, syncs.announce)
+                with tracking_versions():
+                    if prefetch is not None:
+                        prefetch.start(_eager_lookups(prefetch, graph))
+                        prefetch.receive(compute)
+                    syncs.announce()
+                    if following is not None:
+                        following.start(_eager_lookups(following, graph))
+                        if graph is not None and graph.has_collectives:
+                            following.send_ids()  # Or they would queue behind its collectives.
+                        following.sent = ids and ids.send(following)
             loss, output = self._call_or_replay(entry, prefetch, graph, training)
-        syncs.withdraw(self._lookahead.ran_eagerly)
-        with self._prefetching():
-            # A pass's first forward has only now shown the calls.
-            following = self._prefetch(upcoming, for_graph=False)
+            syncs.withdraw(self._lookahead.ran_eagerly)
+            if following is None:  # A pass's first forward has only now shown the calls.
+                with tracking_versions():
+                    following = self._prefetch(upcoming, for_graph=False)
         with tracking_versions():
             queue.fill()
             if following is not None:
@@ -290,15 +285,15 @@ class StepRunner:
     def _call_or_replay(
         self, entry: QueueEntry, prefetch: Prefetch | None, graph: StepGraph | None, training: bool
     ) -> tuple[Tensor | None, object]:
-        staged, graphs, self._split_backward = entry.staged, self._graphs, None
+        staged, graphs, self._run_backward = entry.staged, self._graphs, Tensor.backward
         if graphs is None or graph is None or prefetch is None:
             with self._lookahead.intercepting(staged, prefetch) as watch_ids:
                 watch_ids()
                 forward = functools.partial(self._call_model, staged.batch)
                 # The few steps that lead up to a capture are not worth compiling.
                 if self._compiled is not None and (graphs is None or graphs.stays_eager):
-                    self._split_backward = split = SplitBackward(self._device)
-                    forward = functools.partial(self._compiled.run, staged.batch, prefetch, split)
+                    forward = functools.partial(self._compiled.run, staged.batch, prefetch)
+                    self._run_backward = self._compiled.backward
                 result = forward() if graphs is None else graphs.run_eagerly(forward, training)
                 return _model.split_result(result, training)
         if graph.has_collectives:
@@ -313,24 +308,13 @@ class StepRunner:
         if loss is not None:
             # With one device, autograd's worker thread adds only the cost of waking it.
             with torch.autograd.set_multithreading_enabled(False):
-                self._accumulator.scaled_loss(loss).backward()
-                if self._split_backward is not None:
-                    self._split_backward.finish()
+                self._run_backward(self._accumulator.scaled_loss(loss))
         if graph is not None:
             graph.finish()
 
-    def _prefetching(self) -> contextlib.AbstractContextManager[object]:
-        """Return the context in which id transforms and input dists run."""
-        if self._autocast is None:
-            return tracking_versions()
-        scope = contextlib.ExitStack()
-        scope.enter_context(tracking_versions())
-        scope.enter_context(self._autocasting())
-        return scope
-
     def _autocasting(self) -> contextlib.AbstractContextManager[object]:
         if self._autocast is None:
-            return contextlib.nullcontext()
+            return NO_CONTEXT
         return torch.autocast(self._device.type, self._autocast)
 
     def _is_float16(self) -> bool:
@@ -342,7 +326,7 @@ class StepRunner:
 
     def _outside_autocast(self) -> contextlib.AbstractContextManager[object]:
         if not torch.is_autocast_enabled(self._device.type):
-            return contextlib.nullcontext()
+            return NO_CONTEXT
         scope = contextlib.ExitStack()
         # The caller's autocast spans steps, so it would go on using its casts of the old weights.
         scope.callback(torch.clear_autocast_cache)

@@ -12,7 +12,7 @@ from recsys_pipeline import _batch, _model
 from recsys_pipeline._agreement import agreement_among
 from recsys_pipeline._common.patching import overriding
 from recsys_pipeline._compat import distributed, dynamo, nn_modules, sharded
-from recsys_pipeline._compile import promises
+from recsys_pipeline._compile import promises, unused_outputs
 from recsys_pipeline._compile.compiler import Compiler
 from recsys_pipeline._compile.promises import Promise
 from recsys_pipeline._compile.split_backward import SplitBackward
@@ -49,12 +49,13 @@ class CompiledForward:
         untraced += [] if custom_forward is None else self._wrappers
         self._untraced = {module: dynamo.Untraced() for module in untraced}
 
-    def run(self, batch: object, prefetch: Prefetch | None, backward: SplitBackward) -> object:
-        """Return the model's result. `backward` is to be finished after the loss's. Collective."""
+    def run(self, batch: object, prefetch: Prefetch | None) -> object:
+        """Return the model's result. In training, follow it with `backward`. Collective."""
+        self._split = SplitBackward()
         callees, ranks = self._callees.values(), agreement_among(self._group)
         try:
             for callee in callees:
-                callee.begin(prefetch, backward)
+                callee.begin(prefetch, self._split)
             self._compiler.keep = self._keep
             with (
                 overriding((each.module, {"forward": each}) for each in callees),
@@ -74,6 +75,15 @@ class CompiledForward:
         self._has_run = True
         ranks.wait_for_compilers()
         return result
+
+    def backward(self, loss: Tensor) -> None:
+        """Run the backward of the latest `run`, from a scalar made of its loss."""
+        used, unused = unused_outputs.leaves_of(loss)
+        loss.backward(inputs=used if unused else None)
+        # Such a DDP waits for every parameter that autograd's graph leads to.
+        if unused and any(getattr(each, "static_graph", None) is False for each in self._wrappers):
+            _NoGradients.apply(*unused).backward()
+        self._split.finish()
 
     def _call(self, batch: object) -> object:
         return (self._custom_forward or self._model)(batch)
@@ -111,6 +121,18 @@ class CompiledForward:
             with torch.set_grad_enabled((callee, promise) in trained):
                 found.update(promise.pair_with(callee.look_up(promise.args, promise.kwargs)))
         return [found[tensor] for tensor in placeholders]
+
+
+class _NoGradients(torch.autograd.Function):
+    """A scalar whose backward reaches its inputs, and gives them None."""
+
+    @staticmethod
+    def forward(_: Any, *leaves: Tensor) -> Tensor:
+        return leaves[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
 
 
 def _is_fbgemms(module: nn.Module) -> bool:

@@ -28,18 +28,20 @@ class SplitBackward:
     its optimizer would then apply momentum and weight decay.
 
     Attributes:
-        anchor: The leaf that the first pass must reach. It gets no gradient.
+        anchors: For each embedding tensor, the leaf that the first pass must reach if it is to
+            continue from there. They get no gradient.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.anchor = torch.empty(0, device=device, requires_grad=True)
+    def __init__(self) -> None:
+        self.anchors: list[Tensor] = []
         self._reached: list[tuple[torch.autograd.graph.GradientEdge, Tensor]] = []
 
     def detach(self, tensor: Tensor) -> Tensor:
         """Return the tensor for the dense layers."""
         if not tensor.requires_grad:
             return tensor
-        return _Detach.apply(self.anchor, [tensor], self._reached)
+        self.anchors.append(torch.empty(0, device=tensor.device, requires_grad=True))
+        return _Detach.apply(self.anchors[-1], [tensor], self._reached)
 
     def finish(self, inputs: Sequence[Tensor] | None = None) -> None:
         """Run the lookups' backward. `inputs` is as for `Tensor.backward`."""

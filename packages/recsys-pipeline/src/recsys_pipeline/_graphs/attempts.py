@@ -15,43 +15,46 @@ Outcome = StepGraph | Sequence[Obstacle]  # A graph, or why there is none.
 _logger = logging.getLogger("recsys_pipeline")
 
 
-def on_every_rank(capture: Callable[[], T], ranks: Agreement) -> T | Sequence[Obstacle]:
+def on_every_rank(
+    capture: Callable[[], T], ranks: Agreement, compiles: bool = False
+) -> T | Sequence[Obstacle]:
     """Return `capture()` if it succeeds on every rank, and otherwise why not. Collective."""
+    may_compile = not ranks.everyone(not compiles)
     try:
         result = capture()
     except Exception as error:  # If the model is at fault, the eager step raises it.
         obstacles = obstacles_of(error)
         _logger.debug("A capture failed", exc_info=True)
-        ranks.wait_for_compilers(False)
+        ranks.wait_for_compilers(False, may_compile)
         return obstacles
-    if ranks.wait_for_compilers(True):
+    if ranks.wait_for_compilers(True, may_compile):
         return result
     return [Obstacle("another rank's capture failed", "See that rank's report")]
 
 
-def capture_most(build: Callable[[Scope], StepGraph], scope: Scope, ranks: Agreement) -> Outcome:
-    """Capture `scope` with `build`, or else the dense part alone. Collective."""
+def capture_most(build: Callable[[Scope], Outcome], scope: Scope, ranks: Agreement) -> Outcome:
+    """Capture `scope` with `build`, which runs `on_every_rank`, or else the dense part alone."""
     # A rank that fails halfway through the collectives could leave the others waiting in one.
     # So several ranks first capture the dense part, which has none.
     if ranks.size > 1 and scope != Scope():
-        dense = on_every_rank(lambda: build(Scope()), ranks)
+        dense = build(Scope())
         if not isinstance(dense, StepGraph):
             return dense
         if len(set(ranks.gather(2 * dense.gradients.order + dense.is_compiled))) > 1:
             what = "the ranks use different parameters, or use them in another order"
             return _leaving_out(dense, scope, [Obstacle(what, "Use all of them on every rank")])
         del dense
-    full = on_every_rank(lambda: build(scope), ranks)
+    full = build(scope)
     if isinstance(full, StepGraph):
         return _leaving_out(full, Scope(), ())
-    return full if scope == Scope() else capture_dense(build, scope, full, ranks)
+    return full if scope == Scope() else capture_dense(build, scope, full)
 
 
 def capture_dense(
-    build: Callable[[Scope], StepGraph], wanted: Scope, why: Sequence[Obstacle], ranks: Agreement
+    build: Callable[[Scope], Outcome], wanted: Scope, why: Sequence[Obstacle]
 ) -> Outcome:
     """Capture the dense part alone, and note `why` it lacks the parts of `wanted`. Collective."""
-    dense = on_every_rank(lambda: build(Scope()), ranks)
+    dense = build(Scope())
     return _leaving_out(dense, wanted, why) if isinstance(dense, StepGraph) else dense
 
 

@@ -1,7 +1,7 @@
 """A graph's copy of a step's inputs, at fixed addresses and with fixed shapes."""
 
 import abc
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,33 +10,36 @@ from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor
 
 from recsys_pipeline._batch import Nodes
 from recsys_pipeline._compat import kjts
-from recsys_pipeline._graphs.copying import Copy
+from recsys_pipeline._graphs.handover import copy_rows
 from recsys_pipeline._graphs.padded import PaddedKJT, pad_bags, plain_kjt
 from recsys_pipeline._graphs.segments import zero_from
 from recsys_pipeline._graphs.shapes import BAGS, Shape
 
 
 class Buffer(abc.ABC):
-    """The memory for one tensor or jagged tensor."""
+    """The memory for one tensor or jagged tensor.
+
+    Attributes:
+        targets: Its tensors.
+    """
+
+    targets: list[Tensor]
 
     @abc.abstractmethod
-    def copies(self, node: Any) -> Iterable[Copy]:
-        """Return the copies that fill it from `node`."""
+    def sources(self, node: Any) -> Sequence[Tensor]:
+        """Return the tensor of `node` for each of `targets`. Rows beyond those are in no bag."""
 
     @abc.abstractmethod
     def read(self) -> Any:
         """Return its contents during a capture. Each call gives a new object."""
 
 
-def _first_rows(buffer: Tensor, source: Tensor) -> Copy:
-    """Return the copy of `source` to the start of `buffer`, at a fraction of a slice's cost."""
-    if source.shape[0] >= buffer.shape[0]:  # Any further rows are in no bag.
-        return buffer, source if source.shape == buffer.shape else source[: buffer.shape[0]]
-    return buffer.as_strided(source.shape, buffer.stride()), source
-
-
 def _like(example: Tensor, rows: int, device: torch.device) -> Tensor:
     return torch.zeros((rows, *example.shape[1:]), dtype=example.dtype, device=device)
+
+
+def _present(*tensors: Tensor | None) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
 
 
 class Writable(torch.autograd.Function):
@@ -60,10 +63,10 @@ class TensorBuffer(Buffer):
 
     def __init__(self, example: Tensor, device: torch.device) -> None:
         self._tensor = torch.zeros_like(example, device=device)
-        self._requires_grad = example.requires_grad
+        self.targets, self._requires_grad = [self._tensor], example.requires_grad
 
-    def copies(self, node: Tensor) -> Iterable[Copy]:
-        return ((self._tensor, node),)
+    def sources(self, node: Tensor) -> Sequence[Tensor]:
+        return (node,)
 
     def read(self) -> Tensor:
         self.leaf = self._tensor.detach().requires_grad_(self._requires_grad)
@@ -87,12 +90,10 @@ class JaggedBuffer(Buffer):
         self._values = _like(example.values(), capacity, device)
         self._weights = None if weights is None else _like(weights, capacity, device)
         self._is_padded, self._requires_grad = is_padded, example.values().requires_grad
+        self.targets = _present(self._sizes, self._values, self._weights)
 
-    def copies(self, node: JaggedTensor) -> Iterator[Copy]:
-        yield self._sizes, getattr(node, self._name)()
-        yield _first_rows(self._values, node.values())
-        if self._weights is not None:
-            yield _first_rows(self._weights, node.weights())
+    def sources(self, node: JaggedTensor) -> Sequence[Tensor]:
+        return _present(getattr(node, self._name)(), node.values(), node.weights_or_none())
 
     def read(self) -> JaggedTensor:
         self.leaf = self._values.detach().requires_grad_(self._requires_grad)
@@ -129,24 +130,26 @@ class KeyedBuffer(Buffer):
         self._has_lengths, self._bag_capacities = kjts.has_lengths(example), bag_capacities
         self._values = _like(example.values(), sum(capacities), device)
         self._weights = None if weights is None else _like(weights, sum(capacities), device)
-        self._stride, self._inverse = example.stride(), None
+        self._stride, self._inverse, variable = example.stride(), None, []
         if bag_capacities is None:
             self._sizes = torch.zeros_like(sizes)
-            return
-        self._sizes = _like(sizes, sum(bag_capacities) + (not self._has_lengths), device)
-        self._bags = torch.zeros(len(self._keys), dtype=torch.int64, device=device)
-        if inverse := example.inverse_indices_or_none():
-            self._inverse = inverse[0], torch.zeros_like(inverse[1])
+        else:
+            self._sizes = _like(sizes, sum(bag_capacities) + (not self._has_lengths), device)
+            self._bags = torch.zeros(len(self._keys), dtype=torch.int64, device=device)
+            variable.append(self._bags)
+            if inverse := example.inverse_indices_or_none():
+                self._inverse = inverse[0], torch.zeros_like(inverse[1])
+                variable.append(self._inverse[1])
+        self.targets = _present(self._sizes, self._values, self._weights, *variable)
 
-    def copies(self, node: KeyedJaggedTensor) -> Iterator[Copy]:
-        yield _first_rows(self._sizes, node.lengths() if self._has_lengths else node.offsets())
-        yield _first_rows(self._values, node.values())
-        if self._weights is not None:
-            yield _first_rows(self._weights, node.weights())
+    def sources(self, node: KeyedJaggedTensor) -> Sequence[Tensor]:
+        sizes = node.lengths() if self._has_lengths else node.offsets()
+        found = _present(sizes, node.values(), node.weights_or_none())
         if self._bag_capacities is not None:
-            yield self._bags, torch.tensor(node.stride_per_key(), dtype=torch.int64, device="cpu")
+            found.append(torch.tensor(node.stride_per_key(), dtype=torch.int64, device="cpu"))
         if self._inverse is not None:
-            yield self._inverse[1], node.inverse_indices()[1]
+            found.append(node.inverse_indices()[1])
+        return found
 
     def read(self) -> PaddedKJT:
         lengths = self._sizes if self._has_lengths else self._sizes.diff()
@@ -172,10 +175,10 @@ class LengthsBuffer(KeyedBuffer):
 
     def __init__(self, example: KeyedJaggedTensor) -> None:
         super().__init__(example, [], [] if example.variable_stride_per_key() else None)
+        self.targets = self.targets[: self._bag_capacities is None]
 
-    def copies(self, node: KeyedJaggedTensor) -> Iterator[Copy]:
-        if self._bag_capacities is None:
-            yield self._sizes, node.lengths() if self._has_lengths else node.offsets()
+    def sources(self, node: KeyedJaggedTensor) -> Sequence[Tensor]:
+        return [node.lengths() if self._has_lengths else node.offsets() for _ in self.targets]
 
 
 def keyed_buffer(shape: Shape[Any], path: str, example: KeyedJaggedTensor) -> KeyedBuffer:
@@ -209,6 +212,16 @@ def input_buffers(
     return buffers
 
 
-def fill(buffers: Mapping[str, Buffer], nodes: Nodes) -> list[Copy]:
-    """Return the copies that fill `buffers` from the nodes at their paths."""
-    return [copy for path, buffer in buffers.items() for copy in buffer.copies(nodes[path])]
+def targets(buffers: Mapping[str, Buffer]) -> list[Tensor]:
+    return [target for buffer in buffers.values() for target in buffer.targets]
+
+
+def sources(buffers: Mapping[str, Buffer], nodes: Nodes) -> list[Tensor]:
+    """Return the tensor for each of `targets(buffers)`, from the nodes at their paths."""
+    return [source for path, buffer in buffers.items() for source in buffer.sources(nodes[path])]
+
+
+def fill(buffers: Mapping[str, Buffer], nodes: Nodes) -> None:
+    """Fill `buffers` from the nodes at their paths, without a graph."""
+    for target, source in zip(targets(buffers), sources(buffers, nodes), strict=True):
+        copy_rows(target, source)

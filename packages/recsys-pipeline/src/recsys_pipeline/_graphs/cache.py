@@ -32,6 +32,7 @@ _MAX_GRAPHS = 64
 # A capture takes as long as hundreds of steps, so a full cache must not replace graphs often.
 _STEPS_PER_EVICTION = 500
 _MAX_WARNINGS = 256
+_DENSE_ONLY = Scope()
 
 
 @dataclass
@@ -83,7 +84,7 @@ class GraphCache:
         self.why_not: str | None = "no step has run yet"
         self.obstacles: Sequence[Obstacle] = ()
         self.left_out: dict[str, str] = {}
-        self.scope = Scope()
+        self.scope = _DENSE_ONLY
         self._parts, self._optimization = parts, optimization
         self._pad_sequences, self._needs_ids_early = pad_sequences, needs_ids_early
         # For steps and for input dists, which run at the same time and so cannot share memory.
@@ -100,7 +101,7 @@ class GraphCache:
         self._readiness = {training: Readiness(*options, training) for training in (True, False)}
         self._entries: dict[bool, dict[int, _Entry]] = {True: {}, False: {}}
         self._step: Ready | None = None
-        self.scope = Scope()
+        self.scope = _DENSE_ONLY
 
     def choose(
         self,
@@ -159,7 +160,7 @@ class GraphCache:
             build = self._builder(step, prefetch, training)
             entry.graph = attempts.capture_most(build, entry.scope, ranks)
             is_full = isinstance(entry.graph, StepGraph) and entry.graph.scope is entry.scope
-            entry.scope = entry.scope if is_full else Scope()
+            entry.scope = entry.scope if is_full else _DENSE_ONLY
         entry.last_used = self._steps
         if not isinstance(entry.graph, StepGraph):
             self._refuse(entry.graph)
@@ -209,7 +210,7 @@ class GraphCache:
         self, calls: list[Call], prefetch: Prefetch | None, readiness: Readiness
     ) -> Ready | None:
         """Return the step if this rank could replay it, and otherwise record why not."""
-        self.why_not, self.obstacles, self.left_out, self.scope = None, (), {}, Scope()
+        self.why_not, self.obstacles, self.left_out, self.scope = None, (), {}, _DENSE_ONLY
         for recorder in self._recorders:
             if recorder.was_freed:
                 recorder.was_freed = False
@@ -279,11 +280,8 @@ class GraphCache:
             step, prefetch, [call for call in inside if not call.remaps_ids], entries
         )
         if isinstance(ids, Sequence):
-            build, ranks = (
-                self._builder(step, prefetch, training),
-                agreement_among(self._parts.group),
-            )
-            entry.graph, entry.scope = attempts.capture_dense(build, scope, ids, ranks), Scope()
+            build = self._builder(step, prefetch, training)
+            entry.graph, entry.scope = attempts.capture_dense(build, scope, ids), _DENSE_ONLY
         else:
             entry.scope = dataclasses.replace(scope, ids=ids)
         entries[min(set(range(_MAX_GRAPHS)) - entries.keys())] = entry
@@ -328,9 +326,14 @@ class GraphCache:
 
     def _builder(
         self, step: Ready, prefetch: Prefetch, training: bool
-    ) -> Callable[[Scope], StepGraph]:
+    ) -> Callable[[Scope], attempts.Outcome]:
+        """Return a collective function that captures a scope of `step` on every rank."""
         parts, recorder = self._parts, self._recorders[0]
-        return lambda scope: StepGraph(parts, step, prefetch, scope, recorder, training)
+        return lambda scope: attempts.on_every_rank(
+            lambda: StepGraph(parts, step, prefetch, scope, recorder, training),
+            agreement_among(parts.group),
+            step.is_compiled(parts),
+        )
 
     def _explain(self, graph: StepGraph, outside: list[str], training: bool) -> None:
         """Record what `graph` leaves out, from this rank's reasons and the vote's result."""

@@ -9,7 +9,7 @@ import contextlib
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,11 +20,12 @@ from recsys_pipeline._batch import Kind, Nodes
 from recsys_pipeline._common.contracts import held_gradient, host_rows
 from recsys_pipeline._compat import nn_modules
 from recsys_pipeline._compile.split_backward import SplitBackward
+from recsys_pipeline._compile.unused_outputs import leaves_of
 from recsys_pipeline._graphs import buffers, compiled, stand_ins
 from recsys_pipeline._graphs.buffers import KeyedBuffer
-from recsys_pipeline._graphs.copying import copy_all
 from recsys_pipeline._graphs.exchange import DeviceCounts, Distributed, distribute
 from recsys_pipeline._graphs.gradients import GradientBuckets
+from recsys_pipeline._graphs.handover import Handover
 from recsys_pipeline._graphs.id_graph import IdGraph
 from recsys_pipeline._graphs.lookups import remapper_inputs, remapper_root
 from recsys_pipeline._graphs.obstacles import Obstacle, Uncapturable
@@ -57,6 +58,13 @@ class Scope:
     ids: IdGraph | None = None
     gradients: bool = False
     optimization: Optimization | None = None
+
+
+class _Splits(NamedTuple):
+    """Where a captured backward pauses."""
+
+    embeddings: SplitBackward  # After compiled layers.
+    updates: SplitBackward  # Before the tables' update, beside which the dense one then runs.
 
 
 class _Replayed(torch.autograd.Function):
@@ -132,11 +140,12 @@ class StepGraph:
         trace = step.trace
         rewrites = Rewrites(parts.device, trace.answers, trace.has_padding, trace.distinct_gathers)
         self._constants = rewrites.uploads
-        self.is_compiled = parts.compiler is not None or trace.has_compiled_code
+        self.is_compiled = step.is_compiled(parts)
         if self.is_compiled:
-            copy_all(buffers.fill(self._inputs, step.nodes))
+            buffers.fill(self._inputs, step.nodes)
             compiled.rehearse(parts, step, lambda own: self._read_inputs(step, own, {}), training)
 
+        self._handover = Handover(parts.device)
         with contextlib.ExitStack() as capture:
             for counter in dict.fromkeys(self._counters):
                 capture.enter_context(counter.uncounted())
@@ -147,17 +156,24 @@ class StepGraph:
             ]
             aliases = capture.enter_context(stand_ins.aliased(modules))
             self._graph = capture.enter_context(recorder.capturing(self.has_collectives))
-            split = SplitBackward(parts.device)
-            loss, output = self._forward(parts, step, prefetch, rewrites, split)
+            capture.callback(self.gradients.wait)  # After a failure too, or it could not end.
+            self._handover.capture_inputs(self._targets())
+            splits = _Splits(SplitBackward(), SplitBackward())
+            loss, output = self._forward(parts, step, prefetch, rewrites, splits)
+            outputs: list[Tensor] = []
+            self._build_output = _builder(output, outputs)
+            self._output_count = len(outputs)
             if training:
-                with rewrites.in_backward(self.is_compiled):
-                    self._backward(
-                        parts, parts.scaled_loss(loss), aliases, parameters, split, recorder
+                with rewrites.in_backward(self.is_compiled), stand_ins.as_in_backward(parts.device):
+                    self._backward(parts, parts.scaled_loss(loss), aliases, parameters, splits)
+                    recorder.side_by_side(
+                        lambda: self._end(outputs),
+                        lambda: splits.updates.finish([*aliases.values()]),
                     )
+            else:
+                self._end(outputs)
         if self.update is not None:
             self.update.capture_wrapped(recorder)
-        self._outputs: list[Tensor] = []
-        self._build_output = _builder(output, self._outputs)
         self.gradients.release()
         if self.update is not None:
             self.update.use_gradients(self.gradients.in_place())
@@ -182,6 +198,12 @@ class StepGraph:
                 if call not in inside
             }
 
+    def _targets(self) -> list[Tensor]:
+        """Return the tensors that each replay fills."""
+        ids = [] if self.scope.ids is None else [self.scope.ids.handed_over]
+        outside = [target for result in self.outside.values() for target in result.targets]
+        return [*buffers.targets(self._inputs), *ids, *outside]
+
     def _read_inputs(self, step: Ready, rewrites: Rewrites, reads: dict[str, str | None]) -> Nodes:
         """Return the stand-ins for the batch and for the id transforms' outputs."""
 
@@ -205,7 +227,7 @@ class StepGraph:
         step: Ready,
         prefetch: Prefetch,
         rewrites: Rewrites,
-        split: SplitBackward,
+        splits: _Splits,
     ) -> tuple[Tensor, object]:
         reads: dict[str, str | None] = {}
         pending: dict[int, object] = {}
@@ -221,7 +243,8 @@ class StepGraph:
             with rewrites.in_lookup():
                 if call.name in self.outside:
                     return self.outside[call.name].read(reads)
-                result = step.lookups[call.name].compute(*self._ids_for(call, step, prefetch))
+                ids = self._ids_for(call, step, prefetch)
+                result = step.lookups[call.name].compute(*ids, splits.updates)
             stand_ins.awaiting_once(result, wait_in_lookup)
             pending.update((id(each), each) for each in stand_ins.awaitables(result))
             return result
@@ -242,7 +265,7 @@ class StepGraph:
                 # A collective that nothing waits for would outlast the capture.
                 stand_ins.awaited(list(pending.values()))
             if self.is_compiled:
-                answers = [results.map_tensors(each, split.detach) for each in answers]
+                answers = [results.map_tensors(each, splits.embeddings.detach) for each in answers]
                 # A rank that failed among the collectives could leave the others waiting.
                 with rewrites.in_compiled_code(
                     "eager_on_recompile" if self.has_collectives else "fail_on_recompile"
@@ -274,40 +297,36 @@ class StepGraph:
         loss: Tensor,
         aliases: dict[Tensor, Tensor],
         trained: list[Tensor],
-        split: SplitBackward,
-        recorder: Recorder,
+        splits: _Splits,
     ) -> None:
+        """Capture backward, up to the tables' update."""
         embeddings = [leaf for result in self.outside.values() for leaf in result.leaves.values()]
-        leaves = [*aliases.values(), *embeddings, split.anchor]
-        if not set(_leaves_of(loss)) <= set(leaves):
+        leaves = [
+            *aliases.values(),
+            *embeddings,
+            *splits.embeddings.anchors,
+            *splits.updates.anchors,
+        ]
+        used, _ = leaves_of(loss)
+        if not set(used) <= set(leaves):
             what = "the loss depends on a trainable tensor that no module owns"
             raise Uncapturable(Obstacle(what, "Register it as a parameter"))
         self._loss = loss.detach()
         own = {parameter: aliases[parameter] for parameter in trained}
+        with self.gradients.collecting(own, as_they_arrive=parts.parameters):
+            loss.backward(inputs=used)
+            splits.embeddings.finish(leaves)
 
-        @torch.no_grad()
-        def update() -> None:
-            self.gradients.wait()
-            if self.update is not None:
-                self.update.capture(self.gradients.in_place())
-
-        with (
-            stand_ins.as_in_backward(parts.device),
-            self.gradients.collecting(own, as_they_arrive=parts.parameters) as pack_the_rest,
-        ):
-            loss.backward(inputs=leaves)
-            # The optimizer can run beside the tables' update, unless a lookup gives it a gradient.
-            overlaps = self.is_compiled and len(trained) == len(parts.parameters)
-            if not overlaps:
-                split.finish(leaves)
-            pack_the_rest()
-            if overlaps:
-                recorder.side_by_side(update, lambda: split.finish(leaves))
-            else:
-                update()
+    @torch.no_grad()
+    def _end(self, outputs: list[Tensor]) -> None:
+        """Capture the dense update, and the copies of the output and of the dense gradients."""
+        self.gradients.wait()
+        if self.update is not None:
+            self.update.capture(self.gradients.in_place())
+        self._handover.capture_outputs([*outputs, *self.gradients.buckets])
 
     def replay(self, prefetch: Prefetch, nodes: Nodes) -> StepResult:
-        """Copy a step's inputs in, run the lookups that are left out, and launch the graph.
+        """Run the lookups that are left out, and launch the graph on a step's inputs.
 
         Returns:
             The loss, or None if nothing outside the graph needs a backward pass, and a copy of the
@@ -324,18 +343,17 @@ class StepGraph:
             if remapper is not None:
                 ids = remapper_inputs(result[0], remapper.before_replay(result[1]))
                 nodes = nodes | _batch.walk(ids, remapper_root(call.name))
-        copies = buffers.fill(self._inputs, nodes)
+        sources = buffers.sources(self._inputs, nodes)
         if self.scope.ids is not None:
-            copies.append(self.scope.ids.hand_over(prefetch.sent))
+            sources.append(self.scope.ids.hand_over(prefetch.sent))
         trained: list[tuple[Tensor, Tensor]] = []
         for outside, result in pending:
-            nodes = nodes | outside.fill(result, copies, trained)
-        copy_all(copies)
+            nodes = nodes | outside.receive(result, sources, trained)
         if self.update is not None:
             self.update.before_replay()
         for rows in self._host_rows:
             rows.before_replay()
-        self._graph.replay()
+        copies = self._handover.replay(self._graph, sources)
         for counter in self._counters:
             counter.count_replayed_step()
         for tbe in self._tbes:
@@ -343,7 +361,8 @@ class StepGraph:
         for passes in self._held_passes:
             for add_pass in passes:
                 add_pass()
-        output, self._grads = self._copy_out(nodes)
+        output = self._build_output(copies, nodes)
+        self._grads = self.gradients.split(copies[self._output_count :])
         if not self.scope.gradients:
             trained += zip(self.gradients.parameters, self._grads, strict=True)
             self._grads = []
@@ -351,13 +370,6 @@ class StepGraph:
             return None, output
         inputs, grads = zip(*trained, strict=True)
         return _Replayed.apply(self._loss, grads, *inputs), output
-
-    def _copy_out(self, nodes: Nodes) -> tuple[object, list[Tensor]]:
-        """Copy the output and the dense gradients to memory that no later replay overwrites."""
-        kept = [*self._outputs, *self.gradients.buckets]
-        fresh = list(map(torch.empty_like, kept))
-        copy_all(zip(fresh, kept, strict=True))
-        return self._build_output(fresh, nodes), self.gradients.split(fresh[len(self._outputs) :])
 
     def finish(self) -> None:
         """End a replayed training batch: set or add to `.grad`, and finish the optimizer's step."""
@@ -399,15 +411,3 @@ def _builder(output: Any, tensors: list[Tensor]) -> Callable[[list[Tensor], Node
     return lambda *given: _batch.with_children(
         output, kind, [(k, build(*given)) for k, build in parts]
     )
-
-
-def _leaves_of(loss: Tensor) -> list[Tensor]:
-    """Return each leaf tensor that the backward of `loss` would reach."""
-    leaves, seen, pending = [], set(), [loss.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                leaves.append(node.variable)
-    return leaves

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -74,24 +74,16 @@ class GradientBuckets:
     @contextlib.contextmanager
     def collecting(
         self, aliases: dict[Tensor, Tensor], as_they_arrive: Sequence[Tensor]
-    ) -> Iterator[Callable[[], None]]:
+    ) -> Iterator[None]:
         """Wrap the captured backward, and move the gradients into the buckets.
+
+        `wait` then gives their averages.
 
         Args:
             aliases: The leaf that replaces each parameter in the capture.
             as_they_arrive: The parameters that may be averaged during backward. The others follow
                 it, since their gradients' order of arrival may differ between ranks.
-
-        Yields:
-            A function to call once all the gradients exist. `wait` then gives their averages.
         """
-
-        def pack_the_rest() -> None:
-            for parameter, alias in aliases.items():
-                self._add(parameter, alias)
-            for kind in list(self._waiting):
-                self._pack(kind, self._waiting.pop(kind))
-
         with contextlib.ExitStack() as scope:
             for index, parameter in enumerate(as_they_arrive):
 
@@ -102,8 +94,11 @@ class GradientBuckets:
                     self._add(parameter, alias)
 
                 scope.enter_context(aliases[parameter].register_post_accumulate_grad_hook(arrive))
-            scope.callback(self.wait)  # After a failure too, or the capture could not end.
-            yield pack_the_rest
+            yield
+        for parameter, alias in aliases.items():
+            self._add(parameter, alias)
+        for kind in list(self._waiting):
+            self._pack(kind, self._waiting.pop(kind))
 
     def wait(self) -> None:
         """Have the current stream wait for the all-reduces."""

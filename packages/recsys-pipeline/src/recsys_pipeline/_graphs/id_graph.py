@@ -18,11 +18,11 @@ from torchrec.streamable import Multistreamable
 
 from recsys_pipeline import _batch
 from recsys_pipeline._common.contracts import host_rows
-from recsys_pipeline._compat import sharded
+from recsys_pipeline._compat import sharded, torch_core
 from recsys_pipeline._compat.sharded import Collection
 from recsys_pipeline._graphs import buffers, shapes
-from recsys_pipeline._graphs.copying import Copy, copy_all
 from recsys_pipeline._graphs.exchange import DeviceCounts, Distributed, distribute
+from recsys_pipeline._graphs.handover import Handover
 from recsys_pipeline._graphs.padded import PaddedKJT
 from recsys_pipeline._graphs.recording import Recorder
 from recsys_pipeline._graphs.rewrites import Rewrites
@@ -74,6 +74,7 @@ class IdGraph:
         names: The names of the calls.
         lookups: Each call's name, the path of its ids and its module's parts.
         is_stale: Whether a capacity has changed, which needs a new graph.
+        handed_over: The memory from which the step's graph reads the results.
     """
 
     def __init__(
@@ -94,32 +95,28 @@ class IdGraph:
         self._counts = DeviceCounts(shape.device_capacities.setdefault(self.names, []))
         with torch.inference_mode(False), prefetch.on_id_stream():
             self._buffers = {p: buffers.keyed_buffer(shape, p, prefetch.nodes[p]) for p in paths}
-            copy_all(buffers.fill(self._buffers, prefetch.nodes))
+            buffers.fill(self._buffers, prefetch.nodes)
             self._distribute(Rewrites(device))
         self._counts.stop_measuring()
 
     def capture(self, recorder: Recorder, has_collectives: bool) -> None:
-        self._rewrites = Rewrites(self._device)
+        self._rewrites, self._handover = Rewrites(self._device), Handover(self._device)
         with torch.inference_mode(False), torch.no_grad():
             slots = sum(len(site.sizes) for site in self._counts.sites)
             self._reported = torch.zeros(slots, dtype=torch.int64, device="cpu")
             if self._device.type == "cuda":
                 self._reported = self._reported.pin_memory()
             with recorder.capturing(has_collectives) as self._graph:
+                self._handover.capture_inputs(buffers.targets(self._buffers))
                 results, tensors = self._distribute(self._rewrites)
-                sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
-                self._flat = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
-                views = [
-                    part[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-                    for part, tensor in zip(self._flat.split(sizes), tensors, strict=True)
-                ]
-                copy_all(zip(views, tensors, strict=True))
+                flat, views = _packed(tensors)
+                self._handover.capture_outputs([flat])
                 if slots:
                     self._reported.copy_(torch.cat(self._counts.counts), non_blocking=True)
             self._counts.counts.clear()
             by_id = dict(zip(map(id, tensors), views, strict=True))
             self._results = _map_tensors(results, lambda tensor: by_id[id(tensor)])
-            self._handed_over = torch.zeros_like(self._flat)
+            self.handed_over = torch.zeros_like(flat)
 
     def _distribute(self, rewrites: Rewrites) -> tuple[dict[str, Distributed], list[Tensor]]:
         """Return the input dists' results, and the distinct tensors in them."""
@@ -144,11 +141,9 @@ class IdGraph:
     def send(self, prefetch: Prefetch) -> SentIds:
         """Start the input dists of a batch that it `accepts`. Collective."""
         with prefetch.on_id_stream() as stream:
-            copy_all(buffers.fill(self._buffers, prefetch.nodes))
-            self._graph.replay()
-            return SentIds(
-                self, self._flat.clone(), None if stream is None else stream.record_event()
-            )
+            sources = buffers.sources(self._buffers, prefetch.nodes)
+            (flat,) = self._handover.replay(self._graph, sources)
+            return SentIds(self, flat, None if stream is None else stream.record_event())
 
     def check(self, sent: SentIds) -> None:
         """Wait for the counts of the latest `send`, and set `is_stale` if they need other sizes."""
@@ -163,17 +158,17 @@ class IdGraph:
             self.is_stale |= capacity.sizes != sizes
             first += len(sizes)
 
-    def hand_over(self, sent: SentIds) -> Copy:
-        """Return the copy, on the current stream, after which `results()` has the ids of `sent`."""
+    def hand_over(self, sent: SentIds) -> Tensor:
+        """Return the source for `handed_over`, ready for the current stream."""
         if sent.done is not None:
-            stream = torch.cuda.current_stream(self._device)
+            stream = torch_core.current_stream(self._device)
             stream.wait_event(sent.done)
             sent.flat.record_stream(stream)
-        return self._handed_over.view(torch.int32), sent.flat.view(torch.int32)
+        return sent.flat
 
     def results(self) -> dict[str, Distributed]:
         """Return the results for a capture of the step, by the name of each call."""
-        return self.results_in(self._handed_over)
+        return self.results_in(self.handed_over)
 
     def results_in(self, flat: Tensor) -> dict[str, Distributed]:
         def view(like: Tensor) -> Tensor:
@@ -192,6 +187,21 @@ class IdGraph:
                 sent.append((self._capacities[path + BAGS], collection.bytes_per_bag))
         needed = sum(sum(capacity.mean()) * size for capacity, size in sent)
         return sum(sum(each.sizes) * size for each, size in sent) / needed - 1 if needed else 0.0
+
+
+def _packed(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """Return the bytes of `tensors` end to end, each aligned, and a view of them for each."""
+    gap = tensors[0].new_empty(_ALIGNMENT, dtype=torch.uint8)
+    parts: list[Tensor] = []
+    for tensor in tensors:
+        flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+        parts += flat.view(torch.uint8), gap[: -tensor.nbytes % _ALIGNMENT]
+    packed = torch.cat(parts)
+    spans = packed.split([len(part) for part in parts])[::2]
+    return packed, [
+        span.view(tensor.dtype).view(tensor.shape)
+        for span, tensor in zip(spans, tensors, strict=True)
+    ]
 
 
 def _map_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:

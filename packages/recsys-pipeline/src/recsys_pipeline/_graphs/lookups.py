@@ -25,6 +25,7 @@ from recsys_pipeline._common.patching import overriding
 from recsys_pipeline._common.tables import lookups_of, tbe_of, walk
 from recsys_pipeline._compat import kjts, nn_modules, sharded
 from recsys_pipeline._compat.collisions import Remapper
+from recsys_pipeline._compile.split_backward import SplitBackward
 from recsys_pipeline._graphs.padded import PaddedKJT
 from recsys_pipeline._graphs.watch import Mapped, Watch
 
@@ -109,20 +110,26 @@ class Lookup:
     def has_host_tables(self) -> bool:
         return any(map(host_rows, self.tbes))
 
-    def compute(self, context: Multistreamable, received: KJTList) -> object:
-        """Run the lookups and the output dists on padded ids, during a capture."""
+    def compute(
+        self, context: Multistreamable, received: KJTList, updates: SplitBackward
+    ) -> object:
+        """Run the lookups and the output dists on padded ids, during a capture.
+
+        The backward of each TBE that gives no other tensor a gradient is left to `updates`.
+        """
         if (remapper := self.remapper) is not None:
             for sharding, ids in enumerate(received):
                 ids.source = remapper.in_graph(sharding, ids), ids.weights_or_none()
-        with overriding(self._stand_ins()):
+        with overriding(self._stand_ins(updates)):
             return self.collection.compute_and_output_dist(context, received)
 
-    def _stand_ins(self) -> Iterator[tuple[nn.Module, dict[str, object]]]:
+    def _stand_ins(self, updates: SplitBackward) -> Iterator[tuple[nn.Module, dict[str, object]]]:
         collection = self.collection
         for ddp in collection.ddps:  # The graph averages the gradients itself.
             yield ddp, {"forward": ddp.module}
-        for wrapper in collection.wrappers:
-            forward = functools.partial(_call_tbe, wrapper.forward, collection.is_pooled)
+        for wrapper, tbe in zip(collection.wrappers, self.tbes, strict=True):
+            split = None if self.processors or held_gradient(tbe) is None else updates
+            forward = functools.partial(_call_tbe, wrapper.forward, collection.is_pooled, split)
             yield wrapper, {"forward": forward}
         for processor in collection.processors:
             yield processor, {"forward": functools.partial(process_padded, processor.forward)}
@@ -154,9 +161,16 @@ def remapper_inputs(context: Any, ids: KJTList) -> dict[str, object] | None:
 
 
 def _call_tbe(
-    forward: Callable[..., Tensor], is_pooled: bool, /, ids: KeyedJaggedTensor, **options: object
+    forward: Callable[..., Tensor],
+    is_pooled: bool,
+    split: SplitBackward | None,
+    /,
+    ids: KeyedJaggedTensor,
+    **options: object,
 ) -> Tensor:
-    return forward(PaddedKJT.adopt(ids).for_tbe(is_pooled), **options)
+    rows = forward(PaddedKJT.adopt(ids).for_tbe(is_pooled), **options)
+    shares_output = options.get("vbe_output") is not None
+    return rows if split is None or shares_output else split.detach(rows)
 
 
 def process_padded(forward: Callable[[Any], Any], /, features: Any) -> Any:

@@ -15,7 +15,6 @@ from recsys_pipeline._batch import Nodes
 from recsys_pipeline._compat import torch_core
 from recsys_pipeline._graphs import buffers, stand_ins
 from recsys_pipeline._graphs.buffers import JaggedBuffer, TensorBuffer
-from recsys_pipeline._graphs.copying import Copy
 from recsys_pipeline._graphs.obstacles import Obstacle
 from recsys_pipeline._graphs.probe import Trace, result_root
 from recsys_pipeline._graphs.shapes import Shape
@@ -33,6 +32,7 @@ class OutsideResult:
     Attributes:
         obstacle: Why the buffers may be too small for another batch, or None.
         leaves: The capture's embeddings that get a gradient, by path.
+        targets: The buffers' tensors.
     """
 
     def __init__(self, call: Call, shape: Shape[Trace], trace: Trace, device: torch.device) -> None:
@@ -60,6 +60,7 @@ class OutsideResult:
             self._buffers[path] = shape.buffers[path, sizes]
 
         stand_ins.substitute(self._example, self._root, allocate, self._ids)
+        self.targets = buffers.targets(self._buffers)
 
     def read(self, reads: dict[str, str | None]) -> object:
         """Return the result during a capture. Its passengers report to `reads`."""
@@ -81,12 +82,12 @@ class OutsideResult:
         for leaf in self.leaves.values():
             leaf.grad = None
 
-    def fill(
-        self, result: object, copies: list[Copy], trained: list[tuple[Tensor, Tensor]]
+    def receive(
+        self, result: object, sources: list[Tensor], trained: list[tuple[Tensor, Tensor]]
     ) -> Nodes:
         """Wait for a step's `result`, and return its nodes.
 
-        It adds to `copies` those that fill the buffers, and to `trained` each embedding tensor with
+        It adds to `sources` one for each of `targets`, and to `trained` each embedding tensor with
         the gradient that the replay will write.
         """
         nodes = _batch.walk(stand_ins.awaited(result), self._root)
@@ -99,5 +100,5 @@ class OutsideResult:
             if path in self._grads:
                 trained.append((tensor, self._grads[path][: len(tensor)]))
         with torch.no_grad():
-            copies += [(to, source.detach()) for to, source in buffers.fill(self._buffers, nodes)]
+            sources += [source.detach() for source in buffers.sources(self._buffers, nodes)]
         return nodes

@@ -83,7 +83,7 @@ class PaddedKJT(KeyedJaggedTensor):
         """Pad a KJT whose keys' ids lie end to end, perhaps followed by unused memory."""
         source, inverse = (kjt.values(), kjt.weights_or_none()), kjt.inverse_indices_or_none()
         padded = cls(kjt.keys(), source, None, kjt.lengths(), capacities, strides_of(kjt), inverse)
-        padded._starts = starts_of(padded.counts)
+        padded._starts = padded._true_bounds[:-1]
         return padded
 
     @classmethod
@@ -100,7 +100,7 @@ class PaddedKJT(KeyedJaggedTensor):
     @functools.cached_property
     def counts(self) -> Tensor:
         """The true number of ids of each key."""
-        return self._true_offsets[self._first_bags()].diff().long()
+        return self._true_bounds.diff()
 
     @property
     def starts(self) -> Tensor:
@@ -140,9 +140,8 @@ class PaddedKJT(KeyedJaggedTensor):
     def for_tbe(self, is_pooled: bool) -> KeyedJaggedTensor:
         """Return the input of one of our TBEs (table-batched embedding modules)."""
         if is_pooled:  # The ids go to the end, since the kernels ignore those before the first bag.
-            offsets = self._true_offsets
-            offsets = offsets + (self.capacity - offsets[-1:].long())
-            targets = offsets[self._first_bags()[:-1]]
+            shift = self.capacity - self._true_bounds[-1:]
+            offsets, targets = self._true_offsets + shift, self._true_bounds[:-1] + shift
         else:  # The rows keep the padded layout: a key's first bag is its entire segment.
             bounds = integers(bounds_of(self.length_per_key()), self.device())
             bags = torch.arange(len(self.lengths()) + 1, device=self.device())
@@ -235,8 +234,11 @@ class PaddedKJT(KeyedJaggedTensor):
             self._starts = None
         return self.source
 
-    def _first_bags(self) -> Tensor:
-        return integers(bounds_of(self.stride_per_key()), self.device())
+    @functools.cached_property
+    def _true_bounds(self) -> Tensor:
+        """Where each key's ids would start with no padding, and then how many there are."""
+        first_bags = integers(bounds_of(self.stride_per_key()), self.device())
+        return self._true_offsets[first_bags].long()
 
     @functools.cached_property
     def _true_offsets(self) -> Tensor:

@@ -240,7 +240,7 @@ class _Getters:
         self._getters = list(getters)
 
     def __iter__(self) -> Iterator[object]:
-        return (get() for get in self._getters)
+        return iter([get() for get in self._getters])
 
 
 def _view_of_getters(getters: Mapping[str, Callable[[], object]]) -> StateView:

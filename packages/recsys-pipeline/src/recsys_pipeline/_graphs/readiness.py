@@ -61,6 +61,10 @@ class Ready:
     nodes: Nodes
     lookups: dict[str, Lookup]
 
+    def is_compiled(self, parts: ModelParts) -> bool:
+        """Return whether its dense layers have compiled code, the pipeline's or the user's."""
+        return parts.compiler is not None or self.trace.has_compiled_code
+
     def ddps_and_parameters(
         self, parts: ModelParts, inside: Iterable[str]
     ) -> tuple[list[DistributedDataParallel], list[torch.Tensor]]:

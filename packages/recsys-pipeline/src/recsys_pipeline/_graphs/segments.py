@@ -20,10 +20,10 @@ def move_segments(
         return result
     spans = [span.long().contiguous() for span in (starts, counts, targets)]
     if source.is_cuda:
-        from recsys_pipeline._graphs import segments_kernel  # CPU builds of torch lack Triton.
+        from recsys_pipeline._graphs import copy_kernels  # CPU builds of torch lack Triton.
 
         with torch.cuda.device(source.device):
-            segments_kernel.copy_segments(result, source.contiguous(), *spans)
+            copy_kernels.copy_segments(result, source.contiguous(), *spans)
     else:
         _copy_with_torch(result, source, *spans)
     return result

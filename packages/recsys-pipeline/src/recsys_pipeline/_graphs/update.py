@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 
 from recsys_pipeline._common.patching import overriding
 from recsys_pipeline._compat import optimizers, sharded
+from recsys_pipeline._graphs.handover import Handover
 from recsys_pipeline._graphs.recording import Recorder
 from recsys_pipeline._graphs.watch import Mapped, Watch
 
@@ -142,6 +143,7 @@ class CapturedUpdate:
         _check_clipped(optimization.clipped, known)
         found = list(optimizers.stages(optimization.optimizer))
         self._is_wrapped = optimizers.UNKNOWN_WRAPPER in found
+        self._only_updates = optimizers.only_updates(optimization.optimizer)
         self._unlabelled = optimizers.without_labels(optimization.optimizer)
         self._stages = [
             _Stage(each, known) for each in found if each is not optimizers.UNKNOWN_WRAPPER
@@ -161,9 +163,7 @@ class CapturedUpdate:
         gradients, self._gradients = self._gradients, {}
         for stage in self._stages if gradients else ():
             if _with_gradients(stage.parameters, gradients):
-                no_autocast = torch.autocast(stage.parameters[0].device.type, enabled=False)
-                with torch.no_grad(), no_autocast, recorder.capturing(False) as stage.graph:
-                    stage.capture(gradients)
+                stage.capture_alone(gradients, recorder)
 
     def use_gradients(self, gradients: Gradients) -> None:
         """Give each stage the memory from which its graph reads the gradients."""
@@ -191,8 +191,7 @@ class CapturedUpdate:
         for stage in self._stages:
             stage.after_replay()
         if optimizer is not None and (
-            not optimizers.only_updates(optimizer)
-            or any(stage.has_others() for stage in self._stages)
+            not self._only_updates or any(map(_Stage.has_others, self._stages))
         ):
             with optimizers.having_clipped({s.owner: s.norm for s in self._stages if s.is_clipper}):
                 optimizer.step()
@@ -236,6 +235,15 @@ class _Stage:
             self.norm = optimizers.clip(self.owner, list(leaves.values()))
         self._groups = [group for group in self._groups if group.capture(leaves)]
 
+    def capture_alone(self, gradients: Gradients, recorder: Recorder) -> None:
+        """Capture `graph`, which starts from the `.grad`s as the wrapper has left them."""
+        device = self.parameters[0].device
+        self.use_gradients(gradients)
+        self._handover, no_autocast = Handover(device), torch.autocast(device.type, enabled=False)
+        with torch.no_grad(), no_autocast, recorder.capturing(False) as self.graph:
+            self._handover.capture_inputs(list(self._gradients.values()))
+            self.capture(gradients)
+
     def use_gradients(self, gradients: Gradients) -> None:
         owners = dict.fromkeys(map(_owner, self.parameters))
         self._gradients = {owner: gradients[owner] for owner in owners if owner in gradients}
@@ -243,7 +251,7 @@ class _Stage:
 
     def has_others(self) -> bool:
         """Return whether a parameter has a gradient that does not come from the step's graph."""
-        return any(parameter.grad is not None for parameter in self._others)
+        return bool([parameter for parameter in self._others if parameter.grad is not None])
 
     def before_replay(self) -> None:
         for group in self._groups:
@@ -264,9 +272,8 @@ class _Stage:
             if not (is_plain and is_same) or self._state.has_changed():
                 return step(closure)
             assert self.graph is not None
-            torch._foreach_copy_(list(self._gradients.values()), grads)
             self.before_replay()
-            self.graph.replay()
+            self._handover.replay(self.graph, grads)
             self.after_replay()
             if not self.is_clipper:
                 optimizers.note_step(self.owner)

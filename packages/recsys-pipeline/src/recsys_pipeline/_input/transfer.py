@@ -16,6 +16,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from torchrec.streamable import Pipelineable
 
 from recsys_pipeline import _batch
@@ -24,6 +25,7 @@ from recsys_pipeline._compat import kjts, torch_core
 
 # An object with more parts than this is taken for a vocabulary or a data set, which batches share.
 _MOST_COPIED_PARTS = 256
+_EVENTS = 64
 _PLAIN_OPTIONS = {"device", "non_blocking"}
 
 
@@ -80,6 +82,8 @@ class Transfer:
         self._device, self._stream, self._buffers = device, stream, buffers
         self._non_blocking = non_blocking and device.type == "cuda"
         self._last_copy: torch.cuda.Event | None = None
+        # Making an event costs more than recording it. A reused one only marks a later copy.
+        self._events = itertools.cycle(torch.cuda.Event() for _ in range(_EVENTS))
 
     def wait_for_last_copy(self) -> None:
         """Block until the last batch is copied, after which its loader may overwrite it."""
@@ -110,9 +114,9 @@ class Transfer:
                 nodes = _clone_shared_tensors(nodes, originals)
                 tensors = tensors | {id(tensor): tensor for tensor in _batch.tensors_in(nodes)}
         if self._stream is not None:
-            self._last_copy = self._stream.record_event()
+            self._last_copy = self._stream.record_event(next(self._events))
         for node in nodes.values():
-            if _batch.kind_of(node) is Kind.KJT:
+            if issubclass(type(node), KeyedJaggedTensor):
                 kjts.set_caches_after_copy(node, mode.host_originals)
         return StagedBatch(nodes["batch"], nodes, list(tensors.values()), self._last_copy)
 

@@ -94,7 +94,7 @@ class WriteWatch:
 def tracking_versions() -> contextlib.AbstractContextManager[object]:
     """Return a context outside the caller's inference mode, whose tensors have no versions."""
     inference = torch.is_inference_mode_enabled()
-    return torch.inference_mode(False) if inference else contextlib.nullcontext()
+    return torch.inference_mode(False) if inference else _batch.NO_CONTEXT
 
 
 def _bytes_by_device(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
