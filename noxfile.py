@@ -24,6 +24,7 @@ NEED_TORCHREC = {
 CURRENT_ONLY = {
     "packages/recsys-kernels/tests": [
         "test_compilation.py::test_every_kernel_fits_other_cards[L4",
+        "test_dynamic.py::test_a_large_table",
         "test_histograms.py::test_both_sides_of_each_tier",
         "test_host_tables.py::test_any_order_of_calls",
         "test_host_tables.py::test_every_",
@@ -54,6 +55,7 @@ CURRENT_ONLY = {
         "test_bench_",
         "test_daily_page.py",
         "test_data_cores.py",
+        "test_dynamic_page.py",
         "test_gradient_averaging.py",
         "test_host_tables.py::test_scenario[cpu2-check_a_graph_replays",
         "test_host_tables.py::test_scenario[cpu2-check_both_replica_syncs",

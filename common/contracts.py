@@ -4,7 +4,7 @@ A promise about `forward` counts only on the class that defines that `forward`: 
 overrides it must make the promise again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import ClassVar, Protocol, cast, runtime_checkable
 
@@ -99,6 +99,46 @@ class HostTables(Protocol):
         batch_size_per_feature_per_rank: list[list[int]] | None,
     ) -> None:
         """Start caching a later batch's rows. Call it on the stream that wrote the ids."""
+
+
+class DynamicRows(Protocol):
+    """The maps from raw ids to the rows of a TBE's dynamic tables, from its `dynamic_rows()`."""
+
+    def latest_rows(self) -> Tensor:
+        """Under 2D parallelism, the latest forward's ids, with raw ones as rows or -1."""
+
+    def recording(self) -> AbstractContextManager[list[None]]:
+        """Wrap a CUDA graph's capture. Its list gets an item for each forward that trains."""
+
+    def before_replay(self, steps: int) -> None:
+        """Call it before each replay of that graph, with the length of that list."""
+
+
+class SavedIds(Protocol):
+    """The `dynamic_ids` child of a dynamic table's module, whose state differs between ranks."""
+
+    def convert(
+        self, names: Collection[str], read: Callable[[str], Tensor]
+    ) -> tuple[dict[str, Tensor], dict[int, Tensor] | None]:
+        """Make this rank's state dict from those of all ranks under any plan, and change nothing.
+
+        It raises `ValueError` if an id would be lost. `read` gives the value of one of `names`.
+
+        Returns:
+            That state dict, and None if each id keeps its row's number. Otherwise, by the first row
+            of each of this rank's shards, the saved row for each of its rows, or -1.
+        """
+
+
+class RawIdSender(Protocol):
+    """A row-wise input dist of dynamic tables, whose hook has replaced their ids with stand-ins.
+
+    Its collection has the attribute `has_raw_ids`, like any with dynamic tables. Such ids may have
+    any value, so they must not be clamped or offset.
+    """
+
+    def restore_ids(self, split: Tensor) -> Tensor:
+        """Return the ids for the values that the latest batch has after its split by shard."""
 
 
 class StepCounter(Protocol):
@@ -271,6 +311,18 @@ def host_rows(tbe: object) -> HostRows | None:
     """None unless `tbe` runs on recsys-kernels and has tables in host memory."""
     method = getattr(type(tbe), "host_rows", None)
     return None if method is None else method(tbe)
+
+
+def dynamic_rows(tbe: object) -> DynamicRows | None:
+    """None unless `tbe` runs on recsys-kernels and has dynamic tables."""
+    method = getattr(type(tbe), "dynamic_rows", None)
+    return None if method is None else method(tbe)
+
+
+def saved_ids(table: nn.Module) -> SavedIds | None:
+    """None unless `table` is the module of a dynamic table, in one of TorchRec's collections."""
+    child = table._modules.get("dynamic_ids")
+    return cast(SavedIds, child) if hasattr(child, "convert") else None
 
 
 def as_replica_sync(candidate: object) -> ReplicaSync | None:

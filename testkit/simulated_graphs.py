@@ -6,6 +6,7 @@ recorded operators on the same memory. Streams, memory pools and CUDA's refusals
 
 import contextlib
 import functools
+import inspect
 from unittest import mock
 
 import torch
@@ -36,10 +37,17 @@ def simulating():
         patches.enter_context(mock.patch.object(recording, "Recorder", _Recorder))
         patches.enter_context(mock.patch.object(torch_core, "unowned_alias", lambda each: each))
         patches.enter_context(without_inductor())  # A simulated graph cannot record its kernels.
-        for name in ("forward", "weight_gradient", "update", "gradient"):
+        for name in (
+            "forward",
+            "weight_gradient",
+            "update",
+            "gradient",
+            "find_rows",
+            "assign_rows",
+        ):
             kernel = functools.partialmethod(_as_one_kernel, getattr(CpuBackend, name))
             patches.enter_context(mock.patch.object(CpuBackend, name, kernel))
-        for name in ("forward", "update"):
+        for name in ("forward", "update", "find_rows", "assign_rows"):
             kernel = functools.partialmethod(_only_in_replays, getattr(TritonBackend, name))
             patches.enter_context(mock.patch.object(TritonBackend, name, kernel))
         yield
@@ -72,6 +80,13 @@ def _as_one_kernel(backend, method, *args):
         return _capturing[0].record(functools.partial(method, backend), args, {})
 
 
+def _wait_unless_recorded(work, *timeout):
+    """Collectives end as they are recorded, and a second wait would have gloo copy again. The
+    host's own messages are not recorded."""
+    is_hosts = inspect.currentframe().f_back.f_globals["__name__"].endswith("._common.channel")
+    return _wait(work, *timeout) if is_hosts else True
+
+
 class _Recorder:
     def __init__(self, device):
         self._device, self.was_freed = device, False
@@ -93,8 +108,7 @@ class _Recorder:
             with (
                 guard if has_collectives else contextlib.nullcontext(),
                 torch.random.fork_rng([]),
-                # Collectives end as they are recorded. A second wait would have gloo copy again.
-                mock.patch.object(dist.Work, "wait"),
+                mock.patch.object(dist.Work, "wait", _wait_unless_recorded),
                 graph,
             ):
                 yield graph

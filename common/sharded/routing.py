@@ -6,7 +6,7 @@ Row-wise sharding reads an id as unsigned, and sends one that is past all its bl
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -34,24 +34,29 @@ def correct_row_split(
 
     `sender` is the sharding's input dist. A collection has none until its first batch.
     """
-    if isinstance(sharding, BaseRwEmbeddingSharding):
-        shards, groups = sharding._world_size, sharding._grouped_embedding_configs
-    elif isinstance(sharding, BaseTwRwEmbeddingSharding | BaseGridEmbeddingSharding):
-        shards = sharding._local_size
-        groups = [group for host in sharding._grouped_embedding_configs_per_node for group in host]
-    else:
-        return
+    shards, tables = split_tables(sharding)
     if shards > 1 and wrappers_of(lookup):
         lookup.register_forward_pre_hook(_RestorePadding(sharding._pg.rank() % shards, shards))
-    tables = [
-        table for group in groups for table in group.embedding_tables for _ in table.feature_names
-    ]
     if uneven := {i: sizes for i, table in enumerate(tables) if (sizes := _uneven_sizes(table))}:
         sharding.create_input_dist = functools.partial(
             _create_sender, sharding.create_input_dist, uneven
         )
         if sender is not None:
             _SpreadOverBlocks(sender, uneven)
+
+
+def split_tables(sharding: EmbeddingSharding) -> tuple[int, list[ShardedEmbeddingTable]]:
+    """Return into how many shards a sharding splits rows, and if it does, each feature's table."""
+    if isinstance(sharding, BaseRwEmbeddingSharding):
+        shards, groups = sharding._world_size, sharding._grouped_embedding_configs
+    elif isinstance(sharding, BaseTwRwEmbeddingSharding | BaseGridEmbeddingSharding):
+        shards = sharding._local_size
+        groups = [group for host in sharding._grouped_embedding_configs_per_node for group in host]
+    else:
+        return 1, []
+    return shards, [
+        table for group in groups for table in group.embedding_tables for _ in table.feature_names
+    ]
 
 
 class _RestorePadding:
@@ -111,6 +116,10 @@ class _SpreadOverBlocks:
             rows = torch.tensor(sizes[:-1], device=blocks.device)
             self._moves[feature] = rows.cumsum(0), pad((max(sizes) - rows).cumsum(0), (1, 0))
         sender.register_forward_pre_hook(self)
+
+    def leave_alone(self, features: Container[int]) -> None:
+        """Stop shifting the ids of these features, which are not row numbers."""
+        self._moves = {at: move for at, move in self._moves.items() if at not in features}
 
     def __call__(self, _sender: nn.Module, args: tuple[KeyedJaggedTensor]) -> KeyedJaggedTensor:
         moved = copy.copy(args[0])

@@ -20,6 +20,7 @@ from testkit.upstream import assert_upstream_has
 PREFIXES = ["_hash_size_cumsum_tensor_"]
 # What one of our packages looks for on another's objects.
 OURS = "expecting_ids frozen_tables held_gradient host_rows is_replayable maybe_sync"
+OURS += " convert dynamic_rows"
 
 
 def _shard(module, sharder, place):

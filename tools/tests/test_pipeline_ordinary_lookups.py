@@ -3,25 +3,18 @@
 import contextlib
 import functools
 import gc
-import os
 import sys
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 from torchrec import (
     EmbeddingBagCollection,
-    EmbeddingBagConfig,
-    EmbeddingCollection,
-    EmbeddingConfig,
     JaggedTensor,
-    KeyedJaggedTensor,
     KeyedTensor,
-    PoolingType,
 )
-from torchrec.distributed import DistributedModelParallel, sharding_plan
+from torchrec.distributed import sharding_plan
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fbgemm_qcomm_codec import (
@@ -32,65 +25,29 @@ from torchrec.distributed.fbgemm_qcomm_codec import (
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
-from torchrec.distributed.types import ShardingPlan
 from torchrec.modules import feature_processor_, mc_embedding_modules, mc_modules
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
-from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
-from torchrec.optim.optimizers import in_backward_optimizer_filter
 
-import recsys_kernels
 from recsys_pipeline import TrainPipeline
-from recsys_sharding import ModelParallel2D
 from testkit import training as kit
+from testkit.lookup_models import (
+    FUSED,
+    META,
+    PARAMS,
+    bags,
+    build,
+    sequences,
+    variable,
+    varied,
+    with_ids,
+    within_hosts,
+)
 from testkit.ranks import each_scenario, ranks_fixture, scenarios_in
 
 WORLDS = [
     *(("cpu", n) for n in (1, 2)),
     *(pytest.param(("cuda", n), marks=pytest.mark.gpu) for n in (1, 2, 4)),
 ]
-META = torch.device("meta")
-FUSED = {"compute_kernel": "fused"}
-PARAMS = kit.make_sharders()[0].fused_params
-LONGEST = 6
-
-
-class Net(nn.Module):
-    def __init__(self, tables):
-        super().__init__()
-        self.tables, self.top = tables, nn.Linear(3 * kit.WIDTH + kit.DENSE, 1)
-
-    def forward(self, batch):
-        found = self.tables(batch.ids)
-        found = found[0] if isinstance(found, tuple) else found
-        if isinstance(found.values(), torch.Tensor):
-            rows = found.values()
-        else:
-            rows = torch.cat([self.pool(found[key]) for key in sorted(found.keys())], 1)
-        logits = self.top(torch.cat([rows.tanh(), batch.dense], 1)).squeeze(1)
-        loss = (logits - batch.labels).square().mean()
-        return loss, {"loss": loss.detach(), "logits": logits.detach(), "tag": batch.tag}
-
-    def pool(self, sequence):
-        rows = sequence.to_padded_dense(LONGEST)
-        if (ids := sequence.weights_or_none()) is not None:
-            ids = JaggedTensor(ids[:, None].float(), lengths=sequence.lengths())
-            rows = rows * ids.to_padded_dense(LONGEST).cos()
-        return (rows / torch.arange(1, LONGEST + 1, device=rows.device)[:, None]).sum(1)
-
-
-def bags(weighted=False, **options):
-    pooling = {"a": PoolingType.SUM, "b": PoolingType.MEAN, "c": PoolingType.SUM}
-    tables = [
-        EmbeddingBagConfig(kit.ROWS, kit.WIDTH, key, feature_names=[key], pooling=kind, **options)
-        for key, kind in pooling.items()
-    ]
-    return EmbeddingBagCollection(tables, is_weighted=weighted, device=META)
-
-
-def sequences(**options):
-    features = {"a": ["a", "s"], "b": ["b"]}
-    tables = [EmbeddingConfig(kit.ROWS, kit.WIDTH, k, feature_names=v) for k, v in features.items()]
-    return EmbeddingCollection(tables, device=META, **options)
 
 
 def everywhere(ranks):
@@ -109,24 +66,6 @@ def everywhere(ranks):
     ]
 
 
-def build(setup, make_tables, sharder, places, group_size=None, accelerate=True):
-    torch.manual_seed(0)
-    net, size = Net(make_tables()), group_size or dist.get_world_size()
-    names = {name.split(".")[0] for name in sharder.shardable_parameters(net.tables)}
-    places = {name: place for name, place in places.items() if name in names}
-    plan = ShardingPlan({"tables": kit.plan_for(net.tables, places, sharder, size, setup.device)})
-    options = {"device": setup.device, "plan": plan, "sharders": [sharder]}
-    if group_size:
-        model = ModelParallel2D(net, sharding_group_size=group_size, **options)
-    else:
-        model = DistributedModelParallel(net, **options)
-    if accelerate:
-        assert not recsys_kernels.accelerate(model).skipped
-    dense = dict(in_backward_optimizer_filter(model.named_parameters()))
-    adam = KeyedOptimizerWrapper(dense, lambda each: torch.optim.Adam(each, 0.02, eps=1e-3))
-    return model, CombinedOptimizer([model.fused_optimizer, adam]), setup.device
-
-
 def compare(setup, *model, batches=None, outside=(), tolerance=2e-5, **options):
     """Train and evaluate beside a plain loop, and return the report of the training."""
     ours, plain = build(setup, *model, **options), kit.PlainLoop(*build(setup, *model, **options))
@@ -142,32 +81,6 @@ def compare(setup, *model, batches=None, outside=(), tolerance=2e-5, **options):
     return report
 
 
-def with_ids(batch, low, high, first=-1, rows=2 * kit.ROWS, bags=None):
-    """Give a batch other ids: by default, padding and out-of-range ones too."""
-    generator = torch.Generator().manual_seed(int(batch.tag) + 100 * kit.rank())
-    size, options = len(batch.labels), {}
-    if bags:
-        inverse = torch.stack([torch.randint(n, (size,), generator=generator) for n in bags])
-        strides = [[n] for n in bags]
-        options = {"stride_per_key_per_rank": strides, "inverse_indices": (kit.KEYS, inverse)}
-    count = sum(bags) if bags else size * len(kit.KEYS)
-    lengths = torch.randint(low, high + 1, (count,), generator=generator, dtype=torch.int32)
-    values = torch.randint(first, rows, (int(lengths.sum()),), generator=generator)
-    batch.ids = KeyedJaggedTensor(kit.KEYS, values, lengths=lengths, **options)
-    return batch
-
-
-def varied(count=8, **options):
-    return [with_ids(batch, 0, 5, **options) for batch in kit.make_batches(count)]
-
-
-def variable(count=9):
-    return [
-        with_ids(batch, 0, 4, bags=[2 + (at + kit.rank()) % 3, 6, 1 + at % 2, 4])
-        for at, batch in enumerate(kit.make_batches(count))
-    ]
-
-
 def check_data_parallel_tables_beside_the_others(setup):
     sharder, ranks = EmbeddingBagCollectionSharder(PARAMS), dist.get_world_size()
     for places in (everywhere(ranks)[0], dict.fromkeys("abc", sharding_plan.data_parallel())):
@@ -175,28 +88,7 @@ def check_data_parallel_tables_beside_the_others(setup):
 
 
 def check_tables_split_within_hosts(setup):
-    ranks = dist.get_world_size()
-    local = max(ranks // 2, 1)
-    places = {
-        "a": sharding_plan.table_row_wise(ranks // local - 1),
-        "b": sharding_plan.table_row_wise(0),
-        "c": sharding_plan.grid_shard([ranks // local - 1]),
-    }
-
-    def plan_for(module, places, sharder, ranks, device):
-        plan = sharding_plan.construct_module_sharding_plan(
-            module, places, sharder, local, ranks, "cpu"
-        )
-        for table in plan.values():
-            table.compute_kernel = "fused"
-            for shard in table.sharding_spec.shards:  # The ranks may share one GPU.
-                shard.placement._device = device
-        return plan
-
-    with (
-        mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(local)),
-        mock.patch.object(kit, "plan_for", plan_for),
-    ):
+    with within_hosts() as places:
         compare(setup, bags, EmbeddingBagCollectionSharder(PARAMS), places, batches=varied())
 
 

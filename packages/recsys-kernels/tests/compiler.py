@@ -19,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import triton_key
 
-from recsys_kernels import TableBatchedEmbeddingBags, defer_updates
+from recsys_kernels import DynamicIds, TableBatchedEmbeddingBags, defer_updates
 from recsys_kernels._triton import launch, plan, tiles
 
 from .kit import triton_on_cpu
@@ -136,7 +136,8 @@ def load(card, cases):
         step(*case)
     specs, options, batches = cases[0]
     step(specs, options, batches[:1], deferred=True)
-    step([(300, 8, "managed", "cpu")], {}, [(1, 1, False)], deferred=True)
+    dynamic = {"dynamic_ids": {0: DynamicIds(admit_after=2)}}
+    step([(300, 8, "managed", "cpu")], dynamic, [(1, 1, False)], deferred=True)
     return sorted({name for name, _ in gpu.kernels.values()})
 
 

@@ -79,7 +79,7 @@ def test_every_kernel_fits_other_cards(cards, tmp_path, capfd):
         ([(300, 4096)], {"weights_precision": "bf16", "pooling_mode": "none"}, [(1, 1, False)]),
     ]
     source = "".join(path.read_text() for path in Path(_triton.__file__).parent.rglob("*.py"))
-    launched = set(re.findall(r"(?<!def )\b[Ll]aunch\(\s*(?!kernel,)(\w+),", source))
+    launched = set(re.findall(r"(?<!def )\b[Ll]aunch\(\s*(?!kernel,)(?:\w+\.)?(\w+),", source))
     loaded = compile_in_subprocess(tmp_path, "load_on_each", cards, cases)
     assert loaded == dict.fromkeys(cards, sorted(launched))
     assert capfd.readouterr().err.count("Triton is compiling") == len(cards)

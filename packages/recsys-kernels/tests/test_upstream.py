@@ -20,10 +20,14 @@ from torchrec import (
     EmbeddingBagConfig,
     EmbeddingCollection,
     EmbeddingConfig,
+    KeyedJaggedTensor,
 )
 from torchrec.distributed import sharding_plan
+from torchrec.distributed.comm_ops import Request
+from torchrec.distributed.dist_data import PooledEmbeddingsAwaitable
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.sharding.rw_sharding import RwSparseFeaturesDist
 from torchrec.distributed.types import ShardingEnv
 from triton.compiler import CompiledKernel
 
@@ -68,12 +72,22 @@ def torchrec_owners():
     ):
         (lookup,) = vars(module)["_lookups"]
         (wrapper,) = wrappers_of(lookup)
-        yield module, "_lookups _env _device"
+        is_pooled = hasattr(module, "embedding_bags")
+        yield module, "_lookups _env _device _input_dists _output_dists module_sharding_plan"
+        yield module, "_embedding_shardings" if is_pooled else "_sharding_type_to_sharding"
+        yield module, "" if is_pooled else "_use_index_dedup"
         yield module, "_model_parallel_name_to_sharded_tensor _model_parallel_name_to_dtensor"
         yield module._env, "process_group"
         yield wrapper, "fused_optimizer _feature_table_map"
         yield wrapper.config, "compute_kernel feature_names fused_params"
         yield next(module.parameters()), "_in_backward_optimizers"
+    sender = RwSparseFeaturesDist(torch.distributed.group.WORLD, 1, [9], device=torch.device("cpu"))
+    yield sender, "_dist _feature_block_sizes_tensor _forward_pre_hooks"
+    yield KeyedJaggedTensor.empty(), "_values"
+    request = Request(torch.distributed.group.WORLD, torch.device("cpu"))
+    yield PooledEmbeddingsAwaitable(request), "_tensor_awaitable"
+    yield request, "dummy_tensor"
+    yield request.dummy_tensor, "grad_fn"
 
 
 def fbgemm_owners():
@@ -98,6 +112,8 @@ def fbgemm_owners():
 
 def torch_and_triton_owners():
     yield torch, "_assert_async _C"
+    yield torch._C, "_autograd"
+    yield torch._C._autograd, "_get_current_graph_task_keep_graph"
     yield torch.empty(0).untyped_storage(), "_cdata"
     yield DTensor, "_local_tensor"
     yield ShardedTensor, "local_shards"
@@ -115,7 +131,9 @@ def torch_and_triton_owners():
 def check_the_stack(kind):
     owners = [*torchrec_owners(), *fbgemm_owners(), *torch_and_triton_owners()]
     suffixes = ["_offsets", "_placements", "_uvm"]
-    assert_upstream_has(recsys_kernels, owners, elsewhere=[*suffixes, "hides_padding"])
+    ours = ["hides_padding", "restore_padding", "leave_alone", "dynamic_ids", "frozen_tables"]
+    # Only a collective between ranks has a `myreq`. The tools' tests of dynamic tables cover it.
+    assert_upstream_has(recsys_kernels, owners, elsewhere=[*suffixes, *ours, "myreq"])
 
 
 def test_the_installed_stack_has_all_that_we_read():
@@ -125,7 +143,7 @@ def test_the_installed_stack_has_all_that_we_read():
 def test_the_lists_know_every_option_of_fbgemm_and_of_our_constructor():
     assert set(fbgemm_options.KNOWN) >= INSTALLED
     ours = set(inspect.signature(TableBatchedEmbeddingBags).parameters) - {"other_fbgemm_options"}
-    assert set(fbgemm_options.SUPPORTED) <= ours <= INSTALLED
+    assert set(fbgemm_options.SUPPORTED) <= ours <= {*INSTALLED, "dynamic_ids"}
 
 
 @pytest.mark.parametrize("flag", FLAGS)

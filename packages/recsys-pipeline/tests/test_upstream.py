@@ -35,7 +35,7 @@ CPU = torch.device("cpu")
 # Asked of users' objects, any of which may lack them.
 USERS_OWN = ["copy", "is_replayable", "maybe_sync", "state_dict", "step", "to", "_fields"]
 USERS_OWN += ["expecting_ids", "held_gradient", "host_rows", "param_groups", "func", "tolist"]
-USERS_OWN += ["padded_kjt", "is_embedding", "dtype"]
+USERS_OWN += ["padded_kjt", "is_embedding", "dtype", "restore_ids"]
 ONLY_IN_NEWER = ["_last_total_grad_norm", "_track_grad_norm"]
 ONLY_IN_NEWER_COLLISIONS = ["_use_2d_weights"]
 NOT_ATTRIBUTES = ["_abc_", "_functools", "_global", "_operator", "_optimizer_step", "_thread"]

@@ -1,6 +1,7 @@
 """Switches the tables of a sharded TorchRec model to our kernels."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import nn
@@ -8,6 +9,7 @@ from torch import nn
 from recsys_kernels._common.contracts import host_rows
 from recsys_kernels._common.tables import TableGroup, find_table_groups, walk
 from recsys_kernels._options import UnsupportedOption
+from recsys_kernels._options.dynamic_ids import DynamicIds
 
 _logger = logging.getLogger("recsys_kernels")
 _NOT_SHARDED = "it runs on plain PyTorch, as it is not sharded, not on one of FBGEMM's modules"
@@ -31,7 +33,7 @@ class Report:
         return "\n".join(lines + [f"  {name!r}: {why}" for name, why in self.skipped.items()])
 
 
-def accelerate(model: nn.Module) -> Report:
+def accelerate(model: nn.Module, *, dynamic_ids: Mapping[str, DynamicIds] | None = None) -> Report:
     """Switch the tables of an already sharded model to our kernels, in place.
 
     It is not collective, and copies no table, not even one in host memory. State dicts, the fused
@@ -51,20 +53,26 @@ def accelerate(model: nn.Module) -> Report:
     Args:
         model: A `DistributedModelParallel`, `DMPCollection` or `ModelParallel2D`, or any module
             that contains FBGEMM's `SplitTableBatchedEmbeddingBagsCodegen`.
+        dynamic_ids: The tables of TorchRec's collections that are to take any int64 id, by name,
+            each with its `DynamicIds`. Every rank must pass the same. In a model that is not
+            sharded, such a table serves the ids that a checkpoint brings, and does not train.
 
     Returns:
         A report that names the switched tables, and says why each other table was skipped.
 
     Raises:
         TypeError: If `model` is not a module.
+        ValueError: If one of `dynamic_ids` is unknown, data-parallel, or has to stay on FBGEMM.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
     # These import FBGEMM and TorchRec, which the rest of the package does not need.
     from recsys_kernels._common.sharded.prepare import prepare
+    from recsys_kernels._fbgemm.dynamic import find_requests, make_dynamic
     from recsys_kernels._fbgemm.switch import is_fbgemm_tbe, switch
     from recsys_kernels._fbgemm.torchrec_views import watch_torchrec_views
 
+    requests = [] if dynamic_ids is None else find_requests(model, dynamic_ids)
     switched: dict[str, None] = {}  # An ordered set: column-wise shards repeat their table's name.
     skipped: dict[str, str] = {}
     with_host_tables: list[TableGroup] = []
@@ -80,10 +88,11 @@ def accelerate(model: nn.Module) -> Report:
             switched.update(dict.fromkeys(names))
             if host_rows(group.tbe) is not None:
                 with_host_tables.append(group)
-    skipped.update(dict.fromkeys(_unsharded_tables(model), _NOT_SHARDED))
     prepare(model, _warn_not_frozen)
     if with_host_tables:
         watch_torchrec_views(model, with_host_tables)
+    make_dynamic(requests, skipped)
+    skipped.update(dict.fromkeys(_unsharded_tables(model), _NOT_SHARDED))
     return Report(tuple(switched), skipped)
 
 

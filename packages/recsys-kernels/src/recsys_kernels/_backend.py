@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from recsys_kernels._batch import Shape
+from recsys_kernels._id_layout import MapTensors, Pins, RawBatch
 
 # A `scalars` tensor has `SCALARS` floats: the `Rates`, the two bias corrections, and at index
 # `SCALE` the factor by which a held gradient is multiplied.
@@ -165,6 +166,25 @@ class Backend(Protocol):
         self, shape: Shape, saved: Saved, grad: Tensor, per_sample_weights: Tensor | None
     ) -> list[Gradient]:
         """Return what `update` would apply, in parts that may share memory with the arguments."""
+
+    def find_rows(
+        self, maps: MapTensors, batch: RawBatch, rows: Tensor, counts_unknown: bool
+    ) -> None:
+        """Write each raw id's row to `rows`, or -1 if it has none. A static table's ids stay."""
+
+    def assign_rows(
+        self,
+        storage: Storage,
+        maps: MapTensors,
+        batch: RawBatch,
+        rows: Tensor,
+        pins: Pins,
+        counts_times: bool,
+    ) -> None:
+        """Make a step: as `find_rows`, but note the ids' use, and give the new ones fresh rows.
+
+        `counts_times` says whether any table needs to know how often a new id occurs.
+        """
 
     def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Callable[[], list[int]]:
         """Start counting each feature's ids, distinct rows and out-of-range ids.

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from recsys_kernels import _cpu_maps
 from recsys_kernels._backend import (
     BAD_IDS,
     COUNTS,
@@ -25,6 +26,7 @@ from recsys_kernels._backend import (
 )
 from recsys_kernels._batch import Shape, variable_layout
 from recsys_kernels._geometry import Geometry
+from recsys_kernels._id_layout import MapTensors, Pins, RawBatch
 from recsys_kernels._optimizers import Hyper, StateKind, limit_norm, on_torch
 from recsys_kernels._options import Options, Rates
 
@@ -165,6 +167,16 @@ class CpuBackend:
             if weights is not None and lookups.scales is not None:
                 weights[lookups.positions] = lookups.scales
         return [Gradient(saved.keys, sources, grad, weights)]
+
+    def find_rows(
+        self, maps: MapTensors, batch: RawBatch, rows: Tensor, counts_unknown: bool
+    ) -> None:
+        _cpu_maps.look_up(maps, batch, rows, counts_unknown)
+
+    def assign_rows(
+        self, storage: Storage, maps: MapTensors, batch: RawBatch, rows: Tensor, pins: Pins, _: bool
+    ) -> None:
+        _cpu_maps.assign(maps, batch, rows, pins, storage, self._geometry)
 
     def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Callable[[], list[int]]:
         repaired = torch.empty(shape.bags + 1, dtype=torch.int64, device=_CPU)

@@ -1,5 +1,6 @@
 """Runs the forward and backward of one table-batched embedding module, on its device's backend."""
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +13,9 @@ from recsys_kernels._backend import SCALARS, Backend, Gradient, Reducer, Saved, 
 from recsys_kernels._batch import Shape, shape_of, variable_layout
 from recsys_kernels._common.contracts import HeldGradient
 from recsys_kernels._cpu import CpuBackend
+from recsys_kernels._dynamic.maps import IdMaps
 from recsys_kernels._geometry import Geometry
+from recsys_kernels._id_layout import RawBatch
 from recsys_kernels._options import Options, Rates
 from recsys_kernels._triton.backend import TritonBackend
 from recsys_kernels._triton.bounds import alarm_is_set
@@ -27,6 +30,8 @@ _has_warned = False
 
 class GradientSink(HeldGradient, Protocol):
     """A `HeldGradient`, with the two methods by which backward adds to it."""
+
+    first_step: int | None  # With dynamic tables and a pass, the first step whose rows it may have.
 
     def add(self, parts: Sequence[Gradient], scalars: Tensor | None = None) -> None:
         """Hold the gradient of one backward pass. `scalars` are those that its forward saved."""
@@ -60,6 +65,7 @@ class Engine:
         self._frozen: frozenset[int] = frozenset()
         self.held: GradientSink | None = None
         self.host: HostTables | None = None
+        self.id_maps: IdMaps | None = None  # The module's, if it has dynamic tables.
         # Keeps the lookups of a compiled graph in order. See `_lookup/operators.py`.
         self.order_token = torch.zeros(1, device=self.device)
 
@@ -96,6 +102,8 @@ class Engine:
     def freeze(self, tables: frozenset[int]) -> None:
         """Make backward skip exactly these tables from now on."""
         self._frozen = tables
+        if self.id_maps is not None:
+            self.id_maps.freeze(tables)
         if self.device.type != "meta":
             with torch.inference_mode(False):
                 self._backend.freeze(tables)
@@ -119,6 +127,36 @@ class Engine:
 
     def allocate(self, shape: Shape, weighted: bool, training: bool) -> tuple[Tensor, Saved]:
         return self._backend.allocate(shape, weighted, training)
+
+    def rows_of(
+        self, storage: Storage, shape: Shape, indices: Tensor, offsets: Tensor, is_step: bool
+    ) -> Tensor:
+        """Return the ids, with those of dynamic tables as rows. A step gives rows to new ones."""
+        assert self.id_maps is not None
+        self._check_storage(storage)
+        self.move_to(storage.weights.device)
+        if held := self._active_held():
+            held.before_pass()
+        with self.on_device():
+            batch = self._raw_batch(shape, indices, offsets)
+            if not is_step:
+                return self.id_maps.look_up(batch, self._backend.find_rows)
+            assign = functools.partial(self._backend.assign_rows, storage)
+            return self.id_maps.step(batch, assign, self.first_held_step)
+
+    @property
+    def first_held_step(self) -> int | None:
+        return None if self.held is None else self.held.first_step
+
+    def _raw_batch(self, shape: Shape, indices: Tensor, offsets: Tensor) -> RawBatch:
+        assert self.id_maps is not None
+        tensors = indices.contiguous(), offsets.contiguous(), self._first_bags(shape)
+        return self.id_maps.batch(*tensors, shape.samples)
+
+    def _first_bags(self, shape: Shape) -> Tensor | None:
+        if shape.sizes is None:
+            return None
+        return variable_layout(self.geometry, shape, self.device).first_bags
 
     def forward(
         self,
@@ -161,10 +199,10 @@ class Engine:
         """Start copying the host rows of a later batch into the cache."""
         assert self.host is not None
         with self.on_device():
-            first_bags = None
-            if shape.sizes is not None:
-                first_bags = variable_layout(self.geometry, shape, self.device).first_bags
-            ids = Ids(shape, indices.contiguous(), offsets.contiguous(), first_bags)
+            if self.id_maps is not None:
+                batch = self._raw_batch(shape, indices, offsets)
+                indices = self.id_maps.peek(batch, self._backend.find_rows)
+            ids = Ids(shape, indices.contiguous(), offsets.contiguous(), self._first_bags(shape))
             self.host.prefetch(storage, ids)
 
     def copy_host_rows(
@@ -208,6 +246,8 @@ class Engine:
         Returns the gradient of the per-sample weights if `needs_weight_gradient`, and else None.
         """
         held = self._active_held()
+        if self.id_maps is not None:
+            self.id_maps.passes.begin_backward(saved.scalars)
         if self._has_bias_correction and not held:
             with self.on_device():
                 self._backend.advance_step(storage.step, saved.scalars, saved.scalars)

@@ -67,6 +67,7 @@ class ModuleGradient(GradientSink):
     def zero_grad(self) -> None:
         self._buffer.clear()
         self.passes = 0
+        self.first_step: int | None = None
         self.is_applied = self.is_averaged = self.has_scaler = False
         self._was_ever_applied = False  # Unlike `is_applied`, a further pass does not reset it.
         self._is_captured = False  # Whether the passes were added inside a CUDA graph's capture.
@@ -101,8 +102,15 @@ class ModuleGradient(GradientSink):
         self._last_rates = None if scalars is None else scalars[:_RATE_COUNT]
         for part in parts:
             self._buffer.add(part)
+        self._pin_rows()
         self.passes += 1
         self.is_applied = self.is_averaged = False
+
+    def _pin_rows(self) -> None:
+        """Keep dynamic tables from evicting the rows of the pass that is being added."""
+        if (maps := self._engine.id_maps) is not None:
+            first = maps.passes.first_needed
+            self.first_step = first if self.first_step is None else min(first, self.first_step)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[list[Callable[[], None]]]:
@@ -172,6 +180,7 @@ class ModuleGradient(GradientSink):
         self._buffer.clear()
         self._row_sums = self._sorted = sums if len(rows) else None
         self._factors = []
+        self._pin_rows()
         self.passes = max(self.passes, 1)  # A pass on another replica makes this one step too.
         return sums.values
 

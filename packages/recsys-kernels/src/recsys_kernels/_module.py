@@ -15,6 +15,7 @@ from recsys_kernels._geometry import Geometry, Location
 from recsys_kernels._lookup.host_views import watch
 from recsys_kernels._lookup.module import LookupModule
 from recsys_kernels._options import Rates, UnsupportedOption
+from recsys_kernels._options.dynamic_ids import DynamicIds, check_dynamic_ids, checked_range
 from recsys_kernels._options.fbgemm_options import check_arguments
 from recsys_kernels._options.parse import (
     Choice,
@@ -80,6 +81,7 @@ class TableBatchedEmbeddingBags(LookupModule):
             logs it, "fatal" fails, and "ignore" or "none" is silent. Such an id never reads a row.
         stats_reporter_config: Where to report statistics, if anywhere.
         table_names: The tables' names in those statistics.
+        dynamic_ids: The tables that take any int64 id, by number, each with its `DynamicIds`.
         **other_fbgemm_options: FBGEMM's other options. Each must be unset, or have no effect.
 
     Raises:
@@ -131,6 +133,7 @@ class TableBatchedEmbeddingBags(LookupModule):
         bounds_check_mode: Choice = "warning",
         stats_reporter_config: ReporterConfig | None = None,
         table_names: Sequence[str] | None = None,
+        dynamic_ids: Mapping[int, DynamicIds] | None = None,
         **other_fbgemm_options: object,
     ) -> None:
         super().__init__()
@@ -167,6 +170,7 @@ class TableBatchedEmbeddingBags(LookupModule):
         engine = Engine(geometry, options)
         if table_names is not None and len(table_names) != len(shapes):
             raise ValueError(f"table_names has {len(table_names)} names for {len(shapes)} tables")
+        check_dynamic_ids({} if dynamic_ids is None else dynamic_ids, [*range(len(shapes))])
         self.feature_table_map = list(geometry.feature_tables)
         self.table_names = None if table_names is None else list(table_names)
 
@@ -196,6 +200,8 @@ class TableBatchedEmbeddingBags(LookupModule):
         self._attach_engine(engine, reporter, str(uuid.uuid4()), self.table_names)
         if self._step_reporter is not None:
             self._step_reporter.claim_name("")
+        if dynamic_ids:
+            self._make_whole_tables_dynamic(dynamic_ids, self.table_names)
 
     def _storage(self) -> Storage:
         buffers = self._buffers  # Faster than `nn.Module.__getattr__`.
@@ -247,7 +253,12 @@ class TableBatchedEmbeddingBags(LookupModule):
         return entries[state]
 
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
-        """Fill every table with values drawn uniformly between `min_val` and `max_val`."""
+        """Fill every table with values drawn uniformly between `min_val` and `max_val`.
+
+        Dynamic tables draw their new rows from that range too, unless they have an `init_range`.
+        """
+        if self._engine.id_maps is not None:
+            self._engine.id_maps.set_init_range(*checked_range((min_val, max_val)))
         for table in self.split_embedding_weights():
             table.uniform_(min_val, max_val)
 

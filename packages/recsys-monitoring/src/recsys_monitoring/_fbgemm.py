@@ -26,7 +26,13 @@ Labels = tuple[tuple[str, str], ...]
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _SEVERAL_TABLES = re.compile(r"<(\d+) tables>: (\[.*\])")
 _NAME_WITH_FEATURE = re.compile(r"([\w.]+)\[(.*)\]", re.DOTALL)
-_UNITS = {"_count": "count", "ids": "count", "_rows": "count", "_hit_rate": "ratio"}
+_UNITS = {
+    "_count": "count",
+    "ids": "count",
+    "_rows": "count",
+    "_hit_rate": "ratio",
+    ".fill": "ratio",
+}
 
 
 def is_random_id(tbe_id: str) -> bool:

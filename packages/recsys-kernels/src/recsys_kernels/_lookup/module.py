@@ -1,6 +1,7 @@
 """The base class of our table-batched embedding modules (TBEs), with `forward` and its autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import torch
@@ -11,12 +12,22 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from recsys_kernels._backend import Saved, Storage
 from recsys_kernels._batch import Shape, check_tensors, flatten_sizes
-from recsys_kernels._common.contracts import HeldGradient, HostRows, Reporter, StepCounter
+from recsys_kernels._common.contracts import (
+    DynamicRows,
+    HeldGradient,
+    HostRows,
+    Reporter,
+    StepCounter,
+)
+from recsys_kernels._dynamic.maps import IdMaps
+from recsys_kernels._dynamic.table import DynamicTable
 from recsys_kernels._engine import Engine
 from recsys_kernels._held_gradient import ModuleGradient
+from recsys_kernels._id_layout import Shard
 from recsys_kernels._lookup import operators
 from recsys_kernels._lookup.host_views import register_tables
 from recsys_kernels._options import Rates
+from recsys_kernels._options.dynamic_ids import DynamicIds
 from recsys_kernels._stats.reporter import StepProbe, StepReporter
 
 NO_TORCHSCRIPT = (
@@ -62,6 +73,31 @@ class LookupModule(nn.Module):
             self._step_reporter.resume_from(vars(self).get("step", 0))
         self._register()
 
+    def _make_dynamic(self, shards: dict[int, Shard]) -> IdMaps:
+        """Give these tables maps of raw ids. The caller puts their state in the state dict."""
+        maps = IdMaps(self._engine.geometry, shards, self._storage().weights.device)
+        self.id_maps = self._engine.id_maps = maps
+        maps.freeze(getattr(self, "frozen_tables", frozenset()))
+        if self._step_reporter is not None:
+            self._step_reporter.watch(maps)
+        return maps
+
+    def _make_whole_tables_dynamic(
+        self, options: Mapping[int, DynamicIds], names: Sequence[str] | None
+    ) -> None:
+        """Make tables dynamic in a module that is not part of a sharded one, and save them here."""
+        rows, shards = self._engine.geometry.rows, {}
+        for table, own in sorted(options.items()):
+            bound = max(rows[table], 1) ** -0.5  # TorchRec's default.
+            name = names[table] if names else f"table_{table}"
+            shards[table] = Shard(own, name, own.init_range or (-bound, bound))
+        maps = self._make_dynamic(shards)
+        self.dynamic_ids = nn.ModuleDict()
+        for table, shard in shards.items():
+            state = DynamicTable(shard.name, shard.options, [rows[table]], [0], maps.device)
+            state.add_shard(maps, table, 0)
+            self.dynamic_ids[str(table)] = state
+
     def _register(self) -> None:
         """Give this module the handle by which the custom operators find it."""
         self._handle = operators.new_handle(self._engine)
@@ -73,6 +109,7 @@ class LookupModule(nn.Module):
         """Set up the engine for the current tensors, after they are made, moved or loaded."""
         self._engine.move_to(self._storage().weights.device)
         self._engine.set_rates(self._rates())
+        self._engine.id_maps = self._modules.get("id_maps")  # type: ignore[assignment]
         if host := self._storage().host:
             register_tables(self, host.arrays)
         self.flush()  # This also sets up the cache, so that no step has to.
@@ -166,6 +203,14 @@ class LookupModule(nn.Module):
         """
         return None if self._engine.host is None else _ModuleHostRows(self)
 
+    def dynamic_rows(self) -> DynamicRows | None:
+        """Return access to the maps of the dynamic tables, or None if there is no such table.
+
+        recsys-pipeline and recsys-sharding call this.
+        """
+        maps = self._engine.id_maps
+        return None if maps is None else _ModuleDynamicRows(self._engine, maps)
+
     def step_counter(self) -> StepCounter | None:
         """Return the counter of this module's steps, or None if it reports no statistics.
 
@@ -203,7 +248,8 @@ class LookupModule(nn.Module):
         """Look up and pool a batch. The result's backward updates the tables in place.
 
         Bag `b` of feature `f` is `indices[offsets[f * B + b] : offsets[f * B + b + 1]]`, where `B`
-        is the batch size. Padding (id -1) and out-of-range ids read and train no row.
+        is the batch size. Padding (id -1) and out-of-range ids read and train no row. A dynamic
+        table takes any other id, and changes its map only in training mode, with gradients.
 
         Args:
             indices: The ids of all bags, as int32 or int64.
@@ -286,10 +332,15 @@ class LookupModule(nn.Module):
     ) -> tuple[Tensor, Saved, StepProbe | None]:
         """Run the engine's forward. On a reported step, also return the probe that timed it."""
         reporter, forward = self._step_reporter, self._engine.forward
+        if (maps := self._engine.id_maps) is not None:
+            is_step = training and self.training
+            indices = self._engine.rows_of(self._storage(), shape, indices, offsets, is_step)
         probe = None if reporter is None else reporter.begin(shape, indices, offsets)
         state = self._storage(), self._rates(), self.bounds_check_warning
         arguments = (*state, shape, indices, offsets, per_sample_weights, training, self.training)
         output, saved = probe.time_forward(forward, *arguments) if probe else forward(*arguments)
+        if maps is not None and training:
+            maps.passes.note(saved.scalars, is_step)
         return output, saved, probe
 
 
@@ -328,6 +379,23 @@ class _ModuleHostRows(HostRows):
         assert engine.host is not None
         with engine.on_device():
             engine.host.before_replay(self._module._storage())
+
+
+class _ModuleDynamicRows(DynamicRows):
+    """One TBE's `DynamicRows`."""
+
+    def __init__(self, engine: Engine, maps: IdMaps) -> None:
+        self._engine, self._maps = engine, maps
+
+    def latest_rows(self) -> Tensor:
+        assert self._maps.latest_rows is not None
+        return self._maps.latest_rows
+
+    def recording(self) -> AbstractContextManager[list[None]]:
+        return self._maps.recording()
+
+    def before_replay(self, steps: int) -> None:
+        self._maps.before_replay(steps, self._engine.first_held_step)
 
 
 class _Lookup(torch.autograd.Function):

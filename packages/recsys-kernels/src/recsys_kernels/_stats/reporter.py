@@ -14,7 +14,9 @@ from torch import Tensor
 from recsys_kernels._backend import BAD_IDS, COUNTS
 from recsys_kernels._batch import Shape
 from recsys_kernels._common.contracts import BatchedReporter, NamingReporter, Reporter, StepCounter
+from recsys_kernels._dynamic.maps import IdMaps
 from recsys_kernels._engine import Engine
+from recsys_kernels._stats import dynamic
 from recsys_kernels._stats.in_flight import (
     PendingReport,
     deliver_all,
@@ -46,9 +48,10 @@ class StepReporter(StepCounter):
     as one. Stored pickles have this class's attributes by name, so do not rename them.
     """
 
-    # Defaults for pickles that lack these two.
+    # Defaults for pickles that lack these.
     _is_prepared = False  # Whether `Engine.prepare_to_count` has run.
     _traffic: Traffic | None = None
+    _turnover: dynamic.Turnover | None = None
 
     def __init__(
         self,
@@ -92,6 +95,12 @@ class StepReporter(StepCounter):
             self._traffic = Traffic(engine, shards)
             for event in (HIT_RATE, FETCHED, WRITTEN):
                 reporter.register_stats(event)
+
+    def watch(self, maps: IdMaps) -> None:
+        """Report on the module's dynamic tables too."""
+        self._turnover = dynamic.Turnover(maps)
+        for event in (dynamic.FILL, *dynamic.EVENTS):
+            self._reporter.register_stats(event)
 
     def claim_name(self, path: str) -> str:
         """Ask the reporter for a name that is the same in every run, and return the name in use.
@@ -194,17 +203,16 @@ class StepReporter(StepCounter):
             self._report_amounts(step, self._size_subjects, self._sizes)
         self._reports += 1
 
-    def take_traffic(self, step: int) -> Callable[[], None] | None:
-        """Start reading the cache counters, and return a function that reports them.
+    def take_counters(self, step: int) -> Callable[[], None] | None:
+        """Start reading the counters of caches and maps, and return a function that reports them.
 
-        Call that function after the stream has done the read. Without host tables there is none.
+        Call that function after the stream has done the read. Without such counters there is none.
         """
-        if self._traffic is None:
+        if not (reads := [each.take() for each in (self._traffic, self._turnover) if each]):
             return None
-        read = self._traffic.take()
 
         def report() -> None:
-            amounts = read()
+            amounts = {subject: amount for read in reads for subject, amount in read().items()}
             self._report_amounts(step, tuple(amounts), list(amounts.values()))
 
         return report
@@ -285,8 +293,8 @@ class StepProbe:
         def report() -> None:
             if read_counts is not None:
                 self._reporter.report_counts(self._step, read_counts())
-            if report_traffic is not None:
-                report_traffic()
+            if report_counters is not None:
+                report_counters()
             if start is None or end is None:
                 milliseconds = (end_time - start_time) * 1e3
             else:
@@ -302,8 +310,8 @@ class StepProbe:
                 # Report after a failure too: the counts may show the ids that caused it.
                 end, end_time = self._record_event(), time.perf_counter()
                 is_forward = event == FORWARD_TIME
-                report_traffic = self._reporter.take_traffic(self._step) if is_forward else None
-                ready = end if report_traffic is None else self._record_event()
+                report_counters = self._reporter.take_counters(self._step) if is_forward else None
+                ready = end if report_counters is None else self._record_event()
                 self._reporter.submit(report, ready)
 
     def _record_event(self) -> torch.Event | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from recsys_kernels._backend import SCALARS, Gradient, Saved, Storage
 from recsys_kernels._batch import Shape, VariableLayout, variable_layout
 from recsys_kernels._geometry import Geometry
+from recsys_kernels._id_layout import MapTensors, Pins, RawBatch
 from recsys_kernels._options import Options
 from recsys_kernels._triton import tiles
 from recsys_kernels._triton.addresses import TableTensors
@@ -24,6 +25,7 @@ from recsys_kernels._triton.bounds import (
     check_sequence_ids,
     shared_alarm,
 )
+from recsys_kernels._triton.dynamic import mapping
 from recsys_kernels._triton.forward import copy_rows, pool
 from recsys_kernels._triton.histogram import (
     count_and_pool,
@@ -54,6 +56,7 @@ class TritonBackend:
         self.host = HostTables(geometry, self._plan, device) if geometry.host_locations else None
         self.reducer = TritonReducer(geometry, self._plan, options.rule, self._sorter, self.host)
         self._counter = IdCounter(self._plan, device)
+        self._first_keys = torch.tensor(self._plan.first_keys, device=device)
         self._frozen: FrozenTables | None = None
         # Each is kept, since a CUDA graph that was captured with it may be replayed again.
         self._frozen_so_far: dict[frozenset[int], FrozenTables] = {}
@@ -202,6 +205,30 @@ class TritonBackend:
             shares = saved.shares if plan.traits.mean else None
             parts.append(Gradient(keys, sources, grad, per_sample_weights, shares))
         return parts
+
+    def find_rows(
+        self, maps: MapTensors, batch: RawBatch, rows: Tensor, counts_unknown: bool
+    ) -> None:
+        mapping.look_up(maps, batch, rows, counts_unknown)
+
+    def assign_rows(
+        self,
+        storage: Storage,
+        maps: MapTensors,
+        batch: RawBatch,
+        rows: Tensor,
+        pins: Pins,
+        counts_times: bool,
+    ) -> None:
+        start = mapping.assign(maps, batch, rows, pins, counts_times)
+
+        def start_rows() -> None:
+            start(tables_of(self._plan, storage, self.host), self._first_keys, self._plan.traits)
+
+        if self.host is None:
+            start_rows()
+        else:
+            self.host.use_rows(storage, start_rows, writes=True)
 
     def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Callable[[], list[int]]:
         layout = self._layout(shape)

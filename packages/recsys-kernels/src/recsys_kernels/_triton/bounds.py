@@ -19,7 +19,7 @@ from torch import Tensor
 from recsys_kernels._backend import Saved
 from recsys_kernels._batch import Shape
 from recsys_kernels._options import Rates
-from recsys_kernels._triton.language import Mask, OptionalPointer, Pointer, Scalar, Tile
+from recsys_kernels._triton.language import Mask, OptionalPointer, Pointer, Scalar, Tile, larger
 from recsys_kernels._triton.launch import follow_previous_kernel, launch
 from recsys_kernels._triton.plan import Plan
 from recsys_kernels._triton.records import FIRST_KEY, RECORD, ROWS
@@ -147,11 +147,6 @@ def _check_blocks(
 
 
 @triton.jit
-def _larger(a: Scalar, b: Scalar) -> Scalar:
-    return tl.maximum(a, b)
-
-
-@triton.jit
 def _repair(offsets: Pointer, repaired: Pointer, bags: Scalar, ids: Scalar) -> Scalar:
     """Repair the offsets as FBGEMM's CPU check does, and return its count of faults: one for each
     bag that changes, and one for a wrong last offset."""
@@ -163,7 +158,7 @@ def _repair(offsets: Pointer, repaired: Pointer, bags: Scalar, ids: Scalar) -> S
         at = start + tl.arange(0, _REPAIR_BLOCK)
         given = tl.load(offsets + at, at < bags, ids)
         clamped = tl.maximum(tl.minimum(given, ids), highest).to(tl.int32)
-        running = tl.associative_scan(clamped, 0, _larger)
+        running = tl.associative_scan(clamped, 0, larger)
         tl.store(repaired + at, running, at <= bags)
         changed = (given != running) | ((at == 1) & first_is_bad)
         count += tl.sum((changed & (at > 0) & (at <= bags)).to(tl.int32))

@@ -23,6 +23,12 @@ Unrolled: TypeAlias = tl.tuple  # One entry for each pass of a `tl.static_range`
 
 
 @triton.jit
+def larger(a: Scalar, b: Scalar) -> Scalar:
+    """The combining function of a running maximum."""
+    return tl.maximum(a, b)
+
+
+@triton.jit
 def round_down(x: Tile, UNIT: tl.constexpr) -> Tile:
     """Return x rounded down to a multiple of 1, 2, 4 or 8. It shifts, because Triton infers
     alignment from a shift."""

@@ -56,7 +56,7 @@ def feature_bags(
 
 
 @triton.jit
-def _first_id(
+def first_id(
     feature: Tile,
     offsets: Pointer,
     first_bags: OptionalPointer,
@@ -64,6 +64,7 @@ def _first_id(
     bags: Scalar,
     ids: Scalar,
 ) -> Tile:
+    """Return where each feature's ids start, by its own first offset."""
     if first_bags is None:
         bag = feature * samples
     else:
@@ -85,6 +86,6 @@ def feature_ids(
     start = 0
     for first in range(0, feature + 1, _FEATURE_BLOCK):
         earlier = tl.minimum(first + tl.arange(0, _FEATURE_BLOCK), feature)
-        starts = _first_id(earlier, offsets, first_bags, samples, bags, ids)
+        starts = first_id(earlier, offsets, first_bags, samples, bags, ids)
         start = tl.maximum(start, tl.max(starts))
-    return start, _first_id(feature + 1, offsets, first_bags, samples, bags, ids)
+    return start, first_id(feature + 1, offsets, first_bags, samples, bags, ids)

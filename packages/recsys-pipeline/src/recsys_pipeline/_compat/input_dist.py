@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,7 @@ from torchrec.modules.feature_processor_ import (
 )
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+from recsys_pipeline._common.contracts import RawIdSender
 from recsys_pipeline._common.patching import overriding
 from recsys_pipeline._common.tables import walk
 
@@ -96,7 +97,13 @@ def sending_plan(sender: nn.Module, ids: KeyedJaggedTensor) -> SendingPlan:
         order, options["num_buckets"] = None, fields._world_size
         options["output_permute"] = fields._is_sequence
         options["keep_original_indices"] = fields._keep_original_indices
-    split_rows = functools.partial(bucketize_kjt_before_all2all, **options)
+
+    def split_rows(ids: KeyedJaggedTensor) -> tuple[KeyedJaggedTensor, torch.Tensor]:
+        split, places = bucketize_kjt_before_all2all(ids, **options)
+        if hasattr(sender, "restore_ids"):
+            split._values = cast(RawIdSender, sender).restore_ids(split.values())
+        return split, places
+
     return SendingPlan(group, splits, ranks, split_rows, order, positions)
 
 

@@ -127,6 +127,10 @@ class Collection:
         return range(len(self.senders))
 
     @property
+    def has_raw_ids(self) -> bool:
+        return "has_raw_ids" in vars(self.inner)
+
+    @property
     def dedups(self) -> bool:
         return not self.is_pooled and self.inner._use_index_dedup
 

@@ -17,7 +17,7 @@ from torchrec.distributed.embedding_types import KJTList
 
 from recsys_pipeline import _batch
 from recsys_pipeline._batch import Kind, Nodes
-from recsys_pipeline._common.contracts import held_gradient, host_rows
+from recsys_pipeline._common.contracts import dynamic_rows, held_gradient, host_rows
 from recsys_pipeline._compat import nn_modules
 from recsys_pipeline._compile.split_backward import SplitBackward
 from recsys_pipeline._compile.unused_outputs import leaves_of
@@ -153,6 +153,10 @@ class StepGraph:
                 capture.enter_context(held.recording())
                 for held in dict.fromkeys(map(held_gradient, modules))
                 if held is not None and held.is_on
+            ]
+            self._id_maps = [
+                (maps, capture.enter_context(maps.recording()))
+                for maps in filter(None, map(dynamic_rows, dict.fromkeys(modules)))
             ]
             aliases = capture.enter_context(stand_ins.aliased(modules))
             self._graph = capture.enter_context(recorder.capturing(self.has_collectives))
@@ -351,6 +355,8 @@ class StepGraph:
             nodes = nodes | outside.receive(result, sources, trained)
         if self.update is not None:
             self.update.before_replay()
+        for maps, steps in self._id_maps:
+            maps.before_replay(len(steps))
         for rows in self._host_rows:
             rows.before_replay()
         copies = self._handover.replay(self._graph, sources)

@@ -122,7 +122,7 @@ def distribute(collection: Collection, ids: PaddedKJT, counts: DeviceCounts) -> 
     """
     dedups = collection.dedups
     if not collection.is_pooled and ids.variable_stride_per_key():
-        ids, dedups = _repeat_shared_bags(ids, counts), True
+        ids, dedups = _repeat_shared_bags(ids, counts), not collection.has_raw_ids
     senders = [_Sender(collection, index, dedups, counts) for index in collection.shardings]
     context = collection.module.create_context()
     with (

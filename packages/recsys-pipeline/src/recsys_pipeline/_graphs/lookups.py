@@ -65,6 +65,7 @@ class Lookup:
         self._watch.add(None, Mapped(type, self.tbes))
         for tbe in self.tbes:
             self._watch.add_slot(None, vars(tbe), "forward")
+            self._watch.add(None, vars(tbe)["_modules"].values())  # The maps of dynamic tables.
         if not all(map(is_replayable, self.tbes)):
             return "its tables were not switched by recsys_kernels.accelerate"
         processors = [node.module for each in collection.processors for node in walk(each)]

@@ -68,6 +68,11 @@ class ShardedTBE:
         return not is_fbgemm or hasattr(self.module.forward, "hides_padding")
 
     @property
+    def is_dynamic(self) -> bool:
+        """Whether it maps some tables' ids to rows, and starts rows afresh in forward."""
+        return contracts.dynamic_rows(self.module) is not None
+
+    @property
     def frozen_tables(self) -> frozenset[int]:
         """The indices of the tables that backward does not update."""
         return getattr(self.module, "frozen_tables", frozenset())
@@ -105,11 +110,15 @@ class ShardedTBE:
     ) -> tuple[Tensor, list[int]] | None:
         """Return this TBE's ids in the output of `sharded.input_dist`, and each feature's count.
 
-        Returns None if `sharded` does not own this TBE, or if a subclass or an unknown hook may
-        change the ids before they reach it.
+        Returns None if `sharded` does not own this TBE, or if a subclass, an unknown hook or a
+        dynamic table may change the ids before they become rows.
         """
         lookup = self._lookup
-        if type(sharded) not in _PLAIN_COLLECTIONS or lookup not in sharded._lookups:
+        if (
+            type(sharded) not in _PLAIN_COLLECTIONS
+            or lookup not in sharded._lookups
+            or self.is_dynamic
+        ):
             return None
         callees = lookup, self._wrapper, self.module
         hooks = [hook for callee in callees for hook in callee._forward_pre_hooks.values()]

@@ -31,6 +31,7 @@ from recsys_sharding._checkpoint.files.writing import CheckpointWriter
 from recsys_sharding._checkpoint.shield import run_shielded
 from recsys_sharding._checkpoint.state import learning_rates, metrics, objects, optimizers
 from recsys_sharding._checkpoint.state.collisions import ManagedCollisionLoader
+from recsys_sharding._checkpoint.state.dynamic import DynamicTableLoader
 from recsys_sharding._checkpoint.state.matching import LoadReport, Matcher, is_exact, log_report
 from recsys_sharding._checkpoint.state.optimizers import (
     Optimizers,
@@ -214,18 +215,20 @@ def load_state(
         del state_dict[name]
 
     # Decide what to load, and run every check. `wanted` holds the values of `state` to overwrite.
-    state = {"model": canonical_keys(state_dict)}
+    dynamic, weights = DynamicTableLoader(model, checkpoint, matcher), canonical_keys(state_dict)
+    state = {"model": dynamic.set_aside(weights)}
     collisions = ManagedCollisionLoader(model, state["model"], checkpoint, matcher)
     with failing_together(group):
         header = _read_header(checkpoint)
         growable = {*map(canonical, sharded_model.table_names(model)), *collisions.growable_names}
-        wanted = matcher.match_weights(state["model"], growable)
+        wanted = matcher.match_weights(state["model"], growable, dynamic.weights)
         collisions.skip_mismatched(wanted)
+        dynamic.skip_mismatched(wanted)
         matcher.require_any_match(state["model"], wanted)
     # Older checkpoints have the metrics' states among the weights.
     saved_keys = (key for key in checkpoint.index.state_dict_metadata if key.startswith("model."))
     old_metric_keys = [key for key in saved_keys if model_metrics.owns(key.removeprefix("model."))]
-    matcher.report_dropped({*wanted, *old_metric_keys})
+    matcher.report_dropped({*wanted, *old_metric_keys, *dynamic.saved_keys})
     optimizer_loader = metric_state = None
     if not weights_only and (group is not ALONE or optimizer is not None):
         optimizer_loader = _OptimizerLoader(model, optimizer, state, matcher, header)
@@ -235,6 +238,7 @@ def load_state(
     collisions.plan_moves(wanted, group)
     tensors = {key: value for key, value in wanted.items() if isinstance(value, Tensor)}
     with failing_together(group):
+        dynamic.plan_moves(wanted, weights)
         reading.require_no_overflow(checkpoint, tensors, matcher.row_maps)
         values = reading.read_values(checkpoint, wanted.keys() - tensors)
 
@@ -245,7 +249,8 @@ def load_state(
             set_element(state, paths[key], value)
         reading.read_into(checkpoint, tensors, matcher.row_maps)
         collisions.install()
-    state_dict.update({name: state["model"][canonical(name)] for name in state_dict})
+    weights |= state["model"]
+    state_dict.update({name: weights[canonical(name)] for name in state_dict})
     model.load_state_dict(state_dict, strict=False)  # It lacks the metrics.
     with failing_together(group):
         if metric_state is not None:

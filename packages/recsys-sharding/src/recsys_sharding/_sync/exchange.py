@@ -197,7 +197,8 @@ class RowExchange:
 
     def _overwritten_tables(self, changed: Tensor, is_early: bool) -> list[Tensor]:
         """Return the spot checks' flags. An early sync has only those that the last one queued."""
-        if not self._spot_check:
+        # A dynamic table starts rows afresh on every replica, for the ids of any.
+        if not self._spot_check or any(tbe.is_dynamic for tbe in self._tbes):
             return []
         queued = self._spot_check.take_queued_result()
         now = None if is_early and changed.is_cuda else self._spot_check.overwritten(changed)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from recsys_sharding._adapters.tbe import ShardedTBE
 from recsys_sharding._adapters.torch_core import after_backward
-from recsys_sharding._common.contracts import held_gradient
+from recsys_sharding._common.contracts import dynamic_rows, held_gradient
 from recsys_sharding._sync.tracking import ExpectedRows, FeatureIds, TrackedTBE
 
 # A step only copies its ids to a log. Turning ids into rows takes a dozen launches however few
@@ -204,7 +204,9 @@ class TouchedRows:
         if record_ids and not tracked.gradient_to_average:
             given: dict[str, Any] = dict(zip(_FORWARD_ARGUMENTS, args, strict=False)) | kwargs
             batch_sizes = given.get("batch_size_per_feature_per_rank")
-            inputs = _ForwardInputs(given["indices"], given["offsets"], batch_sizes)
+            maps = dynamic_rows(tracked.tbe.module)
+            ids = given["indices"] if maps is None else maps.latest_rows()
+            inputs = _ForwardInputs(ids, given["offsets"], batch_sizes)
         output.grad_fn.register_prehook(functools.partial(self._before_backward, tracked, inputs))
 
     def _note_update(self, tracked: TrackedTBE) -> None:

@@ -81,8 +81,8 @@ class HostTables:
         self._host_arrays: Arrays = ()
         self._addresses: list[int] = []
         self._versions = [0, 0, 0]
-        # The last forward's `Saved.scalars`, until any call but its backward or a prefetch.
-        self._last_forward: Tensor | None = None
+        # Where the last forward's `scalars` are, until any call but its backward or a prefetch.
+        self._last_forward: int | None = None
         self._has_changed_rows = False  # The cache may have rows that are newer than the tables'.
         self._is_stale = False  # The tables have been flushed, and the cache not yet reloaded.
 
@@ -91,7 +91,7 @@ class HostTables:
 
         def work() -> None:
             with self._exclusive(storage, reloads=True):
-                self._last_forward = scalars
+                self._last_forward = scalars.data_ptr()
                 self._refill(functools.partial(self._request, ids), ids.shape.ids)
 
         self._run(storage, work, _do_nothing)
@@ -103,9 +103,7 @@ class HostTables:
         result. Only the backward of the last forward may overlap a prefetch."""
 
         def work() -> _Result:
-            last = self._last_forward
-            is_last = last is not None and last.data_ptr() == scalars.data_ptr()
-            overlaps = is_last and self._is_unchanged(storage)
+            overlaps = self._last_forward == scalars.data_ptr() and self._is_unchanged(storage)
             with contextlib.nullcontext() if overlaps else self._exclusive(storage, reloads=True):
                 result = kernels()
                 if writes:
@@ -185,14 +183,19 @@ class HostTables:
             tables = tables_of(self._plan, storage, self)
             transfer.copy_rows(self._plan, tables, array, keys, values, writes)
 
+        self.use_rows(storage, copy, writes)
+
+    def use_rows(self, storage: Storage, kernels: Callable[[], None], writes: bool) -> None:
+        """Call `kernels`, which read or write rows wherever they are now, and fetch none."""
+
         def work() -> None:
             with self._exclusive(storage, reloads=True):
                 if _STAGED in self._slots:
                     self._slots[_STAGED].vacate()
-                copy()
+                kernels()
                 self._has_changed_rows |= writes
 
-        self._run(storage, work, copy)
+        self._run(storage, work, kernels)
 
     def note_update(self) -> None:
         """Advance the weights' version counter after an update of ours, for those who watch it."""

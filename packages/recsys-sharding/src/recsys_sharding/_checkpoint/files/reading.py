@@ -35,9 +35,16 @@ class Growth(NamedTuple):
     rows: int
 
 
+class Moves(NamedTuple):
+    """A table's rows go to other places, under any plan."""
+
+    sizes: Growth
+    sources: dict[int, Tensor]  # By a shard's first row: the saved row for each of its rows, or -1.
+
+
 # Which saved rows fill a tensor, if they do not correspond one to one. A tensor gives the saved row
 # for each row of this rank's shard, or -1 for a row that keeps its values.
-RowMap = Growth | Tensor
+RowMap = Growth | Moves | Tensor
 
 
 class _Copy(NamedTuple):
@@ -165,6 +172,12 @@ def _plan_copies(
         items = create_read_items_for_chunk_list(key, saved, [chunk])
         return (item for item in items if all(item.lengths))
 
+    if isinstance(row_map, Moves):
+        if not shard.numel():
+            return
+        column_shard, first_row = divmod(offsets[0], row_map.sizes.rows)  # As for `Growth` below.
+        sources = row_map.sources[first_row]
+        row_map = sources.where(sources < 0, sources + column_shard * row_map.sizes.saved_rows)
     if isinstance(row_map, Tensor):
         saved_rows, rows = row_map.sort()
         # Any saved row may be needed, but only in this shard's columns.

@@ -126,11 +126,7 @@ class ManagedCollisionLoader:
         # Unknown ids get the last row of the saved shard at the same relative position.
         old_shard = shard * (len(old_segments) - 1) // id_map.buckets()
         saved_rows[-1] = old_segments[old_shard + 1] - 1
-        state_prefixes = f"fused_optimizer.state.{table.weight}.", f"optimizer.{table.weight}."
-        for key, value in wanted.items():
-            is_state = key.startswith(state_prefixes) and isinstance(value, Tensor) and value.size()
-            if is_state or key == f"model.{table.weight}":
-                self._matcher.row_maps[key] = saved_rows
+        self._matcher.move_rows(str(table.weight), saved_rows, wanted)
         return count - len(kept)
 
     def _read_slots(

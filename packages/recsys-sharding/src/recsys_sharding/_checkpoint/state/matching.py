@@ -95,12 +95,15 @@ class Matcher:
         self.index, self.report, self.strict, self.group = index, report, strict, group
         self.row_maps: dict[str, RowMap] = {}
 
-    def match_weights(self, weights: StateDict, growable: Container[str]) -> StateDict:
+    def match_weights(
+        self, weights: StateDict, growable: Container[str], dynamic: Container[str]
+    ) -> StateDict:
         """Return those of the model's values that the checkpoint can fill, by key.
 
         Args:
             weights: the model's state dict.
             growable: the names of the tensors that may have more rows than were saved.
+            dynamic: the names of those that may have any number of rows, even in a strict load.
         """
         report, wanted = self.report, {}
         for key, value in flatten_state_dict({"model": weights})[0].items():
@@ -117,8 +120,15 @@ class Matcher:
                 report.loaded.append(name)
             else:
                 reason = f"{name!r} is {old} in the checkpoint and {new} in the model"
-                self._raise_if_strict(reason, _USE_NON_STRICT)
-                if not (name in growable and old and new and old[1:] == new[1:] and old < new):
+                has_same_width = bool(old and new and old[1:] == new[1:])
+                if not (has_same_width and name in dynamic):
+                    self._raise_if_strict(reason, _USE_NON_STRICT)
+                if not (
+                    old
+                    and new
+                    and has_same_width
+                    and (name in dynamic or (name in growable and old < new))
+                ):
                     report.mismatched[name] = reason
                     continue
                 report.grown[name], self.row_maps[key] = (old[0], new[0]), Growth(old[0], new[0])
@@ -141,6 +151,19 @@ class Matcher:
                 self.report.mismatched[name] = f"{name!r} {reason}"
                 if self.report.grown.pop(name, None) is None:
                     self.report.loaded.remove(name)
+
+    def refuse_weight(self, name: str, reason: str, wanted: StateDict) -> None:
+        """Raise if the load is strict, and otherwise do as `skip_weights` does."""
+        self._raise_if_strict(f"{name!r} {reason}", _USE_NON_STRICT)
+        self.skip_weights([name], reason, wanted)
+
+    def move_rows(self, name: str, row_map: RowMap, wanted: StateDict) -> None:
+        """Give a table and its optimizer state in `wanted` one row map."""
+        state_prefixes = f"fused_optimizer.state.{name}.", f"optimizer.{name}."
+        for key, value in wanted.items():
+            is_state = key.startswith(state_prefixes) and isinstance(value, Tensor) and value.size()
+            if is_state or key == f"model.{name}":
+                self.row_maps[key] = row_map
 
     def match_fused_state(self, fused: KeyedOptimizer) -> set[str]:
         """Return the names of this rank's tables whose fused state the checkpoint can fill."""

@@ -1,0 +1,186 @@
+"""Cuts a batch into blocks of one table's ids each, and finds the rows of the ids that have one.
+
+Blocks are numbered by table and then by position, which is the order in which new ids get rows.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from recsys_kernels import _id_layout as layout
+from recsys_kernels._id_layout import Features, MapTensors
+from recsys_kernels._options.dynamic_ids import MOST_SIGHTINGS
+from recsys_kernels._triton.dynamic import index
+from recsys_kernels._triton.dynamic.index import INT32_MAX, NO_ID, SPEC
+from recsys_kernels._triton.language import Mask, OptionalPointer, Pointer, Scalar, Tile, larger
+from recsys_kernels._triton.records import first_id
+
+BLOCK, _WIDE = tl.constexpr(256), tl.constexpr(64)
+MOST_USES = tl.constexpr(MOST_SIGHTINGS)
+STATUS, COUNTS = tl.constexpr(3), tl.constexpr(layout.COUNTS)
+CLOCK, WAITING, FILLED = map(tl.constexpr, (layout.CLOCK, layout.WAITING, layout.FILLED))
+_UNKNOWN, _COUNTERS_PER_ID = tl.constexpr(layout.UNKNOWN), tl.constexpr(layout.COUNTERS_PER_ID)
+
+# A table's numbers for one call. `NEW` counts its admitted ids, and `CLEARS` says whether its
+# sketch is to be cleared. `WAS_FILLED` is from before the call.
+STEP = tl.constexpr(8)
+NOW, ALIVE_FROM, PINNED_FROM, WAS_FILLED, NEW, CLEARS, FIRST_BLOCK, END_BLOCK = map(
+    tl.constexpr, range(STEP.value)
+)
+# A block's numbers. `EARLIER` counts the admitted ids of the blocks before it.
+SUMMARY = tl.constexpr(4)
+TABLE, MISSED, ADMITTED, EARLIER = map(tl.constexpr, range(SUMMARY.value))
+# The areas of `Work.lists`, each with `BLOCK` numbers for every block, and `SEEN` with twice that.
+# By block, `MISSES` has the positions of the ids with no row, and `LEADERS` where each first
+# occurs. `RANKS` and `TIMES` are by a leader's position, and the rest by a new id's number.
+AREAS = tl.constexpr(8)
+MISSES, LEADERS, RANKS, TIMES, VICTIMS, PLACED, SEEN = map(tl.constexpr, range(AREAS.value - 1))
+
+
+class Work(NamedTuple):
+    """The int32 scratch memory of one call. A lookup that makes no step has only the first two."""
+
+    starts: Pointer  # Each segment's first id, the count of ids, and then each one's first block.
+    steps: Pointer  # [tables + 1, STEP]
+    summaries: OptionalPointer  # [blocks + 1, SUMMARY]
+    lists: OptionalPointer
+
+
+@triton.jit
+def area(work: Work, blocks: Scalar, AREA: tl.constexpr) -> Pointer:
+    return work.lists + blocks.to(tl.int64) * (BLOCK * AREA)
+
+
+@triton.jit
+def count(maps: MapTensors, table: Scalar, COLUMN: tl.constexpr, mask: Mask) -> None:
+    """Add the number of lanes in `mask` to one of a table's counts."""
+    total = tl.sum(mask.to(tl.int32)).to(tl.int64)
+    tl.atomic_add(maps.counts + table * COUNTS + COLUMN, total, total > 0, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["offsets", "samples", "bags", "ids", "segments", "tables", "pinned"])
+def plan(
+    offsets: Pointer,
+    first_bags: OptionalPointer,
+    samples: Scalar,
+    bags: Scalar,
+    ids: Scalar,
+    features: Features,
+    segments: Scalar,
+    maps: MapTensors,
+    tables: Scalar,
+    work: Work,
+    pinned: Scalar,
+    more_pinned: OptionalPointer,
+) -> None:
+    """Fill `work.starts` and `work.steps`. With `more_pinned` the call is a step. One program."""
+    lanes, first_blocks = tl.arange(0, _WIDE), work.starts + segments + 1
+    highest = 0
+    for first in range(0, segments + 1, _WIDE):
+        segment = first + lanes
+        feature = tl.minimum(tl.maximum(segment, 1), segments) - 1
+        start = tl.where(segment > 0, first_id(feature, offsets, first_bags, samples, bags, ids), 0)
+        start = tl.maximum(tl.associative_scan(start, 0, larger), highest)
+        tl.store(work.starts + segment, start, segment <= segments)
+        highest = tl.max(start)
+    tl.debug_barrier()
+    total = 0
+    for first in range(0, segments + 1, _WIDE):
+        at = first + lanes
+        bounds = work.starts + tl.load(features.order + at, at < segments, 0)
+        blocks = tl.where(at < segments, tl.cdiv(tl.load(bounds + 1) - tl.load(bounds), BLOCK), 0)
+        tl.store(first_blocks + at, total + tl.cumsum(blocks) - blocks, at <= segments)
+        total += tl.sum(blocks)
+    tl.debug_barrier()
+    for first in range(0, tables, _WIDE):
+        table = first + lanes
+        live, spec, step = table < tables, maps.specs + table * SPEC, work.steps + table * STEP
+        status = maps.status + table * STATUS
+        clock, lifetime = tl.load(status + CLOCK, live), tl.load(spec + index.EXPIRE_AFTER, live)
+        alive_from = tl.where(lifetime > 0, tl.maximum(clock - lifetime + 1, 0), 0)
+        if more_pinned is not None:
+            learns = tl.load(spec + index.LEARNS, live, 0) != 0
+            learns &= tl.load(spec + index.ROWS, live, -1) >= 0
+            pinned_from = tl.maximum(clock + 1 - pinned - tl.load(more_pinned), 1)
+            alive_from = tl.where(learns, tl.minimum(alive_from, pinned_from), alive_from)
+            waiting = tl.load(status + WAITING, live, 0)
+            is_full = waiting >= tl.load(spec + index.COUNTERS, live, 0) // _COUNTERS_PER_ID
+            clears = learns & is_full & (waiting > 0)
+            tl.store(status + CLOCK, clock + 1, learns)
+            tl.store(status + WAITING, 0, clears)
+            tl.store(step + NOW, clock + 1, live)
+            tl.store(step + PINNED_FROM, pinned_from, live)
+            tl.store(step + WAS_FILLED, tl.load(status + FILLED, live), live)
+            tl.store(step + NEW, 0, live)
+            tl.store(step + CLEARS, clears.to(tl.int32), live)
+            for end in tl.static_range(2):
+                at = tl.load(features.firsts + table + end, live, 0)
+                tl.store(step + FIRST_BLOCK + end, tl.load(first_blocks + at), live)
+        tl.store(step + ALIVE_FROM, alive_from, live)
+
+
+@triton.jit(do_not_specialize=["ids", "segments"])
+def probe(
+    ids: Pointer,
+    rows: Pointer,
+    features: Features,
+    segments: Scalar,
+    maps: MapTensors,
+    work: Work,
+    COUNTS_UNKNOWN: tl.constexpr,
+    COUNTS_TIMES: tl.constexpr,
+    HIGHEST_ROW: tl.constexpr,
+) -> None:
+    """Write one block's rows. In a step, also note the ids' use, and list those with no row."""
+    block, blocks, lanes = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
+    first_blocks = work.starts + segments + 1
+    at = -1
+    for first in range(0, segments + 1, BLOCK):
+        begins = tl.load(first_blocks + first + lanes, first + lanes <= segments, INT32_MAX)
+        at += tl.sum((begins <= block).to(tl.int32))
+    missed, table = 0, 0
+    if at < segments:
+        segment = tl.load(features.order + at)
+        table = tl.load(features.tables + segment)
+        position = tl.load(work.starts + segment) + (block - tl.load(first_blocks + at)) * BLOCK
+        position += lanes
+        live = position < tl.load(work.starts + segment + 1)
+        given = tl.load(ids + position, live, NO_ID).to(tl.int64)
+        spec, step = maps.specs + table * SPEC, work.steps + table * STEP
+        if tl.load(spec + index.ROWS) < 0:
+            tl.store(rows + position, tl.minimum(tl.maximum(given, NO_ID - 1), HIGHEST_ROW), live)
+        else:
+            row, usage = index.find(maps, spec, given, given != NO_ID)
+            is_hit = (row >= 0) & (usage.to(tl.int32) >= tl.load(step + ALIVE_FROM))
+            is_miss = (given != NO_ID) & ~is_hit
+            tl.store(rows + position, tl.where(is_hit, row, -1), live)
+            if work.lists is None:
+                if COUNTS_UNKNOWN:
+                    count(maps, table, _UNKNOWN, is_miss)
+            elif tl.load(spec + index.LEARNS) == 0:
+                count(maps, table, _UNKNOWN, is_miss)
+            else:
+                _note_uses(maps, spec, row, usage, is_hit, tl.load(step + NOW))
+                own = block.to(tl.int64) * BLOCK
+                turn = tl.cumsum(is_miss.to(tl.int32)) - 1
+                tl.store(area(work, blocks, MISSES) + own + turn, position, is_miss)
+                tl.store(area(work, blocks, SEEN) + 2 * own + tl.arange(0, 2 * BLOCK), INT32_MAX)
+                if COUNTS_TIMES:
+                    tl.store(area(work, blocks, TIMES) + position, 0, is_miss)
+                missed = tl.sum(is_miss.to(tl.int32))
+    if work.lists is not None:
+        tl.store(work.summaries + block * SUMMARY + TABLE, table)
+        tl.store(work.summaries + block * SUMMARY + MISSED, missed)
+
+
+@triton.jit
+def _note_uses(
+    maps: MapTensors, spec: Pointer, row: Tile, usage: Tile, is_hit: Mask, now: Scalar
+) -> None:
+    stamps = (index.records_of(maps, spec, row) + 1).to(tl.pointer_type(tl.int32))
+    tl.store(stamps, now, is_hit & (usage.to(tl.int32) != now))
+    if tl.load(spec + index.IS_LFU) != 0:
+        counts = is_hit & (usage >> 32 < MOST_USES)
+        before = tl.atomic_add(stamps + 1, 1, counts, sem="relaxed")
+        tl.atomic_min(stamps + 1, MOST_USES, counts & (before >= MOST_USES), sem="relaxed")
