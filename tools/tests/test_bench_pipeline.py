@@ -114,6 +114,18 @@ def test_raw_ids_are_remapped_row_wise(model, one_rank):
     assert jobs.make_batches(Job(model, 8), 50, CPU, True)[0].sparse_features.values().max() > 2**32
 
 
+def test_the_dynamic_job_has_full_tables_and_new_ids(one_rank):
+    job = Job(Model.raw_ids_dynamic, 32)
+    model, _ = jobs.build_on_full_tables(job, 500, CPU, is_dynamic=True)
+    known = torch.cat([ids for key, ids in model.state_dict().items() if key.endswith(".ids")])
+    assert len(known) == 8 * 500
+    assert known.min() >= 0
+    ids = torch.cat(
+        [each.sparse_features.values() for each in jobs.make_batches(job, 500, CPU, True)]
+    )
+    assert len(ids[~torch.isin(ids, known)].unique()) == pytest.approx(len(ids) / 100, rel=0.1)
+
+
 def test_samples_share_the_bags_of_user_features(one_rank):
     batches = jobs.make_batches(Job(Model.shared_user_features, 64), 50, CPU, True)
     sparse = [batch.sparse_features for batch in batches[:2]]

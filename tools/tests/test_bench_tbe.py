@@ -1,5 +1,6 @@
 import itertools
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from typer.testing import CliRunner
 from recsys_kernels import TableBatchedEmbeddingBags
 from recsys_tools.__main__ import app
 from recsys_tools.bench.common.timing import current_device
-from recsys_tools.bench.tbe import accumulation, measure
+from recsys_tools.bench.tbe import accumulation, dynamic, measure
 from recsys_tools.bench.tbe.batches import compulsory_bytes, make_batches
 from recsys_tools.bench.tbe.random_shapes import draw_shapes
 from recsys_tools.bench.tbe.workloads import SUITE, Optimizer, fbgemm_choices, load_workloads
@@ -53,6 +54,27 @@ def test_it_times_deferred_passes_only_if_they_equal_a_joined_batch(tmp_path, de
     assert "2 steps ms" in bench(*arguments, "--only", "b").stdout
     monkeypatch.setattr(accumulation, "join_batches", lambda _, batches: batches[0])
     assert "our tables and FBGEMM's differ" in bench(*arguments).stderr
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_it_times_dynamic_tables_only_if_they_equal_static_ones(tmp_path, device, monkeypatch):
+    path = write(tmp_path, a={**SMALL, "rows": [4000, 50], "ragged": True})
+    arguments = [path, "--device", device, "--dynamic"]
+    figures = bench(*arguments).stdout.split()
+    assert 23.5 <= float(figures[-1]) <= 24  # The map's bytes a row.
+    monkeypatch.setattr(dynamic, "_fill", lambda *_: None)
+    assert "differ" in bench(*arguments).stderr
+
+
+def test_a_dynamic_step_has_one_new_id_in_a_hundred(tmp_path):
+    (workload,) = load_workloads(write(tmp_path, a={**SMALL, "rows": 9000, "bag": 25}), [])
+    batches, seen = make_batches(workload, CPU), set(range(9000))
+    new_ids, module = dynamic.NewIds(workload, batches), mock.Mock()
+    for number in range(9):
+        new_ids.step(module, number)
+        ids = set(module.call_args.args[0].tolist())
+        assert len(ids - seen) == 3 * 16
+        seen |= ids
 
 
 def test_wrong_results_are_not_timed(tmp_path):

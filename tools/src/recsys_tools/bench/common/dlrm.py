@@ -202,6 +202,12 @@ def _power_law_ids(count: int, feature: Feature, generator: torch.Generator) -> 
     uniform = torch.rand(count, generator=generator, device=generator.device, dtype=torch.float64)
     power = 1 - _ZIPF
     popularity = ((1 + uniform * ((rows + 1) ** power - 1)) ** (1 / power)).long() - 1
+    return ids_of(popularity, feature)
+
+
+def ids_of(popularity: torch.Tensor, feature: Feature) -> torch.Tensor:
+    """Return the ids that have these places in the order of popularity."""
+    rows = feature.rows
     # A stride that shares no factor with `rows` scatters the hot rows and merges none.
     stride = next(each for each in range(2_654_435_761, 2**32) if math.gcd(each, rows) == 1)
     return popularity * stride % (_RAW_ID_RANGE if feature.is_raw else rows)

@@ -15,6 +15,7 @@ from torchrec import (
     EmbeddingBagConfig,
     EmbeddingCollection,
     EmbeddingConfig,
+    KeyedJaggedTensor,
 )
 from torchrec.datasets.utils import Batch
 from torchrec.distributed import sharding_plan
@@ -30,6 +31,7 @@ from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCo
 from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 
+from recsys_kernels import DynamicIds, accelerate
 from recsys_tools.bench.common import dlrm, dlrm_shape
 from recsys_tools.bench.common.dlrm import Feature
 from recsys_tools.bench.pipeline import models
@@ -42,6 +44,7 @@ _FUSED = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.01
 _MILLION, _REPLICATED_BELOW = 1_000_000, 1000
 _POSITIONS, _EVICTION_INTERVAL, _HASH_BUCKETS = 30, 5, 4
 _BATCHES = 16
+_IDS_PER_NEW_ID = 100
 
 
 def _pooled(rows: list[int], **options: Any) -> Features:
@@ -73,6 +76,7 @@ _SHAPES: dict[Model, tuple[Features, int]] = {
     Model.framework: (_USUAL, 32),
     Model.raw_ids_sorted: (_RAW, 64),
     Model.raw_ids_hashed: (_RAW, 64),
+    Model.raw_ids_dynamic: (_RAW, 64),
     Model.mixed_plan: (_MANY_SIZES | {"history": _HISTORY}, 32),
     Model.dlrm: (_MLPERF, dlrm_shape.WIDTH),
     Model.cross: (_MLPERF, dlrm_shape.WIDTH),
@@ -104,7 +108,33 @@ def make_batches(
     job: Job, max_rows: int, device: torch.device, ragged: bool, count: int | None = None
 ) -> list[Batch]:
     count = count or (dlrm.BATCHES if job.model in LARGE_MODELS else _BATCHES)
-    return dlrm.draw_batches(_features(job.model, max_rows, ragged), job.batch_size, device, count)
+    features = _features(job.model, max_rows, ragged)
+    batches = dlrm.draw_batches(features, job.batch_size, device, count)
+    if job.model is Model.raw_ids_dynamic:
+        lowest = -2 - (dist.get_rank() << 40)  # The known ids are not negative.
+        for batch in batches:
+            new = batch.sparse_features.values()[::_IDS_PER_NEW_ID]
+            new.copy_(lowest - torch.arange(len(new)))
+            lowest -= len(new)
+    return batches
+
+
+def build_on_full_tables(
+    job: Job, max_rows: int, device: torch.device, is_dynamic: bool
+) -> tuple[nn.Module, torch.optim.Optimizer]:
+    """Build raw-ids-dynamic, or its baseline with hashed collisions, and fill the tables."""
+    features = _features(job.model, max_rows)
+    model, optimizer = build(
+        job if is_dynamic else job._replace(model=Model.raw_ids_hashed), max_rows, device
+    )
+    if is_dynamic:
+        accelerate(model, dynamic_ids=dict.fromkeys(features, DynamicIds()))
+    (rows,) = {each.rows for each in features.values()}
+    for popularity in torch.arange(rows, device=device).split(job.batch_size):
+        ids = torch.cat([dlrm.ids_of(popularity, each) for each in features.values()])
+        bags = KeyedJaggedTensor(list(features), ids, lengths=torch.ones_like(ids).int())
+        model.module.pool(Batch(ids, bags, ids)).values()  # type: ignore[operator,union-attr]
+    return model, optimizer
 
 
 def repeat(model: Model, batches: list[Batch]) -> Iterator[Batch]:

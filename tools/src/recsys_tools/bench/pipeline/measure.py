@@ -60,7 +60,11 @@ class _Training:
         fused_params: dict[str, object] = dict(on_host) if variant.on_host else {}
         if settings.bfloat16_lookups:
             fused_params["output_dtype"] = SparseType.BF16
-        self._model, self._optimizer = jobs.build(job, settings.max_rows, device, **fused_params)
+        if job.model is Model.raw_ids_dynamic:
+            built = jobs.build_on_full_tables(job, settings.max_rows, device, variant.kernels)
+        else:
+            built = jobs.build(job, settings.max_rows, device, **fused_params)
+        self._model, self._optimizer = built
         self.skipped = recsys_kernels.accelerate(self._model).skipped if variant.kernels else {}
         self._batches, self._device = jobs.repeat(job.model, batches), device
         self._autocast = torch.bfloat16 if settings.autocasts(job.model) else None
@@ -124,7 +128,7 @@ class _Bench:
         self._settings, self._job, self._device = settings, job, device
         self._keeps_models = keeps_models
         # With a cache, a batch that came twice would find all its rows there.
-        is_fresh = settings.host_cache or job.model is Model.mlperf
+        is_fresh = settings.host_cache or job.model in (Model.mlperf, Model.raw_ids_dynamic)
         count = _WARM_UP_STEPS[device.type] + settings.steps + 4 if is_fresh else None
         self._batches = jobs.make_batches(job, settings.max_rows, device, settings.ragged, count)
         _log_sizes(self._batches[: dlrm.BATCHES], job.batch_size)
@@ -146,9 +150,9 @@ class _Bench:
         # Variants take turns, so that a slow spell of the host does not fall on one of them.
         for _, variant in itertools.product(range(settings.rounds), self._readings):
             self._time(variant)
-        expected = next(iter(self._readings.values())).losses[0]
         results = [
-            _summarize(settings, self._job, *each, expected) for each in self._readings.items()
+            _summarize(settings, self._job, variant, readings, self._expected_losses(variant))
+            for variant, readings in self._readings.items()
         ]
         compare_with_stock(results)
         # Last, because launches stay slower in a process that has run the profiler.
@@ -156,6 +160,12 @@ class _Bench:
             for variant, result in zip(self._readings, results, strict=True):
                 result.gpu_busy_ms, result.launches = self._profile(variant)
         return results
+
+    def _expected_losses(self, variant: Variant) -> list[float]:
+        """Return the losses of the first variant that has the same model."""
+        is_dynamic = self._job.model is Model.raw_ids_dynamic and variant.kernels
+        first = next(each for each in self._readings if each.kernels or not is_dynamic)
+        return self._readings[first].losses[0]
 
     def _warm(self, variant: Variant) -> _Training:
         """Return the variant's training, after building it and warming it up if need be."""

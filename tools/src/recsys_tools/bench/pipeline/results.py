@@ -18,6 +18,7 @@ class Model(str, enum.Enum):
     framework = "framework"
     raw_ids_sorted = "raw-ids-sorted"
     raw_ids_hashed = "raw-ids-hashed"
+    raw_ids_dynamic = "raw-ids-dynamic"
     mixed_plan = "mixed-plan"
     dlrm = "dlrm"
     cross = "cross"
@@ -28,7 +29,7 @@ class Model(str, enum.Enum):
 # These have the largest tables, run at two batch sizes, and by default in every variant.
 LARGE_MODELS = (Model.dlrm, Model.cross, Model.sequence)
 # FBGEMM cannot train managed collisions on a CPU.
-GPU_MODELS = (Model.raw_ids_sorted, Model.raw_ids_hashed)
+GPU_MODELS = (Model.raw_ids_sorted, Model.raw_ids_hashed, Model.raw_ids_dynamic)
 
 
 class Job(NamedTuple):
@@ -94,7 +95,12 @@ class Settings:
             return list(HOST_VARIANTS)
         variants = [each for each in VARIANTS if self.device == "cuda" or not each.cuda_graphs]
         has_breakdown = model in LARGE_MODELS if self.breakdown is None else self.breakdown
-        variants = variants if has_breakdown else [variants[1], variants[-1]]
+        if (
+            model is Model.raw_ids_dynamic
+        ):  # Stock's losses are no check of ours, so eager ones are.
+            variants = [variants[1], *(each for each in variants if each.kernels)]
+        elif not has_breakdown:
+            variants = [variants[1], variants[-1]]
         if model is Model.mlperf if self.compile is None else self.compile:
             variants.insert(variants.index(VARIANTS[1]) + 1, COMPILED_STOCK)
             variants.append(replace(variants[-1], name="+compile", compiles=True))
@@ -139,8 +145,9 @@ class Result:
 
 
 def typical(jobs: Collection[Job]) -> list[Job]:
-    """Return the jobs that the mean gain covers. MLPerf's has other options than the rest."""
-    return [job for job in jobs if job.model is not Model.mlperf] or list(jobs)
+    """Return the jobs that the mean gain covers. Two have other options than the rest."""
+    others = Model.mlperf, Model.raw_ids_dynamic
+    return [job for job in jobs if job.model not in others] or list(jobs)
 
 
 def sides(results: list[Result]) -> tuple[Result, Result]:

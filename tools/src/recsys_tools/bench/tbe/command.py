@@ -14,10 +14,12 @@ from recsys_tools.bench.tbe.report import (
     describe_shape,
     draw_chart,
     print_accumulation,
+    print_dynamic,
     print_table,
     summarise,
 )
 from recsys_tools.bench.tbe.workloads import (
+    DYNAMIC_SUITE,
     HOST_SUITE,
     SUITE,
     Optimizer,
@@ -59,40 +61,48 @@ def command(
     host: Annotated[
         bool, typer.Option("--host", help="The built-in suite of tables in host memory.")
     ] = False,
+    dynamic: Annotated[
+        bool, typer.Option("--dynamic", help="Time dynamic tables beside static ones.")
+    ] = False,
 ) -> None:
     """Time the embedding kernels beside FBGEMM's, after checking that their results agree."""
     with one_line_errors():
         if host and (file or random):
             raise UserError("--host is a suite of its own; a file's workloads take a location")
-        source = _source(file, random, seed, device.value)
+        if dynamic and (host or accumulate or chart):
+            raise UserError("--dynamic does not go with --host, --accumulate or --chart")
+        suite = HOST_SUITE if host else DYNAMIC_SUITE if dynamic else SUITE
+        source = _drawn(file, random, seed, device.value) or file or suite
         workloads = [
             _adapted(workload, optimizer, output, device.value)
-            for workload in load_workloads(HOST_SUITE if host else source, only or [], batch_scale)
+            for workload in load_workloads(source, only or [], batch_scale)
         ]
-        _check_locations(workloads, device.value, accumulate)
+        _check_locations(workloads, device.value == "cuda" and not (accumulate or dynamic))
         if chart is not None:
             if accumulate:
                 raise UserError("--chart draws our times beside FBGEMM's, so not with --accumulate")
             check_chart(chart)
         require_working_stack(device.value)
-        summary = _run(workloads, device.value, accumulate)
+        summary = _run(workloads, device.value, accumulate, dynamic)
         if as_json:
             print_json(summary)
         elif accumulate:
             print_accumulation(summary)
+        elif dynamic:
+            print_dynamic(summary)
         else:
             print_table(summary)
         if chart is not None:
             draw_chart(summary, chart)
 
 
-def _source(
+def _drawn(
     file: Path | None, count: int | None, seed: int | None, device_type: str
-) -> Path | dict[str, Any]:
+) -> dict[str, Any] | None:
     if count is None:
         if seed is not None:
             raise UserError("--seed chooses the workloads of --random N; pass that too")
-        return file or SUITE
+        return None
     if file is not None:
         raise UserError("pass either a file of workloads or --random")
     return draw_shapes(count, seed or 0, device_type)
@@ -121,21 +131,26 @@ def _adapted(
     return workload
 
 
-def _check_locations(workloads: list[Workload], device_type: str, accumulate: int | None) -> None:
+def _check_locations(workloads: list[Workload], may_be_on_host: bool) -> None:
     on_host = {workload.location != "device" for workload in workloads}
     if len(on_host) > 1:
         raise UserError("tables on the device and on the host are timed apart; choose with --only")
-    if any(on_host) and (device_type == "cpu" or accumulate):
-        raise UserError("tables in host memory are timed on a GPU, and without --accumulate")
+    if any(on_host) and not may_be_on_host:
+        raise UserError(
+            "tables in host memory are timed on a GPU, and without --accumulate or --dynamic"
+        )
 
 
-def _run(workloads: list[Workload], device_type: str, accumulate: int | None) -> dict[str, Any]:
+def _run(
+    workloads: list[Workload], device_type: str, accumulate: int | None, dynamic: bool
+) -> dict[str, Any]:
     import fbgemm_gpu
     import torch
     import triton
 
     from recsys_tools.bench.common.timing import current_device
     from recsys_tools.bench.tbe.accumulation import measure_accumulation
+    from recsys_tools.bench.tbe.dynamic import measure_dynamic
     from recsys_tools.bench.tbe.host_memory import measure_on_host
     from recsys_tools.bench.tbe.measure import measure
     from recsys_tools.bench.tbe.timing import copy_bytes_per_ms
@@ -150,6 +165,8 @@ def _run(workloads: list[Workload], device_type: str, accumulate: int | None) ->
         try:
             if accumulate:
                 results.append(measure_accumulation(workload, device, accumulate))
+            elif dynamic:
+                results.append(measure_dynamic(workload, device))
             elif workload.location != "device":
                 results.append(measure_on_host(workload, device))
             else:
@@ -170,6 +187,6 @@ def _run(workloads: list[Workload], device_type: str, accumulate: int | None) ->
         "fbgemm": fbgemm_gpu.__version__,
         "copy_bytes_per_ms": copy_rate,
     }
-    if accumulate:
+    if accumulate or dynamic:
         return {**setup, "accumulate": accumulate, "workloads": [*map(dataclasses.asdict, results)]}
     return summarise(setup, results)

@@ -138,7 +138,7 @@ def check_agreement(workload: Workload, ours: TBE, theirs: TBE, batch: Batch) ->
     is_too_wide = workload.pooling != "none" and max(workload.dims) > _WIDEST_THAT_FBGEMM_POOLS
     by_torch = _pool_with_torch(workload, theirs, batch) if is_too_wide else None
     by_fbgemm = take_step(theirs, batch)
-    _require_same(workload, "outputs", output, by_fbgemm if by_torch is None else by_torch)
+    require_same(workload, "outputs", output, by_fbgemm if by_torch is None else by_torch)
     require_same_tables(workload, ours, theirs)
     return seconds
 
@@ -148,13 +148,13 @@ def require_same_tables(workload: Workload, ours: TBE, theirs: TBE, roundings: f
     theirs.flush()
     for a, b in zip(ours.split_embedding_weights(), theirs.split_embedding_weights(), strict=True):
         if roundings == 1 or not _is_half_adam(workload):  # See `build`.
-            _require_same(workload, "tables", a, b, (roundings - 1) * torch.finfo(a.dtype).eps)
+            require_same(workload, "tables", a, b, (roundings - 1) * torch.finfo(a.dtype).eps)
     for a, b in zip(ours.split_optimizer_states(), theirs.split_optimizer_states(), strict=True):
         for states in zip(a, b[:2], strict=True):
-            _require_same(workload, "optimizer states", *states)
+            require_same(workload, "optimizer states", *states)
 
 
-def _require_same(
+def require_same(
     workload: Workload, what: str, ours: Tensor, theirs: Tensor, drift: float = 0
 ) -> None:
     # FBGEMM rounds a mean's gradient to the output's type, and on a CPU SGD's step to the table's.

@@ -95,6 +95,26 @@ def print_accumulation(summary: dict[str, Any]) -> None:
     _print_under_setup(summary, table)
 
 
+def print_dynamic(summary: dict[str, Any]) -> None:
+    kinds = ["step", "wall"] if summary["copy_bytes_per_ms"] else ["wall"]
+    headings = [
+        each
+        for kind in kinds
+        for each in (f"{kind} ms\nFBGEMM / static / dynamic", "speed-up\non FBGEMM", "÷\nstatic")
+    ]
+    table = make_table("workload", [*headings, "map's bytes\na row"])
+    for entry in summary["workloads"]:
+        cells = []
+        for kind in kinds:
+            fbgemm, static, dynamic = (
+                entry[side][_TIMES[kind]] for side in ("fbgemm", "static", "dynamic")
+            )
+            cells += [f"{fbgemm:.3f} / {static:.3f} / {dynamic:.3f}"]
+            cells += [f"{fbgemm / dynamic:.2f}×", f"{dynamic / static:.2f}"]
+        table.add_row(Text(printable(entry["name"])), *cells, f"{entry['map_bytes_per_row']:.1f}")
+    _print_under_setup(summary, table)
+
+
 def _print_under_setup(summary: dict[str, Any], table: Table) -> None:
     versions = ", ".join(
         f"{name} {summary[name.lower()]}" for name in ("torch", "Triton", "FBGEMM")

@@ -127,6 +127,16 @@ HOST_SUITE: dict[str, dict[str, Any]] = {
     "wide-uncached": {**_WIDE, "location": "managed"},
     "narrow-uncached": {**_NARROW, "location": "managed"},
 }
+# The shape for which NVIDIA gives DynamicEmb's times: 1.05 million ids, of which 350,000 differ.
+_UNPOOLED = {
+    "tables": 1, "rows": 8 * _MILLION, "dim": 128, "batch": 65536, "bag": 16, "zipf": 0.99,
+    "pooling": "none",
+}
+DYNAMIC_SUITE: dict[str, dict[str, Any]] = {
+    "unpooled-sgd": {**_UNPOOLED, "optimizer": "exact_sgd"},
+    "unpooled-adam": {**_UNPOOLED, "optimizer": "adam"},
+    **SUITE,
+}
 # fmt: on
 
 _REQUIRED = ("tables", "rows", "dim", "batch", "bag")
