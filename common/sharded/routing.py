@@ -38,11 +38,18 @@ def correct_row_split(
     if shards > 1 and wrappers_of(lookup):
         lookup.register_forward_pre_hook(_RestorePadding(sharding._pg.rank() % shards, shards))
     if uneven := {i: sizes for i, table in enumerate(tables) if (sizes := _uneven_sizes(table))}:
-        sharding.create_input_dist = functools.partial(
-            _create_sender, sharding.create_input_dist, uneven
-        )
-        if sender is not None:
-            _SpreadOverBlocks(sender, uneven)
+        hook_senders(sharding, sender, functools.partial(_SpreadOverBlocks, uneven=uneven))
+
+
+def hook_senders(
+    sharding: EmbeddingSharding, sender: nn.Module | None, attach: Callable[[Any], object]
+) -> None:
+    """Call `attach` on the sharding's input dist, if it has one, and on each that it creates."""
+    sharding.create_input_dist = functools.partial(
+        _create_sender, sharding.create_input_dist, attach
+    )
+    if sender is not None:
+        attach(sender)
 
 
 def split_tables(sharding: EmbeddingSharding) -> tuple[int, list[ShardedEmbeddingTable]]:
@@ -94,9 +101,9 @@ def _uneven_sizes(table: ShardedEmbeddingTable) -> list[int] | None:
 
 
 def _create_sender(
-    create: Callable[..., nn.Module], uneven: dict[int, list[int]], /, **options: Any
+    create: Callable[..., nn.Module], attach: Callable[[Any], object], /, **options: Any
 ) -> nn.Module:
-    _SpreadOverBlocks(sender := create(**options), uneven)
+    attach(sender := create(**options))
     return sender
 
 

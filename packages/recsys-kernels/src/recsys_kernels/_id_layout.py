@@ -115,7 +115,7 @@ class Shard(NamedTuple):
 
     options: DynamicIds
     name: str
-    init_range: tuple[float, float]
+    init_range: tuple[float, float]  # The table's own, for options that give none.
     first_column: int = 0
 
 
@@ -131,7 +131,8 @@ def specs_of(rows: Sequence[int], shards: dict[int, Shard]) -> list[Spec]:
                 f"a dynamic table may have {MOST_ROWS:,} rows on a rank, and {shard.name!r} has "
                 f"{count:,}; shard it by rows"
             )
-        options, (low, high) = shard.options, torch.tensor(shard.init_range, device="cpu").float()
+        options = shard.options
+        low, high = torch.tensor(options.init_range or shard.init_range, device="cpu").float()
         digest = hashlib.sha256(f"{options.seed}:{shard.name}".encode()).digest()
         bits = torch.stack([low, high - low]).double().view(torch.int64).tolist()
         spec = end._replace(

@@ -47,6 +47,7 @@ class IdMaps(nn.Module):
     @torch.inference_mode(False)
     def _allocate(self, device: torch.device) -> None:
         self.specs = layout.specs_of(self._geometry.rows, self.shards)
+        self._counts_times = any(spec.is_lfu or spec.admit_after > 1 for spec in self.specs)
         ends, tables = self.specs[-1], len(self.specs)
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -120,7 +121,7 @@ class IdMaps(nn.Module):
     def set_init_range(self, low: float, high: float) -> None:
         """Draw later rows from this range, in the tables whose options give none."""
         for table, shard in self.shards.items():
-            self.shards[table] = shard._replace(init_range=shard.options.init_range or (low, high))
+            self.shards[table] = shard._replace(init_range=(low, high))
         self.specs = layout.specs_of(self._geometry.rows, self.shards)
         self._write_specs()
 
@@ -168,8 +169,7 @@ class IdMaps(nn.Module):
             batch, first, pinned = self.replicas.join(batch, pins.steps, features)
             own, pins = slice(first, first + count), pins._replace(steps=pinned)
         rows = self._new_rows(batch)
-        counts_times = any(spec.is_lfu or spec.admit_after > 1 for spec in self.specs)
-        backend(self.tensors(), batch, rows, pins, counts_times)
+        backend(self.tensors(), batch, rows, pins, self._counts_times)
         if own is not None:
             self.latest_rows = rows = rows[own].clone()
         return rows

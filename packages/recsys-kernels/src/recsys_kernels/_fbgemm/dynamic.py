@@ -43,17 +43,22 @@ def find_requests(model: nn.Module, dynamic_ids: Mapping[str, DynamicIds]) -> li
         present = {
             n: m.dynamic_ids.options for n, m in modules.items() if hasattr(m, "dynamic_ids")
         }
-        if present and any(present.get(name) != options for name, options in wanted.items()):
+        if all(present.get(name) == options for name, options in wanted.items()):
+            continue
+        if present:
             raise ValueError(
                 f"{list(present)} are dynamic already; name all of a collection's dynamic tables "
                 "in one call of accelerate"
             )
-        for name in () if present else wanted:
-            if problem := "it has managed collisions" * is_managed or _problem(collection, name):
-                raise ValueError(f"the table {name!r} cannot be dynamic: {problem}")
-        if wanted and not present:
-            requests.append(Request(collection, modules, wanted))
+        for name in wanted:
+            _refuse(name, "it has managed collisions" if is_managed else _problem(collection, name))
+        requests.append(Request(collection, modules, wanted))
     return requests
+
+
+def _refuse(name: str, problem: str | None) -> None:
+    if problem is not None:
+        raise ValueError(f"the table {name!r} cannot be dynamic: {problem}")
 
 
 def _collections(model: nn.Module) -> Iterator[tuple[nn.Module, Any, bool]]:
@@ -81,8 +86,9 @@ def _problem(collection: Any, name: str) -> str | None:
 def make_dynamic(requests: list[Request], skipped: Mapping[str, str]) -> None:
     """Carry out `requests` on a model whose tables have been switched, except those `skipped`."""
     for collection, _, options in requests:
-        for name in options.keys() & skipped.keys() if isinstance(collection, _SHARDED) else ():
-            raise ValueError(f"the table {name!r} cannot be dynamic: {skipped[name]}")
+        if isinstance(collection, _SHARDED):
+            for name in options:
+                _refuse(name, skipped.get(name))
     replicas: dict[dist.ProcessGroup, Replicas] = {}
     for collection, modules, options in requests:
         if not isinstance(collection, _SHARDED):
@@ -116,9 +122,7 @@ def _attach(
         if table := tables.get(config.name):
             own_range = config.get_weight_init_min(), config.get_weight_init_max()
             column = config.local_metadata.shard_offsets[1]
-            shards[number] = Shard(
-                table.options, table.name, table.options.init_range or own_range, column
-            )
+            shards[number] = Shard(table.options, table.name, own_range, column)
     maps = tbe._make_dynamic(shards)
     for number, shard in shards.items():
         tables[shard.name].add_shard(maps, number, configs[number].local_metadata.shard_offsets[0])

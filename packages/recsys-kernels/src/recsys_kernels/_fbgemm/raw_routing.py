@@ -6,7 +6,6 @@ which leads to the right shard and there becomes the id's position. The id then 
 
 import copy
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,21 +35,9 @@ def route_by_hash(
     hooks = lookup._forward_pre_hooks
     for key in [key for key in hooks if hasattr(hooks[key], "restore_padding")]:
         del hooks[key]
-    create = sharding.create_input_dist
-    sharding.create_input_dist = functools.partial(_create_sender, create, shards, dynamic)
-    if sender is not None:
-        _Router(sender, shards, dynamic)
-
-
-def _create_sender(
-    create: Callable[..., nn.Module],
-    shards: int,
-    tables: dict[int, DynamicTable],
-    /,
-    **options: Any,
-) -> nn.Module:
-    _Router(sender := create(**options), shards, tables)
-    return sender
+    routing.hook_senders(
+        sharding, sender, functools.partial(_Router, shards=shards, tables=dynamic)
+    )
 
 
 class _Router:

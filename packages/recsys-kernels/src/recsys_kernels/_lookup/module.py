@@ -90,7 +90,7 @@ class LookupModule(nn.Module):
         for table, own in sorted(options.items()):
             bound = max(rows[table], 1) ** -0.5  # TorchRec's default.
             name = names[table] if names else f"table_{table}"
-            shards[table] = Shard(own, name, own.init_range or (-bound, bound))
+            shards[table] = Shard(own, name, (-bound, bound))
         maps = self._make_dynamic(shards)
         self.dynamic_ids = nn.ModuleDict()
         for table, shard in shards.items():
