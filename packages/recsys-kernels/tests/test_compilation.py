@@ -1,6 +1,5 @@
 """The kernels, compiled for several cards with no GPU at hand."""
 
-import itertools
 import json
 import os
 import re
@@ -10,12 +9,8 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-import torch
-from triton._C.libtriton import native_specialize_impl
-from triton.backends.compiler import BaseBackend
 
 from recsys_kernels import _triton
-from recsys_kernels._triton.launch import write_lowering
 from testkit import ROOT
 
 
@@ -23,26 +18,6 @@ def compile_in_subprocess(folder, *job):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder)}
     command = [sys.executable, "-m", f"{__package__}.compiler", json.dumps(job)]
     return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
-
-
-@pytest.mark.parametrize("specialised", [True, False])
-def test_arguments_that_share_a_launch_share_tritons_variant(specialised):
-    floats, halves = torch.zeros(64), torch.zeros(64, dtype=torch.float16)
-    tensors = [None, floats, floats[1:], floats[4:], torch.zeros(0), halves, halves[4:], halves[8:]]
-    numbers = [0, 1, 2, 15, 16, 17, 2**31 - 16, 2**31 - 1, 2**31, 2**31 + 1, 2**40]
-    lower, variants = write_lowering((floats, 0, (None, 0)), [specialised] * 3), {}
-    for tensor, number, inner in itertools.product(tensors, numbers, [(None, 1), (floats, 16)]):
-        values, traits = lower((tensor, number, inner))
-        assert values[:2] == (0 if tensor is None else tensor.data_ptr(), number)
-        assert values[2] == (0 if inner[0] is None else floats.data_ptr(), inner[1])
-        if traits is not None:
-            variant = [
-                native_specialize_impl(BaseBackend, argument, False, specialised, True)
-                for argument in (tensor, number, inner)
-            ]
-            assert variants.setdefault(traits, variant) == variant
-    # None and two dtypes; if it matters, 1, a multiple of 16 or neither; and the two tuples.
-    assert len(variants) == 3 * (3 if specialised else 1) * 2
 
 
 def test_batch_sizes_share_a_few_variants_that_fit_in_registers_and_launch_directly(tmp_path):

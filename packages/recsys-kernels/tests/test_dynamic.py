@@ -59,7 +59,9 @@ def drawn(name, options, rows, raw, dim):
     digest = hashlib.sha256(f"{options.seed}:{name}".encode()).digest()
     seed = split_mix(raw % 2**64 ^ int.from_bytes(digest[:8], "little"))
     low, high = options.init_range or (-(rows**-0.5), rows**-0.5)
-    return [low + (high - low) * (split_mix(seed + at) >> 40) / 2**24 for at in range(dim)]
+    bits = np.uint32(seed % 2**32) + np.arange(dim, dtype=np.uint32) * 0x61C88647
+    bits = (bits ^ bits >> 16) * 0x7FEB352D ^ seed >> 32
+    return low + (high - low) * ((bits ^ bits >> 15) * 0x46CA68B5 >> 8) / 2**24
 
 
 def ids_of(module, table=0):

@@ -24,7 +24,7 @@ def ready_sorter(no_key, key_dtype, device):
 
 
 def without_torch_sort():
-    return mock.patch.object(torch.Tensor, "sort", side_effect=AssertionError("torch sorted"))
+    return mock.patch.object(torch, "sort", side_effect=AssertionError("torch sorted"))
 
 
 @on_each_device

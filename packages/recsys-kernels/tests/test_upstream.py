@@ -121,7 +121,7 @@ def torch_and_triton_owners():
     yield nn.Module(), "_buffers _modules _apply _save_to_state_dict _load_from_state_dict"
     yield nn.Module().state_dict(), "_metadata"
     kernel = triton.JITFunction(sgd.fn)  # Under the interpreter, `sgd` is of another class.
-    yield kernel, "fn params"
+    yield kernel, "fn params warmup"
     yield kernel.params[0], "do_not_specialize"
     yield CompiledKernel, "run"
     yield triton.knobs.runtime, "interpret launch_enter_hook"

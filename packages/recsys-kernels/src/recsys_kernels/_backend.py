@@ -120,7 +120,7 @@ class Backend(Protocol):
         """Make `update` skip exactly these tables and their optimizer state from now on."""
 
     def allocate(self, shape: Shape, weighted: bool, training: bool) -> tuple[Tensor, Saved]:
-        """Allocate the output and the saved tensors for `forward`. It must work on fake tensors."""
+        """Allocate what `forward` returns. It must work on fake tensors."""
 
     def forward(
         self,
@@ -131,10 +131,10 @@ class Backend(Protocol):
         per_sample_weights: Tensor | None,
         rates: Tensor,
         faults: Tensor,
-        output: Tensor,
-        saved: Saved,
-    ) -> None:
-        """Advance `storage.step`, fill `output` and `saved`, and count the faults in `faults`."""
+        training: bool,
+    ) -> tuple[Tensor, Saved]:
+        """Advance `storage.step`, count the faults in `faults`, and return the output and what its
+        backward needs."""
 
     def advance_step(self, step: Tensor, rates: Tensor, scalars: Tensor) -> None:
         """Add 1 to `step`, and write `rates` and the new step's bias corrections to `scalars`.

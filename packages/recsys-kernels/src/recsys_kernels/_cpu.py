@@ -94,9 +94,9 @@ class CpuBackend:
         per_sample_weights: Tensor | None,
         rates: Tensor,
         faults: Tensor,
-        output: Tensor,
-        saved: Saved,
-    ) -> None:
+        training: bool,
+    ) -> tuple[Tensor, Saved]:
+        output, saved = self.allocate(shape, per_sample_weights is not None, training)
         self.advance_step(storage.step, rates, saved.scalars)
         bad_bags = _repair_offsets(offsets, shape.ids, saved.offsets)
         _, bad_ids = self._find_keys(shape, indices, saved.offsets, saved.keys)
@@ -111,6 +111,7 @@ class CpuBackend:
             lengths = torch.bincount(lookups.bags, minlength=len(lookups.outputs))
             pooled = _sum_runs(table, rows, lengths, lookups.scales)
             _rows_of(output, block.dim)[lookups.outputs] = pooled.to(output.dtype)
+        return output, saved
 
     def advance_step(self, step: Tensor, rates: Tensor, scalars: Tensor) -> None:
         count, given = max(int(step.add_(1)), 1), Rates(*rates[: len(Rates._fields)].tolist())

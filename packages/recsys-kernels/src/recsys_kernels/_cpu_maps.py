@@ -5,6 +5,7 @@ It gives the same rows as the kernels in `_triton/dynamic/`. `_id_layout.py` has
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from recsys_kernels import _id_layout as layout
 from recsys_kernels._backend import Storage
@@ -255,7 +256,9 @@ def _take_rows(
     scores = uses << layout.USES_SHIFT | stamps << layout.STAMP_SHIFT | place
     scores.masked_fill_((candidates >= filled) | (stamps >= pinned_from), _HIGHEST)
     scores, places = scores.topk(-(-needed // asked), largest=False)
-    victims = candidates.gather(1, places).masked_fill(scores == _HIGHEST, -1).T.flatten()[:needed]
+    numbers = torch.arange(places.numel(), device=_CPU).view(-1, asked).T
+    places = places.masked_fill((scores == _HIGHEST) | (numbers >= needed), layout.GROUP)
+    victims = pad(candidates, (0, 1), value=-1).gather(1, places.sort().values).T.flatten()[:needed]
     rows[free : free + needed] = victims
     victims = spec.first_row + victims[victims >= 0]
     victims = victims[maps.records[victims, 0] != NO_ID]
@@ -270,8 +273,9 @@ def _start_rows(
     """Draw the weights of a table's new rows, and zero their optimizer state."""
     spec, dim = Spec._make(maps.specs[table].tolist()), geometry.dims[table]
     low, span = torch.tensor([spec.low, spec.span], device=_CPU).view(torch.float64)
-    hashes = mix(mix(ids ^ spec.salt)[:, None] + spec.first_column + torch.arange(dim, device=_CPU))
-    shares = layout.shift_right(hashes, 64 - layout.RANDOM_BITS).double() / 2**layout.RANDOM_BITS
+    columns = spec.first_column + torch.arange(dim, device=_CPU)
+    bits = layout.random_bits(mix(ids ^ spec.salt)[:, None], columns)
+    shares = bits.double() / 2**layout.RANDOM_BITS
     elements = geometry.first_elements[table] + rows[:, None] * dim + torch.arange(dim, device=_CPU)
     # Through `.data`, or a replica sync would take it for a change to the whole table.
     storage.weights.data[elements] = (low + span * shares).float().to(storage.weights.dtype)

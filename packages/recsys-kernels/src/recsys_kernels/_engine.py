@@ -187,13 +187,12 @@ class Engine:
         mode = self.options.bounds_check
         faults = warning_counter if mode == "warning" else self._unreported_faults
         with self.on_device():
-            output, saved = self.allocate(shape, per_sample_weights is not None, training)
             inputs = indices.contiguous(), offsets.contiguous(), per_sample_weights
-            self._backend.forward(storage, shape, *inputs, self._rates, faults, output, saved)
+            result = self._backend.forward(storage, shape, *inputs, self._rates, faults, training)
             if mode == "fatal":
                 torch._assert_async(faults == 0, f"bounds_check_mode is FATAL, and {_BAD_INPUT}")
         self.warn_of_faults(warning_counter)
-        return output, saved
+        return result
 
     def prefetch(self, storage: Storage, shape: Shape, indices: Tensor, offsets: Tensor) -> None:
         """Start copying the host rows of a later batch into the cache."""

@@ -35,7 +35,8 @@ STAMP_SHIFT, USES_SHIFT = 10, 41
 # many counters. By then 6% of new ids seem to have been seen before.
 HASHES, COUNTERS_PER_ID = 3, 6
 _FEWEST_COUNTERS = 2**16
-RANDOM_BITS = 24
+# Of the hash that draws a new row's values.
+RANDOM_BITS, COLUMN_FACTORS = 24, (0x61C88647, 0x7FEB352D, 0x46CA68B5)
 
 
 class Spec(NamedTuple):
@@ -172,6 +173,14 @@ def mix(values: Tensor) -> Tensor:
     values = (values ^ shift_right(values, 30)) * FIRST_FACTOR
     values = (values ^ shift_right(values, 27)) * SECOND_FACTOR
     return values ^ shift_right(values, 31)
+
+
+def random_bits(seeds: Tensor, columns: Tensor) -> Tensor:
+    """Return `RANDOM_BITS` for each int64 seed and column, by arithmetic on 32 bits."""
+    step, first, second = COLUMN_FACTORS
+    bits = seeds + columns * step & 0xFFFFFFFF
+    bits = ((bits ^ bits >> 16) * first ^ seeds >> 32) & 0xFFFFFFFF
+    return ((bits ^ bits >> 15) * second & 0xFFFFFFFF) >> 32 - RANDOM_BITS
 
 
 def shift_right(values: Tensor, bits: int) -> Tensor:

@@ -2,7 +2,8 @@
 
 A dynamic table keeps the rows of every forward whose graph is alive. TorchRec's collectives put
 that graph in a reference cycle until backward, so after a skipped batch, what may be evicted would
-depend on when Python next collects garbage.
+depend on when Python next collects garbage. And NCCL keeps the input of a collective that nobody
+has waited for until its watchdog comes by.
 """
 
 import weakref
@@ -27,6 +28,7 @@ class BreakCycles:
         request = getattr(awaitable, "_tensor_awaitable", None)
         if not isinstance(request, Request):
             return
+        weakref.finalize(awaitable, _finish, request).atexit = False
         pending, seen = [request.dummy_tensor.grad_fn], set[object]()
         while pending:
             if (node := pending.pop()) is None or node in seen:
@@ -34,6 +36,11 @@ class BreakCycles:
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
             _hold_weakly(node)
+
+
+def _finish(request: Request[Any]) -> None:
+    if isinstance(request.req, torch.distributed.Work):
+        request.req.wait()
 
 
 def _hold_weakly(node: Any) -> None:

@@ -19,8 +19,16 @@ from torch import Tensor
 from recsys_kernels._backend import Saved
 from recsys_kernels._batch import Shape
 from recsys_kernels._options import Rates
-from recsys_kernels._triton.language import Mask, OptionalPointer, Pointer, Scalar, Tile, larger
-from recsys_kernels._triton.launch import follow_previous_kernel, launch
+from recsys_kernels._triton.language import (
+    Mask,
+    OptionalPointer,
+    Pointer,
+    Scalar,
+    Tile,
+    follow_previous_kernel,
+    larger,
+)
+from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.plan import Plan
 from recsys_kernels._triton.records import FIRST_KEY, RECORD, ROWS
 from recsys_kernels._triton.tiles import ceil_div
@@ -68,11 +76,9 @@ def report_faults(faults: Pointer, alarm: Pointer, count: Scalar) -> None:
         tl.store(alarm, 1)
 
 
-def allocate_offsets(shape: Shape, device: torch.device) -> Tensor:
+def allocate_offsets(shape: Shape, like: Tensor) -> Tensor:
     """Allocate the repaired offsets, followed by a flag for each block that needs repair."""
-    return torch.empty(
-        shape.bags + 2 + shape.bags // _BLOCK.value, dtype=torch.int32, device=device
-    )
+    return like.new_empty(shape.bags + 2 + shape.bags // _BLOCK.value, dtype=torch.int32)
 
 
 def begin_forward(
@@ -102,7 +108,7 @@ def begin_forward(
         An int32 tensor that starts with the `bags + 1` repaired offsets.
     """
     blocks = shape.bags // _BLOCK.value + 1 if shape.bags > ONE_PROGRAM_BAGS else 0
-    repaired = allocate_offsets(shape, offsets.device) if saved.offsets is None else saved.offsets
+    repaired = allocate_offsets(shape, rates) if saved.offsets is None else saved.offsets
     batch, pdl = (offsets, repaired, shape.bags, shape.ids), plan.pdl
     if blocks:
         launch(_check_blocks, (blocks, 1), batch, (pdl,), warps=8, pdl=pdl)

@@ -35,10 +35,12 @@ from recsys_kernels._triton.language import (
     Unrolled,
     aligned,
     column_of,
+    follow_previous_kernel,
+    outlast_previous_kernel,
     round_down,
     tile_columns,
 )
-from recsys_kernels._triton.launch import follow_previous_kernel, launch, outlast_previous_kernel
+from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.plan import Plan, PoolPass
 from recsys_kernels._triton.records import (
     COLUMN,

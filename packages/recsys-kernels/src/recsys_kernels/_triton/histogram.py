@@ -27,10 +27,11 @@ from recsys_kernels._triton.language import (
     Scalar,
     Tile,
     aligned,
+    follow_previous_kernel,
     round_down,
     tile_columns,
 )
-from recsys_kernels._triton.launch import follow_previous_kernel, launch
+from recsys_kernels._triton.launch import launch
 from recsys_kernels._triton.plan import BIN_ALIGN, HistogramPlan, Plan
 from recsys_kernels._triton.records import (
     COLUMN,

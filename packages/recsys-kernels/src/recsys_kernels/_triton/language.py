@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 Pointer: TypeAlias = tl.tensor  # To an array in device memory.
 # Or None, which compiles a variant without its code. Triton evaluates a parameter's annotation as
@@ -20,6 +21,27 @@ Scalar: TypeAlias = tl.tensor  # One number for the whole program.
 Tile: TypeAlias = tl.tensor  # A block of numbers, spread over the program's threads.
 Mask: TypeAlias = tl.tensor  # A tile of booleans.
 Unrolled: TypeAlias = tl.tuple  # One entry for each pass of a `tl.static_range`.
+
+
+@triton.jit
+def follow_previous_kernel(PDL: tl.constexpr, JOINS: tl.constexpr = False) -> None:
+    """Under `PDL`, wait for the previous kernel, and then let the next one start.
+
+    With `JOINS` the kernel does not wait. It needs only what the previous kernel has itself waited
+    for, and fills the GPU as that one drains. It must end with `outlast_previous_kernel`.
+    """
+    if PDL:
+        if not JOINS:
+            gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def outlast_previous_kernel(PDL: tl.constexpr, JOINS: tl.constexpr) -> None:
+    """Keep a kernel that `JOINS` from ending before the previous one, so that whatever waits for
+    this kernel waits for both."""
+    if PDL and JOINS and tl.program_id(0) == tl.num_programs(0) - 1:
+        gdc_wait()
 
 
 @triton.jit

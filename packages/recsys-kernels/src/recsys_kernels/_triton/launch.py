@@ -1,47 +1,72 @@
-"""Launches a kernel with little work on the host.
+"""Launches kernels with little work on the host, and compiles them side by side.
 
-Triton's own dispatch works out a kernel's variant afresh at every call, which takes longer than
-the whole backward of a small batch. Here only a variant's first call goes through it, and calls
-with unusual arguments: a misaligned tensor, or a number that needs 64 bits.
+Working out a step's grids, and Triton's own dispatch, take longer than the kernels of a small
+batch do. So a function that launches kernels is `Scripted`: it runs once on the stand-ins of
+`symbols.py`, which write a script of its allocations and launches for all sizes that take the same
+branches. A launch from anywhere else gets a script of its own.
 
 A variant is one compiled form of a kernel. Its constants choose it, and the specialisation of its
-arguments: each tensor's dtype, and whether a number is 1 or a multiple of 16.
+arguments: each tensor's dtype and alignment, and whether a number is 1 or a multiple of 16.
 """
 
+import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 import triton
-import triton.language as tl
+from torch import Tensor
 from triton import knobs
 from triton.compiler import CompiledKernel
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime import driver
 
-# From a kernel's arguments to the values that Triton's launcher takes, and their specialisation.
-Lowering = Callable[[tuple[object, ...]], tuple[tuple[object, ...], Hashable | None]]
+from recsys_kernels._triton.symbols import UNFIT, Buffer, GivenBuffer, Trace
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_BUFFERS = frozenset((Buffer, GivenBuffer))
+_MOST_SCRIPTS = 256  # Of one function.
+_QUIET_SECONDS = 1.0  # A kernel that Triton finds on disk loads sooner than this.
+_lone_launches: dict[Hashable, "Scripted[..., None]"] = {}
+_compilers: dict[Hashable, threading.Thread] = {}  # By variant.
 
 
-class _Variant(NamedTuple):
-    """What a direct launch of a compiled kernel needs."""
+class Scripted(Generic[_Arguments, _Result]):
+    """Does what `function` does, from a script.
 
-    run: Callable[..., None]
-    stream_of: Callable[[int], int]  # Gives a device's current stream.
-    handles: tuple[object, ...]
-    owner: CompiledKernel  # From 3.8 on, Triton unloads a kernel when this is freed.
+    The function may compute with ints, read tensors' sizes, and call `new_empty`, `launch` and
+    `call`. Its tensors must be on the same device at every call. Arguments other than ints, tensors
+    and tuples are compared by identity, so neither they nor anything else that it reads may change.
+    """
 
+    def __init__(self, function: Callable[_Arguments, _Result]) -> None:
+        self._function: Callable[..., _Result] = function
+        self._scripts: tuple[Callable[..., Any], ...] = ()  # The latest to be used is first.
 
-_lowerings: dict[int, Lowering] = {}  # By the kernel's `id`.
-_variants: dict[Hashable, _Variant] = {}
-_compiled_forms: set[Hashable] = (
-    set()
-)  # A form is all that chooses a variant, except the specialisation.
-# A kernel that Triton finds on disk loads sooner than this.
-_QUIET_SECONDS = 1.0
+    def __call__(self, *arguments: _Arguments.args, **_: _Arguments.kwargs) -> _Result:
+        scripts = self._scripts
+        for script in scripts:
+            if (result := script(*arguments)) is not UNFIT:
+                if script is not scripts[0]:
+                    self._scripts = script, *(other for other in scripts if other is not script)
+                return result
+        self._scripts = (script := self._write(arguments)), *scripts[: _MOST_SCRIPTS - 1]
+        result = script(*arguments)
+        assert result is not UNFIT
+        return result
+
+    def _write(self, arguments: tuple[object, ...]) -> Callable[..., Any]:
+        trace = Trace()
+        names = [trace.name() for _ in arguments]
+        result = self._function(*map(trace.stand_in, names, arguments))
+        for effect in trace.effects:
+            if isinstance(effect, _DirectLaunch):
+                effect.start_compiling()
+        return trace.script(names, result)
 
 
 def launch(
@@ -67,106 +92,137 @@ def launch(
             ended, and must wait for it, as `follow_previous_kernel` does.
         registers: The most that a thread may use on an NVIDIA card.
     """
-    identity, device = id(kernel), arguments[0].get_device()
-    form = identity, device, warps, stages, pdl, registers, constants
-    if lower := _lowerings.get(identity):
-        values, specialisation = lower(arguments)
-        variant = _variants.get((form, specialisation))
-        hook = knobs.runtime.launch_enter_hook  # Triton's profiler must see every launch.
-        if variant and not getattr(hook, "calls", hook):
-            run, stream_of, handles, _ = variant
-            run(*grid, 1, stream_of(device), *handles, *values, *constants)
-            return
+    form = constants, warps, stages, pdl, registers
+    if (trace := _trace_of(arguments)) is None:
+        key = id(kernel), arguments[0].get_device(), form
+        if key not in _lone_launches:
+            _lone_launches[key] = Scripted(_launcher(kernel, form))
+        _lone_launches[key](grid, arguments)
+        return
 
     options = {"num_warps": warps, "num_stages": stages} | ({"launch_pdl": True} if pdl else {})
     if registers and torch.version.hip is None:
         options["maxnreg"] = registers
-    notice = threading.Timer(_QUIET_SECONDS, _log_compiling)
-    if form not in _compiled_forms and not knobs.runtime.interpret:
-        _compiled_forms.add(form)
-        notice.start()
-    try:
-        compiled = kernel[grid](*arguments, *constants, **options)
-    finally:
-        notice.cancel()
-    if compiled is None:  # The interpreter compiles nothing.
-        return
-    if not lower:
-        specialised = [not parameter.do_not_specialize for parameter in kernel.params]
-        lower = _lowerings[identity] = write_lowering(arguments, specialised)
-    _, specialisation = lower(arguments)
-    if specialisation is not None:
-        handles = (compiled.function, compiled.packed_metadata, None, None, None)
-        stream_of = driver.active.get_current_stream
-        _variants[form, specialisation] = _Variant(compiled.run, stream_of, handles, compiled)
+    is_profiled = trace.check(f"{trace.constant(_is_profiled)}()", _is_profiled())
+    if is_profiled or knobs.runtime.interpret:
+        target = f"{trace.constant(kernel)}[{trace.expression(grid)}]"
+        given = f"*{trace.expression(arguments)}, *{trace.constant(constants)}"
+        trace.effects.append(f"{target}({given}, **{trace.constant(options)})")
+    else:
+        trace.effects.append(_DirectLaunch(trace, kernel, grid, arguments, constants, options))
+
+
+def _launcher(kernel: triton.JITFunction, form: tuple[Any, ...]) -> Callable[..., None]:
+    return lambda grid, arguments: launch(kernel, grid, arguments, *form)
+
+
+def call(function: Callable[..., None], *arguments: object) -> None:
+    """Call `function`, or make the script that is being written call it here."""
+    if (trace := _trace_of(arguments)) is None:
+        function(*arguments)
+    else:
+        trace.effects.append(f"{trace.constant(function)}{trace.expression(arguments)}")
+
+
+def _trace_of(arguments: tuple[object, ...]) -> Trace | None:
+    # No global says that a trace is under way, since a signal handler may launch during one.
+    for argument in arguments:
+        if type(argument) in _BUFFERS:
+            return argument.trace  # type: ignore[attr-defined]
+    return None
+
+
+def _is_profiled() -> bool:
+    """Return whether Triton's profiler listens. It must see every launch."""
+    hook = knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
+
+
+@dataclass(frozen=True)
+class _Pointer:
+    """Stands for a tensor while Triton compiles."""
+
+    dtype: torch.dtype
+    is_aligned: bool
+
+    def data_ptr(self) -> int:
+        return int(not self.is_aligned)
+
+
+def lower(trace: Trace, argument: Any, is_specialised: bool) -> tuple[str, Any]:
+    """Return an argument's expression, and one example for all that choose the same variant."""
+    if isinstance(argument, tuple):
+        values, examples = zip(*(lower(trace, part, True) for part in argument), strict=True)
+        return f"({', '.join(values)},)", getattr(argument, "_make", tuple)(examples)
+    if isinstance(argument, Buffer):
+        is_aligned = not is_specialised or argument.is_aligned()
+        return argument.address(), _Pointer(argument.dtype, is_aligned)
+    name = trace.expression(argument)
+    if isinstance(argument, Tensor):  # The script now keeps it alive.
+        is_aligned = not is_specialised or argument.data_ptr() % 16 == 0
+        return str(argument.data_ptr()), _Pointer(argument.dtype, is_aligned)
+    if argument is None:
+        return "0", None
+    if is_specialised and argument == 1:
+        return name, 1
+    is_odd = is_specialised and argument % 16 != 0
+    return name, (16 if -(2**31) <= argument < 2**31 else 2**32) + is_odd
+
+
+class _DirectLaunch:
+    """A statement that calls a variant's launcher itself, with tensors as addresses."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        kernel: triton.JITFunction,
+        grid: tuple[int, int],
+        arguments: tuple[Any, ...],
+        constants: tuple[Hashable, ...],
+        options: dict[str, int],
+    ) -> None:
+        self._trace, self._device = trace, driver.active.get_current_device()
+        self._stream_of = driver.active.get_current_stream
+        pairs = zip(arguments, kernel.params, strict=False)
+        lowered = (lower(trace, value, not named.do_not_specialize) for value, named in pairs)
+        values, examples = zip(*lowered, strict=True)
+        self._values = ", ".join([*values, *map(trace.constant, constants)])
+        self._grid = ", ".join(map(trace.expression, grid))
+        self._variant = id(kernel), self._device, examples, constants, *options.items()
+        self._compile = lambda: kernel.warmup(*examples, *constants, grid=(1,), **options)
+        self._gpu = arguments[0].device.index if arguments[0].device.type == "cuda" else -1
+
+    def _load(self) -> CompiledKernel:
+        with torch.cuda.device(self._gpu):
+            compiled = self._compile()
+            compiled.run  # noqa: B018  It builds the launcher and loads the kernel.
+        return compiled
+
+    def start_compiling(self) -> None:
+        def fill_tritons_cache() -> None:
+            with contextlib.suppress(Exception):  # The caller's thread meets it again.
+                self._load()
+
+        if self._variant not in _compilers:
+            (compiler := threading.Thread(target=fill_tritons_cache)).start()
+            _compilers[self._variant] = compiler
+
+    def __str__(self) -> str:
+        (compiler := _compilers[self._variant]).join(_QUIET_SECONDS)
+        if compiler.is_alive():
+            _log_compiling()
+            compiler.join()
+        compiled, trace = self._load(), self._trace
+        trace.constant(compiled)  # From 3.8 on, Triton unloads a kernel when this is freed.
+        stream = trace.compute(f"{trace.constant(self._stream_of)}({self._device})")
+        handles = compiled.function, compiled.packed_metadata, None, None, None
+        fixed = ", ".join(map(trace.constant, handles))
+        return f"{trace.constant(compiled.run)}({self._grid}, 1, {stream}, {fixed}, {self._values})"
 
 
 @functools.cache
 def _log_compiling() -> None:
     logging.getLogger("recsys_kernels.compile").warning(
-        "Triton is compiling the embedding kernels. That takes a few seconds, or up to a minute "
-        "with tables of many widths, and the result is kept on disk."
+        "Triton is compiling the embedding kernels. That takes a few seconds, and the result is "
+        "kept on disk."
     )
-
-
-@triton.jit
-def follow_previous_kernel(PDL: tl.constexpr, JOINS: tl.constexpr = False) -> None:
-    """Under `PDL`, wait for the previous kernel, and then let the next one start.
-
-    With `JOINS` the kernel does not wait. It needs only what the previous kernel has itself waited
-    for, and fills the GPU as that one drains. It must end with `outlast_previous_kernel`.
-    """
-    if PDL:
-        if not JOINS:
-            gdc_wait()
-        gdc_launch_dependents()
-
-
-@triton.jit
-def outlast_previous_kernel(PDL: tl.constexpr, JOINS: tl.constexpr) -> None:
-    """Keep a kernel that `JOINS` from ending before the previous one, so that whatever waits for
-    this kernel waits for both."""
-    if PDL and JOINS and tl.program_id(0) == tl.num_programs(0) - 1:
-        gdc_wait()
-
-
-def write_lowering(example: tuple[object, ...], specialised: Sequence[bool]) -> Lowering:
-    """Generate the function that turns one kernel's arguments into what Triton's launcher takes.
-
-    It is generated code, because a loop over the arguments is much slower.
-
-    Args:
-        example: The arguments of one call. In every call, each must be of the same kind: an int,
-            a tuple, or a tensor or None.
-        specialised: For each argument, whether Triton specialises on its value.
-
-    Returns:
-        A function of the arguments. It returns their values, with tensors as addresses and named
-        tuples as plain ones, and their specialisation, which is None for unusual arguments.
-    """
-    specialisation, addresses, numbers = [], ["0"], ["0"]
-
-    def unpack(argument: object, name: str, is_specialised: bool) -> tuple[str, str]:
-        """Return the pattern that unpacks an argument, and the expression for its value."""
-        if isinstance(argument, tuple):
-            return join([unpack(part, f"{name}_{at}", True) for at, part in enumerate(argument)])
-        if isinstance(argument, int):
-            numbers.append(name)
-            if is_specialised:
-                specialisation.append(f"{name} == 1, {name} & 15 == 0")
-            return name, name
-        specialisation.append(f"None if {name} is None else {name}.dtype")
-        if is_specialised:
-            addresses.append(f"{name}p")
-        return name, f"({name}p := 0 if {name} is None else {name}.data_ptr())"
-
-    def join(parts: list[tuple[str, str]]) -> tuple[str, str]:
-        pattern, values = (f"({', '.join(texts)},)" for texts in zip(*parts, strict=True))
-        return pattern, values
-
-    pattern, values = join([unpack(a, f"a{at}", specialised[at]) for at, a in enumerate(example)])
-    unusual = f"({' | '.join(addresses)}) & 15 or ({' | '.join(numbers)}) >> 31"
-    result = f"{values}, None if {unusual} else ({', '.join(specialisation)},)"
-    scope: dict[str, Lowering] = {}
-    exec(f"def lower(arguments):\n {pattern} = arguments\n return {result}", scope)
-    return scope["lower"]

@@ -94,12 +94,13 @@ class Route:
     histogram: HistogramPlan | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     """All that a module's launchers need to know besides the batch and the tables' values."""
 
     traits: tiles.Traits
     key_dtype: torch.dtype
+    output_dtype: torch.dtype
     first_keys: list[int]  # Of each table.
     no_key: int  # The key of an id that reads no row. It sorts last.
     page_table: Tensor | None  # None where a key is a row's number.
@@ -107,6 +108,7 @@ class Plan:
     widest: int  # The width of the widest table.
     share_shift: int  # `Geometry.share_shift`
     routes: tuple[Route, ...]  # Indexed by the number of histogram tiers that a batch reaches.
+    may_count: bool  # Some route has a histogram.
     all_features: GatherPlan  # Every feature in order, as a batch that reaches no tier takes them.
     pdl: bool  # See `supports_pdl`.
 
@@ -137,6 +139,7 @@ def make_plan(geometry: Geometry, options: Options, device: torch.device) -> Pla
     return Plan(
         traits=traits,
         key_dtype=key_dtype,
+        output_dtype=options.output_dtype,
         first_keys=keys.first_keys,
         no_key=keys.no_key,
         page_table=planner.upload(keys.pages) if keys.pages else None,
@@ -144,6 +147,7 @@ def make_plan(geometry: Geometry, options: Options, device: torch.device) -> Pla
         widest=max(geometry.dims),
         share_shift=geometry.share_shift,
         routes=(Route(all_features, None), *counting_routes),
+        may_count=traits.pooled and any(route.histogram for route in counting_routes),
         all_features=all_features,
         pdl=supports_pdl(device),
     )

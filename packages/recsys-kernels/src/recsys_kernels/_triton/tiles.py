@@ -53,6 +53,9 @@ MAX_COUNTED_BAGS = 4
 # With no more than this, three programs of the forward's matrix product fit on an SM.
 MULTIPLY_REGISTERS = 168
 
+# Dynamic tables. `dynamic/probe.py` defines block.
+LONGEST_MAPPED_BLOCK = 8192
+
 # Tables in host memory. Each program takes an SM to itself, so that no other kernel's programs wait
 # behind its slow loads. Eight saturate PCIe, and many more would spread over too many addresses.
 PCIE_PROGRAMS = 8
@@ -150,6 +153,12 @@ def walk_registers(narrowest: int, states: tuple[str, str]) -> int | None:
 def _log2(number: int) -> int:
     """Return the logarithm rounded down, and at least 0."""
     return max(number, 1).bit_length() - 1
+
+
+def mapped_block(ids: int, tile: int) -> int:
+    """Return how many raw ids a program maps. Most kernels of a mapping do little but wait for one
+    load after another, and so should be one wave."""
+    return min((ids // (WAVE * tile) + 1) * tile, LONGEST_MAPPED_BLOCK)
 
 
 def pcie_tile(dim: int, align: int) -> tuple[int, int]:

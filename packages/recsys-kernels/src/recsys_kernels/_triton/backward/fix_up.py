@@ -25,10 +25,11 @@ from recsys_kernels._triton.language import (
     Scalar,
     Tile,
     Unrolled,
+    follow_previous_kernel,
+    outlast_previous_kernel,
     round_down,
     tile_columns,
 )
-from recsys_kernels._triton.launch import follow_previous_kernel, outlast_previous_kernel
 
 _MERGED = tl.constexpr(tiles.MERGED_CHUNKS)
 _WARP_ELEMENTS = tl.constexpr(tiles.WARP_ELEMENTS)
@@ -38,13 +39,14 @@ _LOCKSTEP = tl.constexpr(tiles.LOCKSTEP_CHUNKS)
 _NO_CHUNK = tl.constexpr(2**31 - 1)
 
 
-@triton.jit(do_not_specialize=["classes", "elements", "ids", "window"])
+@triton.jit(do_not_specialize=["classes", "first_head", "elements", "ids", "window"])
 def merge_heads(
     keys: Pointer,
     first_keys: Pointer,
     widths: Pointer,
     classes: Scalar,
     heads: Pointer,
+    first_head: Scalar,
     elements: Scalar,
     ids: Scalar,
     window: Scalar,
@@ -60,7 +62,7 @@ def merge_heads(
         batch = SortedKeys(keys, ids, tl.load(first_keys + c), tl.load(first_keys + c + 1))
         width = tl.load(widths + c)
         if (lowest < batch.high) & (highest >= batch.low) & (strip < width):
-            strip_heads = heads + round_down(c * elements + strip, 4)
+            strip_heads = heads + round_down(first_head + c * elements + strip, 4)
             _merge(batch, strip_heads, elements, window, tl.minimum(width, _WARP_ELEMENTS))
 
 
@@ -103,12 +105,13 @@ def _bit(bits: Tile, number: Scalar) -> Mask:
     return (bits >> number) & 1 != 0
 
 
-@triton.jit(do_not_specialize=["to_tails", "ids", "window", "merged"])
+@triton.jit(do_not_specialize=["first_head", "to_tails", "ids", "window", "merged"])
 def fix_up(
     keys: Pointer,
     tables: TableTensors,
     first_keys: Pointer,
     heads: Pointer,
+    first_head: Scalar,
     to_tails: Scalar,
     ids: Scalar,
     window: Scalar,
@@ -124,6 +127,7 @@ def fix_up(
     """Each program finishes the runs that start in `WINDOWS` windows, one width class at a time.
     `merged` is `MERGED_CHUNKS` after `merge_heads`, and otherwise 1."""
     follow_previous_kernel(PDL, JOINS)
+    heads += round_down(first_head, 8)
     first = tl.program_id(0) * WINDOWS * window
     lowest = tl.load(keys + first)
     highest = tl.load(keys + tl.minimum(first + WINDOWS * window, ids) - 1)

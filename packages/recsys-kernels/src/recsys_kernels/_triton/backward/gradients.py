@@ -40,7 +40,7 @@ class OutputGradient(NamedTuple):
 def positions_of(keys: Tensor) -> Tensor:
     """Return 0, 1, 2 and so on as int32s, one for each key. `torch.arange` would write them at a
     tenth of the memory's speed."""
-    positions, ids = torch.empty_like(keys, dtype=torch.int32), keys.numel()
+    positions, ids = keys.new_empty(keys.numel(), dtype=torch.int32), keys.numel()
     launch(_write_positions, (ceil_div(ids, _BLOCK.value), 1), (positions, ids))
     return positions
 

@@ -26,7 +26,7 @@ class _PassLayout(NamedTuple):
     window: int
     windows: int
     merged: int  # `MERGED_CHUNKS`, or 1 where heads are not merged.
-    heads: Tensor
+    heads: tuple[Tensor, int]  # The buffer of partial sums, and its first element for this pass.
     to_tails: int
     joins: bool  # It may overlap the previous pass.
 
@@ -57,7 +57,7 @@ def reduce_and_update(
     depth = tiles.REDUCE_DEPTH_WITH_WIDE_STATE if "element" in states else tiles.REDUCE_DEPTH
 
     for reduce_pass, window, windows, _, heads, to_tails, joins in layouts:
-        shared = (keys, tables, reduce_pass.first_keys, heads, to_tails, ids, window)
+        shared = (keys, tables, reduce_pass.first_keys, *heads, to_tails, ids, window)
         chunk = window * min(reduce_pass.widths[-1], tiles.WARP_ELEMENTS) // tiles.WARP_ELEMENTS
         shift, last_shift, last = tiles.window_parts(windows, chunk, reduce_pass.warps)
         launch(
@@ -74,7 +74,7 @@ def reduce_and_update(
         if merged > 1:
             grid = (tiles.ceil_div(windows, merged), reduce_pass.elements // tiles.WARP_ELEMENTS)
             widths = (reduce_pass.first_keys, reduce_pass.widths_on_device, len(reduce_pass.widths))
-            arguments = (keys, *widths, heads, reduce_pass.elements, ids, window)
+            arguments = (keys, *widths, *heads, reduce_pass.elements, ids, window)
             launch(merge_heads, grid, arguments, (pdl,), warps=1, pdl=pdl)
 
     for reduce_pass, window, windows, merged, heads, to_tails, joins in layouts:
@@ -82,7 +82,7 @@ def reduce_and_update(
         launch(
             fix_up,
             (tiles.ceil_div(windows, per_program), 1),
-            (keys, tables, reduce_pass.first_keys, heads, to_tails, ids, window, merged),
+            (keys, tables, reduce_pass.first_keys, *heads, to_tails, ids, window, merged),
             (rule, traits, reduce_pass.widths, reduce_pass.elements, pdl, joins, per_program),
             per_program * reduce_pass.warps,
             pdl=pdl,
@@ -110,7 +110,7 @@ def _lay_out(passes: tuple[ReducePass, ...], keys: Tensor, features: int) -> lis
     layouts: list[_PassLayout] = []
     for reduce_pass, window, windows, first_head in reversed(placed):
         merged = tiles.MERGED_CHUNKS if windows >= tiles.WINDOWS_TO_MERGE else 1
-        heads = partials[first_head:] if first_head else partials
+        heads = partials, first_head
         layouts.append(
             _PassLayout(reduce_pass, window, windows, merged, heads, to_tails, joins=bool(layouts))
         )

@@ -19,6 +19,8 @@ from torch import Tensor
 from triton.runtime import driver
 from triton.runtime.cache import get_cache_manager
 
+from recsys_kernels._triton.launch import call
+
 _logger = logging.getLogger("recsys_kernels")
 _CACHED_FILE = "radix_sort.bin"
 
@@ -35,12 +37,19 @@ class KeySorter:
 
     def sort(self, keys: Tensor, payload: Tensor) -> tuple[Tensor, Tensor]:
         """Return the sorted keys, and the int32 payload in their order."""
+        results = keys.new_empty(keys.numel()), payload.new_empty(keys.numel())
+        call(self._sort_into, keys, payload, *results)
+        return results
+
+    def _sort_into(self, keys: Tensor, payload: Tensor, *results: Tensor) -> None:
         # The library compiles in the background, and the first step does not wait for it.
         may_wait, self._has_sorted = self._has_sorted, True
         if self._library and self._library.is_ready(may_wait):
-            return self._library.sort(keys, payload, self._bits)
-        keys, order = keys.sort(stable=True)
-        return keys, payload[order]
+            self._library.sort(keys, payload, *results, bits=self._bits)
+        else:
+            order = torch.empty_like(keys, dtype=torch.int64)
+            torch.sort(keys, stable=True, out=(results[0], order))
+            torch.index_select(payload, 0, order, out=results[1])
 
 
 def library_is_installed() -> bool:
@@ -84,16 +93,18 @@ class _LibrarySort:
             _compile, key_dtype.itemsize, capability
         )
         compiler.shutdown(wait=False)
+        self._sort: Callable[..., int] | None = None
         self._in_use = threading.Lock()  # A call writes its arguments into the library's object.
 
     def is_ready(self, may_wait: bool) -> bool:
         """Return whether the sort has compiled. With `may_wait`, wait for the compiler first."""
-        return (may_wait or self._compiled.done()) and self._compiled.result() is not None
+        if self._sort is None and (may_wait or self._compiled.done()):
+            self._sort = self._compiled.result()
+        return self._sort is not None
 
-    def sort(self, keys: Tensor, values: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-        compiled = self._compiled.result()
+    def sort(self, keys: Tensor, values: Tensor, *results: Tensor, bits: int) -> None:
+        compiled, (sorted_keys, sorted_values) = self._sort, results
         assert compiled is not None
-        sorted_keys, sorted_values = torch.empty_like(keys), torch.empty_like(values)
         run = functools.partial(
             compiled,
             d_in_keys=_Address(keys.data_ptr()),
@@ -107,7 +118,6 @@ class _LibrarySort:
         with self._in_use:
             scratch = keys.new_empty(run(temp_storage=None), dtype=torch.uint8)
             run(temp_storage=_Address(scratch.data_ptr(), scratch.nbytes))
-        return sorted_keys, sorted_values
 
 
 _library_sort = functools.cache(_LibrarySort)

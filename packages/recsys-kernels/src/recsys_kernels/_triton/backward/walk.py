@@ -40,10 +40,11 @@ from recsys_kernels._triton.language import (
     Unrolled,
     aligned,
     column_of,
+    follow_previous_kernel,
+    outlast_previous_kernel,
     round_down,
     tile_columns,
 )
-from recsys_kernels._triton.launch import follow_previous_kernel, outlast_previous_kernel
 
 _WARP_ELEMENTS = tl.constexpr(tiles.WARP_ELEMENTS)
 _sum_depth = triton.constexpr_function(tiles.sum_depth)
@@ -158,8 +159,8 @@ class _WindowPart(NamedTuple):
 
 @triton.jit(
     do_not_specialize=[
-        *("to_tails", "ids", "window", "longest_chunk", "shift", "last_shift", "last_windows"),
-        *("width", "gap", "weights", "share_shift"),
+        *("first_head", "to_tails", "ids", "window", "longest_chunk", "shift", "last_shift"),
+        *("last_windows", "width", "gap", "weights", "share_shift"),
     ]
 )
 def walk_windows(
@@ -167,6 +168,7 @@ def walk_windows(
     tables: TableTensors,
     first_keys: Pointer,
     heads: Pointer,
+    first_head: Scalar,
     to_tails: Scalar,
     ids: Scalar,
     window: Scalar,
@@ -214,7 +216,7 @@ def walk_windows(
             _walk_chunks(
                 tables,
                 batch,
-                Partials(heads + c * ELEMENTS, round_down(to_tails, 8)),
+                Partials(heads + round_down(first_head, 8) + c * ELEMENTS, round_down(to_tails, 8)),
                 _WindowPart(number, length, skipped, tl.minimum(skipped + part_length, length)),
                 payload,
                 OutputGradient(grad, width, gap, sources, weights, shares, share_shift),

@@ -1,4 +1,4 @@
-"""Numbers the distinct ids that a batch has missed, and then gives every occurrence its row.
+"""Numbers the distinct ids that a batch has missed, and decides which of them to admit.
 
 An id's *leader* is its first occurrence. Each program takes one block's misses.
 """
@@ -10,50 +10,48 @@ from recsys_kernels import _id_layout as layout
 from recsys_kernels._id_layout import MapTensors
 from recsys_kernels._triton.dynamic import index, probe
 from recsys_kernels._triton.dynamic.index import INT32_MAX, NO_ID, SPEC, any_of, below, mix
-from recsys_kernels._triton.dynamic.probe import BLOCK, STEP, SUMMARY, Work, area, count
-from recsys_kernels._triton.language import Pointer, Scalar, Tile
+from recsys_kernels._triton.dynamic.probe import STEP, SUMMARY, Work, area
+from recsys_kernels._triton.language import Mask, Pointer, Scalar, Tile, follow_previous_kernel
 
 LANES = tl.constexpr(64)  # A warp of any card.
-_HASHES, _GROUP = tl.constexpr(layout.HASHES), tl.constexpr(layout.GROUP)
-_INSERTED, _TURNED_AWAY, _CROWDED_OUT = map(
-    tl.constexpr, (layout.INSERTED, layout.TURNED_AWAY, layout.CROWDED_OUT)
-)
+HASHES, _CLEARED = tl.constexpr(layout.HASHES), tl.constexpr(1024)
 
 
 @triton.jit
-def _own_block(work: Work) -> tuple[Scalar, Scalar]:
-    """Return this program's table, and how many ids its block has missed."""
+def own_block(work: Work) -> tuple[Scalar, Scalar]:
+    """Return this program's table or -1, and how many ids its block has missed."""
     summary = work.summaries + tl.program_id(0) * SUMMARY
-    return tl.load(summary + probe.TABLE), tl.load(summary + probe.MISSED)
+    return tl.load(summary + probe.TABLE), tl.load(summary + probe.OWN_MISSED)
 
 
 @triton.jit
-def _misses(ids: Pointer, work: Work, first: Scalar, missed: Scalar) -> tuple[Tile, Tile, Tile]:
-    """Return some of the block's misses: their places in the lists, positions, and ids or -1."""
-    turn = first + tl.arange(0, LANES)
-    at = tl.program_id(0) * BLOCK + turn
-    position = tl.load(area(work, tl.num_programs(0), probe.MISSES) + at, turn < missed, 0)
-    return at, position, tl.load(ids + position, turn < missed, NO_ID).to(tl.int64)
+def listed(
+    ids: Pointer, work: Work, AREA: tl.constexpr, turn: Tile, length: Scalar
+) -> tuple[Tile, Tile]:
+    """Return some positions from one of the block's lists, and their ids, or -1 past its end."""
+    position = tl.load(area(work, AREA, tl.program_id(0)) + turn, turn < length, 0)
+    return position, tl.load(ids + position, turn < length, NO_ID).to(tl.int64)
 
 
 @triton.jit
 def _set_of(work: Work, table: Scalar) -> tuple[Pointer, Scalar]:
     """Return the address and size of a table's hash set of positions."""
-    first = tl.load(work.steps + table * STEP + probe.FIRST_BLOCK).to(tl.int64)
-    end = tl.load(work.steps + table * STEP + probe.END_BLOCK).to(tl.int64)
-    return area(work, tl.num_programs(0), probe.SEEN) + first * 2 * BLOCK, (end - first) * 2 * BLOCK
+    step = work.steps + table * STEP
+    seen, room = probe.set_of(work, step)
+    return seen, tl.minimum(tl.load(step + probe.MISSED).to(tl.int64) * probe.SLOTS_PER_MISS, room)
 
 
 @triton.jit(do_not_specialize=["ids"])
-def collect(ids: Pointer, work: Work) -> None:
+def collect(ids: Pointer, work: Work, PDL: tl.constexpr) -> None:
     """Enter the misses' positions in their table's set.
 
     A slot keeps the lowest position that is offered to it, and the other moves on unless its id is
     the same. So in any order of arrival, a search meets an id's leader first.
     """
-    table, missed = _own_block(work)
+    follow_previous_kernel(PDL)
+    table, missed = own_block(work)
     for first in range(0, missed, LANES):
-        _, position, given = _misses(ids, work, first, missed)
+        position, given = listed(ids, work, probe.MISSES, first + tl.arange(0, LANES), missed)
         seen, size = _set_of(work, table)
         slot, active = below(mix(given), size), given != NO_ID
         while any_of(active):
@@ -83,83 +81,68 @@ def _leaders(ids: Pointer, work: Work, table: Scalar, given: Tile) -> Tile:
 @triton.jit(do_not_specialize=["ids"])
 def count_times(ids: Pointer, work: Work) -> None:
     """Count each missed id's occurrences."""
-    table, missed = _own_block(work)
+    table, missed = own_block(work)
     for first in range(0, missed, LANES):
-        _, _, given = _misses(ids, work, first, missed)
-        times = area(work, tl.num_programs(0), probe.TIMES) + _leaders(ids, work, table, given)
+        _, given = listed(ids, work, probe.MISSES, first + tl.arange(0, LANES), missed)
+        times = area(work, probe.TIMES, 0) + _leaders(ids, work, table, given)
         tl.atomic_add(times, 1, given != NO_ID, sem="relaxed")
 
 
 @triton.jit
-def _counters(maps: MapTensors, spec: Pointer, given: Tile, number: Scalar) -> Pointer:
+def counters_of(maps: MapTensors, spec: Pointer, given: Tile, number: Scalar) -> Pointer:
     own = below(mix(mix(given) + number), tl.load(spec + index.COUNTERS))
     return maps.sightings + tl.load(spec + index.FIRST_COUNTER) + own
 
 
 @triton.jit(do_not_specialize=["ids"])
-def admit(ids: Pointer, maps: MapTensors, work: Work) -> None:
-    """Give each admitted leader a rank in its block, and each other -1 less its sightings."""
-    table, missed = _own_block(work)
-    blocks, spec, admitted = tl.num_programs(0), maps.specs + table * SPEC, 0
+def admit(ids: Pointer, maps: MapTensors, work: Work, PDL: tl.constexpr) -> None:
+    """List and rank the block's admitted leaders. Each other's rank is -1 less its sightings."""
+    follow_previous_kernel(PDL)
+    table, missed = own_block(work)
+    block, spec, admitted = tl.program_id(0), maps.specs + table * SPEC, 0
     for first in range(0, missed, LANES):
-        at, position, given = _misses(ids, work, first, missed)
+        turn = first + tl.arange(0, LANES)
+        position, given = listed(ids, work, probe.MISSES, turn, missed)
         leader = _leaders(ids, work, table, given)
-        tl.store(area(work, blocks, probe.LEADERS) + at, leader, given != NO_ID)
+        tl.store(area(work, probe.LEADERS, block) + turn, leader, given != NO_ID)
         leads = leader == position
         enters, sightings = leads, tl.full([LANES], INT32_MAX, tl.int32)
         if tl.load(spec + index.ADMIT_AFTER) > 1:
-            for number in tl.static_range(_HASHES):
-                own = tl.load(_counters(maps, spec, given, number), leads, 0)
+            for number in tl.static_range(HASHES):
+                own = tl.load(counters_of(maps, spec, given, number), leads, 0)
                 sightings = tl.minimum(sightings, own)
-            sightings += tl.load(area(work, blocks, probe.TIMES) + position, leads, 0)
+            sightings += tl.load(area(work, probe.TIMES, 0) + position, leads, 0)
             enters = leads & (sightings >= tl.load(spec + index.ADMIT_AFTER))
             waiting = tl.sum((leads & ~enters).to(tl.int32)).to(tl.int64)
             status = maps.status + table * probe.STATUS
             tl.atomic_add(status + probe.WAITING, waiting, waiting > 0, sem="relaxed")
         if tl.load(spec + index.EXPIRE_AFTER) > 0:
-            expired, _ = index.find(maps, spec, given, enters)
-            index.remove(maps, spec, given, expired, expired >= 0)
-        rank = tl.program_id(0) * BLOCK + admitted + tl.cumsum(enters.to(tl.int32)) - 1
-        rank = tl.where(enters, rank, -1 - sightings)
-        tl.store(area(work, blocks, probe.RANKS) + position, rank, leads)
+            _forget(index.index_of(maps, spec), given, enters)
+        rank = admitted + tl.cumsum(enters.to(tl.int32)) - 1
+        tl.store(area(work, probe.PLACED, block) + rank, position, enters)
+        rank = tl.where(enters, block * work.block_ids + rank, -1 - sightings)
+        tl.store(area(work, probe.RANKS, 0) + position, rank, leads)
         admitted += tl.sum(enters.to(tl.int32))
-    tl.store(work.summaries + tl.program_id(0) * SUMMARY + probe.ADMITTED, admitted)
+    tl.store(work.summaries + block * SUMMARY + probe.ADMITTED, admitted)
     if admitted > 0:
         tl.atomic_add(work.steps + table * STEP + probe.NEW, admitted, sem="relaxed")
 
 
 @triton.jit
-def earlier_ids(work: Work, block: Tile) -> Tile:
-    """Return how many ids the blocks before each have admitted."""
-    return tl.load(work.summaries + block * SUMMARY + probe.EARLIER)
+def _forget(own: index.Index, ids: Tile, active: Mask) -> None:
+    """Take their rows from those of `ids` that have one, which has expired."""
+    rows, usage = index.find(own, ids, active)
+    index.remove(own, ids, rows, usage >= 0)
+    tl.store(index.records_of(own, rows), NO_ID, usage >= 0)
+    tl.store(index.records_of(own, rows) + 1, 0, usage >= 0)
 
 
-@triton.jit(do_not_specialize=["ids"])
-def place(ids: Pointer, rows: Pointer, maps: MapTensors, work: Work) -> None:
-    """Write the misses' rows, list the admitted leaders, and note the others in the sketch."""
-    table, missed = _own_block(work)
-    blocks, spec, step = tl.num_programs(0), maps.specs + table * SPEC, work.steps + table * STEP
-    for first in range(0, missed, LANES):
-        at, position, given = _misses(ids, work, first, missed)
-        live, first_block = given != NO_ID, tl.load(step + probe.FIRST_BLOCK)
-        leader = tl.load(area(work, blocks, probe.LEADERS) + at, live, -1)
-        rank = tl.load(area(work, blocks, probe.RANKS) + leader, live, -1)
-        enters, leads = rank >= 0, leader == position
-        number = earlier_ids(work, tl.maximum(rank, 0) // BLOCK) + rank % BLOCK
-        tl.store(area(work, blocks, probe.PLACED) + number, position, enters & leads)
-
-        capacity = tl.load(spec + index.ROWS).to(tl.int32)
-        row = number - earlier_ids(work, first_block) + tl.load(step + probe.WAS_FILLED)
-        evicts = enters & (row >= capacity) & (row - capacity < tl.cdiv(capacity, _GROUP) * _GROUP)
-        victims = area(work, blocks, probe.VICTIMS) + first_block * BLOCK
-        row = tl.where(
-            enters & (row < capacity), row, tl.load(victims + row - capacity, evicts, -1)
-        )
-        tl.store(rows + position, row, live)
-        count(maps, table, _INSERTED, leads & (row >= 0))
-        count(maps, table, _TURNED_AWAY, live & (row < 0))
-        count(maps, table, _CROWDED_OUT, enters & (row < 0))
-        if tl.load(spec + index.ADMIT_AFTER) > 1:
-            for each in tl.static_range(_HASHES):
-                counters = _counters(maps, spec, given, each)
-                tl.atomic_max(counters, -1 - rank, leads & ~enters, sem="relaxed")
+@triton.jit
+def clear_sketches(rows: Pointer, maps: MapTensors, work: Work) -> None:
+    """Clear the sketches that are due. The grid is `[shares, tables]`."""
+    spec, lanes = maps.specs + tl.program_id(1) * SPEC, tl.arange(0, _CLEARED)
+    if tl.load(work.steps + tl.program_id(1) * STEP + probe.CLEARS) != 0:
+        sketch = maps.sightings + tl.load(spec + index.FIRST_COUNTER)
+        counters = tl.load(spec + index.COUNTERS)
+        for first in range(tl.program_id(0) * _CLEARED, counters, tl.num_programs(0) * _CLEARED):
+            tl.store(sketch + first + lanes, 0, first + lanes < counters)
