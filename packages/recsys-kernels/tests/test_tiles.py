@@ -37,11 +37,14 @@ def test_bags_on_both_sides_of_the_gather_depth_and_the_id_span(backend):
 
 
 @on_triton
-@pytest.mark.parametrize(("pooling", "weighted"), [("sum", True), ("mean", False)])
-def test_bags_in_pieces_that_are_uneven_or_empty(backend, pooling, weighted, monkeypatch):
-    monkeypatch.setattr(tiles, "most_pieces", lambda *_: 4)  # Too few for the narrower table.
+@pytest.mark.parametrize(
+    ("pooling", "weighted", "planned"), [("sum", True, 4), ("mean", False, 1), ("sum", False, 32)]
+)
+def test_bags_in_pieces_that_are_uneven_or_empty(backend, pooling, weighted, planned, monkeypatch):
+    monkeypatch.setattr(tiles, "most_pieces", lambda *_: planned)
     pair = Pair(backend, [(300, 32), (300, 8)], pooling_mode=pooling)
-    batch = batch_of([pair.rng.integers(3, size=n) for n in (37, 0, 3, 4, 5, 0, 1, 2)])
+    lengths = 37, 0, 3, 4, 70, 5, 0, 1, 2, 90
+    batch = batch_of([pair.rng.integers(3, size=n) for n in lengths])
     batch.weights = [0.25 * n for n in range(len(batch.indices))] if weighted else None
     pair.step(batch)
 

@@ -3,7 +3,7 @@
 In `pool`, one warp sums several bags of one feature, and checks ids as it loads them. The words:
 
 - A *group* is the bags whose rows one load of the warp covers. Narrow rows make larger groups.
-- A *piece* is a range of a long bag's ids. A load then covers several pieces of one bag instead.
+- A long bag's ids are dealt in turn to its *pieces*, which are side by side in a group.
 - A *strip* is up to 128 columns of a wide row. Different programs sum different strips.
 - The *depth* is how many loads of each bag are in flight.
 """
@@ -56,10 +56,11 @@ from recsys_kernels._triton.records import (
 
 _MAX_GROUPS = tl.constexpr(tiles.MAX_GROUPS)
 _SHORT_DEPTH = tl.constexpr(tiles.SHORT_BAG_DEPTH)
-_LONG_DEPTH = tl.constexpr(tiles.LONG_BAG_DEPTH)
 # The tile of `copy_rows`.
 _COPY_ELEMENTS = 4096
 _WIDEST_COPY = 256
+_log2 = triton.constexpr_function(tiles.log2)
+_long_depth = triton.constexpr_function(tiles.long_bag_depth)
 _rows_per_load = triton.constexpr_function(tiles.rows_per_load)
 
 
@@ -97,8 +98,9 @@ def pool(
     most_pieces = tiles.most_pieces(shape.samples * strips, bag_length)
     # The grid suits the widest class. Narrower ones take more bags a program, and leave some idle.
     group = tiles.rows_per_load(pool_pass.widths[-1], plan.traits.align)
-    bags_per_group = 1 if group <= most_pieces else group
-    groups = tiles.forward_groups(shape.samples * strips, bags_per_group, bag_length)
+    pieces = min(group, most_pieces)
+    bags_per_group = group // pieces
+    groups = tiles.forward_groups(shape.samples * strips, bags_per_group, bag_length // pieces)
     blocks = tiles.ceil_div(shape.samples, groups * bags_per_group)
     # Neighbouring programs either write neighbouring columns, or read one table.
     strips_inner = bag_length <= tiles.OUTPUT_BOUND_BAG
@@ -250,8 +252,8 @@ def _pool(
     output = _Output(pooled, bag_outputs, first_bag, output_width, output_column, *for_backward)
 
     for c in tl.static_range(len(WIDTHS)):
-        in_pieces = _rows_per_load(WIDTHS[c], TRAITS.align) <= most_pieces
-        taken = groups * tl.where(in_pieces, 1, _rows_per_load(WIDTHS[c], TRAITS.align))
+        group = tl.cast(_rows_per_load(WIDTHS[c], TRAITS.align), tl.int32)
+        taken = groups * tl.cdiv(group, most_pieces)
         first = block * taken
         in_class = first < bags
         if c > 0:
@@ -260,9 +262,7 @@ def _pool(
             in_class &= dim - column <= WIDTHS[c]
         if in_class:
             stop = tl.minimum(first + taken, bags)
-            _pool_groups(
-                table, batch, output, column, first, stop, groups, in_pieces, TRAITS, WIDTHS[c]
-            )
+            _pool_groups(table, batch, output, column, first, stop, groups, TRAITS, WIDTHS[c])
     outlast_previous_kernel(PDL, JOINS)
 
 
@@ -275,23 +275,28 @@ def _pool_groups(
     first_sample: Scalar,
     stop: Scalar,
     groups: Scalar,
-    in_pieces: Scalar,
     TRAITS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Keep eight loads in flight: across all groups if bags are short, else along each bag."""
+    """Keep several loads in flight: across all groups if bags are short, else along each bag."""
     GROUP: tl.constexpr = _rows_per_load(WIDTH, TRAITS.align)
+    DEPTH: tl.constexpr = _long_depth(GROUP)
     bags = _load_bags(batch, first_sample + tl.arange(0, _MAX_GROUPS * GROUP)[:, None], stop)
     if tl.max(bags.lengths) <= groups * _SHORT_DEPTH:
-        _pool_bags(table, batch, output, first_column, bags, None, TRAITS, WIDTH, _SHORT_DEPTH)
+        _pool_bags(table, batch, output, first_column, bags, 1, TRAITS, WIDTH, _SHORT_DEPTH)
+    elif GROUP == 1:
+        for sample in range(first_sample, stop):
+            bag = _load_bags(batch, tl.full([1, 1], sample, tl.int32), stop)
+            _pool_bags(table, batch, output, first_column, bag, 1, TRAITS, WIDTH, DEPTH)
     else:
-        lanes = tl.arange(0, GROUP)[:, None]
-        for first in range(first_sample, stop, tl.where(in_pieces, 1, GROUP)):
-            group = _load_bags(batch, first + tl.where(in_pieces, 0, lanes), stop)
-            pieces = in_pieces if GROUP > 1 else None
-            _pool_bags(
-                table, batch, output, first_column, group, pieces, TRAITS, WIDTH, _LONG_DEPTH
-            )
+        # As many pieces as fill the depth, or as leave no row of a load idle.
+        count, size, shift = stop - first_sample, tl.cast(GROUP, tl.int32), 0
+        most = tl.maximum(tl.sum(bags.lengths) // (count * DEPTH), size // count)
+        for bit in tl.static_range(1, _log2(GROUP) + 1):
+            shift += (most >> bit > 0).to(tl.int32)
+        for first in range(first_sample, stop, size >> shift):
+            group = _load_bags(batch, first + (tl.arange(0, GROUP)[:, None] >> shift), stop)
+            _pool_bags(table, batch, output, first_column, group, 1 << shift, TRAITS, WIDTH, DEPTH)
 
 
 @triton.jit
@@ -323,76 +328,125 @@ def _load_rows(table: _Table, row: Tile, columns: Tile, TRAITS: tl.constexpr) ->
 
 
 @triton.jit
+def _load_ids(
+    batch: _Batch, at: Tile, left: Tile, step: Scalar, TILES: tl.constexpr
+) -> tuple[Unrolled, Unrolled]:
+    """Load tiles of ids, or -1 past their bags' ends, and their per-sample weights."""
+    ids: Unrolled = ()
+    weights: Unrolled = ()
+    for i in tl.static_range(TILES):
+        ids += (tl.load(batch.indices + at + step * i, left > step * i, -1),)
+        if batch.per_sample_weights is None:
+            weights += (tl.full(at.shape, 1.0, tl.float32),)
+        else:
+            weights += (tl.load(batch.per_sample_weights + at + step * i, left > step * i, 0.0),)
+    return ids, weights
+
+
+@triton.jit
+def _take(parts: Unrolled, first: Scalar, INDEX: tl.constexpr) -> Tile:
+    """Return column `first + INDEX` of tiles that lie side by side. With several, `first` is 0."""
+    SPAN: tl.constexpr = parts[0].shape[1]
+    PART: tl.constexpr = INDEX // SPAN
+    return parts[PART] if SPAN == 1 else column_of(parts[PART], first + INDEX - PART * SPAN)
+
+
+@triton.jit
+def _add_rows(
+    table: _Table,
+    batch: _Batch,
+    rows: Unrolled,
+    factors: Unrolled,
+    first: Scalar,
+    columns: Tile,
+    total: Tile,
+    TRAITS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> Tile:
+    """Add `DEPTH` rows of each piece. All their loads start before the first is used."""
+    own_rows: Unrolled = ()
+    own_factors: Unrolled = ()
+    loaded: Unrolled = ()
+    for i in tl.static_range(DEPTH):
+        own_rows += (_take(rows, first, i),)
+        own_factors += (_take(factors, first, i),)
+    for i in tl.static_range(DEPTH):
+        loaded += (_load_rows(table, own_rows[i], columns, TRAITS),)
+    for i in tl.static_range(DEPTH):
+        if batch.per_sample_weights is None:
+            total += loaded[i].to(tl.float32)
+        else:
+            total += loaded[i].to(tl.float32) * own_factors[i]
+    return total
+
+
+@triton.jit
+def _add_neighbours(total: Tile, DISTANCE: tl.constexpr) -> Tile:
+    """Add to each row the one whose number differs in the bit of `DISTANCE`."""
+    pairs = tl.reshape(total, [total.shape[0] // (2 * DISTANCE), 2, DISTANCE, total.shape[1]])
+    return tl.reshape(tl.broadcast_to(tl.sum(pairs, 1, keep_dims=True), pairs.shape), total.shape)
+
+
+@triton.jit
 def _pool_bags(
     table: _Table,
     batch: _Batch,
     output: _Output,
     first_column: Scalar,
     bags: _Bags,
-    in_pieces: Scalar,
+    pieces: Scalar,
     TRAITS: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Sum `WIDTH` columns of each bag's rows, and store them."""
+    """Sum `WIDTH` columns of each bag's rows, and store them. Each bag is in `bags` once for each
+    of its `pieces`, which may be the constant 1."""
     BAGS: tl.constexpr = bags.samples.shape[0]
-    # A span is the ids of each bag that are loaded and checked at once, at least one to a thread.
-    SPAN: tl.constexpr = max(DEPTH, 32 // BAGS)
+    # A round's ids are loaded and checked in `TILES` tiles, each with at least one to a thread.
+    SPAN: tl.constexpr = max(32 // BAGS, 1)
+    TILES: tl.constexpr = max(DEPTH // SPAN, 1)
     columns = first_column + tile_columns(WIDTH, _rows_per_load(WIDTH, TRAITS.align) * WIDTH // 32)
-    starts, lengths, lanes = bags.starts, bags.lengths, tl.arange(0, BAGS)[:, None]
-    if in_pieces is not None:
-        piece = tl.where(in_pieces, tl.cdiv(lengths, BAGS), lengths)
-        before = tl.where(in_pieces, lanes * piece, 0)
-        starts, lengths = starts + before, tl.minimum(piece, lengths - before)
+    piece = tl.arange(0, BAGS)[:, None] & pieces - 1
     if output.sources is not None:
         sources = _first_outputs(output, bags, output.sources.dtype.element_ty)
-    at = starts + tl.arange(0, SPAN)[None, :]
-    left = lengths - tl.arange(0, SPAN)[None, :]
-    longest = tl.max(lengths)
+    within, step = piece + tl.arange(0, SPAN)[None, :] * pieces, pieces * SPAN
+    at, left = bags.starts + within, bags.lengths - within
+    longest = tl.max(bags.lengths)
     total = tl.zeros([BAGS, WIDTH], tl.float32)
     bad_ids = tl.zeros(at.shape, tl.int32)
 
-    ids = tl.load(batch.indices + at, left > 0, -1)
-    if batch.per_sample_weights is not None:
-        next_scales = tl.load(batch.per_sample_weights + at, left > 0, 0.0)
-    for done in range(0, longest, SPAN):
-        row, reads, bad = check_ids(ids, table.rows)
-        row = tl.where(reads, row.to(table.rows.dtype), -1)
-        ids = tl.load(batch.indices + at + SPAN, left > SPAN, -1)
-        if batch.per_sample_weights is not None:
-            scales = tl.where(reads, next_scales, 0.0)
-            next_scales = tl.load(batch.per_sample_weights + at + SPAN, left > SPAN, 0.0)
-        if output.keys is not None:
-            saves = (left > 0) & (first_column == 0)
-            tl.store(output.keys + at, tl.where(reads, table.first_key + row, table.no_key), saves)
-            tl.store(output.sources + at, sources, saves)
-        if TRAITS.on_host:  # From here on slot s is row -2 - s.
-            entry = tl.load(table.slots.slot_map + row, (row >= 0) & table.slots.are_used, -1)
-            row = tl.where(entry >= 0, -2 - (entry >> 1), row)
-        for first in range(0, SPAN if SPAN == DEPTH else tl.minimum(longest - done, SPAN), DEPTH):
-            rows: Unrolled = ()
-            factors: Unrolled = ()
-            loaded: Unrolled = ()
-            for i in tl.static_range(DEPTH):
-                rows += (column_of(row, first + i),)
-                if batch.per_sample_weights is not None:
-                    factors += (column_of(scales, first + i),)
-            for i in tl.static_range(DEPTH):
-                loaded += (_load_rows(table, rows[i], columns, TRAITS),)
-            for i in tl.static_range(DEPTH):
-                if batch.per_sample_weights is None:
-                    total += loaded[i].to(tl.float32)
-                else:
-                    total += loaded[i].to(tl.float32) * factors[i]
-        bad_ids += bad.to(tl.int32)
-        at += SPAN
-        left -= SPAN
+    ids, weights = _load_ids(batch, at, left, step, TILES)
+    for done in range(0, longest, step * TILES):
+        rows: Unrolled = ()
+        factors: Unrolled = ()
+        for i in tl.static_range(TILES):
+            row, reads, bad = check_ids(ids[i], table.rows)
+            row = tl.where(reads, row.to(table.rows.dtype), -1)
+            bad_ids += bad.to(tl.int32)
+            factors += (tl.where(reads, weights[i], 0.0),)
+            if output.keys is not None:
+                saves = (left > 0) & (first_column == 0)
+                key = tl.where(reads, table.first_key + row, table.no_key)
+                tl.store(output.keys + at, key, saves)
+                tl.store(output.sources + at, sources, saves)
+            if TRAITS.on_host:  # From here on slot s is row -2 - s.
+                entry = tl.load(table.slots.slot_map + row, (row >= 0) & table.slots.are_used, -1)
+                row = tl.where(entry >= 0, -2 - (entry >> 1), row)
+            rows += (row,)
+            at += step
+            left -= step
+        ids, weights = _load_ids(batch, at, left, step, TILES)
+        if SPAN <= DEPTH:
+            total = _add_rows(table, batch, rows, factors, 0, columns, total, TRAITS, DEPTH)
+        else:
+            for first in range(0, tl.minimum(tl.cdiv(longest - done, pieces), SPAN), DEPTH):
+                total = _add_rows(table, batch, rows, factors, first, columns, total, TRAITS, DEPTH)
 
-    first_outputs, stores = _first_outputs(output, bags, tl.int64), bags.samples < bags.stop
-    if in_pieces is not None:
-        stores &= (lanes == 0) | (in_pieces == 0)
-        if in_pieces:
-            total = tl.broadcast_to(tl.sum(total, 0, keep_dims=True), total.shape)
+    for bit in tl.static_range(_log2(BAGS)):
+        if pieces > 1 << bit:
+            total = _add_neighbours(total, 1 << bit)
+    first_outputs = _first_outputs(output, bags, tl.int64)
+    stores = (bags.samples < bags.stop) & (piece == 0)
     if TRAITS.mean:
         divisor = tl.maximum(bags.lengths, 1).to(tl.float32)
         total /= divisor

@@ -24,7 +24,7 @@ from triton import knobs
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
-from recsys_kernels._triton.symbols import UNFIT, Buffer, GivenBuffer, Trace
+from recsys_kernels._triton.symbols import UNFIT, Buffer, GivenBuffer, Trace, same_kind
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -153,7 +153,7 @@ def lower(trace: Trace, argument: Any, is_specialised: bool) -> tuple[str, Any]:
     """Return an argument's expression, and one example for all that choose the same variant."""
     if isinstance(argument, tuple):
         values, examples = zip(*(lower(trace, part, True) for part in argument), strict=True)
-        return f"({', '.join(values)},)", getattr(argument, "_make", tuple)(examples)
+        return f"({', '.join(values)},)", same_kind(argument, examples)
     if isinstance(argument, Buffer):
         is_aligned = not is_specialised or argument.is_aligned()
         return argument.address(), _Pointer(argument.dtype, is_aligned)

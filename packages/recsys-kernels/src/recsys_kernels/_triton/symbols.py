@@ -9,13 +9,18 @@ import itertools
 import math
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 UNFIT = object()  # What a script returns if a check fails.
+
+
+def same_kind(example: tuple[Any, ...], parts: Iterable[Any]) -> tuple[Any, ...]:
+    """Return `parts` as a tuple, which is named if `example` is."""
+    return tuple(parts) if type(example) is tuple else type(example)(*parts)
 
 
 class Trace:
@@ -67,7 +72,7 @@ class Trace:
             self.check(f"len({name}) == {len(value)}")
         names = [self.name() for _ in value]
         self._checks[f"[{', '.join(names)}] = {name}"] = None
-        return getattr(kind, "_make", tuple)(map(self.stand_in, names, value))
+        return same_kind(value, map(self.stand_in, names, value))
 
     def expression(self, value: Any) -> str:
         """Return the inverse of `stand_in`."""

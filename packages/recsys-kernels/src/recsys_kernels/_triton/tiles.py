@@ -88,13 +88,17 @@ def forward_groups(bags: int, bags_per_group: int, bag_length: int) -> int:
     return max(1, min(most, bags // (bags_per_group * ENOUGH_PROGRAMS)))
 
 
+def long_bag_depth(group: int) -> int:
+    """Return the depth for long bags. In a large group each thread also holds that many ids."""
+    return LONG_BAG_DEPTH if group <= 8 else LONG_BAG_DEPTH // 2
+
+
 def most_pieces(bags: int, bag_length: int) -> int:
-    """Return the most pieces to cut a bag into. A load that covers no more rows than this reads
-    pieces of one bag, instead of several bags. A piece should fill the depth, unless the bags are
-    too few to keep the GPU busy."""
+    """Return how many pieces of a bag to plan the grid for, a power of two. A piece should fill the
+    depth, unless the bags are too few to keep the GPU busy."""
     if bags <= 2 * WAVE and bag_length > LONG_BAG_DEPTH:
-        return 4 * bag_length // LONG_BAG_DEPTH
-    return bag_length // LONG_BAG_DEPTH
+        bag_length *= 4
+    return 1 << log2(bag_length // LONG_BAG_DEPTH)
 
 
 def forward_registers(width: int, align: int, on_host: bool) -> int | None:
@@ -114,7 +118,7 @@ def window(ids: int, elements: int, narrowest: int, features: int) -> int:
     longest = LONGEST_WINDOW
     if narrowest >= WARP_ELEMENTS and features > 1:
         longest //= 2  # The programs in flight then span few features, whose gradients fit in L2.
-    return max(elements // 2, 1 << _log2(min(longest, ids // ENOUGH_PROGRAMS)))
+    return max(elements // 2, 1 << log2(min(longest, ids // ENOUGH_PROGRAMS)))
 
 
 class WindowParts(NamedTuple):
@@ -131,7 +135,7 @@ def window_parts(windows: int, chunk: int, warps: int) -> WindowParts:
     most = chunk // SHORTEST_PART
     everywhere = min(most, ENOUGH_PROGRAMS // windows)
     at_the_end = max(everywhere, min(most, LAST_PARTS))
-    return WindowParts(_log2(everywhere), _log2(at_the_end), min(windows, WAVE // (2 * warps)))
+    return WindowParts(log2(everywhere), log2(at_the_end), min(windows, WAVE // (2 * warps)))
 
 
 def sum_depth(width: int, classes: int) -> int:
@@ -150,7 +154,7 @@ def walk_registers(narrowest: int, states: tuple[str, str]) -> int | None:
     )
 
 
-def _log2(number: int) -> int:
+def log2(number: int) -> int:
     """Return the logarithm rounded down, and at least 0."""
     return max(number, 1).bit_length() - 1
 
