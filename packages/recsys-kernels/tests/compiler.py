@@ -131,6 +131,7 @@ def load(card, cases):
     """Compile and load every kernel for a card, and return their names."""
     gpu = pretend(card)
     tiles.WINDOWS_TO_MERGE = 1  # Or only a batch of millions would launch every kernel.
+    tiles.scouts = lambda *_: 1
     launch._QUIET_SECONDS = 0
     for case in cases:
         step(*case)
@@ -151,9 +152,19 @@ def load_on_each(cards, cases):
     return loaded
 
 
+def leave_on_disk(card, cases):
+    pretend(card)
+    for case in cases:
+        step(*case)
+
+
 def launch_both_ways(card, cases):
-    """Run the cases through Triton's dispatch and then directly, and return what was launched."""
-    gpu = pretend(card)
+    """Run the cases through Triton's dispatch and then directly, and return what was launched.
+    Another process compiles them first, in the opposite order."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
+        fork.submit(leave_on_disk, card, cases[::-1]).result()
+    gpu, found = pretend(card), []
+    triton.knobs.compilation.listener = lambda cache_hit, **_: found.append(cache_hit)
 
     def launches():
         gpu.launches = []
@@ -175,7 +186,7 @@ def launch_both_ways(card, cases):
     gc.collect()
     plain = launches()
     kernels = [resources(*kernel) for kernel in gpu.kernels.values()]
-    return {"kernels": kernels, "profiled": profiled, "plain": plain}
+    return {"kernels": kernels, "profiled": profiled, "plain": plain, "found_on_disk": found}
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ def test_batch_sizes_share_a_few_variants_that_fit_in_registers_and_launch_direc
     main_loops = [k for k in kernels if k["name"] in ("_pool", "walk_windows")]
     assert max(kernel["spilled_bytes"] for kernel in main_loops) <= 16
 
+    assert set(result["found_on_disk"]) == {True}
     assert {launch["direct"] for launch in profiled} == {False}
     assert {launch["direct"] for launch in plain} == {True}
     assert [launch["call"] for launch in plain] == [launch["call"] for launch in profiled]

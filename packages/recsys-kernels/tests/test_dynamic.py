@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from recsys_kernels import DynamicIds, TableBatchedEmbeddingBags, _id_layout, defer_updates
+from recsys_kernels._triton import tiles
 from testkit.logs import logged
 
 from .kit import (
@@ -227,7 +228,12 @@ def assert_same_state(first, second):
 
 @pytest.mark.parametrize("options", ["lru", "all"])
 @on_triton
-def test_a_large_table_gives_the_rows_and_bits_of_the_cpu(backend, options):
+def test_a_large_table_gives_the_rows_and_bits_of_the_cpu(backend, options, monkeypatch):
+    # Then blocks have several pieces, and under "lru" pieces have several tiles.
+    monkeypatch.setattr(
+        tiles, "WAVE", (1 if options == "lru" else 4) * (1 + 63 * (backend == "cuda"))
+    )
+    monkeypatch.setattr(tiles, "IDS_PER_SAMPLE", 4)
     rows, steps = (1100, 4) if backend == "interpreter" else (100_003, 40)
     modules = [single(each, rows, OPTIONS[options], learning_rate=0.0) for each in (backend, "cpu")]
     generator = torch.Generator().manual_seed(0)
@@ -365,7 +371,7 @@ def test_new_rows_fill_the_modules_range_whenever_they_come(backend, dtype):
 def test_only_a_table_that_keeps_running_out_of_rows_warns(backend):
     roomy, crowded = single(backend, 8, DynamicIds(admit_after=99)), single(backend, 4)
     with logged("recsys_kernels") as records:
-        for step, module in itertools.product(range(20), (roomy, crowded)):
+        for step, module in itertools.product(range(70), (roomy, crowded)):
             train(module, range(6 * step, 6 * step + 6)).cpu()
     assert ["keeps turning ids away" in record.getMessage() for record in records] == [True]
 

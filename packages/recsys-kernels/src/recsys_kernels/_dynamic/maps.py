@@ -17,7 +17,7 @@ from recsys_kernels._id_layout import Features, MapTensors, Pins, RawBatch, Shar
 
 _logger = logging.getLogger("recsys_kernels")
 _MOST_IDS = 2**30
-_STEPS_PER_CHECK = 4  # For tables that are too small.
+_STEPS_PER_CHECK = 16  # For tables that are too small.
 
 LookUp = Callable[[MapTensors, RawBatch, Tensor, bool], None]
 Assign = Callable[[MapTensors, RawBatch, Tensor, Pins, bool], None]

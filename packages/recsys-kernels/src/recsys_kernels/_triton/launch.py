@@ -12,6 +12,7 @@ arguments: each tensor's dtype and alignment, and whether a number is 1 or a mul
 import contextlib
 import functools
 import logging
+import sys
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -204,6 +205,7 @@ class _DirectLaunch:
                 self._load()
 
         if self._variant not in _compilers:
+            _hash_in_order()
             (compiler := threading.Thread(target=fill_tritons_cache)).start()
             _compilers[self._variant] = compiler
 
@@ -218,6 +220,20 @@ class _DirectLaunch:
         handles = compiled.function, compiled.packed_metadata, None, None, None
         fixed = ", ".join(map(trace.constant, handles))
         return f"{trace.constant(compiled.run)}({self._grid}, 1, {stream}, {fixed}, {self._values})"
+
+
+@functools.cache
+def _hash_in_order() -> None:
+    """Make Triton hash all of our functions, always in one order.
+
+    A function's hash depends on which of those that it calls were hashed before it. If threads or
+    modules set the order, a process would not find the kernels that another has left on disk.
+    """
+    package = __name__.partition(".")[0]
+    for name in sorted(name for name in list(sys.modules) if name.startswith(f"{package}.")):
+        for value in list(vars(sys.modules[name]).values()):
+            if isinstance(value, triton.JITFunction):
+                hash(value)
 
 
 @functools.cache

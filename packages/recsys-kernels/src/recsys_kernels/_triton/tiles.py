@@ -53,8 +53,9 @@ MAX_COUNTED_BAGS = 4
 # With no more than this, three programs of the forward's matrix product fit on an SM.
 MULTIPLY_REGISTERS = 168
 
-# Dynamic tables. `dynamic/probe.py` defines block.
-LONGEST_MAPPED_BLOCK = 8192
+# Dynamic tables. `dynamic/probe.py` defines block and piece.
+LONGEST_MAPPED_PIECE, MOST_MAPPED_PIECES = 1024, 8
+IDS_PER_SAMPLE, MOST_SCOUTS = 64, 16
 
 # Tables in host memory. Each program takes an SM to itself, so that no other kernel's programs wait
 # behind its slow loads. Eight saturate PCIe, and many more would spread over too many addresses.
@@ -159,10 +160,16 @@ def log2(number: int) -> int:
     return max(number, 1).bit_length() - 1
 
 
-def mapped_block(ids: int, tile: int) -> int:
-    """Return how many raw ids a program maps. Most kernels of a mapping do little but wait for one
-    load after another, and so should be one wave."""
-    return min((ids // (WAVE * tile) + 1) * tile, LONGEST_MAPPED_BLOCK)
+def mapped_pieces(ids: int, tile: int) -> tuple[int, int]:
+    """Return a piece's raw ids, and a block's pieces. The kernels that take a block each do little
+    but wait for one load after another, and so should be one wave."""
+    piece = min((ids // (MOST_MAPPED_PIECES * WAVE * tile) + 1) * tile, LONGEST_MAPPED_PIECE)
+    return piece, min(ids // (WAVE * piece) + 1, MOST_MAPPED_PIECES)
+
+
+def scouts(ids: int, segments: int, tile: int) -> int:
+    """Return how many programs sample each segment's raw ids, or 0 where that would not pay."""
+    return min(ids // (segments * tile * IDS_PER_SAMPLE), MOST_SCOUTS)
 
 
 def pcie_tile(dim: int, align: int) -> tuple[int, int]:

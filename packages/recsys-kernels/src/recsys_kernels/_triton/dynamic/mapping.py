@@ -46,13 +46,14 @@ def assign(
     """
     work, grid = _probe(plan, maps, batch, rows, pins, True, counts_times)
     ids, pdl = batch.ids, plan.pdl
+    launch(misses.join_pieces, grid, (rows, work), (pdl,), warps=1, pdl=pdl)
     launch(misses.collect, grid, (ids, work), (pdl,), warps=1, pdl=pdl)
     if counts_times:
         launch(misses.count_times, grid, (ids, work), warps=1)
     launch(misses.admit, grid, (ids, maps, work), (pdl,), warps=1, pdl=pdl)
     if counts_times:
         launch(misses.clear_sketches, (_CLEARING_PROGRAMS, maps.specs.shape[0]), (rows, maps, work))
-    launch(victims.choose, grid, (rows, maps, work), (pdl,), pdl=pdl)
+    launch(victims.choose, grid, (rows, maps, work), (pdl,), warps=1, pdl=pdl)
     arguments = ids, rows, maps, work, tables, first_keys
     launch(place, grid, arguments, (plan.traits, counts_times, pdl), warps=1, pdl=pdl)
 
@@ -69,19 +70,25 @@ def _probe(
     """Find the rows of the ids that have one. Return the scratch memory and the blocks' grid."""
     ids, offsets, first_bags, samples, features = batch
     segments, tables, pdl = features.tables.numel(), maps.specs.shape[0], plan.pdl
-    block_ids = tiles.mapped_block(ids.numel(), TILE.value)
+    piece_ids, pieces = tiles.mapped_pieces(ids.numel(), TILE.value)
+    block_ids = piece_ids * pieces
     blocks = ids.numel() // block_ids + segments
     sizes = 2 * segments + 2, tables * STEP.value
     step_sizes = blocks * SUMMARY.value, blocks * block_ids * AREAS.value
     work = Work(
+        piece_ids,
         block_ids,
+        blocks * block_ids,
         *(rows.new_empty(size, dtype=torch.int32) for size in sizes),
         *(pins and rows.new_empty(size, dtype=torch.int32) for size in step_sizes),
     )
     bags = first_bags, samples, offsets.numel() - 1, ids.numel()
     arguments = offsets, *bags, features, segments, maps, tables, work, *(pins or (0, None))
     launch(probe.plan, (1, 1), arguments, (pdl,), warps=1, pdl=pdl)
+    if pins and (shares := tiles.scouts(ids.numel(), segments, TILE.value)):
+        grid = segments, shares
+        launch(probe.scout, grid, (ids, features, maps, work), (pdl,), warps=1, pdl=pdl)
     constants = counts_unknown, counts_times, torch.iinfo(rows.dtype).max, pdl
     arguments = ids, rows, features, segments, maps, work
-    launch(probe.probe, (blocks, 1), arguments, constants, warps=1, pdl=pdl)
+    launch(probe.probe, (blocks * pieces, 1), arguments, constants, warps=1, pdl=pdl)
     return work, (blocks, 1)

@@ -14,6 +14,7 @@ from recsys_kernels._triton.dynamic.probe import STEP, SUMMARY, Work, area
 from recsys_kernels._triton.language import Mask, Pointer, Scalar, Tile, follow_previous_kernel
 
 LANES = tl.constexpr(64)  # A warp of any card.
+_SLOTS_PER_MISS = tl.constexpr(8)  # In a table's set, if there is room. There is room for two.
 HASHES, _CLEARED = tl.constexpr(layout.HASHES), tl.constexpr(1024)
 
 
@@ -34,11 +35,46 @@ def listed(
 
 
 @triton.jit
-def _set_of(work: Work, table: Scalar) -> tuple[Pointer, Scalar]:
-    """Return the address and size of a table's hash set of positions."""
+def _set_for(work: Work, table: Scalar, missed: Scalar) -> tuple[Pointer, Scalar]:
+    """Return the address of a table's hash set of positions, and its size for so many misses."""
     step = work.steps + table * STEP
-    seen, room = probe.set_of(work, step)
-    return seen, tl.minimum(tl.load(step + probe.MISSED).to(tl.int64) * probe.SLOTS_PER_MISS, room)
+    first, end = tl.load(step + probe.FIRST_BLOCK), tl.load(step + probe.END_BLOCK)
+    room = (end - first).to(tl.int64) * 2 * work.block_ids
+    return area(work, probe.SEEN, 2 * first), tl.minimum(
+        missed.to(tl.int64) * _SLOTS_PER_MISS, room
+    )
+
+
+@triton.jit
+def _set_of(work: Work, table: Scalar) -> tuple[Pointer, Scalar]:
+    return _set_for(work, table, tl.load(work.steps + table * STEP + probe.MISSED))
+
+
+@triton.jit
+def join_pieces(rows: Pointer, work: Work, PDL: tl.constexpr) -> None:
+    """Make one list of the misses of a block's pieces, and add empty slots for them to the set."""
+    follow_previous_kernel(PDL)
+    block, piece = tl.program_id(0), tl.arange(0, probe.PIECES)[:, None]
+    summary, is_piece = work.summaries + block * SUMMARY, piece * work.piece_ids < work.block_ids
+    table, counts = (
+        tl.load(summary + probe.TABLE),
+        tl.load(summary + probe.PIECE_MISSED + piece, is_piece, 0),
+    )
+    missed = tl.sum(counts)
+    tl.store(summary + probe.OWN_MISSED, missed)
+    if missed > 0:
+        before = tl.atomic_add(work.steps + table * STEP + probe.MISSED, missed, sem="relaxed")
+        sources = area(work, probe.PLACED, block) + piece * work.piece_ids
+        targets = area(work, probe.MISSES, block) + tl.cumsum(counts, 0) - counts
+        for first in range(0, tl.max(counts), LANES // 4):
+            turn = first + tl.arange(0, LANES // 4)[None, :]
+            tl.store(targets + turn, tl.load(sources + turn, turn < counts), turn < counts)
+        seen, start = _set_for(work, table, before)
+        _, stop = _set_for(work, table, before + missed)
+        for slot in range(start, stop, LANES):
+            tl.store(
+                seen + slot + tl.arange(0, LANES), INT32_MAX, slot + tl.arange(0, LANES) < stop
+            )
 
 
 @triton.jit(do_not_specialize=["ids"])

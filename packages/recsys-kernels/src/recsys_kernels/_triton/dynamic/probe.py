@@ -1,6 +1,7 @@
 """Cuts a batch into blocks of one table's ids each, and finds the rows of the ids that have one.
 
 Blocks are numbered by table and then by position, which is the order in which new ids get rows.
+Each is looked up in several *pieces*, so that the programs in flight share a few tables' maps.
 """
 
 from typing import NamedTuple
@@ -11,6 +12,7 @@ import triton.language as tl
 from recsys_kernels import _id_layout as layout
 from recsys_kernels._id_layout import Features, MapTensors
 from recsys_kernels._options.dynamic_ids import MOST_SIGHTINGS
+from recsys_kernels._triton import tiles
 from recsys_kernels._triton.dynamic import index
 from recsys_kernels._triton.dynamic.index import INT32_MAX, NO_ID, SPEC, Index
 from recsys_kernels._triton.language import (
@@ -25,8 +27,6 @@ from recsys_kernels._triton.language import (
 from recsys_kernels._triton.records import first_id
 
 TILE, _WIDE = tl.constexpr(128), tl.constexpr(64)
-# A table's set has this many slots for each miss if there is room, and at least two.
-SLOTS_PER_MISS = tl.constexpr(8)
 MOST_USES = tl.constexpr(MOST_SIGHTINGS)
 STATUS, COUNTS = tl.constexpr(3), tl.constexpr(layout.COUNTS)
 CLOCK, WAITING, FILLED = map(tl.constexpr, (layout.CLOCK, layout.WAITING, layout.FILLED))
@@ -39,13 +39,15 @@ STEP = tl.constexpr(9)
 NOW, ALIVE_FROM, PINNED_FROM, WAS_FILLED, MISSED, NEW, CLEARS, FIRST_BLOCK, END_BLOCK = map(
     tl.constexpr, range(STEP.value)
 )
-# A block's numbers. `EARLIER` counts the admitted ids of its table's blocks before it.
-SUMMARY = tl.constexpr(4)
-TABLE, OWN_MISSED, ADMITTED, EARLIER = map(tl.constexpr, range(SUMMARY.value))
+# A block's numbers. `EARLIER` counts the admitted ids of its table's blocks before it. The last is
+# the first of a count for each piece.
+PIECES = tl.constexpr(tiles.MOST_MAPPED_PIECES)
+SUMMARY = tl.constexpr(4 + PIECES.value)
+TABLE, OWN_MISSED, ADMITTED, EARLIER, PIECE_MISSED = map(tl.constexpr, range(5))
 # The areas of `Work.lists`, each with a number for every id of every block, and `SEEN` with two.
 # By block, `MISSES` has the positions of the ids with no row, `LEADERS` where each first occurs,
-# and `PLACED` the admitted leaders. `RANKS` and `TIMES` are by a leader's position, and `VICTIMS`
-# and `SEEN` by table.
+# and `PLACED` the admitted leaders. Before that, `PLACED` has each piece's misses. `RANKS` and
+# `TIMES` are by a leader's position, and `VICTIMS` and `SEEN` by table.
 AREAS = tl.constexpr(8)
 MISSES, LEADERS, RANKS, TIMES, VICTIMS, PLACED, SEEN = map(tl.constexpr, range(AREAS.value - 1))
 
@@ -53,7 +55,9 @@ MISSES, LEADERS, RANKS, TIMES, VICTIMS, PLACED, SEEN = map(tl.constexpr, range(A
 class Work(NamedTuple):
     """The int32 scratch memory of one call. A lookup that makes no step lacks the last two."""
 
-    block_ids: Scalar  # The most ids of a block, a multiple of `TILE`.
+    piece_ids: Scalar  # The most ids of a piece, a multiple of `TILE`,
+    block_ids: Scalar  # of a block,
+    all_ids: Scalar  # and of all blocks.
     starts: Pointer  # Each segment's first id, the count of ids, and then each one's first block.
     steps: Pointer  # [tables + 1, STEP]
     summaries: OptionalPointer  # [blocks, SUMMARY]
@@ -62,15 +66,8 @@ class Work(NamedTuple):
 
 @triton.jit
 def area(work: Work, AREA: tl.constexpr, block: Scalar) -> Pointer:
-    """Return where a block's part of an area starts. There must be a program for each block."""
-    return work.lists + (tl.num_programs(0) * AREA + block).to(tl.int64) * work.block_ids
-
-
-@triton.jit
-def set_of(work: Work, step: Pointer) -> tuple[Pointer, Scalar]:
-    """Return the address of a table's hash set of positions, and the most slots that it has."""
-    first, end = tl.load(step + FIRST_BLOCK), tl.load(step + END_BLOCK)
-    return area(work, SEEN, 2 * first), (end - first).to(tl.int64) * 2 * work.block_ids
+    """Return where a block's part of an area starts."""
+    return work.lists + work.all_ids.to(tl.int64) * AREA + tl.cast(block, tl.int64) * work.block_ids
 
 
 @triton.jit
@@ -145,6 +142,28 @@ def plan(
         tl.store(step + ALIVE_FROM, alive_from, live)
 
 
+@triton.jit(do_not_specialize=["ids"])
+def scout(
+    ids: Pointer, features: Features, maps: MapTensors, work: Work, PDL: tl.constexpr
+) -> None:
+    """Stamp the rows of a sample of each segment's ids. The grid is `[segments, shares]`.
+
+    Otherwise thousands of programs would each stamp the hottest rows, one after another.
+    """
+    follow_previous_kernel(PDL)
+    table, bounds = tl.load(features.tables + tl.program_id(0)), work.starts + tl.program_id(0)
+    spec, step = maps.specs + table * SPEC, work.steps + table * STEP
+    if tl.load(spec + index.ROWS) >= 0:
+        start, stop = tl.load(bounds), tl.load(bounds + 1)
+        stride = tl.maximum((stop - start) // (tl.num_programs(1) * TILE), 1)
+        position = start + (tl.program_id(1) * TILE + tl.arange(0, TILE)) * stride
+        own = index.index_of(maps, spec)
+        given = tl.load(ids + position, position < stop, NO_ID).to(tl.int64)
+        row, usage = index.find(own, given, given != NO_ID)
+        is_hit = usage.to(tl.int32) >= tl.load(step + ALIVE_FROM)
+        _note_uses(own, spec, row, usage, is_hit, tl.load(step + NOW), False)
+
+
 @triton.jit(do_not_specialize=["ids", "segments"])
 def probe(
     ids: Pointer,
@@ -158,9 +177,11 @@ def probe(
     HIGHEST_ROW: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Write one block's rows. In a step, also note the ids' use, and list those with no row."""
+    """Write one piece's rows. In a step, also note the ids' use, and list those with no row."""
     follow_previous_kernel(PDL)
-    block, lanes, first_blocks = tl.program_id(0), tl.arange(0, TILE), work.starts + segments + 1
+    pieces = work.block_ids // work.piece_ids
+    block, piece = tl.program_id(0) // pieces, tl.program_id(0) % pieces
+    lanes, first_blocks = tl.arange(0, TILE), work.starts + segments + 1
     at = -1
     for first in range(0, segments + 1, TILE):
         begins = tl.load(first_blocks + first + lanes, first + lanes <= segments, INT32_MAX)
@@ -170,8 +191,8 @@ def probe(
         segment = tl.load(features.order + at)
         table = tl.load(features.tables + segment)
         start = tl.load(work.starts + segment)
-        start += (block - tl.load(first_blocks + at)) * work.block_ids
-        stop = tl.minimum(start + work.block_ids, tl.load(work.starts + segment + 1))
+        start += (block - tl.load(first_blocks + at)) * work.block_ids + piece * work.piece_ids
+        stop = tl.minimum(start + work.piece_ids, tl.load(work.starts + segment + 1))
         spec = maps.specs + table * SPEC
         if tl.load(spec + index.ROWS) < 0:
             for first in range(start, stop, TILE):
@@ -187,9 +208,7 @@ def probe(
                 missed = 0
     if work.lists is not None:
         tl.store(work.summaries + block * SUMMARY + TABLE, table)
-        tl.store(work.summaries + block * SUMMARY + OWN_MISSED, missed)
-        if missed > 0:
-            _grow_set(work, work.steps + table * STEP, missed)
+        tl.store(work.summaries + block * SUMMARY + PIECE_MISSED + piece, missed)
 
 
 @triton.jit
@@ -215,8 +234,8 @@ def _find_rows(
         tl.store(rows + position, tl.where(is_hit, row, -1), position < stop)
         if work.lists is not None:
             _note_uses(own, spec, row, usage, is_hit, tl.load(step + NOW), COUNTS_TIMES)
-            turn = missed + tl.cumsum(is_miss.to(tl.int32)) - 1
-            tl.store(area(work, MISSES, tl.program_id(0)) + turn, position, is_miss)
+            turn = tl.program_id(0) * work.piece_ids + missed + tl.cumsum(is_miss.to(tl.int32)) - 1
+            tl.store(area(work, PLACED, 0) + turn, position, is_miss)
             if COUNTS_TIMES:
                 tl.store(area(work, TIMES, 0) + position, 0, is_miss)
         missed += tl.sum(is_miss.to(tl.int32))
@@ -240,15 +259,3 @@ def _note_uses(
         counts = is_hit & (usage >> 32 < MOST_USES)
         before = tl.atomic_add(stamps + 1, 1, counts, sem="relaxed")
         tl.atomic_min(stamps + 1, MOST_USES, counts & (before >= MOST_USES), sem="relaxed")
-
-
-@triton.jit
-def _grow_set(work: Work, step: Pointer, missed: Scalar) -> None:
-    """Add empty slots for some more misses to a table's set."""
-    seen, room = set_of(work, step)
-    before = tl.atomic_add(step + MISSED, missed, sem="relaxed").to(tl.int64)
-    stop = tl.minimum((before + missed) * SLOTS_PER_MISS, room)
-    # With the shape of the ids' tile, Triton would give that this one's four numbers to a thread.
-    for first in range(before * SLOTS_PER_MISS, stop, 2 * TILE):
-        slot = first + tl.arange(0, 2 * TILE)
-        tl.store(seen + slot, INT32_MAX, slot < stop)
