@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import zlib
 from concurrent.futures import ProcessPoolExecutor
 
@@ -42,6 +43,7 @@ class AbsentGpu:
     def __init__(self, card):
         self.target, self.shared_kib = CARDS[card]
         self.utils, self.kernels, self.launches = self, {}, []
+        self.loading = threading.local()
 
     def get_current_target(self):
         return self.target
@@ -56,8 +58,8 @@ class AbsentGpu:
         return {"max_shared_mem": self.shared_kib * 1024}
 
     def load_binary(self, name, cubin, shared, device):
-        self.kernels[self.loading] = name, cubin
-        return self.loading, zlib.crc32(cubin), 0, 0, MOST_THREADS
+        self.kernels[self.loading.hash] = name, cubin
+        return self.loading.hash, zlib.crc32(cubin), 0, 0, MOST_THREADS
 
     def unload_module(self, module):
         del self.kernels[module]
@@ -69,7 +71,7 @@ class AbsentGpu:
             call = [metadata.hash, x, y, z, stream, function, packed, values]
             self.launches.append({"direct": on_enter is None, "call": call})
 
-        self.loading = metadata.hash  # Triton makes the launcher, and then loads its kernel.
+        self.loading.hash = metadata.hash  # Triton makes the launcher, and then loads its kernel.
         return record
 
 
@@ -156,13 +158,21 @@ def leave_on_disk(card, cases):
     pretend(card)
     for case in cases:
         step(*case)
+    return hashes(-1)
+
+
+def hashes(order):
+    """Return Triton's hash of each of our functions, asking in this direction."""
+    modules = [module for name, module in sorted(sys.modules.items()) if "kernels._" in name]
+    values = [value for module in modules for value in vars(module).values()][::order]
+    return {str(value): value.cache_key for value in values if type(value) is triton.JITFunction}
 
 
 def launch_both_ways(card, cases):
     """Run the cases through Triton's dispatch and then directly, and return what was launched.
     Another process compiles them first, in the opposite order."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
-        fork.submit(leave_on_disk, card, cases[::-1]).result()
+        first_hashes = fork.submit(leave_on_disk, card, cases[::-1]).result()
     gpu, found = pretend(card), []
     triton.knobs.compilation.listener = lambda cache_hit, **_: found.append(cache_hit)
 
@@ -185,6 +195,7 @@ def launch_both_ways(card, cases):
             function.device_caches.clear()
     gc.collect()
     plain = launches()
+    found.append(hashes(1) == first_hashes)
     kernels = [resources(*kernel) for kernel in gpu.kernels.values()]
     return {"kernels": kernels, "profiled": profiled, "plain": plain, "found_on_disk": found}
 

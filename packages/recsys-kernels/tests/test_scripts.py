@@ -27,6 +27,11 @@ MODULES = {
 }
 
 
+class Plain(Scripted):
+    def __call__(self, *arguments):
+        return self._function(*arguments)
+
+
 @pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="it listens to the interpreter")
 @pytest.mark.parametrize("kind", MODULES)
 def test_steps_of_any_size_launch_what_the_plain_functions_do(kind, monkeypatch):
@@ -44,7 +49,7 @@ def test_steps_of_any_size_launch_what_the_plain_functions_do(kind, monkeypatch)
     monkeypatch.setattr(KeySorter, "_sort_into", lambda *_: None)
     specs, options = MODULES[kind]
     scripted = make_module("interpreter", specs, **options)
-    monkeypatch.setattr(triton_backend, "Scripted", lambda function: function)
+    monkeypatch.setattr(triton_backend, "Scripted", Plain)
     plain = make_module("interpreter", specs, **options)
 
     def step(module, ids, samples, weighted, trains):

@@ -253,7 +253,7 @@ def _take_rows(
     usage = maps.records[spec.first_row + candidates.clamp(max=spec.rows - 1), 1]
     stamps = usage & 0xFFFFFFFF
     uses = (usage >> 32) * (stamps >= alive_from) * spec.is_lfu
-    scores = uses << layout.USES_SHIFT | stamps << layout.STAMP_SHIFT | place
+    scores = uses << 41 | stamps << 10 | place
     scores.masked_fill_((candidates >= filled) | (stamps >= pinned_from), _HIGHEST)
     scores, places = scores.topk(-(-needed // asked), largest=False)
     numbers = torch.arange(places.numel(), device=_CPU).view(-1, asked).T

@@ -29,8 +29,6 @@ GOLDEN, FIRST_FACTOR, SECOND_FACTOR = -0x61C8864680B583EB, -0x40A7B892E31B1A47, 
 # A full table evicts from groups of `GROUP` rows, which are spread over it in runs of `RUN`. Each
 # group gives its `VICTIMS` least used, or more once every group has done so.
 GROUP, RUN, VICTIMS = 1024, 8, 32
-# A score orders a group's rows: their uses, then their stamp, and then their place in the group.
-STAMP_SHIFT, USES_SHIFT = 10, 41
 # An id has this many counters in the sketch, which is cleared once it has had an id for every so
 # many counters. By then 6% of new ids seem to have been seen before.
 HASHES, COUNTERS_PER_ID = 3, 6

@@ -48,6 +48,7 @@ class TritonBackend:
         self._update = steps.update if self.host else Scripted(steps.update)
         self._advance, self._find_rows = Scripted(_advance_step), Scripted(mapping.look_up)
         self._assign_rows = Scripted(mapping.assign)
+        self._has_trained = False
         self._counter = IdCounter(self._plan, device)
         self._first_keys = torch.tensor(self._plan.first_keys, device=device)
         self._frozen: FrozenTables | None = None
@@ -83,9 +84,21 @@ class TritonBackend:
         faults: Tensor,
         training: bool,
     ) -> tuple[Tensor, Saved]:
+        if training and not self._has_trained:
+            self._has_trained = True
+            self._prepare_update(storage, shape, per_sample_weights)
         batch = shape, self._layout(shape), indices, offsets, per_sample_weights
         checks = faults, self._alarm
         return self._forward(self._plan, self.host, storage, *batch, rates, checks, training)
+
+    def _prepare_update(self, storage: Storage, shape: Shape, weights: Tensor | None) -> None:
+        """Let the backward's kernels compile while the forward's do."""
+        if isinstance(self._update, Scripted) and shape.ids and shape.bags:
+            plan, unread = self._plan, torch.empty(1, dtype=torch.int64, device="meta")
+            grad, saved = steps.allocate(plan, unread, shape, weights is not None, True)
+            constants = plan, None, self._options.rule, self._sorter, None
+            seed = unread if plan.traits.stochastic_rounding else None
+            self._update.prepare(*constants, storage, shape, saved, grad, weights, seed)
 
     def advance_step(self, step: Tensor, rates: Tensor, scalars: Tensor) -> None:
         self._advance(self._plan, self._zero, self._alarm, step, rates, scalars)

@@ -22,7 +22,6 @@ import torch
 import triton
 from torch import Tensor
 from triton import knobs
-from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
 from recsys_kernels._triton.symbols import UNFIT, Buffer, GivenBuffer, Trace, same_kind
@@ -55,19 +54,20 @@ class Scripted(Generic[_Arguments, _Result]):
                 if script is not scripts[0]:
                     self._scripts = script, *(other for other in scripts if other is not script)
                 return result
-        self._scripts = (script := self._write(arguments)), *scripts[: _MOST_SCRIPTS - 1]
+        self._scripts = (script := self.prepare(*arguments)()), *scripts[: _MOST_SCRIPTS - 1]
         result = script(*arguments)
         assert result is not UNFIT
         return result
 
-    def _write(self, arguments: tuple[object, ...]) -> Callable[..., Any]:
+    def prepare(self, *arguments: object) -> Callable[[], Callable[..., Any]]:
+        """Start compiling a call's kernels, and return a function that waits for its script."""
         trace = Trace()
         names = [trace.name() for _ in arguments]
         result = self._function(*map(trace.stand_in, names, arguments))
         for effect in trace.effects:
             if isinstance(effect, _DirectLaunch):
                 effect.start_compiling()
-        return trace.script(names, result)
+        return functools.partial(trace.script, names, result)
 
 
 def launch(
@@ -191,22 +191,19 @@ class _DirectLaunch:
         self._grid = ", ".join(map(trace.expression, grid))
         self._variant = id(kernel), self._device, examples, constants, *options.items()
         self._compile = lambda: kernel.warmup(*examples, *constants, grid=(1,), **options)
-        self._gpu = arguments[0].device.index if arguments[0].device.type == "cuda" else -1
 
-    def _load(self) -> CompiledKernel:
-        with torch.cuda.device(self._gpu):
+    def _fill_tritons_caches(self) -> None:
+        """Compile the kernel and its launcher. The caller's thread loads them, and meets any error
+        again."""
+        gpu = self._device if torch.cuda.is_initialized() else -1
+        with contextlib.suppress(Exception), torch.cuda.device(gpu):
             compiled = self._compile()
-            compiled.run  # noqa: B018  It builds the launcher and loads the kernel.
-        return compiled
+            driver.active.launcher_cls(compiled.src, compiled.metadata)
 
     def start_compiling(self) -> None:
-        def fill_tritons_cache() -> None:
-            with contextlib.suppress(Exception):  # The caller's thread meets it again.
-                self._load()
-
         if self._variant not in _compilers:
             _hash_in_order()
-            (compiler := threading.Thread(target=fill_tritons_cache)).start()
+            (compiler := threading.Thread(target=self._fill_tritons_caches)).start()
             _compilers[self._variant] = compiler
 
     def __str__(self) -> str:
@@ -214,12 +211,13 @@ class _DirectLaunch:
         if compiler.is_alive():
             _log_compiling()
             compiler.join()
-        compiled, trace = self._load(), self._trace
+        compiled, trace = self._compile(), self._trace
+        run = trace.constant(compiled.run)  # This loads it.
         trace.constant(compiled)  # From 3.8 on, Triton unloads a kernel when this is freed.
         stream = trace.compute(f"{trace.constant(self._stream_of)}({self._device})")
         handles = compiled.function, compiled.packed_metadata, None, None, None
         fixed = ", ".join(map(trace.constant, handles))
-        return f"{trace.constant(compiled.run)}({self._grid}, 1, {stream}, {fixed}, {self._values})"
+        return f"{run}({self._grid}, 1, {stream}, {fixed}, {self._values})"
 
 
 @functools.cache

@@ -139,11 +139,11 @@ def window_parts(windows: int, chunk: int, warps: int) -> WindowParts:
     return WindowParts(log2(everywhere), log2(at_the_end), min(windows, WAVE // (2 * warps)))
 
 
-def sum_depth(width: int, classes: int) -> int:
+def sum_depth(width: int, classes: int, gradient_bits: int) -> int:
     """Return the loads in flight per chunk on the fast path for ids that end no run, or 0 to leave
     that path out: the time to compile grows with the square of a kernel's length."""
     if width > WARP_ELEMENTS:
-        return 4
+        return 128 // gradient_bits
     return min(8, width // 4) if classes <= 2 else 0
 
 

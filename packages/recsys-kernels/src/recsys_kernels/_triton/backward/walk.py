@@ -213,7 +213,7 @@ def walk_windows(
         if not TRAITS.dim:
             has_ids &= (lowest < batch.high) & (highest >= batch.low)
         if has_ids:
-            _walk_chunks(
+            (_walk_chunks if len(WIDTHS) == 1 else _walk_chunks_apart)(
                 tables,
                 batch,
                 Partials(heads + round_down(first_head, 8) + c * ELEMENTS, round_down(to_tails, 8)),
@@ -226,7 +226,9 @@ def walk_windows(
                 CHUNKS=chunks_per_window(WIDTHS[c]),
                 ELEMENTS=ELEMENTS,
                 DEPTH=DEPTH if WIDTHS[c] <= _WARP_ELEMENTS else DEPTH // 2,
-                SUM_DEPTH=_sum_depth(WIDTHS[c], len(WIDTHS)),
+                SUM_DEPTH=_sum_depth(
+                    WIDTHS[c], len(WIDTHS), grad.dtype.element_ty.primitive_bitwidth
+                ),
             )
     outlast_previous_kernel(PDL, JOINS)
 
@@ -296,6 +298,10 @@ def _walk_chunks(
     goes_on = is_owned & (last == first_key(batch, chunk + 1, length))
     is_head = last == key_before(batch, chunk * length)
     tl.store(head + round_down(tl.where(is_head, 0, partials.to_tails), 8), total, goes_on)
+
+
+# The time to compile grows with the square of a function's length, so each class gets its own.
+_walk_chunks_apart = triton.jit(_walk_chunks.fn, noinline=True)
 
 
 @triton.jit

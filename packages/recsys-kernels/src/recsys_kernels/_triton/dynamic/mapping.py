@@ -53,7 +53,7 @@ def assign(
     launch(misses.admit, grid, (ids, maps, work), (pdl,), warps=1, pdl=pdl)
     if counts_times:
         launch(misses.clear_sketches, (_CLEARING_PROGRAMS, maps.specs.shape[0]), (rows, maps, work))
-    launch(victims.choose, grid, (rows, maps, work), (pdl,), warps=1, pdl=pdl)
+    launch(victims.choose, grid, (rows, maps, work), (pdl,), pdl=pdl, registers=64)
     arguments = ids, rows, maps, work, tables, first_keys
     launch(place, grid, arguments, (plan.traits, counts_times, pdl), warps=1, pdl=pdl)
 

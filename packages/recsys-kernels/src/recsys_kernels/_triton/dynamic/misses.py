@@ -56,25 +56,25 @@ def join_pieces(rows: Pointer, work: Work, PDL: tl.constexpr) -> None:
     follow_previous_kernel(PDL)
     block, piece = tl.program_id(0), tl.arange(0, probe.PIECES)[:, None]
     summary, is_piece = work.summaries + block * SUMMARY, piece * work.piece_ids < work.block_ids
-    table, counts = (
-        tl.load(summary + probe.TABLE),
-        tl.load(summary + probe.PIECE_MISSED + piece, is_piece, 0),
-    )
+    table = tl.load(summary + probe.TABLE)
+    counts = tl.load(summary + probe.PIECE_MISSED + piece, is_piece, 0)
     missed = tl.sum(counts)
     tl.store(summary + probe.OWN_MISSED, missed)
     if missed > 0:
         before = tl.atomic_add(work.steps + table * STEP + probe.MISSED, missed, sem="relaxed")
         sources = area(work, probe.PLACED, block) + piece * work.piece_ids
-        targets = area(work, probe.MISSES, block) + tl.cumsum(counts, 0) - counts
+        # Triton 3.6 gets the `cumsum` of a column wrong, where several threads share each number.
+        others = tl.arange(0, probe.PIECES)[None, :]
+        earlier = tl.load(summary + probe.PIECE_MISSED + others + 0 * piece, others < piece, 0)
+        targets = area(work, probe.MISSES, block) + tl.sum(earlier, 1, keep_dims=True)
         for first in range(0, tl.max(counts), LANES // 4):
             turn = first + tl.arange(0, LANES // 4)[None, :]
             tl.store(targets + turn, tl.load(sources + turn, turn < counts), turn < counts)
         seen, start = _set_for(work, table, before)
         _, stop = _set_for(work, table, before + missed)
-        for slot in range(start, stop, LANES):
-            tl.store(
-                seen + slot + tl.arange(0, LANES), INT32_MAX, slot + tl.arange(0, LANES) < stop
-            )
+        for first_slot in range(start, stop, LANES):
+            slot = first_slot + tl.arange(0, LANES)
+            tl.store(seen + slot, INT32_MAX, slot < stop)
 
 
 @triton.jit(do_not_specialize=["ids"])

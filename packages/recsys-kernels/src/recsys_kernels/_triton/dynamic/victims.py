@@ -6,14 +6,12 @@ import triton.language as tl
 from recsys_kernels import _id_layout as layout
 from recsys_kernels._id_layout import MapTensors
 from recsys_kernels._triton.dynamic import index, probe
-from recsys_kernels._triton.dynamic.index import SPEC, below, mix
-from recsys_kernels._triton.dynamic.misses import own_block
+from recsys_kernels._triton.dynamic.index import INT32_MAX, SPEC, below, mix
+from recsys_kernels._triton.dynamic.misses import LANES, own_block
 from recsys_kernels._triton.dynamic.probe import STEP, SUMMARY, Work, area
-from recsys_kernels._triton.language import Mask, Pointer, Scalar, Tile, follow_previous_kernel
+from recsys_kernels._triton.language import Pointer, Scalar, Tile, follow_previous_kernel
 
 GROUP, _RUN, _VICTIMS = map(tl.constexpr, (layout.GROUP, layout.RUN, layout.VICTIMS))
-_STAMP_SHIFT, _USES_SHIFT = tl.constexpr(layout.STAMP_SHIFT), tl.constexpr(layout.USES_SHIFT)
-_NO_SCORE = tl.constexpr(2**63 - 1)
 
 
 @triton.jit
@@ -37,13 +35,9 @@ def choose(rows: Pointer, maps: MapTensors, work: Work, PDL: tl.constexpr) -> No
         asked = tl.minimum(groups, tl.cdiv(needed, _VICTIMS))
         first_group = below(mix(tl.load(step + probe.NOW).to(tl.int64)), groups).to(tl.int32)
         for turn in range(tl.program_id(0) - first_block, asked, end - first_block):
-            place, wanted = tl.arange(0, GROUP), tl.cdiv(needed - turn, asked)
-            row = ((first_group + turn) % groups + place // _RUN * groups) * _RUN + place % _RUN
-            is_chosen = _lowest(_scores(maps, spec, step, row, place), wanted)
+            first_row, wanted = (first_group + turn) % groups * _RUN, tl.cdiv(needed - turn, asked)
             victims = area(work, probe.VICTIMS, first_block) + turn
-            tl.store(victims + (tl.cumsum(is_chosen.to(tl.int32)) - 1) * asked, row, is_chosen)
-            is_lacking = (place >= tl.sum(is_chosen.to(tl.int32))) & (place < wanted)
-            tl.store(victims + place * asked, -1, is_lacking)
+            _choose_in_group(maps, spec, step, first_row, groups, wanted, victims, asked)
 
 
 @triton.jit
@@ -58,24 +52,48 @@ def _count_earlier(work: Work, first_block: Scalar, end: Scalar) -> None:
 
 
 @triton.jit
-def _scores(maps: MapTensors, spec: Pointer, step: Pointer, row: Tile, place: Tile) -> Tile:
-    """Return the score of each row of a group, or `_NO_SCORE` if it is unused or pinned."""
+def _choose_in_group(
+    maps: MapTensors,
+    spec: Pointer,
+    step: Pointer,
+    first_row: Scalar,
+    groups: Scalar,
+    wanted: Scalar,
+    victims: Pointer,
+    stride: Scalar,
+) -> None:
+    """Write the `wanted` rows with the fewest uses, then the oldest stamp, then the first place."""
+    place = tl.arange(0, GROUP)
+    row = first_row + place // _RUN * (groups * _RUN) + place % _RUN
     is_used = row < tl.load(step + probe.WAS_FILLED)
-    usage = tl.load(index.records_of(index.index_of(maps, spec), row) + 1, is_used, 0)
-    stamp = usage.to(tl.int32).to(tl.int64)
-    is_alive = stamp >= tl.load(step + probe.ALIVE_FROM)
-    uses = tl.where(is_alive, (usage >> 32) * tl.load(spec + index.IS_LFU), 0)
-    score = uses << _USES_SHIFT | stamp << _STAMP_SHIFT | place
-    return tl.where(is_used & (stamp < tl.load(step + probe.PINNED_FROM)), score, _NO_SCORE)
+    usage = tl.load(index.records_of(index.index_of(maps, spec), row) + 1, is_used, INT32_MAX)
+    stamp = usage.to(tl.int32)
+    score = tl.where(stamp < tl.load(step + probe.PINNED_FROM), stamp, INT32_MAX)
+    if tl.load(spec + index.IS_LFU) != 0:
+        uses = tl.where(score >= tl.load(step + probe.ALIVE_FROM), (usage >> 32).to(tl.int32), 0)
+        most = _cutoff(tl.where(score == INT32_MAX, INT32_MAX, uses), wanted)
+        score = tl.where(
+            (uses > most) | (score == INT32_MAX), INT32_MAX, tl.where(uses < most, -1, score)
+        )
+    highest = _cutoff(score, wanted)
+    # One scan counts the lower scores in its upper half, and the ties in its lower.
+    kinds = tl.where(score < highest, 1 << 16, (score == highest).to(tl.int32))
+    so_far, total = tl.cumsum(kinds), tl.sum(kinds)
+    ties = tl.minimum(wanted - (total >> 16), total & 0xFFFF)
+    turn = (so_far >> 16) + tl.minimum(so_far & 0xFFFF, ties) - 1
+    tl.store(victims + turn * stride, row, (kinds > 1) | (kinds == 1) & (so_far & 0xFFFF <= ties))
+    for lacking in range((total >> 16) + ties, wanted, LANES):
+        turns = lacking + tl.arange(0, LANES)
+        tl.store(victims + turns * stride, -1, turns < wanted)
 
 
 @triton.jit
-def _lowest(scores: Tile, wanted: Scalar) -> Mask:
-    """Select the `wanted` lowest scores, or all that there are. Bisection is faster than a sort."""
-    low, high = tl.min(scores), tl.max(tl.where(scores == _NO_SCORE, -1, scores))
+def _cutoff(scores: Tile, wanted: Scalar) -> Scalar:
+    """Return the score of the last of the `wanted` lowest, or of all that are not `INT32_MAX`.
+    Bisection is faster than a sort."""
+    low, high = tl.min(scores), tl.max(tl.where(scores == INT32_MAX, -1, scores))
     while low < high:
         middle = low + (high - low >> 1)
-        taken = tl.sum((scores <= middle).to(tl.int32))
-        low = tl.where(taken > wanted, low, middle + 1)
-        high = tl.where(taken < wanted, high, middle)
-    return scores <= high
+        is_enough = tl.sum((scores <= middle).to(tl.int32)) >= wanted
+        low, high = tl.where(is_enough, low, middle + 1), tl.where(is_enough, middle, high)
+    return high
