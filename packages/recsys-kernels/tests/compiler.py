@@ -165,7 +165,7 @@ def hashes(order):
     """Return Triton's hash of each of our functions, asking in this direction."""
     modules = [module for name, module in sorted(sys.modules.items()) if "kernels._" in name]
     values = [value for module in modules for value in vars(module).values()][::order]
-    return {str(value): value.cache_key for value in values if type(value) is triton.JITFunction}
+    return {value.cache_key for value in values if type(value) is triton.JITFunction}
 
 
 def launch_both_ways(card, cases):

@@ -19,7 +19,7 @@ def batch_of_runs(rng, runs):
 
 
 @on_triton
-@pytest.mark.parametrize("groups", [1, 3, tiles.MAX_GROUPS])
+@pytest.mark.parametrize("groups", [1, 3, tiles.most_groups(4)])
 def test_bags_on_both_sides_of_the_short_path(backend, groups, monkeypatch):
     monkeypatch.setattr(tiles, "forward_groups", lambda *_: groups)
     pair = Pair(backend, [(300, 64)])

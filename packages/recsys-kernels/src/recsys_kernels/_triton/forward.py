@@ -54,13 +54,13 @@ from recsys_kernels._triton.records import (
     feature_dim,
 )
 
-_MAX_GROUPS = tl.constexpr(tiles.MAX_GROUPS)
 _SHORT_DEPTH = tl.constexpr(tiles.SHORT_BAG_DEPTH)
 # The tile of `copy_rows`.
 _COPY_ELEMENTS = 4096
 _WIDEST_COPY = 256
 _log2 = triton.constexpr_function(tiles.log2)
 _long_depth = triton.constexpr_function(tiles.long_bag_depth)
+_most_groups = triton.constexpr_function(tiles.most_groups)
 _rows_per_load = triton.constexpr_function(tiles.rows_per_load)
 
 
@@ -97,10 +97,13 @@ def pool(
     strips, bag_length = len(pool_pass.strips), shape.ids // shape.bags
     most_pieces = tiles.most_pieces(shape.samples * strips, bag_length)
     # The grid suits the widest class. Narrower ones take more bags a program, and leave some idle.
-    group = tiles.rows_per_load(pool_pass.widths[-1], plan.traits.align)
+    align = plan.traits.align
+    group = tiles.rows_per_load(pool_pass.widths[-1], align)
     pieces = min(group, most_pieces)
     bags_per_group = group // pieces
-    groups = tiles.forward_groups(shape.samples * strips, bags_per_group, bag_length // pieces)
+    groups = tiles.forward_groups(
+        shape.samples * strips, bags_per_group, bag_length // pieces, align
+    )
     blocks = tiles.ceil_div(shape.samples, groups * bags_per_group)
     # Neighbouring programs either write neighbouring columns, or read one table.
     strips_inner = bag_length <= tiles.OUTPUT_BOUND_BAG
@@ -281,7 +284,8 @@ def _pool_groups(
     """Keep several loads in flight: across all groups if bags are short, else along each bag."""
     GROUP: tl.constexpr = _rows_per_load(WIDTH, TRAITS.align)
     DEPTH: tl.constexpr = _long_depth(GROUP)
-    bags = _load_bags(batch, first_sample + tl.arange(0, _MAX_GROUPS * GROUP)[:, None], stop)
+    MOST: tl.constexpr = _most_groups(TRAITS.align) * GROUP
+    bags = _load_bags(batch, first_sample + tl.arange(0, MOST)[:, None], stop)
     if tl.max(bags.lengths) <= groups * _SHORT_DEPTH:
         _pool_bags(table, batch, output, first_column, bags, 1, TRAITS, WIDTH, _SHORT_DEPTH)
     elif GROUP == 1:

@@ -61,6 +61,7 @@ class Scripted(Generic[_Arguments, _Result]):
 
     def prepare(self, *arguments: object) -> Callable[[], Callable[..., Any]]:
         """Start compiling a call's kernels, and return a function that waits for its script."""
+        _hash_in_order()
         trace = Trace()
         names = [trace.name() for _ in arguments]
         result = self._function(*map(trace.stand_in, names, arguments))
@@ -202,7 +203,6 @@ class _DirectLaunch:
 
     def start_compiling(self) -> None:
         if self._variant not in _compilers:
-            _hash_in_order()
             (compiler := threading.Thread(target=self._fill_tritons_caches)).start()
             _compilers[self._variant] = compiler
 

@@ -9,7 +9,6 @@ WARP_ELEMENTS = 128
 NARROWEST_TILE = 8
 
 # The forward. `forward.py` defines group, piece and depth.
-MAX_GROUPS = 4
 LONG_BAG_DEPTH = 8
 SHORT_BAG_DEPTH = 2
 # A program takes no more groups than add up to this many ids a bag, or the last would end late.
@@ -83,9 +82,14 @@ def rows_per_load(width: int, align: int) -> int:
     return 32 * max(4, align) // width
 
 
-def forward_groups(bags: int, bags_per_group: int, bag_length: int) -> int:
+def most_groups(align: int) -> int:
+    """Return how many groups' sums fit in a thread's registers."""
+    return 16 // max(4, align)
+
+
+def forward_groups(bags: int, bags_per_group: int, bag_length: int, align: int) -> int:
     """Return the most groups a program can take while programs stay many and short."""
-    most = min(MAX_GROUPS, MAX_SERIAL_IDS // max(bag_length, 1))
+    most = min(most_groups(align), MAX_SERIAL_IDS // max(bag_length, 1))
     return max(1, min(most, bags // (bags_per_group * ENOUGH_PROGRAMS)))
 
 
