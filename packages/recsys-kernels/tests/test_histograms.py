@@ -17,7 +17,8 @@ ADAGRAD = {"optimizer": "exact_row_wise_adagrad", "learning_rate": 0.1}
 
 @contextmanager
 def expect_sorts(expected):
-    with mock.patch.object(KeySorter, "sort", autospec=True, side_effect=KeySorter.sort) as sort:
+    real = KeySorter._sort_into
+    with mock.patch.object(KeySorter, "_sort_into", autospec=True, side_effect=real) as sort:
         yield
     assert sort.call_count == expected
 
