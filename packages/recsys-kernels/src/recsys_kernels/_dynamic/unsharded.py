@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recsys_kernels import _cpu_maps
-from recsys_kernels._dynamic.maps import IdMaps
+from recsys_kernels._dynamic.maps import IdMaps, LookUp
 from recsys_kernels._dynamic.table import DynamicTable
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._id_layout import Shard
@@ -38,8 +38,9 @@ class _Served(nn.Module):
                 "eval() to serve it, or shard the model before accelerate"
             )
         batch = self.id_maps.batch(ids.reshape(-1).contiguous(), ids.new_zeros(2), None, 1)
+        look_up: LookUp = mapping.look_up if ids.is_cuda else _cpu_maps.look_up
         with torch.cuda.device_of(ids):
-            rows = self.id_maps.look_up(batch, (mapping if ids.is_cuda else _cpu_maps).look_up)
+            rows = self.id_maps.look_up(batch, look_up)
         return rows.clamp(min=0).view(ids.shape).to(ids.dtype), rows.view(ids.shape) >= 0
 
 

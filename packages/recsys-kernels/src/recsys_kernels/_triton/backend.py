@@ -163,7 +163,7 @@ class TritonBackend:
     def find_rows(
         self, maps: MapTensors, batch: RawBatch, rows: Tensor, counts_unknown: bool
     ) -> None:
-        self._find_rows(self._plan, maps, batch, rows, counts_unknown)
+        self._find_rows(maps, batch, rows, counts_unknown, self._plan.pdl)
 
     def assign_rows(
         self,

@@ -16,10 +16,10 @@ _CLEARING_PROGRAMS = 64  # For each table.
 
 
 def look_up(
-    plan: Plan, maps: MapTensors, batch: RawBatch, rows: Tensor, counts_unknown: bool
+    maps: MapTensors, batch: RawBatch, rows: Tensor, counts_unknown: bool, pdl: bool = False
 ) -> None:
     """Do what `_cpu_maps.look_up` does."""
-    _probe(plan, maps, batch, rows, None, counts_unknown, False)
+    _probe(pdl, maps, batch, rows, None, counts_unknown, False)
 
 
 def assign(
@@ -44,7 +44,7 @@ def assign(
         pins: Which rows must be kept.
         counts_times: Whether any table needs to know how often a new id occurs.
     """
-    work, grid = _probe(plan, maps, batch, rows, pins, True, counts_times)
+    work, grid = _probe(plan.pdl, maps, batch, rows, pins, True, counts_times)
     ids, pdl = batch.ids, plan.pdl
     launch(misses.join_pieces, grid, (rows, work), (pdl,), warps=1, pdl=pdl)
     launch(misses.collect, grid, (ids, work), (pdl,), warps=1, pdl=pdl)
@@ -59,7 +59,7 @@ def assign(
 
 
 def _probe(
-    plan: Plan,
+    pdl: bool,
     maps: MapTensors,
     batch: RawBatch,
     rows: Tensor,
@@ -69,7 +69,7 @@ def _probe(
 ) -> tuple[Work, tuple[int, int]]:
     """Find the rows of the ids that have one. Return the scratch memory and the blocks' grid."""
     ids, offsets, first_bags, samples, features = batch
-    segments, tables, pdl = features.tables.numel(), maps.specs.shape[0], plan.pdl
+    segments, tables = features.tables.numel(), maps.specs.shape[0]
     piece_ids, pieces = tiles.mapped_pieces(ids.numel(), TILE.value)
     block_ids = piece_ids * pieces
     blocks = ids.numel() // block_ids + segments
