@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 
-import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
@@ -13,7 +12,6 @@ def tune_interpreter():
     """Apply them, for the rest of this process."""
     _patch_the_language_once_a_launch()
     _keep_masks_boolean()
-    _reduce_xor_with_numpy()
     # It tests every integer operation for overflow, and outside debug mode ignores the answer.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
@@ -48,17 +46,3 @@ def _keep_masks_boolean():
         return splat(builder, kind, scalar)
 
     interpreter.InterpreterBuilder.create_splat = keep_booleans
-
-
-def _reduce_xor_with_numpy():
-    """`tl.sort` is made of such reductions, which the interpreter does an element at a time."""
-    apply = interpreter.ReduceOps.apply_impl
-
-    def apply_quickly(reduction, inputs):
-        if reduction.combine_fn is not tl.standard._xor_combine:
-            return apply(reduction, inputs)
-        values = inputs[0].handle.data
-        result = np.bitwise_xor.reduce(values, reduction.axis, keepdims=reduction.keep_dims)
-        return reduction.to_tensor(result, inputs[0].dtype)
-
-    interpreter.ReduceOps.apply_impl = apply_quickly
