@@ -16,7 +16,7 @@ from torch._dynamo.backends.debugging import boxed_nop
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from recsys_kernels._cpu import CpuBackend
+from recsys_kernels._cpu.backend import CpuBackend
 from recsys_kernels._triton.backend import TritonBackend
 from recsys_pipeline._compat import dynamo, group_shutdown, torch_core
 from recsys_pipeline._graphs import recording

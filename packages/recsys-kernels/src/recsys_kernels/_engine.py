@@ -12,7 +12,7 @@ from torch import Tensor
 from recsys_kernels._backend import SCALARS, Backend, Gradient, Reducer, Saved, Storage
 from recsys_kernels._batch import Shape, shape_of, variable_layout
 from recsys_kernels._common.contracts import HeldGradient
-from recsys_kernels._cpu import CpuBackend
+from recsys_kernels._cpu.backend import CpuBackend
 from recsys_kernels._dynamic.maps import IdMaps
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._id_layout import RawBatch

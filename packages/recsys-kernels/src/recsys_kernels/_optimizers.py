@@ -201,6 +201,11 @@ def on_torch(function: triton.JITFunction) -> Callable[..., Tile]:
     return _torch_scope[function.fn.__name__]
 
 
+def _ratio_on_torch(a: torch.Tensor | float, b: torch.Tensor) -> torch.Tensor:
+    # `where` takes ten times as long as the division, and is seldom needed.
+    return a / b if b.min() > 0 else torch.where(b == 0, 0.0, a / b)
+
+
 # The globals of those functions: each rule's own code, and torch versions of the four helpers.
 _torch_scope: dict[str, Any] = {"__builtins__": __builtins__}
 _torch_scope.update(
@@ -211,6 +216,6 @@ _torch_scope.update(
     },
     row_sum=lambda x: x.sum(1, keepdim=True),
     sqrt=torch.sqrt,
-    ratio=lambda a, b: torch.where(b == 0, 0.0, a / b),
+    ratio=_ratio_on_torch,
     where=torch.where,
 )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from recsys_kernels import _cpu_maps
+from recsys_kernels._cpu import maps as cpu_maps
 from recsys_kernels._dynamic.maps import IdMaps, LookUp
 from recsys_kernels._dynamic.table import DynamicTable
 from recsys_kernels._geometry import Geometry
@@ -38,7 +38,7 @@ class _Served(nn.Module):
                 "eval() to serve it, or shard the model before accelerate"
             )
         batch = self.id_maps.batch(ids.reshape(-1).contiguous(), ids.new_zeros(2), None, 1)
-        look_up: LookUp = mapping.look_up if ids.is_cuda else _cpu_maps.look_up
+        look_up: LookUp = mapping.look_up if ids.is_cuda else cpu_maps.look_up
         with torch.cuda.device_of(ids):
             rows = self.id_maps.look_up(batch, look_up)
         return rows.clamp(min=0).view(ids.shape).to(ids.dtype), rows.view(ids.shape) >= 0

@@ -18,7 +18,7 @@ _CLEARING_PROGRAMS = 64  # For each table.
 def look_up(
     maps: MapTensors, batch: RawBatch, rows: Tensor, counts_unknown: bool, pdl: bool = False
 ) -> None:
-    """Do what `_cpu_maps.look_up` does."""
+    """Do what `_cpu.maps.look_up` does."""
     _probe(pdl, maps, batch, rows, None, counts_unknown, False)
 
 
@@ -32,7 +32,7 @@ def assign(
     pins: Pins,
     counts_times: bool,
 ) -> None:
-    """Do what `_cpu_maps.assign` does.
+    """Do what `_cpu.maps.assign` does.
 
     Args:
         plan: The module's plan.

@@ -9,11 +9,11 @@ from torch.nn.functional import pad
 
 from recsys_kernels import _id_layout as layout
 from recsys_kernels._backend import Storage
+from recsys_kernels._cpu.keys import CPU
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._id_layout import NO_ID, SLOTS, MapTensors, Pins, RawBatch, Spec, below, mix
 from recsys_kernels._options.dynamic_ids import MOST_SIGHTINGS
 
-_CPU = torch.device("cpu")
 _HIGHEST = torch.iinfo(torch.int64).max
 _REBUILT_AT_ONCE = 2**22
 
@@ -213,7 +213,7 @@ def _admit(maps: MapTensors, tables: Tensor, ids: Tensor, times: Tensor, learns:
     admitted, (asked,) = needed == 1, (needed > 1).nonzero(as_tuple=True)
     tables, hashes = (
         tables[asked, None],
-        mix(ids[asked, None]) + torch.arange(layout.HASHES, device=_CPU),
+        mix(ids[asked, None]) + torch.arange(layout.HASHES, device=CPU),
     )
     counters = below(mix(hashes), _field(maps, "counters", tables))
     counters += _field(maps, "first_counter", tables)
@@ -237,7 +237,7 @@ def _take_rows(
     """Return a row of the table for each of `count` ids, or -1: unused ones, and then evicted."""
     spec = Spec._make(maps.specs[table].tolist())
     now, _, filled = maps.status[table].tolist()
-    rows = torch.arange(filled, filled + count, device=_CPU)
+    rows = torch.arange(filled, filled + count, device=CPU)
     free = min(count, spec.rows - filled)
     maps.status[table, layout.FILLED], rows[free:] = filled + free, -1
     groups = -(-spec.rows // layout.GROUP)
@@ -245,10 +245,9 @@ def _take_rows(
         return rows
     asked = min(groups, -(-needed // layout.VICTIMS))
     group = (
-        below(mix(torch.tensor(now, device=_CPU)), groups)
-        + torch.arange(asked, device=_CPU)[:, None]
+        below(mix(torch.tensor(now, device=CPU)), groups) + torch.arange(asked, device=CPU)[:, None]
     ) % groups
-    place = torch.arange(layout.GROUP, device=_CPU)
+    place = torch.arange(layout.GROUP, device=CPU)
     candidates = (group + place // layout.RUN * groups) * layout.RUN + place % layout.RUN
     usage = maps.records[spec.first_row + candidates.clamp(max=spec.rows - 1), 1]
     stamps = usage & 0xFFFFFFFF
@@ -256,7 +255,7 @@ def _take_rows(
     scores = uses << 41 | stamps << 10 | place
     scores.masked_fill_((candidates >= filled) | (stamps >= pinned_from), _HIGHEST)
     scores, places = scores.topk(-(-needed // asked), largest=False)
-    numbers = torch.arange(places.numel(), device=_CPU).view(-1, asked).T
+    numbers = torch.arange(places.numel(), device=CPU).view(-1, asked).T
     places = places.masked_fill((scores == _HIGHEST) | (numbers >= needed), layout.GROUP)
     victims = pad(candidates, (0, 1), value=-1).gather(1, places.sort().values).T.flatten()[:needed]
     rows[free : free + needed] = victims
@@ -272,11 +271,11 @@ def _start_rows(
 ) -> None:
     """Draw the weights of a table's new rows, and zero their optimizer state."""
     spec, dim = Spec._make(maps.specs[table].tolist()), geometry.dims[table]
-    low, span = torch.tensor([spec.low, spec.span], device=_CPU).view(torch.float64)
-    columns = spec.first_column + torch.arange(dim, device=_CPU)
+    low, span = torch.tensor([spec.low, spec.span], device=CPU).view(torch.float64)
+    columns = spec.first_column + torch.arange(dim, device=CPU)
     bits = layout.random_bits(mix(ids ^ spec.salt)[:, None], columns)
     shares = bits.double() / 2**layout.RANDOM_BITS
-    elements = geometry.first_elements[table] + rows[:, None] * dim + torch.arange(dim, device=_CPU)
+    elements = geometry.first_elements[table] + rows[:, None] * dim + torch.arange(dim, device=CPU)
     # Through `.data`, or a replica sync would take it for a change to the whole table.
     storage.weights.data[elements] = (low + span * shares).float().to(storage.weights.dtype)
     for state in (storage.momentum1, storage.momentum2):

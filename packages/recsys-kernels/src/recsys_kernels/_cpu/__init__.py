@@ -1,0 +1,1 @@
+"""The backend for tables on the CPU, written in PyTorch operations."""
