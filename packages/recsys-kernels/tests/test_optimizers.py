@@ -194,6 +194,13 @@ def test_rounding_is_to_nearest_when_switched_off_and_never_touches_float32(back
     assert (nudge(backend, torch.float32, 1, 2**-20, 2) == 1 + 2**-20).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@on_each_device
+def test_stochastic_rounding_leaves_a_value_that_needs_none(backend, dtype):
+    for start in (1, -2, 2 - torch.finfo(dtype).eps, torch.finfo(dtype).max, 2.0**-20, 0):
+        assert (nudge(backend, dtype, start, 0, 2000) == start).all()
+
+
 @on_every_backend
 def test_stochastic_rounding_keeps_nan_and_infinity(backend):
     assert nudge(backend, torch.float16, 1, float("nan"), 1).isnan().all()

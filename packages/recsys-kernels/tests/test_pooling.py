@@ -123,3 +123,14 @@ def test_random_modules(backend):
         pair = Pair(backend, specs, features, pooling_mode=["sum", "mean"][seed % 2], **ADAGRAD)
         for longest in (3, 70):
             pair.step(pair.batch(int(rng.integers(1, 30)), (0, longest), weighted=seed % 3 == 2))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_large_batch_of_alternating_widths_on_the_cpu(precision):
+    """It is large enough for the radix sort, for rows to be copied once each and updated in parts,
+    and for its longest bag to be summed in pieces."""
+    specs = [(700, 300), (3, 7), (90, 300)]
+    pair = Pair("cpu", specs, weights_precision=precision, pooling_mode="mean", optimizer="adam")
+    lengths = [[900, 0, 1100, 5], [0, 9000, 0, 2], [1, 300, 0, 0]]
+    pairs = zip(specs, lengths, strict=True)
+    pair.step(batch_of([pair.rng.integers(-1, rows, n) for (rows, _), own in pairs for n in own]))

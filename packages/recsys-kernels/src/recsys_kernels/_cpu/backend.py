@@ -123,7 +123,7 @@ class CpuBackend:
                     rows_of(output, dim)[targets] = output.new_zeros(len(targets), dim)
 
     def advance_step(self, step: Tensor, rates: Tensor, scalars: Tensor) -> None:
-        count, given = max(int(step.add_(1)), 1), Rates(*rates[: len(Rates._fields)].tolist())
+        count, given = max(int(step.add_(1)), 1), Rates(*rates.tolist()[: len(Rates._fields)])
         unbias = [1 / (1 - beta**count) for beta in (given.beta1, given.beta2)]
         # Through `.data`, since autograd may have saved it for a second backward.
         scalars.data[: len(given) + 2] = rates.new_tensor([*given, *unbias])
@@ -210,10 +210,13 @@ class CpuBackend:
     def _first_bags(self, shape: Shape) -> list[int]:
         return list(accumulate(shape.bags_per_feature(len(self._columns)), initial=0))
 
+    def _first_ids(self, shape: Shape, offsets: Tensor) -> Tensor:
+        is_even = shape.sizes is None and shape.samples
+        return offsets[:: shape.samples] if is_even else offsets[self._first_bags(shape)]
+
     def _ids_per_segment(self, shape: Shape, repaired: Tensor) -> Tensor:
         """Return the number of ids before the first bag, followed by that of each feature."""
-        starts = repaired[self._first_bags(shape)]
-        return starts.diff(prepend=starts.new_zeros(1))
+        return self._first_ids(shape, repaired).diff(prepend=self._limits[:1])
 
     def _find_keys(
         self, shape: Shape, indices: Tensor, repaired: Tensor, keys: Tensor
@@ -232,7 +235,7 @@ class CpuBackend:
 
     def _parts(self, shape: Shape, offsets: Tensor) -> Iterator[_Part]:
         first_bags = self._first_bags(shape)
-        first_ids = offsets[first_bags].tolist()
+        first_ids = self._first_ids(shape, offsets).tolist()
         for dim, features in self._keys.widths:
             spans = [(feature, feature + 1) for feature in features]
             if features[-1] - features[0] == len(features) - 1:

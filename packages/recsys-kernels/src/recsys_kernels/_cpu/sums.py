@@ -7,6 +7,8 @@ from torch.nn.functional import embedding_bag, pad
 # torch has a radix sort from this many numbers on. Below, its sort is ten times as slow for each.
 _RADIX_SORTED = 32_768
 _INT32_MAX = 2**31 - 1
+# Up to this many elements, copying every id's row is faster than finding the distinct ones.
+_MOST_COPIED = 1 << 19
 # A sequential float32 sum of more rows than this loses too many digits.
 _LONGEST_FLOAT32_RUN = 4096
 
@@ -32,7 +34,7 @@ def sum_runs(
     """Sum the rows of `values` at `starts`, times their `scales`, in runs of these `lengths`."""
     matrix, picks = _as_matrix(values.view(-1), dim, starts)
     firsts = lengths.cumsum(0) - lengths
-    if int(lengths.max()) <= _LONGEST_FLOAT32_RUN:
+    if len(picks) <= _LONGEST_FLOAT32_RUN or int(lengths.max()) <= _LONGEST_FLOAT32_RUN:
         return embedding_bag(picks, matrix, firsts, mode="sum", per_sample_weights=scales)
     cuts = torch.arange(0, len(picks), _LONGEST_FLOAT32_RUN // 4, device=picks.device)
     cuts = torch.cat([firsts, cuts]).sort().values
@@ -44,9 +46,12 @@ def sum_runs(
 def _as_matrix(flat: Tensor, dim: int, starts: Tensor) -> tuple[Tensor, Tensor]:
     """Return a float32 matrix that has the rows at `starts`, and the number of each one in it."""
     if flat.dtype == torch.float32 or len(flat) <= len(starts) * dim:
-        picks = starts // dim
+        picks = starts.div(dim, rounding_mode="trunc")
         if torch.equal(picks * dim, starts):
             return flat[: len(flat) // dim * dim].view(-1, dim).float(), picks
+    if len(starts) * dim <= _MOST_COPIED:
+        each = torch.arange(len(starts), device=starts.device)
+        return rows_of(flat, dim).index_select(0, starts).float(), each
     ordered, order = stable_sort(starts)
     distinct, picks = ordered.unique_consecutive(return_inverse=True)
     matrix = rows_of(flat, dim).index_select(0, distinct).float()
