@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from recsys_kernels._cpu.backend import CpuBackend
+from recsys_kernels._triton import steps
 from recsys_kernels._triton.backend import TritonBackend
 from recsys_pipeline._compat import dynamo, group_shutdown, torch_core
 from recsys_pipeline._graphs import recording
@@ -47,7 +48,9 @@ def simulating():
         ):
             kernel = functools.partialmethod(_as_one_kernel, getattr(CpuBackend, name))
             patches.enter_context(mock.patch.object(CpuBackend, name, kernel))
-        for name in ("forward", "update", "find_rows", "assign_rows"):
+        kernel = functools.partialmethod(_forward_only_in_replays, TritonBackend.forward)
+        patches.enter_context(mock.patch.object(TritonBackend, "forward", kernel))
+        for name in ("update", "find_rows", "assign_rows"):
             kernel = functools.partialmethod(_only_in_replays, getattr(TritonBackend, name))
             patches.enter_context(mock.patch.object(TritonBackend, name, kernel))
         yield
@@ -70,6 +73,21 @@ def _only_in_replays(backend, method, *args):
     if _capturing:
         return _capturing[0].record_without_running(functools.partial(method, backend), args)
     return method(backend, *args)
+
+
+def _forward_only_in_replays(backend, method, *args):
+    """As `_only_in_replays`, but allocate the results, which each replay then fills."""
+    if not _capturing:
+        return method(backend, *args)
+
+    def forward_into(results, *args):
+        with mock.patch.object(steps, "allocate", return_value=results):
+            method(backend, *args)
+
+    _, shape, _, _, weights, *_, training = args
+    results = backend.allocate(shape, weights is not None, training)
+    _capturing[0].record_without_running(forward_into, (results, *args))
+    return results
 
 
 def _as_one_kernel(backend, method, *args):
