@@ -114,13 +114,13 @@ class CpuBackend:
             scales = None if scales is None else scales[reads]
         lengths = offsets.diff()
         for dim, ids, bags in self._parts(shape, offsets):
-            if len(targets := _take(outputs, bags)):
-                if len(starts := self._keys.elements(_take(keys, ids), dim)):
-                    own = None if scales is None else _take(scales, ids)
-                    sums = sum_runs(weights, dim, starts, _take(lengths, bags), own)
-                    rows_of(output, dim).index_copy_(0, targets, sums.to(output.dtype))
-                else:
-                    rows_of(output, dim)[targets] = output.new_zeros(len(targets), dim)
+            starts, targets = self._keys.elements(_take(keys, ids), dim), _take(outputs, bags)
+            if len(starts):
+                own = None if scales is None else _take(scales, ids)
+                sums = sum_runs(weights, dim, starts, _take(lengths, bags), own)
+                rows_of(output, dim).index_copy_(0, targets, sums.to(output.dtype))
+            elif len(targets):
+                rows_of(output, dim)[targets] = output.new_zeros(len(targets), dim)
 
     def advance_step(self, step: Tensor, rates: Tensor, scalars: Tensor) -> None:
         count, given = max(int(step.add_(1)), 1), Rates(*rates.tolist()[: len(Rates._fields)])
@@ -137,16 +137,14 @@ class CpuBackend:
         wanted: Tensor | None,
     ) -> Tensor:
         result = torch.zeros(shape.ids, dtype=torch.float32, device=CPU)
-        sources, positions = (
-            self._sources(shape, saved.offsets),
-            torch.arange(shape.ids, device=CPU),
-        )
+        sources, grad = self._sources(shape, saved.offsets), grad.contiguous()
+        positions = torch.arange(shape.ids, device=CPU)
         for dim, ids, _ in self._parts(shape, saved.offsets):
             own = _take(positions, ids)
             if len(own := own[saved.keys[own] >= 0]):
                 starts = self._keys.elements(saved.keys[own], dim)
                 rows = rows_of(storage.weights.detach(), dim).index_select(0, starts).float()
-                grads = rows_of(grad.contiguous(), dim).index_select(0, sources[own])
+                grads = rows_of(grad, dim).index_select(0, sources[own])
                 result[own] = rows.mul_(grads).sum(1)
         if (shares := self._scales(shape, saved.offsets, None)) is not None:
             result *= shares

@@ -15,6 +15,8 @@ from recsys_kernels._id_layout import NO_ID, SLOTS, MapTensors, Pins, RawBatch, 
 from recsys_kernels._options.dynamic_ids import MOST_SIGHTINGS
 
 _HIGHEST = torch.iinfo(torch.int64).max
+# A score orders a group's rows: their uses, then their stamp, and then their place in the group.
+_STAMP_SHIFT, _USES_SHIFT = 10, 41
 _REBUILT_AT_ONCE = 2**22
 
 
@@ -128,7 +130,8 @@ def assign(
     learns: Tensor = (spec.learns != 0) & (spec.rows >= 0)  # type: ignore[assignment]
     now = maps.status[:, layout.CLOCK] + learns
     pinned_from = (now - pins.steps - pins.more).clamp(min=1)
-    alive_from = torch.where(learns, _alive_from(maps).minimum(pinned_from), _alive_from(maps))
+    alive_from = _alive_from(maps)
+    alive_from = torch.where(learns, alive_from.minimum(pinned_from), alive_from)
     maps.status[:, layout.CLOCK] = now
     positions, tables, found = _probe(maps, batch, rows, alive_from)
     _count(maps, layout.UNKNOWN, tables[(found < 0) & ~learns[tables]])
@@ -252,7 +255,7 @@ def _take_rows(
     usage = maps.records[spec.first_row + candidates.clamp(max=spec.rows - 1), 1]
     stamps = usage & 0xFFFFFFFF
     uses = (usage >> 32) * (stamps >= alive_from) * spec.is_lfu
-    scores = uses << 41 | stamps << 10 | place
+    scores = uses << _USES_SHIFT | stamps << _STAMP_SHIFT | place
     scores.masked_fill_((candidates >= filled) | (stamps >= pinned_from), _HIGHEST)
     scores, places = scores.topk(-(-needed // asked), largest=False)
     numbers = torch.arange(places.numel(), device=CPU).view(-1, asked).T

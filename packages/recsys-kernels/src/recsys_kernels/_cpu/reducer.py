@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +12,23 @@ from recsys_kernels._backend import SCALE, Gradient, Storage
 from recsys_kernels._cpu.keys import Keys
 from recsys_kernels._cpu.sums import rows_of, stable_sort, sum_runs
 from recsys_kernels._geometry import Geometry
-from recsys_kernels._optimizers import Hyper, limit_norm, on_torch
+from recsys_kernels._optimizers import Hyper, StateKind, limit_norm, on_torch
 from recsys_kernels._options import Options
 
 _UPDATED_AT_ONCE = 1 << 17  # Elements, so that a rule's temporary tensors stay in the cache.
+
+
+class _Rows(NamedTuple):
+    """Some rows of the weights or of an optimizer state."""
+
+    matrix: Tensor
+    numbers: Tensor
+
+    def read(self, part: slice) -> Tensor:
+        return self.matrix.index_select(0, self.numbers[part])
+
+    def write(self, part: slice, values: Tensor) -> None:
+        self.matrix.index_copy_(0, self.numbers[part], values.to(self.matrix.dtype))
 
 
 class CpuReducer:
@@ -62,42 +76,39 @@ class CpuReducer:
         noise: torch.Generator | None = None,
     ) -> None:
         """Apply the optimizer to the flat weights and its two states, given a sorted gradient."""
-        optimizer, numbers = self._options.optimizer, scalars.tolist()[: len(Hyper._fields) - 1]
-        kinds = "element", optimizer.momentum1, optimizer.momentum2
+        options, numbers = self._options, scalars.tolist()[: len(Hyper._fields) - 1]
         for keys, sums in self._sums(gradient, scale):
-            dim, rows = sums.shape[1], self._keys.rows(keys) if "row" in kinds else keys
-            elements, size = self._keys.elements(keys, dim), _UPDATED_AT_ONCE // sums.shape[1]
-            targets = [
-                None
-                if flat is None
-                else (flat[:, None], rows)
-                if kind == "row"
-                else (rows_of(flat, dim), elements)
-                for flat, kind in zip(arrays, kinds, strict=True)
-            ]
+            dim = sums.shape[1]
+            hyper, size = Hyper._make([*numbers, 1 / dim]), _UPDATED_AT_ONCE // dim
+            targets = self._targets(arrays, keys, dim)
             for start in range(0, len(keys), size):
                 part = slice(start, start + size)
-                own = [target and (target[0], target[1][part]) for target in targets]
-                self._update_rows(own, sums[part], Hyper._make([*numbers, 1 / dim]), noise)
+                old, *states = (target and target.read(part) for target in targets)
+                assert old is not None
+                weights, *states = on_torch(options.rule)(old.float(), sums[part], *states, hyper)
+                if options.limits_norm:
+                    weights = on_torch(limit_norm)(weights, hyper)
+                if options.stochastic_rounding:
+                    weights = _round_stochastically(weights, old.dtype, noise)
+                for target, values in zip(targets, (weights, *states), strict=True):
+                    if target:
+                        target.write(part, values)
 
-    def _update_rows(
-        self,
-        targets: list[tuple[Tensor, Tensor] | None],
-        gradients: Tensor,
-        hyper: Hyper,
-        noise: torch.Generator | None,
-    ) -> None:
-        """Update distinct rows. Each target is a matrix, and which of its rows they are."""
-        old, *states = (target and target[0].index_select(0, target[1]) for target in targets)
-        assert old is not None
-        weights, *states = on_torch(self._options.rule)(old.float(), gradients, *states, hyper)
-        if self._options.limits_norm:
-            weights = on_torch(limit_norm)(weights, hyper)
-        if self._options.stochastic_rounding:
-            weights = _round_stochastically(weights, old.dtype, noise)
-        for target, values in zip(targets, (weights.to(old.dtype), *states), strict=True):
-            if target:
-                target[0].index_copy_(0, target[1], values)
+    def _targets(
+        self, arrays: Sequence[Tensor | None], keys: Tensor, dim: int
+    ) -> list[_Rows | None]:
+        """Return the rows of `keys` in each of the weights and the two states."""
+        optimizer, elements = self._options.optimizer, self._keys.elements(keys, dim)
+
+        def rows_in(flat: Tensor | None, kind: StateKind) -> _Rows | None:
+            if flat is None:
+                return None
+            if kind == "row":
+                return _Rows(flat[:, None], self._keys.rows(keys))
+            return _Rows(rows_of(flat, dim), elements)
+
+        kinds: tuple[StateKind, ...] = "element", optimizer.momentum1, optimizer.momentum2
+        return list(map(rows_in, arrays, kinds))
 
     def _sums(self, gradient: Gradient, scale: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
         """For each width that has a gradient, yield its distinct keys and their summed terms."""

@@ -15,14 +15,9 @@ from recsys_kernels._triton import steps
 from recsys_kernels._triton.backward.gradients import positions_of, weight_gradient
 from recsys_kernels._triton.backward.sort import KeySorter
 from recsys_kernels._triton.backward.update import rounding_seed
-from recsys_kernels._triton.bounds import (
-    begin_forward,
-    shared_alarm,
-)
+from recsys_kernels._triton.bounds import begin_forward, shared_alarm
 from recsys_kernels._triton.dynamic import mapping
-from recsys_kernels._triton.histogram import (
-    gradient_from_counts,
-)
+from recsys_kernels._triton.histogram import gradient_from_counts
 from recsys_kernels._triton.host.tables import HostTables, tables_of
 from recsys_kernels._triton.launch import Scripted
 from recsys_kernels._triton.plan import FrozenTables, Plan, make_plan

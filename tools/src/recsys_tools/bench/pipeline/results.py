@@ -95,9 +95,8 @@ class Settings:
             return list(HOST_VARIANTS)
         variants = [each for each in VARIANTS if self.device == "cuda" or not each.cuda_graphs]
         has_breakdown = model in LARGE_MODELS if self.breakdown is None else self.breakdown
-        if (
-            model is Model.raw_ids_dynamic
-        ):  # Stock's losses are no check of ours, so eager ones are.
+        if model is Model.raw_ids_dynamic:
+            # Stock's losses are no check of ours, so eager ones are.
             variants = [variants[1], *(each for each in variants if each.kernels)]
         elif not has_breakdown:
             variants = [variants[1], variants[-1]]
