@@ -167,9 +167,9 @@ def scripted_stages(log, name):
         yield answer
 
 
-def run_scripted(tmp_path, names, timeout=60):
+def run_scripted(tmp_path, names):
     stages = functools.partial(scripted_stages, tmp_path / "log")
-    found = processes.run_jobs(stages, names, ranks=2, device="cpu", at_once=4, timeout=timeout)
+    found = processes.run_jobs(stages, names, ranks=2, device="cpu", at_once=4, timeout=120)
     return dict(found), (tmp_path / "log").read_text().splitlines()
 
 
@@ -180,12 +180,17 @@ def test_jobs_that_fit_warm_up_together_and_are_then_timed_in_order(tmp_path):
     assert log[7:13] == ["time a", "time b", "time c", "warm large", "time large", "start fifth"]
 
 
-def test_a_job_that_goes_wrong_does_not_stop_the_others(tmp_path):
+def test_a_job_that_goes_wrong_does_not_stop_the_others(tmp_path, monkeypatch):
+    def run_stage(jobs, timeout, run=processes._run_stage):
+        # Only the stage that hangs gets a short limit: a busy machine starts ranks slowly.
+        run(jobs, 3 if [job.key for job in jobs] == ["hangs in time"] else timeout)
+
+    monkeypatch.setattr(processes, "_run_stage", run_stage)
     names = ["raises in start", "dies in warm", "hangs in time", "fine"]
-    outcomes, _ = run_scripted(tmp_path, names, timeout=5)
+    outcomes, _ = run_scripted(tmp_path, names)
     assert outcomes["raises in start"].message.endswith("ValueError: on purpose")
     assert "rank 1 died" in outcomes["dies in warm"].message
-    assert "rank 1 did not answer within 5 s" in outcomes["hangs in time"].message
+    assert "rank 1 did not answer within 3 s" in outcomes["hangs in time"].message
     assert outcomes["fine"] == [0, 1]
 
 

@@ -352,8 +352,8 @@ def check_no_rank_times_out_while_another_compiles(setup):
         time.sleep(3 * (rank() == 0))
         return inductor(*args)
 
+    dist.barrier()  # The ranks may start further apart than the timeout.
     group = dist.new_group(timeout=timedelta(seconds=2))
-    dist.barrier()
     model = DistributedDataParallel(Deep(4), process_group=group)
     pipeline = TrainPipeline(model, None, setup.device, compile=True, **setup.options)
     with mock.patch.object(dynamo, "inductor", slowly):

@@ -123,6 +123,7 @@ def test_one_rank_starts_no_thread():
 
 
 def with_a_slow_capture(_kind):
+    dist.barrier()  # The ranks may start further apart than the timeout.
     ranks = agreement_among(dist.new_group(timeout=timedelta(seconds=2)))
     capture = functools.partial(time.sleep, 3 * (ranks.rank == 0))
     assert attempts.on_every_rank(capture, ranks, compiles=ranks.rank == 0) is None
@@ -170,6 +171,7 @@ def test_every_rank_raises_at_once_if_one_dies():
 
 
 def with_a_stuck_rank(_kind):
+    dist.barrier()  # The ranks may start further apart than the timeout.
     groups = [dist.new_group(timeout=timedelta(seconds=2)) for _ in range(2)]
     ranks = agreement_among(groups[0])
     if ranks.rank == 0:
