@@ -66,6 +66,29 @@ def test_it_times_dynamic_tables_only_if_they_equal_static_ones(tmp_path, device
     assert "differ" in bench(*arguments).stderr
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("call", "timed"),
+    [("evaluation", "ab"), ("variable-batch", "a"), ("weight-gradients", "a"), ("sharded", "ab")],
+)
+def test_it_times_each_way_to_call_the_tables(tmp_path, device, call, timed, monkeypatch):
+    monkeypatch.setattr(measure.timing, "_WALL_STEPS", 1)
+    path = write(tmp_path, a={**SMALL, "dim": [8, 64]}, b={**SMALL, "pooling": "none"})
+    arguments = [path, "--device", device, "--call", call]
+    rows = [line.split()[0] for line in bench(*arguments).stdout.splitlines() if "×" in line]
+    assert rows == [*timed, "geometric", "worst"]
+
+    def look_up(module, batch, right=measure.look_up, factors=iter([1.5, 1])):  # noqa: B008
+        output = right(module, batch)
+        if call != "weight-gradients":
+            return output * next(factors)
+        return output + (batch.weights - batch.weights.detach()).sum() * next(factors)
+
+    monkeypatch.setattr(measure, "look_up", look_up)
+    wrong = "weights' gradients" if call == "weight-gradients" else "outputs"
+    assert f"our {wrong} and FBGEMM's differ" in bench(*arguments).stderr
+
+
 def test_a_dynamic_step_has_one_new_id_in_a_hundred(tmp_path):
     (workload,) = load_workloads(write(tmp_path, a={**SMALL, "rows": 9000, "bag": 25}), [])
     batches, seen = make_batches(workload, CPU), set(range(9000))
@@ -185,6 +208,8 @@ def test_random_shapes_cover_the_range_and_fit_a_gpu():
     [
         ({}, ["--random", 2], "either a file of workloads or --random"),
         ({}, ["--accumulate", 2, "--chart", "a.svg"], "not with --accumulate"),
+        ({"pooling": "mean"}, ["--call", "weight-gradients"], "one of sum as its pooling"),
+        ({}, ["--call", "sharded", "--dynamic"], "--call does not go with"),
         ({}, ["--seed", 2], "--seed chooses the workloads of --random"),
         ({"optimizer": "adam"}, [], "no adam optimizer on a CPU; pass --optimizer"),
         ({}, ["--output", "bf16"], "no bf16 output on a CPU; pass --output with one of fp32, fp16"),

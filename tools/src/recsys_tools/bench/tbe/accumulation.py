@@ -21,6 +21,7 @@ class Accumulation:
     """Times of all the passes of one update: device time, or wall time on a CPU."""
 
     name: str
+    fbgemm_ms: float  # As many ordinary steps, at its default settings.
     ordinary_ms: float
     deferred_ms: float
     clipped_ms: float  # Deferred, with a norm and a scale before the step.
@@ -49,16 +50,20 @@ def measure_accumulation(workload: Workload, device: torch.device, passes: int) 
     deferred(False, 0)
     take_step(other, join_batches(workload, group))
     require_same_tables(workload, ours, other)
+    (fbgemm_ms,) = _times([ordinary], device)
     other = None
     gc.collect()  # Two copies of the tables may be all that fits.
     other = build(TableBatchedEmbeddingBags, workload, device)
 
     steps: list[timing.Step] = [ordinary, *(functools.partial(deferred, c) for c in (False, True))]
+    ordinary_ms, deferred_ms, clipped_ms = _times(steps, device)
+    peak = timing.peak_bytes(steps[1]) if device.type == "cuda" else None
+    return Accumulation(workload.name, fbgemm_ms, ordinary_ms, deferred_ms, clipped_ms, peak)
+
+
+def _times(steps: list[timing.Step], device: torch.device) -> list[float]:
     for step in steps * 2:
         step(0)
     if device.type == "cpu":
-        times, peak = timing.wall_ms(steps, device), None
-    else:
-        times, peak = [timing.device_ms(s, steps=1) for s in steps], timing.peak_bytes(steps[1])
-    ordinary_ms, deferred_ms, clipped_ms = times
-    return Accumulation(workload.name, ordinary_ms, deferred_ms, clipped_ms, peak)
+        return timing.wall_ms(steps, device)
+    return [timing.device_ms(step, steps=1) for step in steps]

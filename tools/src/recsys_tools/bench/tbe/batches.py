@@ -1,11 +1,12 @@
 """Seeded input batches for a workload, and the memory traffic that no kernel can avoid."""
 
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from recsys_tools.bench.tbe.workloads import Workload
+from recsys_tools.bench.tbe.workloads import Call, Workload
 
 # More than one, so that no batch finds its own rows in the cache.
 BATCHES = 4
@@ -16,34 +17,47 @@ class Batch(NamedTuple):
     indices: Tensor
     offsets: Tensor
     weights: Tensor | None
-    grad: Tensor
+    grad: Tensor | None  # None in an evaluation.
+    sizes: list[list[int]] | None = None  # In a variable batch, each feature's.
 
 
 def make_batches(workload: Workload, device: torch.device, count: int = BATCHES) -> list[Batch]:
     generator = torch.Generator(device).manual_seed(0)
-    shape = (count, workload.batch)
-    lengths, ids = [], []
-    for rows, bag in zip(workload.rows, workload.bags, strict=True):
+    sizes, lengths, ids = workload.batch_sizes, [], []
+    for rows, bag, size in zip(workload.rows, workload.bags, sizes, strict=True):
         low, high = (0, 2 * bag) if workload.ragged else (bag, bag)
-        lengths.append(torch.randint(low, high + 1, shape, generator=generator, device=device))
-        counts = lengths[-1].sum(1).tolist()
+        drawn = torch.randint(low, high + 1, (count, size), generator=generator, device=device)
+        lengths.append(drawn)
+        counts = drawn.sum(1).tolist()
         ids.append(_draw_rows(rows, workload.zipf, sum(counts), generator).split(counts))
 
+    is_variable = workload.call is Call.variable_batch
     batches: list[Batch] = []
+    grads: list[Tensor] = []
     for number in range(count):
         indices = torch.cat([table[number] for table in ids])
         ends = torch.cat([table[number] for table in lengths]).cumsum(0)
         weights = torch.rand(len(indices), generator=generator, device=device)
-        size = (workload.batch, sum(workload.dims))
+        shape = [workload.batch, sum(workload.dims)]
         if workload.pooling == "none":
-            size = (len(indices), workload.dims[0])
-        if number >= BATCHES and len(batches[number - BATCHES].grad) >= size[0]:
-            grad = batches[number - BATCHES].grad[: size[0]]  # Only the ids must be fresh.
+            shape = [len(indices), workload.dims[0]]
+        elif is_variable:
+            shape = [sum(size * dim for size, dim in zip(sizes, workload.dims, strict=True))]
+        if number >= BATCHES and len(grads[number - BATCHES]) >= shape[0]:
+            grads.append(grads[number - BATCHES][: shape[0]])  # Only the ids must be fresh.
         else:
-            grad = torch.randn(size, generator=generator, device=device)
-            grad = grad.to(DTYPES[workload.output])
-        offsets = torch.cat([ends.new_zeros(1), ends])
-        batches.append(Batch(indices, offsets, weights if workload.weighted else None, grad))
+            grad = torch.randn(shape, generator=generator, device=device)
+            grads.append(grad.to(DTYPES[workload.output]))
+        weights.requires_grad_(workload.call is Call.weight_gradients)
+        batches.append(
+            Batch(
+                indices,
+                torch.cat([ends.new_zeros(1), ends]),
+                weights if workload.weighted else None,
+                None if workload.call is Call.evaluation else grads[-1],
+                [[size] for size in sizes] if is_variable else None,
+            )
+        )
     return batches
 
 
@@ -55,7 +69,7 @@ def join_batches(workload: Workload, batches: list[Batch]) -> Batch:
         parts = (each.split(sizes) for each, sizes in zip(tensors, counts, strict=True))
         return torch.cat([part for table in zip(*parts, strict=True) for part in table])
 
-    indices, offsets, weights, grads = map(list, zip(*batches, strict=True))
+    indices, offsets, weights, grads, _ = map(list, zip(*batches, strict=True))
     ends = (
         torch.cat([each.diff().view(-1, workload.batch) for each in offsets], 1).view(-1).cumsum(0)
     )
@@ -78,12 +92,18 @@ def _draw_rows(rows: int, zipf: float, count: int, generator: torch.Generator) -
     return torch.randperm(rows, generator=generator, device=device)[ranks]
 
 
+def first_bags(workload: Workload) -> list[int]:
+    """Return the number of each feature's first bag, and then the count of all bags."""
+    return list(accumulate(workload.batch_sizes, initial=0))
+
+
 def compulsory_bytes(workload: Workload, batch: Batch) -> int:
-    """Count the bytes that a step must move, without optimizer state.
+    """Count the bytes that a training step must move, without optimizer state.
 
     They are the ids, the output and its gradient, and two reads and a write of each distinct row.
     """
-    starts = batch.offsets[:: workload.batch].tolist()
+    assert batch.grad is not None
+    starts = batch.offsets[first_bags(workload)].tolist()
     elements = sum(
         len(batch.indices[start:stop].unique()) * dim
         for start, stop, dim in zip(starts, starts[1:], workload.dims, strict=False)

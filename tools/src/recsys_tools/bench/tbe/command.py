@@ -1,5 +1,6 @@
 """The `recsys bench tbe` command."""
 
+import contextlib
 import dataclasses
 import warnings
 from pathlib import Path
@@ -22,6 +23,7 @@ from recsys_tools.bench.tbe.workloads import (
     DYNAMIC_SUITE,
     HOST_SUITE,
     SUITE,
+    Call,
     Optimizer,
     Output,
     Workload,
@@ -30,6 +32,16 @@ from recsys_tools.bench.tbe.workloads import (
 )
 from recsys_tools.doctor import require_working_stack
 from recsys_tools.errors import UserError, one_line_errors, quoted, say
+from recsys_tools.ranks import single_rank_group
+
+# What FBGEMM offers for a call, where that is not everything.
+_NEEDS = {
+    Call.variable_batch: {
+        "pooling": ["sum", "mean"],
+        "optimizer": ["exact_sgd", "exact_row_wise_adagrad", "adam"],
+    },
+    Call.weight_gradients: {"pooling": ["sum"]},
+}
 
 
 def command(
@@ -50,6 +62,7 @@ def command(
     output: Annotated[
         Output | None, typer.Option(show_default="each workload's", help="The output's type.")
     ] = None,
+    call: Annotated[Call, typer.Option(help="How the program calls the tables.")] = Call.step,
     batch_scale: Annotated[int, typer.Option(min=1, help="Multiply each batch size.")] = 1,
     accumulate: Annotated[
         int | None,
@@ -71,19 +84,24 @@ def command(
             raise UserError("--host is a suite of its own; a file's workloads take a location")
         if dynamic and (host or accumulate or chart):
             raise UserError("--dynamic does not go with --host, --accumulate or --chart")
+        if call is not Call.step and (accumulate or dynamic):
+            raise UserError("--call does not go with --accumulate or --dynamic")
         suite = HOST_SUITE if host else DYNAMIC_SUITE if dynamic else SUITE
         source = _drawn(file, random, seed, device.value) or file or suite
         workloads = [
             _adapted(workload, optimizer, output, device.value)
             for workload in load_workloads(source, only or [], batch_scale)
         ]
-        _check_locations(workloads, device.value == "cuda" and not (accumulate or dynamic))
+        workloads = _called(workloads, call)
+        is_plain = call is Call.step and not (accumulate or dynamic)
+        _check_locations(workloads, device.value == "cuda" and is_plain)
         if chart is not None:
             if accumulate:
                 raise UserError("--chart draws our times beside FBGEMM's, so not with --accumulate")
             check_chart(chart)
         require_working_stack(device.value)
-        summary = _run(workloads, device.value, accumulate, dynamic)
+        with single_rank_group(device.value) if call is Call.sharded else contextlib.nullcontext():
+            summary = _run(workloads, device.value, accumulate, dynamic)
         if as_json:
             print_json(summary)
         elif accumulate:
@@ -106,6 +124,17 @@ def _drawn(
     if file is not None:
         raise UserError("pass either a file of workloads or --random")
     return draw_shapes(count, seed or 0, device_type)
+
+
+def _called(workloads: list[Workload], call: Call) -> list[Workload]:
+    """Return the workloads that can be called in this way."""
+    needs = _NEEDS.get(call, {})
+    fitting = [w for w in workloads if all(getattr(w, key) in needs[key] for key in needs)]
+    if not fitting:
+        choices = (f"one of {', '.join(values)} as its {key}" for key, values in needs.items())
+        raise UserError(f"--call {call.value} needs a workload with {' and '.join(choices)}")
+    weighted = call is Call.weight_gradients
+    return [dataclasses.replace(w, call=call, weighted=w.weighted or weighted) for w in fitting]
 
 
 def _adapted(
@@ -137,7 +166,7 @@ def _check_locations(workloads: list[Workload], may_be_on_host: bool) -> None:
         raise UserError("tables on the device and on the host are timed apart; choose with --only")
     if any(on_host) and not may_be_on_host:
         raise UserError(
-            "tables in host memory are timed on a GPU, and without --accumulate or --dynamic"
+            "tables in host memory are timed on a GPU, without --accumulate, --dynamic or --call"
         )
 
 

@@ -26,8 +26,9 @@ from torch.nn.functional import embedding_bag
 from recsys_kernels import TableBatchedEmbeddingBags
 from recsys_tools.bench.common.timing import seconds_when_idle
 from recsys_tools.bench.tbe import timing
-from recsys_tools.bench.tbe.batches import DTYPES, Batch, compulsory_bytes, make_batches
-from recsys_tools.bench.tbe.workloads import Workload
+from recsys_tools.bench.tbe.batches import DTYPES, Batch, compulsory_bytes, first_bags, make_batches
+from recsys_tools.bench.tbe.sharded import ShardedTables
+from recsys_tools.bench.tbe.workloads import Call, Workload
 from recsys_tools.errors import UserError, quoted
 
 TBE: TypeAlias = TableBatchedEmbeddingBags | SplitTableBatchedEmbeddingBagsCodegen
@@ -51,7 +52,7 @@ _WIDEST_THAT_FBGEMM_POOLS = 1024
 
 @dataclass(frozen=True)
 class Figures:
-    """One TBE's measurements. On a CPU there is only a wall time."""
+    """One TBE's measurements. A CPU and a sharded model have only a wall time."""
 
     wall_ms: float
     forward_ms: float | None = None
@@ -87,7 +88,9 @@ def measure(workload: Workload, device: torch.device, copy_rate: float | None) -
         by_setting[setting] = _figures(theirs, batches, their_wall)
         del theirs
         gc.collect()  # Two copies of the tables may be all that fits.
-    floor_ms = copy_rate and compulsory_bytes(workload, batches[0]) / copy_rate
+    floor_ms = None
+    if copy_rate and workload.call not in (Call.evaluation, Call.sharded):
+        floor_ms = compulsory_bytes(workload, batches[0]) / copy_rate
     ids, figures = len(batches[0].indices), _figures(ours, batches, statistics.median(our_walls))
     best = best_of(by_setting.values())
     return Result(workload.name, workload, ids, floor_ms, first_call_s, figures, best, by_setting)
@@ -111,15 +114,21 @@ def build(kind: type[TBE], workload: Workload, device: torch.device, **options: 
         # FBGEMM 1.6 raises an error without it. The first step is the same.
         per_row = UserEnabledConfigDefinition(use_rowwise_bias_correction=True)
         options["extra_optimizer_config"] = per_row
-    module = kind(
-        [(rows, dim, *location) for rows, dim in zip(workload.rows, workload.dims, strict=True)],
-        weights_precision=SparseType(workload.precision),
-        output_dtype=SparseType(workload.output),
-        optimizer=EmbOptimType(workload.optimizer),
-        pooling_mode=PoolingMode[workload.pooling.upper()],
-        device=device,
-        **options,
-    )
+    options |= {
+        "output_dtype": SparseType(workload.output),
+        "optimizer": EmbOptimType(workload.optimizer),
+    }
+    module: TBE
+    if workload.call is Call.sharded:
+        module = ShardedTables(workload, device, kind is TableBatchedEmbeddingBags, options)
+    else:
+        module = kind(
+            [(*shape, *location) for shape in zip(workload.rows, workload.dims, strict=True)],
+            weights_precision=SparseType(workload.precision),
+            pooling_mode=PoolingMode[workload.pooling.upper()],
+            device=device,
+            **options,
+        ).train(workload.call is not Call.evaluation)
     generator = torch.Generator(device).manual_seed(1)
     for table in module.split_embedding_weights():
         table.uniform_(-0.1, 0.1, generator=generator)
@@ -137,7 +146,13 @@ def check_agreement(workload: Workload, ours: TBE, theirs: TBE, batch: Batch) ->
     seconds = seconds_when_idle(output.device.type) - start
     is_too_wide = workload.pooling != "none" and max(workload.dims) > _WIDEST_THAT_FBGEMM_POOLS
     by_torch = _pool_with_torch(workload, theirs, batch) if is_too_wide else None
+    our_gradient = None if batch.weights is None else batch.weights.grad
     by_fbgemm = take_step(theirs, batch)
+    if workload.call is Call.weight_gradients:
+        assert our_gradient is not None
+        assert batch.weights is not None
+        assert batch.weights.grad is not None
+        require_same(workload, "weights' gradients", our_gradient, batch.weights.grad)
     require_same(workload, "outputs", output, by_fbgemm if by_torch is None else by_torch)
     require_same_tables(workload, ours, theirs)
     return seconds
@@ -168,9 +183,9 @@ def require_same(
 
 
 def _pool_with_torch(workload: Workload, module: TBE, batch: Batch) -> Tensor:
-    outputs = []
+    outputs, starts = [], first_bags(workload)
     for number, table in enumerate(module.split_embedding_weights()):
-        offsets = batch.offsets[number * workload.batch :][: workload.batch + 1]
+        offsets = batch.offsets[starts[number] : starts[number + 1] + 1]
         ids = slice(int(offsets[0]), int(offsets[-1]))
         rows, picks = batch.indices[ids].unique(return_inverse=True)
         weights = None if batch.weights is None else batch.weights[ids]
@@ -178,7 +193,7 @@ def _pool_with_torch(workload: Workload, module: TBE, batch: Batch) -> Tensor:
         sums = embedding_bag(*bags, mode="sum", per_sample_weights=weights)
         lengths = offsets.diff().clamp(min=1)[:, None]
         outputs.append(sums / lengths if workload.pooling == "mean" else sums)
-    return torch.cat(outputs, 1)
+    return torch.cat([each.flatten() for each in outputs]) if batch.sizes else torch.cat(outputs, 1)
 
 
 def _agree(ours: Tensor, theirs: Tensor, slack: float) -> bool:
@@ -196,8 +211,18 @@ def _agree(ours: Tensor, theirs: Tensor, slack: float) -> bool:
     )
 
 
+def look_up(module: TBE, batch: Batch) -> Tensor:
+    sizes = {"batch_size_per_feature_per_rank": batch.sizes} if batch.sizes else {}
+    return module(batch.indices, batch.offsets, batch.weights, **sizes)
+
+
 def take_step(module: TBE, batch: Batch) -> Tensor:
-    output = module(batch.indices, batch.offsets, batch.weights)
+    if batch.grad is None:
+        with torch.no_grad():
+            return look_up(module, batch)
+    if batch.weights is not None:
+        batch.weights.grad = None
+    output = look_up(module, batch)
     output.backward(batch.grad)
     return output
 
@@ -216,10 +241,10 @@ def _wall_times(modules: list[TBE], batches: list[Batch]) -> list[float]:
 
 def _figures(module: TBE, batches: list[Batch], wall_ms: float) -> Figures:
     def forward(number: int) -> Tensor:
-        return module(*batches[number % len(batches)][:3])
+        return look_up(module, batches[number % len(batches)])
 
-    if not batches[0].indices.is_cuda:
+    if not batches[0].indices.is_cuda or isinstance(module, ShardedTables):
         return Figures(wall_ms)
     step = functools.partial(_numbered_step, module, batches)
-    forward_ms, step_ms = timing.device_ms(forward), timing.device_ms(step)
-    return Figures(wall_ms, forward_ms, step_ms, timing.peak_bytes(step))
+    forward_ms = None if batches[0].grad is None else timing.device_ms(forward)
+    return Figures(wall_ms, forward_ms, timing.device_ms(step), timing.peak_bytes(step))

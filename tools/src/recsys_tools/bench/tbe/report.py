@@ -11,7 +11,7 @@ from rich.text import Text
 
 from recsys_tools.bench.common import output
 from recsys_tools.bench.common.output import make_table, print_text
-from recsys_tools.bench.tbe.workloads import Workload
+from recsys_tools.bench.tbe.workloads import Call, Workload
 from recsys_tools.errors import printable
 
 if TYPE_CHECKING:
@@ -58,21 +58,21 @@ def describe_shape(workload: Workload) -> str:
 
 
 def print_table(summary: dict[str, Any]) -> None:
-    means, on_gpu = summary["geometric_mean_speedup"], summary["copy_bytes_per_ms"]
+    means, first = summary["geometric_mean_speedup"], summary["workloads"][0]
     headings = [each for kind in means for each in (f"{kind} ms\nFBGEMM / ours", "\nspeed-up")]
-    if on_gpu and "step" in means:
-        headings += ["floor\nms", "scratch MB\nFBGEMM / ours"]
-    elif on_gpu:
-        headings += ["device MB\nFBGEMM / ours"]
+    if first["floor_ms"]:
+        headings += ["floor\nms"]
+    if first["scratch_ratio"]:
+        headings += [f"{'scratch' if 'step' in means else 'device'} MB\nFBGEMM / ours"]
     table = make_table("workload", headings)
     for entry in summary["workloads"]:
         ours, fbgemm, cells = entry["ours"], entry["fbgemm"], []
         for kind, speedup in entry["speedup"].items():
             cells += [f"{fbgemm[_TIMES[kind]]:.3f} / {ours[_TIMES[kind]]:.3f}", f"{speedup:.2f}×"]
-        if on_gpu:
-            sizes = (f"{side['scratch_bytes'] / 1e6:.1f}" for side in (fbgemm, ours))
-            cells += [f"{entry['floor_ms']:.3f}"] if "step" in means else []
-            cells += [" / ".join(sizes)]
+        if first["floor_ms"]:
+            cells += [f"{entry['floor_ms']:.3f}"]
+        if first["scratch_ratio"]:
+            cells += [" / ".join(f"{side['scratch_bytes'] / 1e6:.1f}" for side in (fbgemm, ours))]
         table.add_row(Text(printable(entry["name"])), *cells)
     for title, speedups in (("geometric mean", means), ("worst", summary["worst_speedup"])):
         table.add_row(title, *(cell for each in speedups.values() for cell in ("", f"{each:.2f}×")))
@@ -81,7 +81,7 @@ def print_table(summary: dict[str, Any]) -> None:
 
 def print_accumulation(summary: dict[str, Any]) -> None:
     headings = [f"{summary['accumulate']} steps ms", "deferred ms", "÷ steps", "with a clip"]
-    table = make_table("workload", [*headings, "peak MB"])
+    table = make_table("workload", [*headings, "speed-up on\nFBGEMM's steps", "peak MB"])
     for entry in summary["workloads"]:
         steps, deferred, clipped = entry["ordinary_ms"], entry["deferred_ms"], entry["clipped_ms"]
         peak = "" if entry["peak_bytes"] is None else f"{entry['peak_bytes'] / 1e6:,.1f}"
@@ -90,6 +90,7 @@ def print_accumulation(summary: dict[str, Any]) -> None:
             f"{deferred:.3f}",
             f"{deferred / steps:.2f}",
             f"{clipped / steps:.2f}",
+            f"{entry['fbgemm_ms'] / deferred:.2f}×",
         )
         table.add_row(Text(printable(entry["name"])), *cells, peak)
     _print_under_setup(summary, table)
@@ -125,5 +126,7 @@ def _print_under_setup(summary: dict[str, Any], table: Table) -> None:
 def draw_chart(summary: dict[str, Any], path: Path) -> None:
     ms = _TIMES["step" if "step" in summary["geometric_mean_speedup"] else "wall"]
     rows = [(each["name"], each["fbgemm"][ms], each["ours"][ms]) for each in summary["workloads"]]
-    measure = f"Forward, backward and update on {summary['device']}"
+    is_evaluation = summary["workloads"][0]["shape"]["call"] == Call.evaluation
+    work = "Evaluation" if is_evaluation else "Forward, backward and update"
+    measure = f"{work} on {summary['device']}"
     output.draw_chart(path, rows, ("FBGEMM", "recsys-kernels"), measure)

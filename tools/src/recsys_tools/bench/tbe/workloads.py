@@ -35,6 +35,16 @@ class Output(str, Enum):
     bf16 = "bf16"
 
 
+class Call(str, Enum):
+    """The ways in which a program reaches the kernels."""
+
+    step = "step"
+    evaluation = "evaluation"
+    variable_batch = "variable-batch"
+    weight_gradients = "weight-gradients"
+    sharded = "sharded"
+
+
 def fbgemm_choices(device_type: str) -> tuple[list[Optimizer], list[Output]]:
     if device_type == "cuda":
         return list(Optimizer), list(Output)
@@ -60,6 +70,13 @@ class Workload:
     output: str  # The type of the output and of its gradient.
     location: str = "device"
     cache_load_factor: float = 0.2
+    call: Call = Call.step
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """Each feature's bags. In a variable batch, every other feature has an eighth as many."""
+        share = 8 if self.call is Call.variable_batch else 1
+        return [-(-self.batch // share ** (table % 2)) for table in range(len(self.rows))]
 
 
 _MILLION = 1_000_000
