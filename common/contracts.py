@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 # What recsys-kernels provides.
 
+NO_ID = -1  # Padding in a batch, and in a dynamic table a row that no id has.
+
 
 class HeldGradient(Protocol):
     """A TBE's gradient between its backward passes and its update, from its `held_gradient()`.
@@ -128,6 +130,12 @@ class SavedIds(Protocol):
             That state dict, and None if each id keeps its row's number. Otherwise, by the first row
             of each of this rank's shards, the saved row for each of its rows, or -1.
         """
+
+    def ids_by_row(self, first_row: int, first_column: int) -> Tensor:
+        """A new tensor with each row's id or `NO_ID`, for this rank's shard at that place."""
+
+    def replace_ids(self, ids: Tensor) -> None:
+        """In a table that is not sharded, give each row this id or `NO_ID`, which never expires."""
 
 
 class RawIdSender(Protocol):

@@ -5,6 +5,7 @@ import functools
 import gc
 import itertools
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +19,14 @@ import recsys_kernels
 from recsys_kernels import DynamicIds
 from recsys_monitoring import StatsReporterConfig
 from recsys_pipeline import TrainPipeline
-from recsys_sharding import load_checkpoint, save_checkpoint
+from recsys_sharding import (
+    CheckpointManager,
+    Publisher,
+    apply_updates,
+    load_checkpoint,
+    save_checkpoint,
+)
+from recsys_sharding._checkpoint.files import chains, writing
 from testkit import lookup_models as nets
 from testkit import training as kit
 from testkit.lookup_models import FUSED, PARAMS
@@ -80,9 +88,8 @@ def raw_batches(count=8, rows=300, **options):
 
 def every_id(count, keys=kit.KEYS):
     """Return a batch with one sample for each of the first raw ids."""
-    ids = KeyedJaggedTensor(
-        keys, torch.arange(count).repeat(len(keys)), lengths=torch.ones(count * len(keys)).int()
-    )
+    numbers = torch.cat([torch.arange(count) % (kit.ROWS if key == "c" else count) for key in keys])
+    ids = KeyedJaggedTensor(keys, numbers, lengths=torch.ones(len(numbers)).int())
     return with_raw_ids(
         kit.Batch(torch.zeros(count, kit.DENSE), ids, torch.zeros(count), torch.zeros(1))
     )
@@ -328,6 +335,43 @@ def loads_under_any_plan(setup, folder):
     assert torch.equal(vectors(model, setup.device), expected)
 
 
+def unsharded(setup, tables=nets.bags):
+    configs = tables().embedding_bag_configs()
+    return nets.Net(EmbeddingBagCollection(configs, device=setup.device)).to(setup.device)
+
+
+@mock.patch.object(writing, "TRACKED_BYTES", 0)
+@mock.patch.object(chains, "MAX_SHARE", 1000)
+def follows_evictions_and_replays(setup, folder):
+    for name, dynamic in (("full", DynamicIds()), ("expiring", DynamicIds(expire_after=3))):
+        model, optimizer, device = build(setup, plans()[0], dynamic=dynamic)
+        pipeline = TrainPipeline(model, optimizer, device, accumulate=2, **setup.options)
+        manager = CheckpointManager(model, folder / name, optimizer=optimizer, incremental=True)
+        publisher, served, update = Publisher(model, folder / name), unsharded(setup).eval(), None
+        recsys_kernels.accelerate(served, dynamic_ids=dict.fromkeys("ab", dynamic))
+        batches, known = raw_batches(16), []
+        for step in range(4):
+            list(pipeline.train(batches[4 * step :][:4]))
+            manager.save(step)
+            assert publisher.publish().is_full == (step == 0)
+            known.append((expected := vectors(model, device)).any(2))
+            if step != 2:  # Then two are applied at once.
+                update = apply_updates(served, folder / name, after=update)
+                assert torch.equal(vectors(served, device), expected)
+        assert (known[0] & ~known[-1]).any(1).all()
+        assert (folder / name / "step-000000003/.incremental").exists()
+        other = build(setup, plans()[1] | {"a": ROWS}, dynamic=dynamic)[0]
+        load_checkpoint(other, folder / name, weights_only=True)
+        assert torch.equal(vectors(other, device), expected)
+    small = unsharded(setup, wide(5))
+    with pytest.raises(ValueError, match="has raw ids, so it needs accelerate"):
+        apply_updates(unsharded(setup), folder / name)
+    small.tables.embedding_bags["c"] = served.tables.embedding_bags["c"]
+    recsys_kernels.accelerate(small, dynamic_ids=dict.fromkeys("ab", dynamic))
+    with pytest.raises(ValueError, match="ids, which do not fit its 5 rows"):
+        apply_updates(small, folder / name)
+
+
 def grows_and_serves(setup, folder):
     first = full_and_saved(setup, folder, plans()[0])
     expected, batches = vectors(first.model, setup.device), raw_batches(2, first=0)
@@ -336,8 +380,7 @@ def grows_and_serves(setup, folder):
     assert (set(report.grown.values()), report.state_left) == ({(kit.ROWS, 100)}, {})
     assert torch.equal(vectors(larger, setup.device), expected)
 
-    configs = nets.bags().embedding_bag_configs()
-    served = nets.Net(EmbeddingBagCollection(configs, device=setup.device)).to(setup.device)
+    served = unsharded(setup)
     with pytest.raises(ValueError, match="saved with raw ids, so it needs accelerate"):
         load_checkpoint(served, folder)
     recsys_kernels.accelerate(served, dynamic_ids=dict.fromkeys("ab", DynamicIds()))
@@ -365,6 +408,11 @@ def refuses_to_lose_ids(setup, folder):
 )
 def test_a_checkpoint(ranks, scenario, tmp_path):
     ranks.run(kit.run_scenario, functools.partial(scenario, folder=tmp_path / "saved"), {})
+
+
+def test_incremental_checkpoints_and_updates(ranks, tmp_path):
+    scenario = functools.partial(follows_evictions_and_replays, folder=tmp_path)
+    ranks.run(kit.run_scenario, scenario, {"cuda_graphs": True})
 
 
 @each_scenario(scenarios_in(sys.modules[__name__]))

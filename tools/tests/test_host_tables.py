@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import re
 import sys
 import tempfile
@@ -21,7 +22,8 @@ from recsys_kernels._triton.host.tables import HostTables
 from recsys_monitoring import StatsReporterConfig
 from recsys_pipeline import TrainPipeline
 from recsys_pipeline._common.tables import find_table_groups
-from recsys_sharding import ReplicaSync, fused_params, load_checkpoint, save_checkpoint
+from recsys_sharding import CheckpointManager, ReplicaSync, fused_params, load_checkpoint
+from recsys_sharding._checkpoint.files import chains, writing
 from testkit import training as kit
 from testkit.host_tables import Stock, placing_tables
 from testkit.interpreter import tune_interpreter
@@ -145,14 +147,19 @@ def check_writes_through_views_that_torchrec_made_reach_the_cache(setup):
     exact.assert_same_state(ours, plain)
 
 
+@mock.patch.object(writing, "TRACKED_BYTES", 0)
+@mock.patch.object(chains, "MAX_SHARE", 1000)
 def check_a_checkpoint_saves_the_cached_rows_and_a_load_replaces_them(setup):
     ours, plain = build(setup, cache_sets=8), build(setup, locations={})
     first, second = kit.make_batches(2, size=3)
     with tempfile.TemporaryDirectory() as own_folder:
         folder = [own_folder]
         dist.broadcast_object_list(folder)
+        manager = CheckpointManager(ours.model, *folder, optimizer=ours.optimizer, incremental=True)
+        manager.save(0)
         ours.train([first])
-        save_checkpoint(ours.model, folder[0], optimizer=ours.optimizer)
+        manager.save(1)
+        assert os.path.exists(f"{folder[0]}/step-000000001/.incremental")
         ours.train([second])
         load_checkpoint(ours.model, folder[0], optimizer=ours.optimizer)
         dist.barrier()

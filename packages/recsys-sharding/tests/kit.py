@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -26,6 +28,7 @@ from torchrec.distributed.types import ShardingPlan
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from recsys_sharding import ModelParallel2D, fused_params
+from recsys_sharding._checkpoint.files.paths import CheckpointPath
 from recsys_sharding._placement.layout import Layout
 from testkit.stock import stock_collection
 
@@ -56,22 +59,22 @@ def weight_key(table):
 
 
 class Model(nn.Module):
-    def __init__(self, pooled=POOLED, **table_options):
+    def __init__(self, pooled=POOLED, device="meta", **table_options):
         super().__init__()
-        meta = torch.device("meta")
+        device = torch.device(device)
         self.bags = EmbeddingBagCollection(
             [
                 EmbeddingBagConfig(rows, width, name, feature_names=features, **table_options)
                 for name, (rows, width, features) in pooled.items()
             ],
-            device=meta,
+            device=device,
         )
         self.seq = EmbeddingCollection(
             [
                 EmbeddingConfig(rows, width, name, feature_names=features)
                 for name, (rows, width, features) in SEQUENCE.items()
             ],
-            device=meta,
+            device=device,
         )
         self.head = nn.Linear(WIDTH, 1)
 
@@ -373,3 +376,27 @@ def logged_messages():
         yield messages
     finally:
         logging.getLogger("recsys_sharding").removeHandler(handler)
+
+
+class Stop(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def no_changes_after(count):
+    """Fail all of rank 0's file changes after `count`, even the clean-up, as if it had died."""
+    changes = itertools.count()
+
+    def guarded(method):
+        def call(*arguments):
+            if dist.get_rank() == 0 and next(changes) >= count:
+                raise Stop
+            return method(*arguments)
+
+        return call
+
+    with contextlib.ExitStack() as stack:  # `patch.multiple` has an option named "create".
+        for name in ("create", "remove", "remove_if_empty"):
+            method = guarded(getattr(CheckpointPath, name))
+            stack.enter_context(mock.patch.object(CheckpointPath, name, method))
+        yield

@@ -27,27 +27,6 @@ from testkit.ranks import Ranks
 from . import kit
 
 
-@pytest.fixture(scope="module")
-def s3_options():
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
-    server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    options = {"endpoint_url": endpoint, "key": "test", "secret": "test"}
-    fsspec.filesystem("s3", **options).mkdir("bucket")
-    yield options
-    server.stop()
-
-
-@pytest.fixture(params=["disk", "s3"])
-def store(request, tmp_path):
-    """A path, and the options that s3fs needs for it."""
-    if request.param == "disk":
-        return str(tmp_path), {}
-    return f"s3://bucket/{tmp_path.name} [1]", request.getfixturevalue("s3_options")
-
-
 def small_model(kind, s3_options=()):
     """A model with one table, which `save` fills with the step."""
     fsspec.config.conf["s3"] = dict(s3_options)
@@ -66,35 +45,11 @@ def restored_step(model, path):
     return step
 
 
-class Stop(Exception):
-    pass
-
-
-@contextlib.contextmanager
-def no_changes_after(count):
-    """Fail all of rank 0's file changes after `count`, even the clean-up, as if it had died."""
-    changes = itertools.count()
-
-    def guarded(method):
-        def call(*arguments):
-            if dist.get_rank() == 0 and next(changes) >= count:
-                raise Stop
-            return method(*arguments)
-
-        return call
-
-    names = "create", "remove", "remove_if_empty"
-    with mock.patch.multiple(
-        CheckpointPath, **{name: guarded(getattr(CheckpointPath, name)) for name in names}
-    ):
-        yield
-
-
 def stopping_everywhere(kind, path, s3_options):
     model, last, outcomes = small_model(kind, s3_options), None, []
     for step in range(1, 40):
         manager = CheckpointManager(model, path, keep=1)
-        with no_changes_after(step - 1), contextlib.suppress(OSError):
+        with kit.no_changes_after(step - 1), contextlib.suppress(OSError):
             save(manager, model, step)
             last = step
         with kit.logged_messages() as messages:

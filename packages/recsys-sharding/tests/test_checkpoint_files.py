@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 
 from recsys_sharding import CheckpointManager, load_checkpoint, save_checkpoint
 from recsys_sharding._adapters.serialization import user_allows_a_container
-from recsys_sharding._checkpoint.files import reading, writing
+from recsys_sharding._checkpoint.files import folders, reading, writing
 from testkit.pickles import MakesFolder
 from testkit.ranks import run_once
 
@@ -62,10 +62,11 @@ def damage(kind, path):
                 load_checkpoint(target, bad)
     assert torch.equal(kit.flat(target), before)
 
-    with mock.patch("recsys_sharding._checkpoint.files.folders._verify_checksum") as compare:
+    with mock.patch.object(folders, "_has_checksum", wraps=folders._has_checksum) as compare:
         load_checkpoint(target, good)
     assert torch.equal(kit.flat(target), kit.flat(model))
-    return [call.args[0] for call in compare.call_args_list]
+    names = {v: k for k, v in json.loads((good / "checksums.json").read_text()).items()}
+    return [names[call.args[1]] for call in compare.call_args_list]
 
 
 def test_damage_is_found_on_every_rank_before_anything_changes(gloo, tmp_path):

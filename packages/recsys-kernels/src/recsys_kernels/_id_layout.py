@@ -19,9 +19,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from recsys_kernels._common import contracts
 from recsys_kernels._options.dynamic_ids import DynamicIds
 
-NO_ID = -1
+NO_ID = contracts.NO_ID
 MOST_ROWS = 2**30  # Of one shard.
 SLOTS = 7
 # SplitMix64's constants, as int64.

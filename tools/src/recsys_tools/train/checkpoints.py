@@ -39,6 +39,7 @@ class Checkpoints:
             optimizer=optimizer,
             keep=_CHECKPOINTS_KEPT,
             background=all(2 * table_bytes < memory.on_host for memory in by_rank),
+            incremental=True,
         )
 
     def restore(self) -> int:

@@ -132,6 +132,25 @@ class DynamicTable(nn.Module):
                 f"recsys-kernels reads up to {_FORMAT}"
             )
 
+    def ids_by_row(self, first_row: int, first_column: int) -> Tensor:
+        (shard,) = (
+            s for s in self._locals if (s.rows.start, s.column) == (first_row, first_column)
+        )
+        state = shard.state()
+        is_alive = self._is_alive(state["usage"], int(state["clock"][layout.CLOCK]))
+        return state["ids"].where(is_alive, NO_ID)
+
+    def replace_ids(self, ids: Tensor) -> None:
+        (shard,) = self._locals
+        state = shard.state()
+        state["clock"][layout.CLOCK] = 1
+        state["ids"].copy_(ids)
+        state["usage"].copy_(ids != NO_ID)
+        shard.maps.tensors()  # Rebuild the index now, and not in the next request.
+
+    def _is_alive(self, usage: Tensor, clock: int) -> Tensor:
+        return usage.int() > clock - (self.options.expire_after or clock)
+
     def convert(
         self, names: Collection[str], read: Read
     ) -> tuple[dict[str, Tensor], dict[int, Tensor] | None]:
@@ -175,8 +194,7 @@ class DynamicTable(nn.Module):
         prefixes = [_prefix(rows, self._common_column(rows, saved[rows], read)) for rows in saved]
         ids, usage = (torch.cat([read(at + name) for at in prefixes]) for name in ("ids", "usage"))
         clock = max(int(read(prefix + "clock")[layout.CLOCK]) for prefix in prefixes)
-        is_alive = usage.int() > clock - (self.options.expire_after or clock)
-        rows = (is_alive & (ids != NO_ID)).nonzero().view(-1)
+        rows = (self._is_alive(usage, clock) & (ids != NO_ID)).nonzero().view(-1)
         hashes = shard_hash(ids[rows])
         bounds = self._bounds_for(hashes)
         state |= {} if self.bounds is None else {"bounds": bounds}

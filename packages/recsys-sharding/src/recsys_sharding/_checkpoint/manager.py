@@ -10,11 +10,13 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.stateful import Stateful
 from torchrec.distributed.model_parallel import DistributedModelParallel
 
-from recsys_sharding._checkpoint.files.folders import CheckpointSeries
 from recsys_sharding._checkpoint.files.paths import CheckpointPath
-from recsys_sharding._checkpoint.files.writing import CheckpointWriter, writing_together
+from recsys_sharding._checkpoint.files.series import CheckpointSeries
+from recsys_sharding._checkpoint.files.shards import RowRecord, all_local_shards
+from recsys_sharding._checkpoint.files.writing import CheckpointWriter, is_tracked, writing_together
 from recsys_sharding._checkpoint.save_load import (
     collect_state,
+    collect_tables,
     load_state,
     require_sharded,
     uncompiled,
@@ -53,6 +55,8 @@ class CheckpointManager:
         keep: how many checkpoints to keep, or None for all.
         background: whether `save` returns as soon as the state is copied to host memory. Call
             `wait` before the program ends.
+        incremental: whether `save` writes only the rows that changed since the last checkpoint,
+            where that is cheaper. The checkpoints that a kept one builds on are kept too.
 
     Raises:
         TypeError: if the model is not sharded, or an object has no state dict or is an optimizer.
@@ -68,6 +72,7 @@ class CheckpointManager:
         objects: Mapping[str, Stateful] | None = None,
         keep: int | None = 3,
         background: bool = False,
+        incremental: bool = False,
     ) -> None:
         model = uncompiled(model)
         with failing_together():
@@ -81,11 +86,13 @@ class CheckpointManager:
             "the checkpoints' path": str(root),
             "the objects": sorted(self._objects),
             "background": bool(background),
+            "incremental": bool(incremental),
             "whether an optimizer is given": optimizer is not None,
         }
         require_same(settings)
         self._model, self._optimizer, self._series = model, optimizer, CheckpointSeries(root)
         self._keep, self._background, self._is_first = keep, background, dist.get_rank() == 0
+        self._record = RowRecord() if incremental else None
         # Only the threads of `run_shielded` take it: a signal handler may call `wait` or `save`.
         self._saving = threading.Lock()
         self._error: BaseException | None = None  # The last save's, until a call has raised it.
@@ -112,6 +119,11 @@ class CheckpointManager:
         states = read_objects(self._objects, checkpoint)
         load_state(self._model, checkpoint, self._optimizer)
         install_objects(self._objects, states, self._model)
+        if self._record is not None:  # So that the next save can build on this checkpoint.
+            self._record, tables = RowRecord(), collect_tables(self._model)
+            with failing_together():
+                shards = filter(is_tracked, all_local_shards(tables))
+                self._record.accept(self._record.compare(shards))
         return checkpoint.step
 
     def save(self, step: int) -> None:
@@ -188,7 +200,7 @@ class CheckpointManager:
         from_first_rank(lambda: self._series.require_later(step))
         state = collect_state(self._model, self._optimizer)
         state[OBJECTS] = collect_objects(self._objects, self._model)
-        writer = CheckpointWriter(state)
+        writer = CheckpointWriter(state, self._record, self._series.base)
         with failing_together():
             writer.require_loadable()
             if self._background:
@@ -197,7 +209,7 @@ class CheckpointManager:
 
     def _write(self, writer: CheckpointWriter, step: int, group: Ranks) -> None:
         folder = self._series.folder_of(step)
-        with writing_together(folder, group):
+        with writing_together(folder.path, group):
             if self._is_first:
                 self._series.remove_unfinished()
         writer.write(folder, step, group)

@@ -12,11 +12,7 @@ from recsys_sharding._adapters import sharded_model
 from recsys_sharding._adapters.dcp import flatten_state_dict, set_element
 from recsys_sharding._adapters.tbe import find_sharded_tbes
 from recsys_sharding._checkpoint.files import reading
-from recsys_sharding._checkpoint.files.folders import (
-    CheckpointFolder,
-    CheckpointSeries,
-    VerifiedCheckpoint,
-)
+from recsys_sharding._checkpoint.files.folders import CheckpointFolder, VerifiedCheckpoint
 from recsys_sharding._checkpoint.files.format import (
     FORMAT,
     HEADER,
@@ -27,11 +23,12 @@ from recsys_sharding._checkpoint.files.format import (
     section_keys,
 )
 from recsys_sharding._checkpoint.files.paths import CheckpointPath
+from recsys_sharding._checkpoint.files.series import CheckpointSeries
 from recsys_sharding._checkpoint.files.writing import CheckpointWriter
 from recsys_sharding._checkpoint.shield import run_shielded
 from recsys_sharding._checkpoint.state import learning_rates, metrics, objects, optimizers
 from recsys_sharding._checkpoint.state.collisions import ManagedCollisionLoader
-from recsys_sharding._checkpoint.state.dynamic import DynamicTableLoader
+from recsys_sharding._checkpoint.state.dynamic import DynamicTableLoader, without_ids
 from recsys_sharding._checkpoint.state.matching import LoadReport, Matcher, is_exact, log_report
 from recsys_sharding._checkpoint.state.optimizers import (
     Optimizers,
@@ -148,23 +145,33 @@ def _save(model: DistributedModelParallel, path: str | os.PathLike, optimizer: O
 
 def collect_state(model: DistributedModelParallel, optimizer: Optimizers) -> StateDict:
     """Sync the replicas, and return a checkpoint's sections. Its tensors are views. Collective."""
-    if sharded_model.environment_2d(model) is not None and not isinstance(model, ModelParallel2D):
-        model.sync()
+    sync_stock_replicas(model)
     model_metrics = metrics.ModelMetrics(model)
-    state_dict = canonical_keys(model.state_dict())  # A ModelParallel2D syncs here.
-    weights = {name: value for name, value in state_dict.items() if not model_metrics.owns(name)}
-    fused = model.fused_optimizer.state_dict()
+    state = collect_tables(model)
     with failing_together():
         tree = OptimizerTree(model, optimizer)
-        dense = optimizers.as_sharded(optimizers.collect_dense_state(tree), tree, model, weights)
-        metric_state = objects.collect_model_metrics(model_metrics)
-    return {
-        "model": weights,
-        "fused_optimizer": fused | {"state": canonical_keys(fused["state"])},
-        "optimizer": dense,
-        objects.METRICS: metric_state,
-        HEADER: _collect_header(model, tree),
-    }
+        dense = optimizers.collect_dense_state(tree)
+        state["optimizer"] = optimizers.as_sharded(dense, tree, model, state["model"])
+        state[objects.METRICS] = objects.collect_model_metrics(model_metrics)
+    return state | {HEADER: _collect_header(model, tree)}
+
+
+def sync_stock_replicas(model: DistributedModelParallel) -> None:
+    """Sync a `DMPCollection`, whose state dict does not do so by itself. Collective."""
+    if sharded_model.environment_2d(model) is not None and not isinstance(model, ModelParallel2D):
+        model.sync()
+
+
+def collect_tables(model: DistributedModelParallel) -> StateDict:
+    """Return the sections that have the tables and their fused state. Collective."""
+    weights, fused = collect_weights(model), model.fused_optimizer.state_dict()
+    return {"model": weights, "fused_optimizer": fused | {"state": canonical_keys(fused["state"])}}
+
+
+def collect_weights(model: nn.Module) -> StateDict:
+    """Return the state dict under canonical names, without metrics. A `ModelParallel2D` syncs."""
+    is_metric = metrics.ModelMetrics(model).owns
+    return {n: value for n, value in canonical_keys(model.state_dict()).items() if not is_metric(n)}
 
 
 def _collect_header(model: DistributedModelParallel, tree: OptimizerTree) -> Header:
@@ -216,7 +223,7 @@ def load_state(
 
     # Decide what to load, and run every check. `wanted` holds the values of `state` to overwrite.
     dynamic, weights = DynamicTableLoader(model, checkpoint, matcher), canonical_keys(state_dict)
-    state = {"model": dynamic.set_aside(weights)}
+    state = {"model": without_ids(weights, dynamic.weights)}
     collisions = ManagedCollisionLoader(model, state["model"], checkpoint, matcher)
     with failing_together(group):
         header = _read_header(checkpoint)

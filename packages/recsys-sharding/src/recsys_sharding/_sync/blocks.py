@@ -11,11 +11,9 @@ from recsys_sharding._adapters.tbe import ShardedTBE
 from recsys_sharding._adapters.torch_core import storage_id
 from recsys_sharding._all_reduce import Piece
 from recsys_sharding._common.contracts import HostRows, host_rows
+from recsys_sharding._row_hashes import digest, hash_rows
 
-# A checksum's temporary products take 8 bytes an element. On a CPU they should fit in its cache.
-_CHECKSUM_CHUNK_ELEMENTS = {"cpu": 2**17, "cuda": 2**23}
-_INTEGER_OF_SIZE = {2: torch.int16, 4: torch.int32}
-_ODD_MULTIPLIER = 0x5851F42D4C957F2D
+_HASHED_AT_ONCE = 2**25  # Bytes.
 _SAMPLES_PER_TABLE = 8
 
 
@@ -124,23 +122,16 @@ def _are_adjacent(earlier: Tensor, later: Tensor) -> bool:
 
 
 def checksums(pieces: Sequence[Piece], device: torch.device) -> Tensor:
-    """Return an int64 checksum of each piece's bits, computed on `device`.
-
-    Two pieces that differ collide with a probability of about 2**-32 at worst.
-    """
-    size = min(_CHECKSUM_CHUNK_ELEMENTS[device.type], max(piece.numel for piece in pieces) or 1)
-    factors = torch.arange(1, size + 1, device=device)  # Mixed into pseudo-random odd numbers.
-    for _ in range(3):
-        factors.mul_(_ODD_MULTIPLIER).bitwise_xor_(factors >> 31)
-    factors.bitwise_or_(1)
-    totals = factors.new_zeros(len(pieces))
+    """Return an int64 checksum of each piece's bits, computed on `device`."""
+    totals = torch.zeros(len(pieces), dtype=torch.int64, device=device)
     for total, piece in zip(totals, pieces, strict=True):
-        for part in piece.split(size * piece.tensor.element_size()):
+        start = 0
+        for part in piece.split(_HASHED_AT_ONCE) if piece.numel else ():
             values = part.tensor
             if not part.is_contiguous:
                 part.copy_to(values := torch.empty(part.shape, dtype=values.dtype, device=device))
-            bits = values.view(-1).view(_INTEGER_OF_SIZE[values.element_size()])
-            total.mul_(_ODD_MULTIPLIER).add_((bits * factors[: len(bits)]).sum())
+            rows = torch.arange(start, start := start + len(values), device=device)
+            total.add_(digest(hash_rows(values.to(device)), rows))
     return totals
 
 

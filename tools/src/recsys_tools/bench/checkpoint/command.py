@@ -13,14 +13,14 @@ from recsys_tools.locations import require_local
 from recsys_tools.memory_cap import available_bytes
 from recsys_tools.ranks import under_torchrun
 
-_DEFAULTS = {"cuda": (1_000_000, 4096, 100), "cpu": (100_000, 64, 4)}
+_DEFAULTS = {"cuda": (1_200_000, 4096, 100), "cpu": (100_000, 64, 4)}
 
 
 def command(
     max_rows: Annotated[
         int | None,
         typer.Option(
-            min=1, show_default="1,000,000; 100,000 on a CPU", help="Rows in the largest table."
+            min=1, show_default="1,200,000; 100,000 on a CPU", help="Rows in the largest table."
         ),
     ] = None,
     ranks: Annotated[int, typer.Option(min=1, max=8, help="Local ranks.")] = 1,
@@ -31,7 +31,7 @@ def command(
     device: options.TrainingDevice = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """How long a DLRM's training pauses for a save: in the background, blocking, and with DCP."""
+    """Time a DLRM's saves beside DCP's: blocking, in the background, and of changed rows only."""
     with one_line_errors():
         require_local(folder, "--folder")
         if under_torchrun():
@@ -66,9 +66,17 @@ def command(
         "step_ms": f"A step of {batch_size:,} samples",
         "step_while_saving_ms": f"Each of the {steps} steps after the pause",
         "restore_ms": "Checking and loading",
+        "incremental_ms": "An incremental save, with 1% of the rows changed",
+        "chain_restore_ms": f"Checking and loading {figures['chain_saves']:.0f} of those",
+        "first_update_ms": "Publishing every row",
+        "update_ms": "Publishing 1% of the rows",
     }
     for key, name in names.items():
-        table.add_row(name, f"{figures[key]:,.2f}")
-    output.print_text(
-        machine, table, "The last checkpoint restored the weights as they were when its save began."
-    )
+        table.add_row(name, f"{figures[key]:,.2f}" if key in figures else "-")
+    sizes = "The tables are too small beside the dense state for an incremental save."
+    if "incremental_bytes" in figures:
+        sizes = (
+            f"An incremental save wrote {figures['incremental_bytes'] / 1e6:,.1f} MB. Its rows, "
+            f"their numbers and the dense state are {figures['needed_bytes'] / 1e6:,.1f} MB."
+        )
+    output.print_text(machine, table, sizes, "Each restore gave the weights that had been saved.")

@@ -5,16 +5,16 @@ import itertools
 import shutil
 import statistics
 from collections import defaultdict
+from pathlib import Path
 from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torchrec.distributed.types import ShardedTensor
 
 from recsys_kernels import accelerate
 from recsys_pipeline import TrainPipeline
 from recsys_sharding import CheckpointManager
+from recsys_tools.bench.checkpoint.changed_rows import fingerprint, measure_changed_rows
 from recsys_tools.bench.common import dlrm
 from recsys_tools.bench.common.timing import highest, milliseconds, my_device, require_on_every_rank
 from recsys_tools.errors import UserError, describe
@@ -55,7 +55,9 @@ def _times(settings: Settings) -> dict[str, list[float]]:
         dcp.save(state, checkpoint_id=f"{settings.folder}/dcp")
 
     blocking, background = (
-        CheckpointManager(model, settings.folder, optimizer=optimizer, keep=1, background=each)
+        CheckpointManager(
+            model, f"{settings.folder}/full", optimizer=optimizer, keep=1, background=each
+        )
         for each in (False, True)
     )
     times, steps = defaultdict(list), itertools.count()
@@ -67,21 +69,16 @@ def _times(settings: Settings) -> dict[str, list[float]]:
                 shutil.rmtree(f"{settings.folder}/dcp")
             times["blocking_ms"].append(milliseconds(functools.partial(blocking.save, next(steps))))
             times["step_ms"].append(milliseconds(train) / settings.steps)
-        saved = _fingerprint(model)
+        saved = fingerprint(model)
         pause = milliseconds(functools.partial(background.save, next(steps)))
         training, rest = milliseconds(train), milliseconds(background.wait)
         times["background_ms" if repeat else "first_background_ms"].append(pause)
         times["step_while_saving_ms"].append(training / settings.steps)
         times["until_whole_ms"].append(pause + training + rest)
-    has_moved_on = _fingerprint(model) != saved
+    has_moved_on = fingerprint(model) != saved
     times["restore_ms"].append(milliseconds(background.restore))
-    require_on_every_rank(has_moved_on and _fingerprint(model) == saved, "the checkpoint")
-    return times
-
-
-def _fingerprint(model: torch.nn.Module) -> list[int]:
-    parts = []
-    for value in model.state_dict().values():
-        is_sharded = isinstance(value, ShardedTensor)
-        parts += [shard.tensor for shard in value.local_shards()] if is_sharded else [value]
-    return [int(part.detach().view(torch.int32).sum(dtype=torch.int32)) for part in parts]
+    require_on_every_rank(has_moved_on and fingerprint(model) == saved, "the checkpoint")
+    if dist.get_rank() == 0:
+        shutil.rmtree(f"{settings.folder}/full")
+    folder = Path(settings.folder, "changes")
+    return times | measure_changed_rows(model, optimizer, folder, settings.repeats)

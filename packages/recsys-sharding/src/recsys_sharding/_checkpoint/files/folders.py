@@ -1,4 +1,4 @@
-"""The folders of checkpoints: committing, verifying, choosing and removing them.
+"""The folder of a checkpoint: committing, verifying and removing it.
 
 A marker file is created before the first file of a checkpoint is written or removed, and deleted
 after the last. Deleting one file is atomic on any store, so a checkpoint is in one of three states:
@@ -6,14 +6,16 @@ after the last. Deleting one file is atomic on any store, so a checkpoint is in 
 - unfinished: the marker exists. A save or a removal is under way, or was killed.
 - intact: there is no marker, and every file matches its checksum.
 - damaged: there is no marker, and a file is missing or has changed.
+
+The files of an incremental checkpoint include some in earlier folders. See `chains`.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
-import logging
-import os
 import pickle
+import posixpath
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,6 +25,7 @@ from typing import Any
 from torch.distributed.checkpoint.metadata import Metadata
 
 from recsys_sharding._adapters.serialization import unpickle_index
+from recsys_sharding._checkpoint.files.chains import Base, Chain, needed_folders, sibling_path
 from recsys_sharding._checkpoint.files.format import (
     HEADER,
     HEADER_OF_MANIFEST_1,
@@ -31,31 +34,30 @@ from recsys_sharding._checkpoint.files.format import (
     index_of_manifest_1,
 )
 from recsys_sharding._checkpoint.files.paths import CheckpointPath
+from recsys_sharding._checkpoint.files.threads import map_in_threads
 from recsys_sharding._object_collectives import (
     Ranks,
     failing_together,
-    from_first_rank,
     gather,
     rank_and_size,
 )
 
-logger = logging.getLogger("recsys_sharding")
-
 _MARKER = "unfinished"
-_OUTER_MARKER = ".unfinished"  # Follows a step folder's name. See `StepFolder`.
+OUTER_MARKER = ".unfinished"  # Follows a step folder's name. See `StepFolder`.
 _INDEX = ".metadata"
+# Under DCP's name, its tools would read an incremental checkpoint's blocks without their patches.
+_INCREMENTAL_INDEX = ".incremental"
 _CHECKSUMS = "checksums.json"
 _MANIFEST = "checkpoint.json"
-_MANIFEST_VERSION = 2
+_MANIFEST_VERSION = 3
+_VERSION_OF_FULL = 2  # Older releases still read a full checkpoint.
 _DATA_FILE = re.compile(r"\w+\.distcp")
 _READ_BYTES = 4 << 20
 
-_MANAGER_STEP = re.compile("step-([0-9]{9}|[1-9][0-9]{9,})")
-# Users of `save_checkpoint` name folders after their step too. Those are read, but never removed.
-_ANY_STEP = re.compile("(?:step[-_]?)?([0-9]+)")
-
 # By file name: a SHA-256 in hexadecimal, or under manifest version 1 a CRC-32.
 Checksums = Mapping[str, str | int]
+# Whether a file has a checksum, by its path and that checksum. A chain's checkpoints share files.
+Verdicts = dict[tuple[str, str | int | None], bool]
 
 
 class DamagedCheckpointError(ValueError):
@@ -70,6 +72,7 @@ class VerifiedCheckpoint:
     index: Metadata
     step: int | None  # None unless the manifest or the folder's name gives one.
     header: Header | None = None  # Given only for a format that stores none.
+    chain: Chain | None = None
 
 
 class CheckpointFolder:
@@ -102,17 +105,23 @@ class CheckpointFolder:
             self.path.mkdir()
             self._mark_and_clear()
 
-    def commit(self, index: Metadata, checksums: Checksums, step: int | None) -> None:
+    def commit(
+        self, index: Metadata, checksums: Checksums, step: int | None, chain: Chain | None
+    ) -> None:
         """Write the checksums, the index and the manifest, and then delete the marker.
 
         Args:
             index: where each block of the data files lies.
             checksums: those of all ranks' data files, which must be written by now.
             step: goes into the manifest. With None there is no manifest.
+            chain: goes into the manifest too, if a later checkpoint may build on this one.
         """
-        files = {_INDEX: pickle.dumps(index)}
+        is_incremental = chain is not None and chain.links > 0
+        files = {_INCREMENTAL_INDEX if is_incremental else _INDEX: pickle.dumps(index)}
         if step is not None:
-            manifest = {"format_version": _MANIFEST_VERSION, "step": step}
+            version = _MANIFEST_VERSION if is_incremental else _VERSION_OF_FULL
+            manifest: dict[str, object] = {"format_version": version, "step": step}
+            manifest |= {"chain": chain} if chain else {}
             files[_MANIFEST] = json.dumps(manifest).encode()
         digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
         self.path.write(_CHECKSUMS, json.dumps({**checksums, **digests}, sort_keys=True).encode())
@@ -122,23 +131,28 @@ class CheckpointFolder:
 
     def remove(self) -> None:
         """Remove the checkpoint's files, and the folder if nothing else is in it."""
-        self.path.mkdir()
-        self._mark_and_clear()
+        if self.path.names():
+            self._mark_and_clear()
+        else:
+            self.begin()
         with self._while_empty():
             self.path.remove(_MARKER)
             self.path.remove_if_empty()
 
-    def verify(self, group: Ranks, step: int | None = None) -> VerifiedCheckpoint:
+    def verify(
+        self, group: Ranks, step: int | None = None, verdicts: Verdicts | None = None
+    ) -> VerifiedCheckpoint:
         """Check every file, or raise `DamagedCheckpointError` on every rank. Collective.
 
         Args:
             group: the ranks that take part. Each checks the index and a share of the data files.
             step: the step that the folder's name gives, which a manifest must agree with.
+            verdicts: what this rank has found of other checkpoints' files. It adds to them.
         """
-        damage = None
+        damage, verdicts = None, {} if verdicts is None else verdicts
         with failing_together(group):
             try:
-                checkpoint = self._verify_share(*rank_and_size(group), step)
+                checkpoint = self._verify_share(*rank_and_size(group), step, verdicts)
             except DamagedCheckpointError as error:
                 damage = str(error)
         for reason in filter(None, gather(damage, group)):
@@ -160,22 +174,40 @@ class CheckpointFolder:
         """Return a context for the moments in which the folder exists without any file."""
         return contextlib.nullcontext()
 
-    def _verify_share(self, rank: int, ranks: int, step: int | None) -> VerifiedCheckpoint:
-        names = self.path.names()
-        checkpoint, checksums = self._read_index(names, step)
-        sizes = dict.fromkeys({*(checksums or ())} - {_INDEX, _MANIFEST}, 0)
+    def _verify_share(
+        self, rank: int, ranks: int, step: int | None, verdicts: Verdicts
+    ) -> VerifiedCheckpoint:
+        checkpoint, checksums = self._read_index(self.path.names(), step)
+        sizes = dict.fromkeys({*(checksums or ())} - {_INDEX, _INCREMENTAL_INDEX, _MANIFEST}, 0)
         for extent in checkpoint.index.storage_data.values():
             name = extent.relative_path
             sizes[name] = max(sizes.get(name, 0), extent.offset + extent.length)
-        for name in sorted(sizes)[rank::ranks]:
-            if name not in names:
-                raise DamagedCheckpointError(f"{name!r} is missing")
-            with self.path.open(name) as file:
-                if checksums is not None:
-                    _verify_checksum(name, iter(lambda: file.read(_READ_BYTES), b""), checksums)
-                elif file.seek(0, os.SEEK_END) < sizes[name]:
-                    raise DamagedCheckpointError(f"{name!r} is cut short")
+        own = {name: sizes[name] for name in sorted(sizes)[rank::ranks]}
+        self._require_files(dict.fromkeys(own, 0) if checksums else own)
+
+        def verify_file(name: str) -> None:
+            assert checksums is not None
+            known = self.path.locate(name), checksums.get(name)
+            if known not in verdicts:
+                with self.path.open(name) as file:
+                    contents = iter(lambda: file.read(_READ_BYTES), b"")
+                    verdicts[known] = _has_checksum(contents, checksums.get(name))
+            if not verdicts[known]:
+                raise _changed(name)
+
+        map_in_threads(verify_file, list(own) if checksums is not None else [])
         return checkpoint
+
+    def _require_files(self, sizes: Mapping[str, int]) -> None:
+        """Raise `DamagedCheckpointError` unless these files exist, with at least these sizes."""
+        sizes_in = functools.cache(lambda name: (self.path / name if name else self.path).sizes())
+        for name, size in sizes.items():
+            folder, file = posixpath.split(name)
+            if file not in sizes_in(folder):
+                advice = ". An incremental checkpoint needs the folders that it builds on beside it"
+                raise DamagedCheckpointError(f"{name!r} is missing{advice if folder else ''}")
+            if sizes_in(folder)[file] < size:
+                raise DamagedCheckpointError(f"{name!r} is cut short")
 
     def _read_index(
         self, names: set[str], step: int | None
@@ -185,8 +217,7 @@ class CheckpointFolder:
         if not _checkpoint_files(names):
             raise DamagedCheckpointError("its files are gone")
         if _CHECKSUMS in names:
-            with _parsing(_CHECKSUMS):
-                checksums = dict(json.loads(self.path.read(_CHECKSUMS)))
+            checksums = self._read_checksums(names)
         if checksums:
             has_manifest = _MANIFEST in checksums
         else:  # Beside the index that `save_checkpoint` wrote, a file of that name is the user's.
@@ -199,12 +230,20 @@ class CheckpointFolder:
                 index = index_of_manifest_1(manifest["tensors"])
                 checksums = dict(manifest["checksums"])
             return VerifiedCheckpoint(self.path, index, step, HEADER_OF_MANIFEST_1), checksums
-        pickled = self._read_verified(_INDEX, names, checksums)
-        with _parsing(_INDEX):
+        with _parsing(_MANIFEST):
+            chain = Chain.parse(manifest["chain"]) if "chain" in manifest else None
+        index_name = _INCREMENTAL_INDEX if chain and chain.links else _INDEX
+        pickled = self._read_verified(index_name, names, checksums)
+        with _parsing(index_name):
             index = canonical_index(unpickle_index(pickled))
         if checksums is None and f"{HEADER}.checksums" in index.state_dict_metadata:
             raise DamagedCheckpointError(f"{_CHECKSUMS!r} is missing")
-        return VerifiedCheckpoint(self.path, index, step), checksums
+        return VerifiedCheckpoint(self.path, index, step, chain=chain), checksums
+
+    def _read_checksums(self, names: set[str]) -> Checksums:
+        text = self._read_verified(_CHECKSUMS, names, None)
+        with _parsing(_CHECKSUMS):
+            return dict(json.loads(text))
 
     def _read_manifest(
         self, names: set[str], checksums: Checksums | None, step: int | None
@@ -226,8 +265,8 @@ class CheckpointFolder:
         if name not in names:
             raise DamagedCheckpointError(f"{name!r} is missing")
         data = self.path.read(name)
-        if checksums is not None:
-            _verify_checksum(name, [data], checksums)
+        if checksums is not None and not _has_checksum([data], checksums.get(name)):
+            raise _changed(name)
         return data
 
 
@@ -250,9 +289,9 @@ class StepFolder(CheckpointFolder):
         if _MARKER in names:
             return True
         with contextlib.suppress(DamagedCheckpointError), _parsing(_MANIFEST):
-            checksums = json.loads(self._read_verified(_CHECKSUMS, names, None))
+            checksums = self._read_checksums(names)
             step = json.loads(self._read_verified(_MANIFEST, names, checksums))["step"]
-            return self._name == _folder_name(step)  # Otherwise the user has renamed it.
+            return self._name == folder_name(step)  # Otherwise the user has renamed it.
         # One of those two files may be damaged. Either is enough to recognise a manager's folder.
         for name, key in ((_CHECKSUMS, _MANIFEST), (_MANIFEST, "format_version")):
             with contextlib.suppress(DamagedCheckpointError), _parsing(name):
@@ -260,127 +299,49 @@ class StepFolder(CheckpointFolder):
                     return True
         return False
 
+    def as_base(self) -> Base | None:
+        """Return what the next checkpoint needs to build on this one, or None if it cannot.
+
+        The data files are not read, so they are checked only for their sizes.
+        """
+        try:
+            checksums = self._read_checksums(names := self.path.names())
+            manifest = self._read_manifest(names, checksums, None)
+            if "chain" not in manifest or not self.is_managed():
+                return None
+            chain = Chain.parse(manifest["chain"])
+            self._require_files(chain.file_sizes())
+        except DamagedCheckpointError:
+            return None
+        shards = {name: shard.seen_from_sibling(self._name) for name, shard in chain.shards.items()}
+        by_path = {sibling_path(self._name, name): value for name, value in checksums.items()}
+        return Base(chain._replace(shards=shards), by_path)
+
+    def needed_folders(self) -> set[str]:
+        """Return the names of the earlier folders that have some of this checkpoint's files."""
+        names = self.path.names()
+        with contextlib.suppress(DamagedCheckpointError):
+            if _INCREMENTAL_INDEX in names:
+                return needed_folders(self._read_checksums(names))
+        return set()
+
     def _own_files(self) -> list[str]:
         return _checkpoint_files(self.path.names())
 
     @contextlib.contextmanager
     def _while_empty(self) -> Iterator[None]:
         self._parent.mkdir()
-        self._parent.write(self._name + _OUTER_MARKER, b"")
+        self._parent.write(self._name + OUTER_MARKER, b"")
         yield
-        self._parent.remove(self._name + _OUTER_MARKER)
+        self._parent.remove(self._name + OUTER_MARKER)
 
 
-class CheckpointSeries:
-    """A manager's folder, which has a `StepFolder` for each saved step.
-
-    Only `newest_intact` is collective. The first rank calls the methods that change the folder.
-    """
-
-    def __init__(self, path: CheckpointPath) -> None:
-        self._path = path
-        self._damaged: set[str] = set()  # The folders that `newest_intact` has skipped.
-
-    def folder_of(self, step: int) -> StepFolder:
-        """Return the folder that `step` is saved to."""
-        return self._folder(_folder_name(step))
-
-    def newest_intact(self, group: Ranks) -> VerifiedCheckpoint | None:
-        """Return the newest intact checkpoint, or None if no save ever finished. Collective.
-
-        Damaged ones are skipped with a warning. If all are, this raises `DamagedCheckpointError`.
-        """
-        candidates = from_first_rank(self._finished_steps, group)
-        while candidates:
-            step, name = candidates.pop()
-            try:
-                return self._folder(name).verify(group, step)
-            except DamagedCheckpointError as error:
-                if not candidates:
-                    raise DamagedCheckpointError(
-                        f"{error}, and there is no earlier one. To start afresh, use another folder"
-                    ) from None
-                self._damaged.add(name)
-                logger.warning("Trying an earlier checkpoint, since %s", error)
-        return None
-
-    def require_later(self, step: int) -> None:
-        """Raise unless `step` exceeds every intact checkpoint's, and its folder may be written."""
-        later = [(s, name) for s, name in self._steps() if s >= step and name not in self._damaged]
-        if intact := [s for s, name in later if self._folder(name).is_finished()]:
-            raise ValueError(
-                f"{self._path!r} has a checkpoint of step {intact[-1]:,}, so it cannot take one of "
-                f"step {step:,}. Go on from restore()'s step, or use another folder"
-            )
-        folder = self.folder_of(step)
-        if (folder.is_finished() or folder.is_unfinished()) and not folder.is_managed():
-            raise ValueError(
-                f"{folder.path!r} is a link, or was not saved by a CheckpointManager, so step "
-                f"{step:,} cannot replace it. Move it away"
-            )
-
-    def remove_unfinished(self) -> None:
-        """Remove what killed saves and removals have left behind."""
-        names = self._path.names()
-        folder_names = {name.removesuffix(_OUTER_MARKER) for name in names}
-        for name in filter(_MANAGER_STEP.fullmatch, folder_names):
-            folder = self._folder(name)
-            was_left_empty = name + _OUTER_MARKER in names and not folder.is_finished()
-            if (was_left_empty or folder.is_unfinished()) and not folder.path.is_link():
-                self._remove(name)
-
-    def keep_newest(self, count: int | None, saved_step: int) -> None:
-        """Remove the damaged checkpoints, and all but the newest `count` intact ones.
-
-        Call it once `saved_step` is committed. A `count` of None keeps every intact checkpoint.
-        """
-        self._damaged.discard(_folder_name(saved_step))
-        candidates = [name for _, name in self._steps() if count or name in self._damaged]
-        names = list(filter(_MANAGER_STEP.fullmatch, candidates))
-        managed = [name for name in names if self._folder(name).is_managed()]
-        intact = [n for n in managed if n not in self._damaged and self._folder(n).is_finished()]
-        for name in set(managed) - set(intact[-count:] if count else ()):
-            self._remove(name)
-        for name in set(names) - set(managed):
-            (self._path / name).remove_if_empty()
-
-    def _steps(self) -> list[tuple[int, str]]:
-        """Return the step and name of each folder that is named after a step, oldest first."""
-        self._path.require_reachable()
-        matches = filter(None, map(_ANY_STEP.fullmatch, self._path.names()))
-        return sorted((int(match[1]), match[0]) for match in matches)
-
-    def _finished_steps(self) -> list[tuple[int, str]]:
-        """Return those of `_steps` that are intact or damaged, including emptied folders."""
-        steps, names = self._steps(), self._path.names()
-
-        def was_finished(name: str) -> bool:
-            folder = self._folder(name)
-            if folder.is_finished():
-                return True
-            if name + _OUTER_MARKER in names or folder.is_unfinished():
-                return False
-            return bool(_MANAGER_STEP.fullmatch(name)) or not folder.path.names()
-
-        return [(step, name) for step, name in steps if was_finished(name)]
-
-    def _remove(self, name: str) -> None:
-        try:
-            self._folder(name).remove()
-            self._damaged.discard(name)
-        except Exception as error:  # Each object store has exceptions of its own.
-            logger.warning("Cannot remove %r: %r", self._path / name, error)
-
-    def _folder(self, name: str) -> StepFolder:
-        return StepFolder(self._path, name)
-
-
-def _folder_name(step: int) -> str:
+def folder_name(step: int) -> str:
     return f"step-{step:09d}"
 
 
 def _checkpoint_files(names: set[str]) -> list[str]:
-    fixed = _INDEX, _CHECKSUMS, _MANIFEST
+    fixed = _INDEX, _INCREMENTAL_INDEX, _CHECKSUMS, _MANIFEST
     return sorted(name for name in names if name in fixed or _DATA_FILE.fullmatch(name))
 
 
@@ -395,12 +356,15 @@ def _parsing(name: str) -> Iterator[None]:
         raise DamagedCheckpointError(f"{name!r} cannot be read ({error!r})") from error
 
 
-def _verify_checksum(name: str, contents: Iterable[bytes], checksums: Checksums) -> None:
-    expected, crc, digest = checksums.get(name), 0, hashlib.sha256()
+def _has_checksum(contents: Iterable[bytes], expected: str | int | None) -> bool:
+    crc, digest = 0, hashlib.sha256()
     for data in contents:
         if isinstance(expected, int):
             crc = zlib.crc32(data, crc)
         else:
             digest.update(data)
-    if expected != (crc if isinstance(expected, int) else digest.hexdigest()):
-        raise DamagedCheckpointError(f"{name!r} has changed since it was written")
+    return expected == (crc if isinstance(expected, int) else digest.hexdigest())
+
+
+def _changed(name: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"{name!r} has changed since it was written")

@@ -9,7 +9,7 @@ import pathlib
 import posixpath
 import re
 from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from fsspec import available_protocols, registry
 from fsspec.core import url_to_fs
@@ -21,10 +21,10 @@ logger = logging.getLogger("recsys_sharding")
 
 
 class CheckpointPath:
-    """A folder at a local path or an fsspec URL. A `name` is that of a file directly in it.
+    """A folder at a local path or an fsspec URL. A `name` is a file's path relative to it.
 
-    On a local disk, each change is synced before its method returns. No method renames, which
-    object stores cannot do atomically, or treats a name as a glob pattern.
+    On a local disk, each change is synced before its method returns. No method treats a name as a
+    glob pattern, or renames a file on an object store, which cannot do that atomically.
     """
 
     def __init__(self, path: str | os.PathLike) -> None:
@@ -48,7 +48,7 @@ class CheckpointPath:
 
     def __truediv__(self, name: str) -> "CheckpointPath":
         child = copy.copy(self)
-        child._text, child._root = posixpath.join(self._text, name), self._key(name)
+        child._text, child._root = posixpath.join(self._text, name), self.locate(name)
         return child
 
     def require_reachable(self) -> None:
@@ -69,24 +69,30 @@ class CheckpointPath:
 
     def names(self) -> set[str]:
         """Return the names of the files and folders in it. A missing folder has none."""
+        return {posixpath.basename(path.rstrip("/")) for path in self._list(detail=False)}
+
+    def sizes(self) -> dict[str, int]:
+        """Return the bytes of each of its files, by name."""
+        return {posixpath.basename(info["name"]): info["size"] for info in self._list(detail=True)}
+
+    def _list(self, detail: bool) -> list[Any]:
         self._store.invalidate_cache()  # Other ranks write here too.
         try:
-            paths = self._store.ls(self._root, detail=False)
+            return self._store.ls(self._root, detail=detail)
         except (FileNotFoundError, NotADirectoryError):
-            return set()
-        return {posixpath.basename(path.rstrip("/")) for path in paths}
+            return []
 
     def open(self, name: str) -> BinaryIO:
         """Open a file for reading."""
-        return self._store.open(self._key(name), "rb")
+        return self._store.open(self.locate(name), "rb")
 
-    def read(self, name: str) -> bytes:
-        return self._store.cat_file(self._key(name))
+    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
+        return self._store.cat_file(self.locate(name), start=start, end=end)
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
         """Open a file for writing. Once the block has ended, the file survives a power cut."""
-        with self._store.open(self._key(name), "wb") as file:
+        with self._store.open(self.locate(name), "wb") as file:
             yield file
             if self._is_local:
                 file.flush()
@@ -97,8 +103,15 @@ class CheckpointPath:
         with self.create(name) as file:
             file.write(data)
 
+    def write_atomically(self, name: str, data: bytes) -> None:
+        """Write a file that no reader can see in part. On an object store, every file is so."""
+        self.write(first := f".{name}" if self._is_local else name, data)
+        if first != name:
+            os.replace(self.locate(first), self.locate(name))
+            self._sync(self._root)
+
     def remove(self, name: str) -> None:
-        self._store.rm_file(self._key(name))
+        self._store.rm_file(self.locate(name))
         self._sync(self._root)
 
     def mkdir(self) -> None:
@@ -119,7 +132,7 @@ class CheckpointPath:
         if not hasattr(self._store, "call_s3"):
             return
         # `split_path` would drop the slash at the end of the folder's own key.
-        bucket, prefix, _ = self._store.split_path(self._key("_"))
+        bucket, prefix, _ = self._store.split_path(self.locate("_"))
         prefix = prefix.removesuffix("_")
         page_start: dict[str, str] = {}
         try:
@@ -137,8 +150,13 @@ class CheckpointPath:
         except OSError as error:  # This needs permissions that saving does not.
             logger.warning("Cannot abort the unfinished uploads in %r: %r", self, error)
 
-    def _key(self, name: str) -> str:
-        return posixpath.join(self._root, name)
+    def locate(self, name: str) -> str:
+        """Return the store's own path for a file."""
+        if not name.startswith("../"):
+            return posixpath.join(self._root, name)
+        # The folders beside a link's target, and not those beside the link.
+        root = os.path.realpath(self._root) if self._is_local else self._root.rstrip("/")
+        return posixpath.join(posixpath.dirname(root), name.removeprefix("../"))
 
     def _sync(self, folder: str) -> None:
         if self._is_local:

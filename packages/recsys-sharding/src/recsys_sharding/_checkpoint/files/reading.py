@@ -6,10 +6,12 @@ shard that overlaps it. That matters where a block is a full shard, as DCP and t
 release write them.
 """
 
+import bisect
+import functools
 import io
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,8 +25,10 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from recsys_sharding._adapters.dcp import Extent, file_view, local_shards, unflatten_state_dict
 from recsys_sharding._adapters.serialization import unpickle_value
+from recsys_sharding._checkpoint.files.chains import MAX_LINKS, Stored
 from recsys_sharding._checkpoint.files.folders import VerifiedCheckpoint
 from recsys_sharding._checkpoint.files.format import StateDict, tensor_entry
+from recsys_sharding._checkpoint.files.shards import wait_for_host_tables
 from recsys_sharding._checkpoint.files.writing import BLOCK_BYTES
 
 
@@ -79,8 +83,8 @@ def read_nested(checkpoint: VerifiedCheckpoint, keys: Iterable[str]) -> StateDic
 def read_blocks(checkpoint: VerifiedCheckpoint, key: str) -> Iterator[tuple[Sequence[int], Tensor]]:
     """Yield `(offsets, values)` for each block of a saved tensor. The values are on the CPU."""
     chunks = tensor_entry(checkpoint.index, key).chunks
-    for block, file in _open_blocks(checkpoint, (MetadataIndex(key, c.offsets) for c in chunks)):
-        yield block.offset or (), _load_block(file)
+    for block, values in _load_blocks(checkpoint, (MetadataIndex(key, c.offsets) for c in chunks)):
+        yield block.offset or (), values
 
 
 def read_into(
@@ -93,8 +97,7 @@ def read_into(
         tensors: plain, sharded or distributed tensors, by the checkpoint's keys.
         row_maps: by the same keys, for the tensors whose rows differ from the saved ones.
     """
-    if torch.cuda.is_initialized():  # A kernel may still be using host tables.
-        torch.cuda.current_stream().synchronize()
+    wait_for_host_tables()
     for copy, values in _read_for_shards(checkpoint, tensors, row_maps):
         if copy.rows is None:
             copy.target.copy_(values)
@@ -119,7 +122,9 @@ def require_no_overflow(
         require_representable(copy.block.fqn.removeprefix("model."), values, copy.target.dtype)
 
 
-def require_representable(name: str, values: Tensor, dtype: torch.dtype) -> None:
+def require_representable(
+    name: str, values: Tensor, dtype: torch.dtype, source: str = "checkpoint"
+) -> None:
     """Raise `ValueError` if `dtype` cannot hold the saved `values` of `name`. Floats may round."""
     if not _is_narrowing(values.dtype, dtype):
         return
@@ -130,7 +135,7 @@ def require_representable(name: str, values: Tensor, dtype: torch.dtype) -> None
         is_lost = values.to(dtype).to(values.dtype) != values
     if is_lost.any():
         raise ValueError(
-            f"{name!r} has the value {values[is_lost][0].item():g} in the checkpoint, which "
+            f"{name!r} has the value {values[is_lost][0].item():g} in the {source}, which "
             f"{dtype} cannot hold. Keep it in {values.dtype}"
         )
 
@@ -151,8 +156,7 @@ def _read_for_shards(
         for offsets, shard in local_shards(tensor):
             for copy in _plan_copies(key, saved, offsets, shard, row_maps.get(key)):
                 copies.setdefault(copy.block, []).append(copy)
-    for block, file in _open_blocks(checkpoint, copies):
-        values = _load_block(file)
+    for block, values in _load_blocks(checkpoint, copies):
         for copy in copies[block]:
             yield copy, values[copy.region]
         del values
@@ -208,8 +212,41 @@ def _regions(item: ReadItem) -> list[tuple[slice, ...]]:
     ]
 
 
-def _load_block(file: IO[bytes]) -> Tensor:
-    return torch.load(file, map_location="cpu", weights_only=True).detach()
+def _load_blocks(
+    checkpoint: VerifiedCheckpoint, blocks: Iterable[MetadataIndex]
+) -> Iterator[tuple[MetadataIndex, Tensor]]:
+    """Yield each block of a tensor with its values, to which its patches have been applied."""
+    shards = checkpoint.chain.shards.values() if checkpoint.chain else ()
+    patches = {MetadataIndex(s.key, b.offsets): s.patches for s in shards for b in s.blocks}
+
+    # A patch may span many blocks, and they come in the order of their rows.
+    @functools.lru_cache(maxsize=2 * MAX_LINKS)
+    def load_patch(file: str, start: int, length: int) -> tuple[Tensor, Tensor]:
+        rows, values = _load(io.BytesIO(checkpoint.path.read(file, start, start + length)))
+        return rows.long(), values
+
+    def patched(values: Tensor, block: MetadataIndex) -> Tensor:
+        for of_one_save in patches.get(block, ()):
+            first = (block.offset or [0])[0]
+            for patch in _overlapping(of_one_save, first, first + len(values)):
+                rows, new = load_patch(patch.file, patch.start, patch.length)
+                shift = first - patch.offsets[0]
+                bounds = torch.searchsorted(rows, rows.new_tensor([shift, shift + len(values)]))
+                inside = slice(*bounds.tolist())
+                values[rows[inside] - shift] = new[inside]
+        return values
+
+    for block, file in _open_blocks(checkpoint, blocks):
+        yield block, patched(_load(file).detach(), block)
+
+
+def _overlapping(patches: list[Stored], first_row: int, end_row: int) -> list[Stored]:
+    start = bisect.bisect_right(patches, first_row, key=lambda patch: patch.end_row)
+    return patches[start : bisect.bisect_left(patches, end_row, key=lambda p: p.offsets[0])]
+
+
+def _load(file: IO[bytes]) -> Any:
+    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _open_blocks(

@@ -4,6 +4,7 @@ A table decides itself where its saved ids go. Their rows and optimizer state th
 """
 
 import functools
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +21,27 @@ from recsys_sharding._common.tables import walk
 _IDS = ".dynamic_ids."  # Stands between a table's path and the names of its ids' state.
 
 
+def dynamic_tables(model: nn.Module) -> dict[str, SavedIds]:
+    """Return the ids of each dynamic table, by the canonical name of its weight."""
+    return {
+        f"{canonical(node.path)}.weight": ids
+        for node in walk(sharded_model.unwrapped(model), remove_duplicate=False)
+        if (ids := saved_ids(node.module)) is not None
+    }
+
+
+def without_ids(weights: StateDict, tables: Collection[str]) -> StateDict:
+    """Return a model's state without that of these tables' ids, whose names depend on the plan."""
+    is_ids = {name for name in weights if _IDS in name and _weight_of(name) in tables}
+    return {name: value for name, value in weights.items() if name not in is_ids}
+
+
+def _weight_of(name_of_ids: str) -> str:
+    return f"{name_of_ids.partition(_IDS)[0]}.weight"
+
+
 class DynamicTableLoader:
-    """Loads a model's dynamic tables: `set_aside`, `skip_mismatched`, and then `plan_moves`.
+    """Loads a model's dynamic tables: `skip_mismatched`, and then `plan_moves`.
 
     Attributes:
         weights: the names of the model's dynamic tables in its state dict.
@@ -30,12 +50,9 @@ class DynamicTableLoader:
 
     def __init__(self, model: nn.Module, checkpoint: VerifiedCheckpoint, matcher: Matcher) -> None:
         self._checkpoint, self._matcher = checkpoint, matcher
-        self._tables: dict[str, SavedIds] = {
-            canonical(node.path): ids
-            for node in walk(sharded_model.unwrapped(model), remove_duplicate=False)
-            if (ids := saved_ids(node.module)) is not None
-        }
-        self.weights = {f"{path}.weight" for path in self._tables}
+        tables = dynamic_tables(model)
+        self._tables = {name.removesuffix(".weight"): ids for name, ids in tables.items()}
+        self.weights = set(tables)
         self._saved: dict[str, list[str]] = {}  # The names of each table's state, by its path.
         keys = checkpoint.index.state_dict_metadata
         self.saved_keys = []
@@ -44,10 +61,6 @@ class DynamicTableLoader:
             if found and owner.startswith("model.") and f"{owner}.weight" in keys:
                 self._saved.setdefault(owner.removeprefix("model."), []).append(name)
                 self.saved_keys.append(key)
-
-    def set_aside(self, weights: StateDict) -> StateDict:
-        """Return the model's state without that of the ids, whose names depend on the plan."""
-        return {n: v for n, v in weights.items() if n.partition(_IDS)[0] not in self._tables}
 
     def skip_mismatched(self, wanted: StateDict) -> None:
         """Skip each table that is dynamic only in the model, or only in the checkpoint."""
