@@ -11,6 +11,7 @@ import sys
 
 import pytest
 
+from recsys_sharding._checkpoint.files import chains
 from recsys_tools.train.run_folder import RunFolder
 from testkit.pickles import MakesFolder
 
@@ -50,8 +51,8 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def die_before(event, name, count):
-    seen = itertools.count(1)
+def die_before(event, name, count, max_links=chains.MAX_LINKS):
+    chains.MAX_LINKS, seen = max_links, itertools.count(1)
 
     def watch(happening, arguments):
         if happening == event and name in str(arguments[0]) and next(seen) == count:
@@ -71,7 +72,8 @@ def test_kills_at_each_stage_of_saving_do_not_change_the_result(log, expected, t
         (("os.rename", "settings.json", 1), []),
         (("open", ".metadata", 1), []),  # The tensors are written, and nothing else.
         (("os.remove", "step-000000010/unfinished", 1), [5]),
-        (("os.remove", "step-000000005/checksums.json", 1), [10, 15]),  # It is being deleted.
+        # It is being deleted, since with no links step 10 does not build on it.
+        (("os.remove", "step-000000005/checksums.json", 1, 0), [10, 15]),
     ]
     for moment, intact_steps in moments:
         assert finish(start(tmp_path / "log", command, die_before, *moment)) == -signal.SIGKILL
@@ -81,6 +83,17 @@ def test_kills_at_each_stage_of_saving_do_not_change_the_result(log, expected, t
         ]
         assert sorted(int(path.name[5:]) for path in found) == intact_steps
     train("--out", folder, "--resume")
+    assert predict(folder, log) == expected
+
+
+def test_a_checkpoint_has_only_changed_rows_but_the_last_needs_no_other(
+    log, finished, expected, tmp_path
+):
+    folder = shutil.copytree(finished, tmp_path / "run")
+    first, second, _ = sorted(folder.glob("checkpoints/*"))
+    sizes = [sum(map(len, contents(each).values())) for each in (first, second)]
+    assert sizes[1] < sizes[0] / 2
+    shutil.rmtree(first)
     assert predict(folder, log) == expected
 
 
@@ -151,6 +164,7 @@ def test_a_stack_that_cannot_train_leaves_no_run_behind(log, tmp_path, monkeypat
 
 
 def test_loading_runs_no_code(interrupted, tmp_path):
+    shutil.rmtree(interrupted / "checkpoints/step-000000010")
     [metadata] = interrupted.glob("checkpoints/*/.metadata")
     metadata.write_bytes(pickle.dumps(MakesFolder(tmp_path / "ran")))
     (metadata.parent / "checksums.json").unlink()
@@ -166,10 +180,10 @@ def test_a_later_format_asks_for_an_upgrade(name, log, interrupted):
     assert "upgrade recsys-" in refusal("predict", interrupted, log)
 
 
-def test_a_renamed_checkpoint_and_changed_settings_are_refused(interrupted):
+def test_a_renamed_checkpoint_and_changed_settings_are_not_used(interrupted):
     path = interrupted / "checkpoints/step-000000010"
-    path.rename(path.with_name("step-000000005"))
-    assert "gives step 10" in refusal("train", "--out", interrupted, "--resume")
+    path.rename(path.with_name("step-000000007"))
+    assert "gives step 10" in recsys("train", "--out", interrupted, "--resume").stderr
     path = interrupted / "settings.json"
     path.write_text(path.read_text().replace('"epochs": 1', '"epochs": 2'))
     assert "settings.json cannot be read (it has changed" in refusal("predict", interrupted, path)

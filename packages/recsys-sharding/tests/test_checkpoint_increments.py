@@ -143,8 +143,10 @@ def sizes_and_chains(kind, path):
     run.save(7, 8, 9, every=5)  # The third of these would take the chain past half of a full save.
     run.restart()  # With no restore, it knows nothing of the last checkpoint's rows.
     run.save(10)
-    assert run.kinds() == "fiiiffiiff"
-    assert run.restored_step() == 10
+    run.manager.save(11, full=True)
+    run.save(12)
+    assert run.kinds() == "fiiiffiifffi"
+    assert run.restored_step() == 12
 
 
 def test_a_save_is_full_only_when_it_has_to_be(ranks, tmp_path):

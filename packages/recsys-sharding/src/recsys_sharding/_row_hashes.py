@@ -12,7 +12,7 @@ from torch import Tensor
 
 MAX_ROW_BYTES = 2**17
 # The products take 8 bytes a word. On a CPU they should fit in its cache.
-_WORDS_AT_ONCE = {"cpu": 2**17, "cuda": 2**23}
+_WORDS_AT_ONCE = {"cpu": 2**20, "cuda": 2**23}
 _ODD_MULTIPLIER = 0x5851F42D4C957F2D
 
 

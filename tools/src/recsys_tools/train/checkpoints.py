@@ -47,11 +47,11 @@ class Checkpoints:
         with reporting_load_errors():
             return (self._manager and self._manager.restore()) or 0
 
-    def save(self, step: int) -> None:
-        """Start saving a checkpoint of `step`."""
+    def save(self, step: int, is_last: bool) -> None:
+        """Start saving a checkpoint of `step`. The last is full, so that it needs no other."""
         if self._manager:
             with _reporting_save_errors():
-                self._manager.save(step)
+                self._manager.save(step, full=is_last)
 
     def wait(self) -> None:
         """Wait until the last checkpoint is written."""

@@ -84,7 +84,7 @@ def train(job: Job, execution: Execution, logs: Logs | None) -> Results:
                 tracker.add(step, losses, report_now=saving)  # A diverged model is never saved.
                 if saving and logs:
                     logs.gather_statistics()
-                    checkpoints.save(step)
+                    checkpoints.save(step, is_last=step == steps)
         tables = table_usage(job.record, model)
         test_rows = job.test.rank_rows(settings.batch_size, rank, ranks)
         scores = compute_scores(pipeline.evaluate(batcher(test_rows)), device)

@@ -5,4 +5,5 @@
 - `shield`: the thread in which every save runs.
 - `state/`: what is saved of a model, its optimizers and other objects, and how it is restored.
 - `files/`: how a state dict is written to a folder, verified and read. It knows nothing of models.
+  `shards` has the record of changed rows, which `Publisher` uses too.
 """

@@ -126,8 +126,10 @@ class CheckpointManager:
                 self._record.accept(self._record.compare(shards))
         return checkpoint.step
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, *, full: bool = False) -> None:
         """Sync the replicas and save as `step`. Older checkpoints are removed once it is intact.
+
+        With `full`, an incremental manager writes a checkpoint that needs no other.
 
         Raises:
             ValueError: if `step` does not exceed every intact checkpoint's, or if the state holds
@@ -136,7 +138,7 @@ class CheckpointManager:
                 saved then, and the call can be repeated.
         """
         self._open_calls.add(call := object())
-        is_writing = run_shielded(lambda release: self._save(step, call, release))
+        is_writing = run_shielded(lambda release: self._save(step, full, call, release))
         self._open_calls.discard(call)
         if not is_writing:
             self._raise_error()
@@ -158,7 +160,7 @@ class CheckpointManager:
         with self._saving:
             pass
 
-    def _save(self, step: int, call: object, release: Release) -> None:
+    def _save(self, step: int, full: bool, call: object, release: Release) -> None:
         """Run one save in its thread. In the background, release the caller before writing."""
         with self._saving:
             is_released = False
@@ -166,7 +168,7 @@ class CheckpointManager:
                 if self._error is not None or self._repeats_interrupted_save(step, call):
                     return
                 self._open_calls &= {call}
-                writer, step = self._prepare(step), operator.index(step)
+                writer, step = self._prepare(step, full), operator.index(step)
                 self._last_step = None
                 if self._background:
                     is_released = True
@@ -191,16 +193,18 @@ class CheckpointManager:
         self._series.require_later(step)
         return False
 
-    def _prepare(self, step: int) -> CheckpointWriter:
+    def _prepare(self, step: int, full: bool) -> CheckpointWriter:
         """Do the part of a save for which training must pause. Collective."""
         with failing_together():
             if (step := operator.index(step)) < 0:
                 raise ValueError(f"step must not be negative, but is {step}")
-        require_same({"the step": step})
+        require_same({"the step": step, "full": bool(full)})
         from_first_rank(lambda: self._series.require_later(step))
         state = collect_state(self._model, self._optimizer)
         state[OBJECTS] = collect_objects(self._objects, self._model)
-        writer = CheckpointWriter(state, self._record, self._series.base)
+        writer = CheckpointWriter(
+            state, self._record, lambda: None if full else self._series.base()
+        )
         with failing_together():
             writer.require_loadable()
             if self._background:

@@ -17,6 +17,7 @@ from recsys_sharding._adapters import sharded_model
 from recsys_sharding._checkpoint.files.format import canonical
 from recsys_sharding._checkpoint.files.paths import CheckpointPath
 from recsys_sharding._checkpoint.files.shards import RowRecord, Shard, assign_shards
+from recsys_sharding._checkpoint.files.threads import map_in_threads
 from recsys_sharding._checkpoint.files.writing import writing_together
 from recsys_sharding._checkpoint.save_load import (
     collect_weights,
@@ -44,7 +45,8 @@ from recsys_sharding._publishing.folders import (
     update_folder,
 )
 
-FILE_BYTES = 32 << 20  # Trainer and server each hold a file in memory.
+# Files are built and read in memory. At this size the allocator reuses that memory.
+FILE_BYTES = 16 << 20
 
 
 class Publisher:
@@ -211,7 +213,9 @@ def _write(folder: UpdateFolder, manifest: Manifest, parts: Iterable[dict[str, T
             if rank == 0:
                 folder.clear()
         with writing_together(folder.path, None, "update"):
-            own = [folder.write_file(rank, *numbered) for numbered in enumerate(_files(parts))]
+            own = map_in_threads(
+                lambda file: folder.write_file(rank, *file), enumerate(_files(parts))
+            )
     except OSError:
         with failing_together(), contextlib.suppress(Exception):
             if rank == 0:

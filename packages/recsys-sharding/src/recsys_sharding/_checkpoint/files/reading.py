@@ -233,7 +233,7 @@ def _load_blocks(
                 shift = first - patch.offsets[0]
                 bounds = torch.searchsorted(rows, rows.new_tensor([shift, shift + len(values)]))
                 inside = slice(*bounds.tolist())
-                values[rows[inside] - shift] = new[inside]
+                values.index_copy_(0, rows[inside] - shift, new[inside])
         return values
 
     for block, file in _open_blocks(checkpoint, blocks):
