@@ -26,6 +26,13 @@ def test_update_is_printed_as_a_table():
     assert result.stdout.count("packed") == result.stdout.count("×") == len(measure.UPDATE_SETS)
 
 
+def test_the_grouped_auc_is_timed_beside_stocks():
+    result = CliRunner().invoke(bench.app, [*SMALL, "--only", "grouped", "--grouped-rows", "500"])
+    assert result.exit_code == 0, result.output
+    (line,) = (line for line in result.stdout.splitlines() if "×" in line)
+    assert line.split()[:2] == ["500", "50"]
+
+
 def test_no_time_is_given_for_wrong_values():
     with pytest.raises(AssertionError, match="the values differ from TorchRec's"):
         measure._require_same(measure.EIGHT_TASKS, {"ne": torch.ones(1)}, {"ne": torch.zeros(1)})

@@ -7,7 +7,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.metrics.metric_module import generate_metric_module
 from torchrec.metrics.metrics_config import MetricsConfig, RecMetricDef, RecMetricEnum, RecTaskInfo
 
-from recsys_metrics import BinnedAUC, PackedMetricModule
+from recsys_metrics import BinnedAUC, GroupedAUC, PackedMetricModule
 from recsys_sharding import load_checkpoint, save_checkpoint
 from testkit.ranks import run_once
 
@@ -24,6 +24,7 @@ class Model(torch.nn.Linear):
             PackedMetricModule, config, ROWS // ranks, ranks, rank, {}, torch.device("cpu")
         )
         self.metrics.add_metric("auc", BinnedAUC(256))
+        self.metrics.add_metric("by_user", GroupedAUC(), groups="user")
         self._part = slice(rank, None, ranks)
 
     def update(self, steps):
@@ -31,7 +32,10 @@ class Model(torch.nn.Linear):
             drawn = torch.rand(2, ROWS, generator=torch.Generator().manual_seed(step))
             scores, chances = drawn[:, self._part]
             labels, weights = (chances < scores).float(), torch.ones_like(scores)
-            self.metrics.update({"score": scores, "label": labels, "weight": weights})
+            users = (torch.arange(ROWS) % 5)[self._part]
+            self.metrics.update(
+                {"score": scores, "label": labels, "weight": weights, "user": users}
+            )
 
     def compute(self):
         values = {name: float(value) for name, value in {**self.metrics.compute()}.items()}

@@ -6,7 +6,7 @@ import torchmetrics as tm
 from sklearn import metrics as sk
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryF1Score
 
-from recsys_metrics import BinnedAUC, PackedMetricModule
+from recsys_metrics import BinnedAUC, GroupedAUC, PackedMetricModule
 from recsys_metrics._torchmetrics.weights import _ROW_WISE
 from testkit.ranks import KINDS
 
@@ -82,3 +82,22 @@ def test_unweighted_rows_count_once_unless_they_are_padding(kind):
 def test_negative_weights_are_refused():
     with pytest.raises(ValueError, match="finite and not negative"):
         value_and_rows(BinaryAccuracy(), torch.neg)
+
+
+def test_a_grouped_metric_gets_its_groups_from_the_models_output():
+    module, batches = make_module(PackedMetricModule, ["ne"]), [*map(make_batch, range(3))]
+    module.add_metric("by_key", GroupedAUC("macro"))
+    module.add_metric("by_session", GroupedAUC("macro"), groups="session_id")
+    for batch in batches:
+        module.update(batch)
+    rows, values = {name: torch.cat([b[name] for b in batches]) for name in batch}, module.compute()
+    for name, key in (("by_key", "grouping_keys"), ("by_session", "session_id")):
+        aucs = [
+            sk.roc_auc_score(
+                rows["label0"][own], rows["score0"][own], sample_weight=rows["weight0"][own]
+            )
+            for own in rows[key].unique()[:, None] == rows[key]
+        ]
+        assert values[f"{name}-t0|lifetime_{name}"] == pytest.approx(sum(aucs) / len(aucs))
+    with pytest.raises(ValueError, match="BinnedAUC takes no groups"):
+        module.add_metric("other", BinnedAUC(), groups="session_id")

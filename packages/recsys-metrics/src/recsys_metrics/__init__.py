@@ -5,12 +5,21 @@ from typing import TYPE_CHECKING, Any
 from recsys_metrics._auc import BinnedAUC
 from recsys_metrics._compute import PendingMetrics, compute_all, compute_all_async
 from recsys_metrics._exchange.layout import MetricMismatchError
+from recsys_metrics._grouped import GroupedAUC, GroupedNDCG
 
 if TYPE_CHECKING:
     from recsys_metrics._module import PackedMetricModule as PackedMetricModule
 
 # PackedMetricModule is public too. It is left out so that `import *` works without TorchRec.
-__all__ = ["BinnedAUC", "MetricMismatchError", "PendingMetrics", "compute_all", "compute_all_async"]
+__all__ = [
+    "BinnedAUC",
+    "GroupedAUC",
+    "GroupedNDCG",
+    "MetricMismatchError",
+    "PendingMetrics",
+    "compute_all",
+    "compute_all_async",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -13,6 +13,7 @@ from torchmetrics import Metric
 from recsys_metrics import _multiscale as multiscale
 from recsys_metrics._common.patching import overriding
 from recsys_metrics._evaluation import Entry, Sync
+from recsys_metrics._inputs import flatten
 from recsys_metrics._torchmetrics.states import is_default_gather
 
 _MIN_BINS, _MAX_BINS = 64, 2**24
@@ -144,22 +145,8 @@ class BinnedAUC(Metric):
             return self._estimate()[1]
 
     def _flatten(self, name: str, values: Tensor, predictions: Tensor) -> Tensor:
-        if not isinstance(values, Tensor):
-            raise TypeError(f"{name} must be a tensor, not a {type(values).__name__}")
-        if (
-            values.shape != predictions.shape
-            and values.squeeze().shape != predictions.squeeze().shape
-        ):
-            raise ValueError(
-                f"{name} have shape {list(values.shape)}, but predictions have shape "
-                f"{list(predictions.shape)}"
-            )
-        if values.device != self.histogram.device:
-            raise ValueError(
-                f"{name} are on {values.device}, but BinnedAUC is on {self.histogram.device}: "
-                "move it with .to(device)"
-            )
-        return values.detach().reshape(-1).double().contiguous()
+        flat = flatten(self, self.histogram.device, name, values, predictions)
+        return flat.double().contiguous()
 
     def _estimate(self) -> tuple[Tensor, Tensor, float]:
         """Return the AUC, its error bound, and the part of that bound which ties do not explain."""

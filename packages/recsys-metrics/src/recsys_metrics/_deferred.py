@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torchrec.metrics.rec_metric import RecMetric, RecMetricList
 
 from recsys_metrics._exchange.transport import copy_async
+from recsys_metrics._inputs import is_capturing
 from recsys_metrics._torchmetrics.states import count_updates, state_devices
 from recsys_metrics._torchrec.additive import Window, batch_sums, is_additive
 from recsys_metrics._torchrec.flushing import call_before_use
@@ -110,7 +111,7 @@ class _Queue:
             self.flush()
 
     def flush(self) -> None:
-        if self._batches and not _is_capturing(self._batches[0].kind.device):
+        if self._batches and not is_capturing(self._batches[0].kind.device):
             with torch.no_grad():
                 self._apply(self._batches)
 
@@ -120,7 +121,7 @@ class _Queue:
         return []
 
     def _can_buffer(self, kind: _Kind) -> bool:
-        if kind not in self._accepted or _is_capturing(kind.device):
+        if kind not in self._accepted or is_capturing(kind.device):
             return False
         if self._batches:
             return kind.device == self._batches[0].kind.device
@@ -159,11 +160,6 @@ class _Queue:
             _advance(group, terms if len(groups) == 1 else _select(terms, 0, group.rows))
         for part in itertools.chain.from_iterable(parts):
             count_updates(part, len(batches))
-
-
-def _is_capturing(device: torch.device) -> bool:
-    """Whether a CUDA graph is being captured, which must not record earlier batches' updates."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _kind_of(columns: list[list[Tensor]]) -> _Kind | None:

@@ -61,6 +61,7 @@ class PackedMetricModule(RecMetricModule):
         task: str | RecTaskInfo | None = None,
         *,
         weighted: bool = True,
+        groups: str | None = None,
     ) -> None:
         """Feed a torchmetrics metric, such as `BinnedAUC`, from one task's outputs.
 
@@ -70,6 +71,8 @@ class PackedMetricModule(RecMetricModule):
             task: the task or its name. It may be left out if there is only one.
             weighted: count rows by their weights, also if the metric takes none. Otherwise every
                 weight but zero counts as one.
+            groups: for a metric such as `GroupedAUC`, the key of the model's output that has each
+                row's group. The default is "grouping_keys".
         """
         if not isinstance(metric, Metric):
             raise TypeError(f"{name!r} is a {type(metric).__name__}, not a torchmetrics Metric")
@@ -82,7 +85,7 @@ class PackedMetricModule(RecMetricModule):
         metrics = self._metrics()
         stock = [other for other in metrics if not isinstance(other, TaskMetric)]
         reports = not stock or any(map(reports_here, stock))
-        added = TaskMetric(name, info, metric, reports, weighted)
+        added = TaskMetric(name, info, metric, reports, weighted, groups)
         for other in metrics:
             if isinstance(other, TaskMetric) and other.metric is metric:
                 raise ValueError(f"this metric was already added as {other.label!r}: make another")
@@ -92,6 +95,8 @@ class PackedMetricModule(RecMetricModule):
                 raise ValueError(f"{name!r} is the name of one of the module's TorchRec metrics")
         metric.process_group = metric.process_group or self._group()
         self.rec_metrics.rec_metrics.append(added.to(device_of(self)))
+        required = {*(self.rec_metrics.required_inputs or ()), *added.get_required_inputs()}
+        self.rec_metrics.required_inputs = sorted(required) or None
 
     @torch.compiler.disable
     def update(self, model_out: dict[str, Tensor], **kwargs: Any) -> None:

@@ -72,6 +72,47 @@ def share_of_top(k: int, first: Tensor, end: Tensor) -> Tensor:
 
 def discounts(k: int, first: Tensor, end: Tensor) -> Tensor:
     """The mean of DCG's discounts over each row's positions. Those from `k` on are zero."""
-    position = torch.arange(first.shape[-1], dtype=torch.float64, device=first.device)
-    sums = torch.nn.functional.pad(((position < k) / (position + 2).log2()).cumsum(0), (1, 0))
-    return (sums[end] - sums[first]) / (end - first)
+    position = torch.arange(k, dtype=torch.float64, device=first.device)
+    sums = torch.nn.functional.pad((position + 2).log2().reciprocal().cumsum(0), (1, 0))
+    return (sums[end.clamp(max=k)] - sums[first.clamp(max=k)]) / (end - first)
+
+
+class Ties:
+    """Rows in order of their group, and then from the best float64 score down. A *tie* is all of a
+    group's rows that have one score.
+
+    Attributes:
+        groups: The number of each tie's group, from 0 on.
+        sizes: The rows of each tie.
+    """
+
+    def __init__(self, groups: Tensor, scores: Tensor) -> None:
+        # Integers in the order of the scores, which a CPU sorts several times as fast.
+        bits = (0 - scores).view(torch.int64)
+        keys = bits ^ (bits >> 63 & torch.iinfo(torch.int64).max)
+        by_score = keys.argsort(stable=True)
+        groups, by_group = groups[by_score].sort(stable=True)
+        self._order = by_score[by_group]
+        keys, first = keys[self._order], groups.new_ones(1, dtype=torch.bool)
+        starts_group = torch.cat([first, groups[1:] != groups[:-1]])
+        starts_tie = torch.cat([first, keys[1:] != keys[:-1]]) | starts_group
+        starts = starts_tie.nonzero().view(-1)
+        self._ties, self.sizes = (
+            starts_tie.cumsum(0) - 1,
+            starts.diff(append=starts.new_tensor([len(keys)])),
+        )
+        self._first_ties = starts_group[starts].nonzero().view(-1)
+        self.groups = starts_group[starts].cumsum(0) - 1
+
+    def sum_rows(self, values: Tensor) -> Tensor:
+        """Add up a value of each row, in their given order, to one of each tie."""
+        return values.new_zeros(len(self.sizes)).index_add_(0, self._ties, values[self._order])
+
+    def sum_ties(self, values: Tensor) -> Tensor:
+        """Add up a value of each tie to one of each group."""
+        return values.new_zeros(len(self._first_ties)).index_add_(0, self.groups, values)
+
+    def running_sums(self, values: Tensor) -> Tensor:
+        """Return, for each tie, the sum of its value and those of its group's better ties."""
+        sums = values.cumsum(0)
+        return sums - (sums - values)[self._first_ties][self.groups]

@@ -14,15 +14,23 @@ from recsys_metrics._torchmetrics.weights import allow_fractions, update_weighte
 from recsys_metrics._torchrec.internals import CheckpointedAsRecMetric
 
 _WEIGHT_PARAMETERS = ("weights", "weight", "sample_weights", "sample_weight")
+_TORCHRECS_GROUPS = "grouping_keys"  # The model's output that its grouped AUC reads.
 
 
 class TaskMetric(CheckpointedAsRecMetric):
     """Gives a torchmetrics metric the interface of a RecMetric."""
 
     _weighted = True
+    _groups: str | None = None
 
     def __init__(
-        self, name: str, task: RecTaskInfo, metric: Metric, reports_here: bool, weighted: bool
+        self,
+        name: str,
+        task: RecTaskInfo,
+        metric: Metric,
+        reports_here: bool,
+        weighted: bool,
+        groups: str | None,
     ) -> None:
         self.label = f"{name}-{task.name}"
         super().__init__(self.label, task, metric)
@@ -30,6 +38,10 @@ class TaskMetric(CheckpointedAsRecMetric):
         self._task = task.name
         self._reports_here = reports_here
         self._weighted = weighted
+        if self._weight_parameter and "groups" in inspect.signature(metric.update).parameters:
+            self._groups = groups or _TORCHRECS_GROUPS
+        elif groups is not None:
+            raise ValueError(f"{type(metric).__name__} takes no groups, or no weights beside them")
         self._allow_fractions()
 
     @functools.cached_property
@@ -52,17 +64,19 @@ class TaskMetric(CheckpointedAsRecMetric):
         predictions: Mapping[str, Tensor],
         labels: Mapping[str, Tensor],
         weights: Mapping[str, Tensor] | None,
+        required_inputs: Mapping[str, Tensor] | None = None,
         **unused: object,
     ) -> None:
         task, metric = self._task, self.metric
         if task not in predictions:
             return
         rows = predictions[task].detach(), labels[task]
+        groups = {"groups": (required_inputs or {})[self._groups]} if self._groups else {}
         if not weights:
-            return metric.update(*rows)
+            return metric.update(*rows, **groups)
         of_rows = weights[task] if self._weighted else (weights[task] != 0).float()
         if self._weight_parameter:
-            metric.update(*rows, **{self._weight_parameter: of_rows})
+            metric.update(*rows, **groups, **{self._weight_parameter: of_rows})
         else:
             self._allow_fractions()
             update_weighted(metric, *rows, of_rows)
@@ -86,7 +100,7 @@ class TaskMetric(CheckpointedAsRecMetric):
         self.metric.reset()
 
     def get_required_inputs(self) -> set[str]:
-        return set()
+        return {self._groups} if self._groups else set()
 
     def _keyed(self, value: object, prefix: str) -> dict[str, object]:
         values = value if isinstance(value, Mapping) else {self._name: value}

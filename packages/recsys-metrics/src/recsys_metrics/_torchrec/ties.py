@@ -182,7 +182,7 @@ def _update_ndcg(
     _, session, lengths = sessions[0].unique(return_inverse=True, return_counts=True)
     zeros, rows = scores.new_zeros(len(scores), len(lengths)), scores.shape[-1]
     gains = gains.exp2() - 1 if computation._exponential_gain else gains
-    k = rows if computation._k == -1 else computation._k
+    k = rows if computation._k == -1 else min(computation._k, rows)
     found, ideal = (
         zeros.index_add(1, session, gains * ranking.discounts(k, *positions))
         for positions in ((first, end), ranking.position_ranges(gains, sessions))

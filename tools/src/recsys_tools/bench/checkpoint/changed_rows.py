@@ -41,6 +41,7 @@ def measure_changed_rows(
     dist.barrier()
     if dist.get_rank() == 0:
         files.rename(folder / "the next full one")
+    manager.restore()  # The full checkpoint's restore also finds its files in the page cache.
     figures["chain_restore_ms"].append(milliseconds(manager.restore))
     require_on_every_rank(fingerprint(model) == last, "the incremental checkpoint")
 

@@ -1,7 +1,7 @@
 """The `recsys bench metrics` command."""
 
 from enum import Enum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.table import Table
@@ -14,6 +14,7 @@ from recsys_tools.ranks import RankFailure, run_ranks
 from recsys_tools.stack import start_torch
 
 if TYPE_CHECKING:
+    from recsys_tools.bench.metrics.grouped import GroupedTimes
     from recsys_tools.bench.metrics.measure import Comparison
 
 _MAX_WINDOW_ROWS = 2**26
@@ -22,6 +23,7 @@ _MAX_WINDOW_ROWS = 2**26
 class Operation(str, Enum):
     compute = "compute"
     update = "update"
+    grouped = "grouped"
 
 
 def command(
@@ -35,11 +37,20 @@ def command(
         ),
     ] = None,
     device: options.RanksDevice = options.Device.cpu,
-    only: Annotated[Operation | None, typer.Option(help="Measure one of the two calls.")] = None,
+    only: Annotated[Operation | None, typer.Option(help="Measure only this part.")] = None,
     batch_size: Annotated[int, typer.Option(min=1, max=2**20, help="Rows on each rank.")] = 1024,
     window_batches: Annotated[
         int, typer.Option(min=1, max=10_000, help="Batches in each rank's window.")
     ] = 10,
+    grouped_rows: Annotated[
+        int | None,
+        typer.Option(
+            min=10,
+            max=10**8,
+            show_default="10,000,000; 1,000,000 on a CPU",
+            help="Rows for the per-user metrics, ten for each user.",
+        ),
+    ] = None,
     repeats: Annotated[int, typer.Option(min=1, max=1000, help="Timed rounds.")] = 9,
     as_json: options.AsJson = False,
 ) -> None:
@@ -51,10 +62,11 @@ def command(
     require_working_stack(device.value)
     import torch
 
-    settings = Settings(device.value, batch_size, window_batches, repeats)
+    grouped_rows = grouped_rows or (10**7 if device is options.Device.cuda else 10**6)
+    settings = Settings(device.value, batch_size, window_batches, repeats, grouped_rows)
     launches = [(Operation.compute, count) for count in ranks or (2, 4)]
-    results: dict[str, list[Comparison]] = {}
-    for part, count in [*launches, (Operation.update, 1)]:
+    results: dict[str, list[Any]] = {}
+    for part, count in [*launches, (Operation.update, 1), (Operation.grouped, 1)]:
         if only in (None, part):
             try:
                 found = run_ranks(
@@ -77,16 +89,33 @@ def command(
     if device is options.Device.cuda and "compute" in results:
         output.print_text("Ranks that share a GPU talk over loopback sockets, not NVLink.")
     output.print_text(
-        *(_table(call, comparisons) for call, comparisons in results.items()),
+        *(
+            _grouped_table(rows) if part == "grouped" else _table(part, rows)
+            for part, rows in results.items()
+        ),
         "Values matched stock's. Bytes are the collectives' results on one rank.",
     )
 
 
-def _measure(part: Operation, settings: Settings) -> list["Comparison"]:
+def _measure(part: Operation, settings: Settings) -> list["Comparison"] | list["GroupedTimes"]:
     start_torch(settings.device)
+    from recsys_tools.bench.metrics.grouped import measure_grouped
     from recsys_tools.bench.metrics.measure import measure_compute, measure_update
 
+    if part is Operation.grouped:
+        return measure_grouped(settings)
     return (measure_compute if part is Operation.compute else measure_update)(settings)
+
+
+def _grouped_table(sizes: list["GroupedTimes"]) -> Table:
+    headings = ("users", "NDCG ms", "AUC ms", "stock's AUC ms", "speed-up")
+    table = output.make_table("per-user compute(), rows", headings, compact=True)
+    for size in sizes:
+        stock = size.stock_auc_ms
+        compared = (f"{stock:,.1f}", f"{stock / size.auc_ms:,.0f}×") if stock else ("-", "-")
+        times = f"{size.ndcg_ms:,.1f}", f"{size.auc_ms:,.1f}"
+        table.add_row(f"{size.rows:,}", f"{size.users:,}", *times, *compared)
+    return table
 
 
 def _table(call: str, comparisons: list["Comparison"]) -> Table:

@@ -9,3 +9,4 @@ class Settings:
     batch_size: int
     window_batches: int
     repeats: int
+    grouped_rows: int
