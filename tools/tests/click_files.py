@@ -54,8 +54,9 @@ def write(path, content):
     return str(path)
 
 
-def read(*files, cache=None, **settings):
+def read(*files, cache=None, label=None, **settings):
     """The schema, and every row as the model gets it: label, numbers and hashed ids."""
+    settings |= {"labels": [label]} if label else {}
     with prepare_job(Request({"files": list(map(str, files)), **settings}, cache=cache)) as job:
         whole = job.train.spool
         rows = whole.read(np.arange(len(whole.block_edges()) - 1))
@@ -64,6 +65,7 @@ def read(*files, cache=None, **settings):
         "dense": np.where(np.isnan(rows.dense), None, rows.dense).tolist(),
         "ids": rows.ids.tolist(),
     }
+    columns |= {"times": rows.times.tolist()} if rows.widths.times else {}
     for bag in range(rows.widths.bags):
         items = iter(rows.bag(bag).tolist())
         columns[f"bag{bag}"] = [list(itertools.islice(items, n)) for n in rows.lengths[:, bag]]

@@ -84,8 +84,8 @@ def test_a_damaged_entry_is_made_again(pattern, damage, log, folder):
 
 def test_another_format_is_left_alone(log, folder, monkeypatch):
     [index] = folder.glob("*.json")
-    assert json.loads(index.read_text())["format_version"] == 2
-    monkeypatch.setattr(cache, "FORMAT_VERSION", 3)
+    assert json.loads(index.read_text())["format_version"] == 3
+    monkeypatch.setattr(cache, "FORMAT_VERSION", 4)
     read(log, cache=folder)
     assert len(list(folder.glob("*.rows"))) == 2
 

@@ -26,13 +26,13 @@ def plain_mix(value):
     return value ^ value >> 31
 
 
-def plain_hash(text):
+def plain_hash(text, bits=63):
     data = text.encode()
     words = [int.from_bytes(data[at : at + 8], "little") for at in range(0, len(data) or 1, 8)]
     total = sum(
         plain_mix(word + position * 0x9E3779B97F4A7C15) for position, word in enumerate(words, 1)
     )
-    return plain_mix(total + len(data)) >> 32
+    return plain_mix(total + len(data)) >> 64 - bits
 
 
 def test_hashes_never_change():
@@ -50,7 +50,9 @@ def test_the_hash_is_its_documented_formula(longest):
     rng = random.Random(longest)
     alphabet = "ab0" if longest == 8 else "ab0é字"
     cells = ["".join(rng.choices(alphabet, k=rng.randint(0, longest))) for _ in range(300)]
-    assert hash_text(pa.array(cells)[7:]).tolist() == list(map(plain_hash, cells[7:]))
+    for bits in (32, 63):
+        expected = [plain_hash(cell, bits) for cell in cells[7:]]
+        assert hash_text(pa.array(cells)[7:], bits).tolist() == expected
 
 
 def test_an_id_has_one_spelling():
@@ -95,8 +97,9 @@ def test_roles_are_guessed_and_printed(ratings, capsys):
     assert (schema.dense, schema.binned) == (["age", "shop", "weight"], ["weight"])
     assert schema.categorical == ["age", "event", "shop", "userId"]
     assert schema.multi_hot == ["genres"]
-    assert schema.ignored == {"day": "date", "row": "row id", "session": "row id"}
-    assert "day (date), row (row id), session (row id)" in capsys.readouterr().err
+    assert schema.times == ["day"]
+    assert schema.ignored == {"row": "row id", "session": "row id"}
+    assert "row (row id), session (row id)" in capsys.readouterr().err
 
 
 def test_flags_override_the_guess(ratings):
@@ -346,7 +349,7 @@ def test_unusable_choices_are_explained(settings, message, ratings):
 def test_the_label_is_found_without_a_header_but_never_picked_among_two(tmp_path):
     rows = click_rows()
     schema, read_rows = read(write(tmp_path / "bare.csv", as_text([row[::-1] for row in rows])))
-    assert (schema.label.column, len(read_rows)) == ("column_6", 300)
+    assert (schema.labels[0].column, len(read_rows)) == ("column_6", 300)
     both = [["conversion", *HEADER], *([row[0], *row] for row in rows)]
     with pytest.raises(UserError, match="could be any of conversion, click"):
         read(write(tmp_path / "two.csv", as_text(both)))

@@ -64,7 +64,7 @@ def test_the_curves_agree_with_scikit_learn():
     logits = torch.randn(20_000, generator=generator) - 1
     labels = torch.bernoulli((2 * logits).sigmoid(), generator=generator)
     for part in torch.stack([logits, labels]).split(3000, 1):
-        histogram.add(part)
+        histogram.add(*part, torch.ones(part.shape[1]))
     actual, predicted = calibration_curve(labels, logits.sigmoid(), n_bins=20, strategy="quantile")
     np.testing.assert_allclose(histogram.calibration(), (predicted, actual), atol=0.01)
     rates = np.linspace(0.01, 1, 50)

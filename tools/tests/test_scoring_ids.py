@@ -31,7 +31,15 @@ def schema_of(kind, keep_case=False):
     dense, lists = ["x"] * (kind == "number"), ["x"] * (kind == "list")
     ids = ["x"] * (kind != "list")
     return Schema(
-        ["x"], Label("y"), dense, ids, lists, ["|"] * len(lists), {}, cased=["x"] * keep_case
+        ["x"],
+        [Label("y")],
+        dense,
+        ids,
+        lists,
+        ["|"] * len(lists),
+        {},
+        cased=["x"] * keep_case,
+        hash_ids=kind == "number" or keep_case,
     )
 
 

@@ -19,7 +19,7 @@ from .click_files import HEADER, as_text, click_rows, write
 from .recsys_command import finish, predict, recsys, refusal, start, train
 
 ROWS = click_rows(600)
-OPTIONS = ["--checkpoint-every", 5, "--device", "cpu"]  # The run has 15 steps.
+OPTIONS = ["--checkpoint-every", 5, "--device", "cpu", "--hash-ids"]  # 15 steps, on any kernel.
 
 
 @pytest.fixture(scope="module")

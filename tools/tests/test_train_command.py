@@ -71,10 +71,10 @@ def test_the_reported_scores_are_those_of_the_predictions(log, run):
     assert 0 < result["samples_per_second"] < math.inf
 
 
-def test_fbgemm_trains_the_same_model(log, run):
-    result = train(log, "--kernel", "fbgemm")
+def test_fbgemm_trains_the_same_model(log):
+    result = train(log, *SHORT, "--kernel", "fbgemm")
     assert result["kernel"] == "fbgemm"
-    assert_same_scores(result, run[1])
+    assert_same_scores(result, train(log, *SHORT, "--hash-ids"))
 
 
 def test_the_folder_keeps_settings_curves_statistics_and_results(run):
@@ -117,12 +117,12 @@ def test_two_groups_learn_as_well_and_save_what_they_tested(log, short_result, t
 def test_accumulated_batches_on_two_replicas_train_one_ranks_model_and_resume(log, tmp_path):
     options = ["--batch-size", 50, "--accumulate", 3, "--ranks", 2, "--sharding-group-size", 1]
     result = train(log, *options, "--out", tmp_path, "--checkpoint-every", 5)
-    expected = train(log, "--batch-size", 150, "--kernel", "fbgemm")
+    expected = train(log, "--batch-size", 150)
     assert result["steps"] == expected["steps"] == 9
     assert_same_scores(result, expected, 2e-4)
     shutil.rmtree(max((tmp_path / "checkpoints").glob("step-*")))
     assert "--accumulate needs" in refusal(
-        "train", "--resume", "--out", tmp_path, "--kernel=fbgemm"
+        "train", "--resume", "--out", tmp_path, "--kernel=fbgemm", "--accumulate", 3
     )
     assert_same_scores(train("--resume", "--out", tmp_path), expected, 2e-4)
 
@@ -238,14 +238,14 @@ def with_free_memory(on_host, on_gpu):
 
 def test_too_little_host_memory_is_refused_before_any_table_is_made(log):
     sharding = "recsys_tools.train.trainer.DistributedModelParallel"
-    with with_free_memory(2**20, None), mock.patch(sharding) as shard:
-        assert "of host memory, and 1.00 MB is free" in refusal("train", log, "--device", "cpu")
+    with with_free_memory(2**18, None), mock.patch(sharding) as shard:
+        assert "of host memory, and 0.25 MB is free" in refusal("train", log, "--device", "cpu")
     shard.assert_not_called()
 
 
 @pytest.mark.gpu
 def test_tables_that_do_not_fit_the_gpu_train_in_host_memory(log, run, tmp_path):
-    with with_free_memory(2**30, 2**21):
+    with with_free_memory(2**30, 2**19):
         done = recsys("train", log, "--json", "--out", tmp_path, "--device", "cuda")
         assert "go to host memory" in done.stderr
         result = json.loads(done.stdout)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from recsys_tools.data import spool
-from recsys_tools.data.features import fit_features, rescale_drifted
+from recsys_tools.data.features import continue_features, fit_features
 from recsys_tools.data.order import Split
 from recsys_tools.data.spool import Rows
 from recsys_tools.train import placement
@@ -33,7 +33,9 @@ def days(tmp_path_factory):
 @pytest.fixture(scope="module")
 def first(days, tmp_path_factory):
     folder = tmp_path_factory.mktemp("first")
-    return folder, train(days[0], "--test", days[2], "--out", folder, "--embedding-dim", 8)
+    return folder, train(
+        days[0], "--test", days[2], "--out", folder, "--embedding-dim", 8, "--hash-ids"
+    )
 
 
 def stored(run, ending):
@@ -50,7 +52,7 @@ def test_with_test_files_all_rows_are_trained_on(days, first):
     assert evaluate(folder, days[2]) == pytest.approx(
         {key: result[key] for key in SCORES}, abs=1e-5
     )
-    schema, rows = read(days[0])
+    schema, rows = read(days[0], hash_ids=True)
     used = len({row["ids"][schema.categorical.index("user_id")] % 8192 for row in rows})
     assert result["tables"]["user_id"] == {"rows": 8192, "full": used / 8192, "ids": used}
 
@@ -128,8 +130,8 @@ def test_only_a_number_that_has_drifted_gets_a_new_scale(kind):
         for make in makers:
             rows = Rows.of(z > 0, np.float32(make(z))[None], np.empty((0, 1000)), [])
             part = Split(spool.Spool(rows.widths, [(path, [spool.append(path, rows)])]), False, 0)
-            features.append(fit_features(part, 64))
-        scaled, drifted = rescale_drifted(*features, part)
+            features.append(fit_features(part, labels=1))
+        scaled, drifted = continue_features(*features, [0], part)
     wanted = features[has_drifted]
     assert (scaled.means, scaled.deviations) == (wanted.means, wanted.deviations)
     assert drifted == [0] * has_drifted
@@ -139,7 +141,9 @@ def test_a_parents_column_that_gives_the_label_away_must_be_asked_for(days, firs
     rows = [[row[0], f"{9 * int(row[0])}.5", *row[2:]] for row in click_rows(200)]
     options = write(tmp_path / "a.csv", as_text([HEADER, *rows])), "--from", first[0]
     assert "uses 'price', which gives the label away" in refusal("train", *options)
-    assert "--dense differs from" in refusal("train", *options, "--dense", "price,city")
+    assert "'city', which the run of --from uses as categorical" in refusal(
+        "train", *options, "--dense", "price,city"
+    )
     done = recsys("train", *options, "--dense", "pri*", "--batch-size", 200, "--device", "cpu")
     assert done.exit_code == 0
     assert "warning: 'price'" in done.stderr
@@ -147,6 +151,8 @@ def test_a_parents_column_that_gives_the_label_away_must_be_asked_for(days, firs
 
 def test_tables_at_their_limit_are_warned_of(days):
     said = recsys("train", days[1], "--table-rows", 64, "--batch-size", 600, "--device", "cpu")
+    assert "such as 'user_id', are full" in said.stderr
+    said = recsys("train", days[1], "--table-rows", 64, "--hash-ids", "--device", "cpu")
     assert "100.0% of 64 rows in use" in said.stdout
     assert "such as 'user_id', have fewer than two rows for each id" in said.stderr
 

@@ -6,14 +6,16 @@ from recsys_tools import memory_cap
 from recsys_tools._common import memory
 from recsys_tools.errors import UserError
 from recsys_tools.train.placement import FreeMemory, place_tables
+from recsys_tools.train.tables import Feature, Table
 
 GB, MILLION = 10**9, 10**6
 SIZES = {"small": 1000, "items": 10 * MILLION, "users": 100 * MILLION}  # 5.1 and 51 GB.
 
 
-def place(on_gpu, on_host=200 * GB, hosts="a", group_size=1, may_spill=True):
+def place(on_gpu, on_host=200 * GB, hosts="a", group_size=1, may_spill=True, is_dynamic=False):
     memory = [FreeMemory(host, on_host, on_gpu) for host in hosts]
-    return place_tables(SIZES, 128, group_size, memory, may_spill)
+    tables = [Table(rows, [Feature(name, "id", name)], is_dynamic) for name, rows in SIZES.items()]
+    return place_tables(tables, 128, group_size, memory, may_spill)
 
 
 @pytest.mark.parametrize(
@@ -45,6 +47,9 @@ def test_replicas_on_one_host_need_its_memory_twice():
 def test_tables_whose_cache_index_alone_is_too_large_are_refused():
     with pytest.raises(UserError, match="too many rows"):
         place(2 * GB)
+    assert place(5 * GB).on_host
+    with pytest.raises(UserError, match="too many rows"):
+        place(5 * GB, is_dynamic=True)  # Its map of ids takes another 2.6 GB.
 
 
 @pytest.mark.parametrize(

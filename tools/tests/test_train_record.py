@@ -1,7 +1,7 @@
 """Records of every format open as today's, with fields that select their release's behaviour."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
 
@@ -14,16 +14,22 @@ from recsys_tools.train.record import RunRecord
 from recsys_tools.train.run_folder import RunFolder
 from recsys_tools.train.settings import Settings
 
-SCHEMA = Schema(["y", "a", "b"], Label("y", "", ""), [], [], ["a", "b"], ["|,;", "^"], {})
-TODAY = RunRecord(Settings(), SCHEMA, Features([], [], [64, 64], 0.5), rows=9, checksum=7)
+SCHEMA = Schema(["y", "a", "b"], [Label("y", "", "")], [], [], ["a", "b"], ["|,;", "^"], {})
+SETTINGS = Settings(labels=["y"], hash_ids=True, table_rows=64)
+TODAY = RunRecord(SETTINGS, SCHEMA, Features([], [], [64, 64], [0.5]), rows=9, checksum=7)
 FIRST_MODEL = {"has_shortcuts": False, "adagrad_eps": 1e-8}
 FIRST_READER = {"checksum_kind": "crc32", "strict_quotes": True}
 BY_NAME = {"selects_files_by_name": True}
 
 
 def store(folder, version, **more):
-    content = {key: asdict(TODAY)[key] for key in ("settings", "schema", "features")}
-    content["schema"]["separators"] = ["", "^"]
+    schema = {"columns": ["y", "a", "b"], "label": {"column": "y", "test": "", "value": ""}}
+    schema |= {"dense": [], "categorical": [], "multi_hot": ["a", "b"], "separators": ["", "^"]}
+    content = {
+        "settings": {"label": "y", "table_rows": 64},
+        "schema": schema | {"ignored": {}},
+        "features": {"means": [], "deviations": [], "table_rows": [64, 64], "positive_rate": 0.5},
+    }
     content |= {"rows": 9, "checksum": 7, **more}
     stored.write_json(folder / "settings.json", version, content, version > 1)
     return folder / "settings.json"

@@ -164,8 +164,8 @@ def as_host(environment, rank, port, restarts, dies):
     if dies:
         from recsys_tools.train.checkpoints import Checkpoints
 
-        def save_and_die(checkpoints, step, save=Checkpoints.save):
-            save(checkpoints, step)
+        def save_and_die(checkpoints, step, is_last, save=Checkpoints.save):
+            save(checkpoints, step, is_last)
             checkpoints.wait()
             uploads[0].upload()
             dist.barrier()

@@ -30,7 +30,7 @@ from recsys_tools.data.spool import EncodedFile
 from recsys_tools.errors import UserError, describe
 
 # Increase it when the same file and options would give other rows, or segments change their layout.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _CHECKED_BYTES = 4 << 20
 _UNUSABLE = (OSError, AttributeError, KeyError, TypeError, ValueError)
 

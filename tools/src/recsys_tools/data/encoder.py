@@ -97,7 +97,7 @@ class Encoder:
                 return self._parse(source, assigned, self.temporary)
             parse = functools.partial(self._parse, source, assigned)
             # Partition keys that the model does not read must not change the cache's key.
-            keys = set(map(name_key, [self.schema.label.column, *self.schema.inputs]))
+            keys = set(map(name_key, [*self.schema.targets, *self.schema.inputs]))
             partition = {k: v for k, v in source.partition.items() if name_key(k) in keys}
             return self.cache.find_or_make(source.name, partition, parse, assigned.count)
 

@@ -21,6 +21,8 @@ from recsys_tools.errors import quoted
 GOLDEN = 0x9E3779B97F4A7C15
 MIX_SHIFTS = 30, 27, 31
 MIX_FACTORS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+# The bits of an id: for a table in which ids share rows, and as an int64 that is never padding.
+HASHED_BITS, DYNAMIC_BITS = 32, 63
 
 BLANKS = " \t\r\n\0\xa0\u200b\ufeff\u3000"  # Trimmed from both ends of an id.
 BRACKETS, QUOTES = "[]{}", "'\""  # Around a list that is written as text, and around its items.
@@ -46,10 +48,10 @@ def mix(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def hash_text(text: pa.Array) -> np.ndarray:
-    """Return the uint32 hash of each string.
+def hash_text(text: pa.Array, bits: int = HASHED_BITS) -> np.ndarray:
+    """Return the hash of each string, as uint32 or uint64.
 
-    It is the top 32 bits of `mix(length + sum(mix(word[i] + (i + 1) * GOLDEN)))`. The words are a
+    It is the top `bits` of `mix(length + sum(mix(word[i] + (i + 1) * GOLDEN)))`. The words are a
     cell's UTF-8 bytes, eight at a time, little-endian and filled up with zeros. An empty cell has
     one word.
     """
@@ -66,17 +68,27 @@ def hash_text(text: pa.Array) -> np.ndarray:
         kept = np.minimum(np.repeat(lengths, counts) - 8 * index, 8)
         words = word_at[np.repeat(starts, counts) + 8 * index] & _LOW_BYTES[kept]
         total = np.add.reduceat(mix(words + (index + 1).astype(np.uint64) * _GOLDEN), firsts)
-    return (mix(total + lengths.astype(np.uint64)) >> np.uint64(32)).astype(np.uint32)
+    return _top(mix(total + lengths.astype(np.uint64)), bits)
 
 
-def hash_numbers(values: np.ndarray) -> np.ndarray:
-    """Return the uint32 hash of each float64: the top 32 bits of `mix(bits + GOLDEN)`.
+def hash_numbers(values: np.ndarray, bits: int = HASHED_BITS) -> np.ndarray:
+    """Return the hash of each float64: the top `bits` of `mix(its bits + GOLDEN)`.
 
     A fraction is first rounded to float32. -0 is hashed as 0, and NaN as infinity.
     """
     same = np.where(values == np.floor(values), values, values.astype(np.float32)) + 0.0
-    bits = np.where(np.isnan(same), np.inf, same).view(np.uint64)
-    return (mix(bits + _GOLDEN) >> np.uint64(32)).astype(np.uint32)
+    return _top(mix(np.where(np.isnan(same), np.inf, same).view(np.uint64) + _GOLDEN), bits)
+
+
+def id_type(bits: int) -> type[np.unsignedinteger]:
+    return np.uint32 if bits <= 32 else np.uint64
+
+
+def _top(hashes: np.ndarray, bits: int) -> np.ndarray:
+    return (hashes >> np.uint64(64 - bits)).astype(id_type(bits), copy=False)
+
+
+MISSING_ID = int(hash_text(pa.array([""]), DYNAMIC_BITS)[0])
 
 
 def canonical_ids(

@@ -82,13 +82,16 @@ class Label:
         )
 
 
-def choose_label(text: str | None, sample: Chunk) -> Label:
-    """Return the label that `text`, the value of `--label`, names. If it is None, guess one.
+def choose_labels(texts: Sequence[str], sample: Chunk) -> list[Label]:
+    """Return the labels that the values of `--label` name, or else a guess of one."""
+    labels = [_choose_label(text, sample) for text in texts] or [_guess_label(sample)]
+    for label in (label for label in labels if labels.count(label) > 1):
+        raise UserError(f"--label names {quoted(str(label))} twice")
+    return labels
 
-    Raises `UserError` unless exactly one column of `sample` fits.
-    """
-    if text is None:
-        return _guess_label(sample)
+
+def _choose_label(text: str, sample: Chunk) -> Label:
+    """Return the label that `text` names. Raise unless exactly one column of `sample` fits."""
     if text in sample.names:
         return Label(text)
     name, test, value = _split_test(text.strip(), sample.names)

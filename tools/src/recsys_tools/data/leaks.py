@@ -44,12 +44,19 @@ _OUTCOME = re.compile(
 
 
 def find_leaks(spool: Spool, schema: Schema) -> dict[str, str]:
-    """Return the columns that give the label away, each with the evidence as a phrase.
+    """Return the columns that give a label away, each with the evidence as a phrase.
 
     It examines a sample from all over `spool`, whose rows `schema` encoded.
     """
     rows = Split(spool, test=False, test_fraction=0).sample_rows(_SAMPLED_VALUES)
-    labels = rows.labels == 1
+    found: dict[str, str] = {}
+    for label, labels in zip(schema.labels, rows.label_columns(len(schema.labels)).T, strict=True):
+        which = f" ({label})" if len(schema.labels) > 1 else ""
+        found |= {name: why + which for name, why in _leaks_of(labels == 1, rows, schema).items()}
+    return {name: found[name] for name in schema.inputs if name in found}
+
+
+def _leaks_of(labels: np.ndarray, rows: Rows, schema: Schema) -> dict[str, str]:
     classes = np.flatnonzero(labels), np.flatnonzero(~labels)
     if min(map(len, classes)) < _FEWEST_OF_A_CLASS:
         return {}
@@ -63,20 +70,21 @@ def find_leaks(spool: Spool, schema: Schema) -> dict[str, str]:
         for event in (True, False) if is_named or negatives_are_rare else (True,):
             if share := _marked_share(values, labels == event, defaults, is_named):
                 found[name] = f"has values that mark {share:.0%} of the rows with label {event:d}"
-    ranked = rows.take(np.concatenate([_evenly(part, _RANKED_OF_A_CLASS) for part in classes]))
-    for name, scores in _scores(ranked, schema):
-        auc = _auc(scores, ranked.labels == 1)
+    ranked = np.concatenate([_evenly(part, _RANKED_OF_A_CLASS) for part in classes])
+    for name, scores in _scores(rows.take(ranked), labels[ranked], schema):
+        auc = _auc(scores, labels[ranked])
         if (auc := max(auc, 1 - auc)) >= (_AUC_IF_NAMED if name in outcomes else _ALMOST_PERFECT):
             found[name] = f"alone predicts the label, with an AUC of {auc:.3f}"
-    return {name: found[name] for name in schema.inputs if name in found}
+    return found
 
 
 def _values(rows: Rows, schema: Schema) -> Iterator[tuple[str, np.ndarray]]:
     """Yield each column's name and one integer for each row. A list gives the sum of its ids."""
     columns = dict(zip(schema.dense, rows.dense.view(np.uint32).T, strict=True))
     columns |= dict(zip(schema.categorical, rows.ids.T, strict=True))
+    columns |= dict(zip(schema.times, rows.times.T, strict=True))
     for index, name in enumerate(schema.multi_hot):
-        sums = np.append(0, np.cumsum(rows.bag(index), dtype=np.int64))
+        sums = np.append(0, np.cumsum(rows.bag(index).astype(np.int64)))
         columns[name] = np.diff(sums[np.append(0, np.cumsum(rows.lengths[:, index], dtype=int))])
     yield from columns.items()
 
@@ -115,7 +123,7 @@ def _marked_share(values: np.ndarray, is_event: np.ndarray, defaults: int, is_na
     return 0
 
 
-def _scores(rows: Rows, schema: Schema) -> Iterator[tuple[str, np.ndarray]]:
+def _scores(rows: Rows, labels: np.ndarray, schema: Schema) -> Iterator[tuple[str, np.ndarray]]:
     """Yield each column's name, and a score for each row that is made from that column alone."""
     for name, values in zip(schema.dense, rows.dense.T, strict=True):
         yield name, np.nan_to_num(values, nan=-np.inf)
@@ -123,12 +131,13 @@ def _scores(rows: Rows, schema: Schema) -> Iterator[tuple[str, np.ndarray]]:
     columns = [(ids, every_row) for ids in rows.ids.T]
     for index in range(len(schema.multi_hot)):
         columns.append((rows.bag(index), every_row.repeat(rows.lengths[:, index])))
-    for name, (ids, owners) in zip(schema.sparse, columns, strict=True):
+    columns += [(hours, every_row) for hours in rows.times.T]
+    for name, (ids, owners) in zip(schema.sparse + schema.times, columns, strict=True):
         distinct, codes = np.unique(ids, return_inverse=True)
         if len(distinct) > _MOST_STATES:
-            yield name, _has_most_telling_id(codes, owners, rows.labels == 1)
+            yield name, _has_most_telling_id(codes, owners, labels)
         elif not _names_entities(name):
-            yield name, _cross_fitted_rates(codes, owners, rows.labels)
+            yield name, _cross_fitted_rates(codes, owners, labels)
 
 
 def _names_entities(name: str) -> bool:

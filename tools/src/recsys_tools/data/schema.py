@@ -10,9 +10,18 @@ import pyarrow as pa
 
 from recsys_tools.data.cells import NOT_A_NUMBER, checked_numbers, is_list
 from recsys_tools.data.chunks import CellError, Chunk, Oddities
-from recsys_tools.data.ids import canonical_ids, hash_numbers, hash_text, split_lists
+from recsys_tools.data.ids import (
+    DYNAMIC_BITS,
+    HASHED_BITS,
+    canonical_ids,
+    hash_numbers,
+    hash_text,
+    id_type,
+    split_lists,
+)
 from recsys_tools.data.labels import Label
 from recsys_tools.data.spool import Rows, Widths
+from recsys_tools.data.times import hours_of_week
 from recsys_tools.errors import UserError, quoted
 
 _NOT_A_NUMBER_ADVICE = (
@@ -26,7 +35,7 @@ class Schema:
 
     Attributes:
         columns: All of the first file's columns in order, which files without a header take.
-        label: The label.
+        labels: The labels, each of which the model has an output for.
         dense: The columns of numbers. One may be `categorical` too.
         categorical: The columns with one id in each row.
         multi_hot: The columns with a list of ids in each row.
@@ -36,10 +45,17 @@ class Schema:
         allow_rounded_ids: Whether to accept ids that a spreadsheet rounded.
         binned: The dense columns that also get a table, with a row for each range of values.
         cased: The columns whose ids keep their case even without `keep_case`.
+        hash_ids: Whether ids have 32 bits and share their tables' rows, or else have a row each.
+        shared: The groups of id columns that have one table.
+        times: The columns of times, which give the hour and the weekday.
+        text_times: Those of them that the first file does not give as Unix numbers.
+        day_first: Whether 03/04/2027 is in April. With None, a chunk's other dates must show it.
+        weight: The column of the rows' weights, if any.
+        group: The column of the groups for per-user metrics, if any.
     """
 
     columns: list[str]
-    label: Label
+    labels: list[Label]
     dense: list[str]
     categorical: list[str]
     multi_hot: list[str]
@@ -49,11 +65,18 @@ class Schema:
     allow_rounded_ids: bool = False
     binned: list[str] = field(default_factory=list)
     cased: list[str] = field(default_factory=list)
+    hash_ids: bool = True
+    shared: list[list[str]] = field(default_factory=list)
+    times: list[str] = field(default_factory=list)
+    text_times: list[str] = field(default_factory=list)
+    day_first: bool | None = None
+    weight: str | None = None
+    group: str | None = None
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Schema":
         """Return the schema that `dataclasses.asdict` turned into `fields`."""
-        fields = fields | {"label": Label(**fields["label"])}
+        fields = fields | {"labels": [Label(**label) for label in fields["labels"]]}
         return cls(**fields)
 
     @property
@@ -62,14 +85,36 @@ class Schema:
         return self.categorical + self.multi_hot
 
     @property
+    def id_tables(self) -> list[list[str]]:
+        """The columns of each table of ids."""
+        tables = {name: [name] for name in self.sparse}
+        for first, *others in self.shared:
+            tables[first] += [tables.pop(name)[0] for name in others]
+        return list(tables.values())
+
+    @property
+    def id_bits(self) -> int:
+        return HASHED_BITS if self.hash_ids else DYNAMIC_BITS
+
+    @property
     def widths(self) -> Widths:
         """The number of columns of each kind."""
-        return Widths(len(self.dense), len(self.categorical), len(self.multi_hot))
+        dense, ids, bags, times = map(
+            len, (self.dense, self.categorical, self.multi_hot, self.times)
+        )
+        weights, groups = int(self.weight is not None), int(self.group is not None)
+        return Widths(dense, ids, bags, times, weights, groups, id_words=1 if self.hash_ids else 2)
 
     @property
     def inputs(self) -> list[str]:
         """The columns that the model reads, each once."""
-        return list(dict.fromkeys(self.dense + self.sparse))
+        return list(dict.fromkeys(self.dense + self.sparse + self.times))
+
+    @property
+    def targets(self) -> list[str]:
+        """The columns that only the loss and the metrics need, each once."""
+        names = [*(label.column for label in self.labels), self.weight, self.group]
+        return [name for name in dict.fromkeys(names) if name is not None]
 
     def keeps_case(self, column: str) -> bool:
         """Return whether upper and lower case stay apart in the ids of `column`."""
@@ -91,6 +136,9 @@ class Schema:
             ignored=self.ignored | reasons,
             binned=kept(self.binned),
             cased=kept(self.cased),
+            shared=[kept(names) for names in self.shared if len(kept(names)) > 1],
+            times=kept(self.times),
+            text_times=kept(self.text_times),
         )
 
     def narrow(self, rows: Rows, narrower: "Schema") -> Rows:
@@ -98,25 +146,33 @@ class Schema:
         dense = rows.dense.T[list(map(self.dense.index, narrower.dense))]
         ids = rows.ids.T[list(map(self.categorical.index, narrower.categorical))]
         bags = map(self.multi_hot.index, narrower.multi_hot)
-        return Rows.of(rows.labels, dense, ids, [(rows.lengths[:, n], rows.bag(n)) for n in bags])
+        return Rows.of(
+            rows.labels,
+            dense,
+            ids,
+            [(rows.lengths[:, n], rows.bag(n)) for n in bags],
+            times=rows.times.T[list(map(self.times.index, narrower.times))],
+            weights=rows.weights.T,
+            groups=rows.groups.T,
+        )
 
     def encode(self, chunk: Chunk, oddities: Oddities, labelled: bool = True) -> Rows:
-        """Parse a chunk's labels and numbers, and hash its ids.
+        """Parse a chunk's labels, numbers and times, and hash its ids.
 
         Args:
             chunk: The cells.
             oddities: Receives the lines that have a word in a column of numbers.
-            labelled: Whether the chunk has the label. If not, all labels are 0.
+            labelled: Whether the chunk has the labels. If not, they are all 0.
 
         Raises:
             UserError: For a missing column or a cell that cannot be used, with its file and line.
         """
-        labels = np.zeros(len(chunk), bool)
+        labels = np.zeros(len(chunk), np.uint32)
         dense = np.empty((len(self.dense), len(chunk)), np.float32)
-        ids = np.empty((len(self.categorical), len(chunk)), np.uint32)
-        if labelled:
-            with self._cells(chunk, self.label.column) as (column, decimal):
-                labels = self.label.evaluate(column, decimal)
+        ids = np.empty((len(self.categorical), len(chunk)), id_type(self.id_bits))
+        for bit, label in enumerate(self.labels if labelled else ()):
+            with self._cells(chunk, label.column) as (column, decimal):
+                labels |= label.evaluate(column, decimal).astype(np.uint32) << bit
         id_indices = {name: index for index, name in enumerate(self.categorical)}
         advice = _NOT_A_NUMBER_ADVICE if labelled else ""  # `predict` has no such flags.
         for index, name in enumerate(self.dense):
@@ -126,11 +182,11 @@ class Schema:
                 if id_index is not None:
                     is_word = values == NOT_A_NUMBER
                     values[is_word] = np.nan
-                    ids[id_index] = hash_numbers(values)
+                    ids[id_index] = hash_numbers(values, self.id_bits)
                     if is_word.any():
                         words, keep_case = column.filter(is_word), self.keeps_case(name)
                         words = canonical_ids(words, decimal, keep_case, allows_rounded=True)
-                        ids[id_index, is_word] = hash_text(words)
+                        ids[id_index, is_word] = hash_text(words, self.id_bits)
                         what = f"cells of {quoted(name)} that are not numbers, used only as ids"
                         oddities.add(what, chunk.positions[is_word])
                 dense[index] = values
@@ -141,11 +197,21 @@ class Schema:
         for name, separator in zip(self.multi_hot, self.separators, strict=True):
             with self._cells(chunk, name, lists=True) as (column, _):
                 bags.append(self._encode_lists(name, column, separator))
-        return Rows.of(labels, dense, ids, bags)
+        times, weights, groups = [], [], []
+        for name in self.times:
+            with self._cells(chunk, name) as (column, decimal):
+                times.append(hours_of_week(column, decimal, self.day_first))
+        if self.weight is not None:
+            with self._cells(chunk, self.weight) as (column, decimal):
+                weights.append(_weights(column, decimal))
+        if self.group is not None:
+            with self._cells(chunk, self.group) as (column, decimal):
+                groups.append(self._hashes(self.group, column, decimal, DYNAMIC_BITS))
+        return Rows.of(labels, dense, ids, bags, times=times, weights=weights, groups=groups)
 
-    def _hashes(self, name: str, column: pa.Array, decimal: str) -> np.ndarray:
-        keep_case = self.keeps_case(name)
-        return hash_text(canonical_ids(column, decimal, keep_case, self.allow_rounded_ids))
+    def _hashes(self, name: str, column: pa.Array, decimal: str, bits: int = 0) -> np.ndarray:
+        text = canonical_ids(column, decimal, self.keeps_case(name), self.allow_rounded_ids)
+        return hash_text(text, bits or self.id_bits)
 
     def _encode_lists(
         self, name: str, column: pa.Array, separator: str
@@ -175,3 +241,11 @@ class Schema:
                 f"{chunk.location(0)}: column {quoted(name)} has the type {column.type}, "
                 f"which cannot be used this way{advice}"
             ) from None
+
+
+def _weights(column: pa.Array, decimal: str) -> np.ndarray:
+    values = checked_numbers(column, decimal, ", which --weight needs")
+    if (is_bad := ~(values >= 0)).any():
+        row = int(is_bad.argmax())
+        raise CellError(row, f"the weight is {'negative' if values[row] < 0 else 'missing'}")
+    return values + 0.0  # So that -0 gives the same rows as 0.

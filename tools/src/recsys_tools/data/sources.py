@@ -115,16 +115,16 @@ def _is_parquet(file: io.BufferedReader) -> bool:
     return bool(re.match(rb"PAR1[\x00-\x1f]", file.peek(5)))
 
 
-def take_sample(sources: Sequence[Source]) -> list[Chunk]:
+def take_sample(sources: Sequence[Source], known_names: KnownNames = ()) -> list[Chunk]:
     """Return the first rows of `sources`, from which a schema is guessed.
 
-    A file without a header takes the first file's column names. Raises `UserError` if there are no
-    rows.
+    A file without a header takes the first file's column names, which may be `known_names`. Raises
+    `UserError` if there are no rows.
     """
     sample: list[Chunk] = []
     rows = size = 0
     for source in sources:
-        for chunk in source.first_chunks([sample[0].cells.schema.names] if sample else []):
+        for chunk in source.first_chunks([sample[0].cells.schema.names] if sample else known_names):
             kept = slice(_SAMPLE_ROWS - rows)
             sample.append(replace(chunk, cells=chunk.cells[kept], positions=chunk.positions[kept]))
             rows, size = rows + len(chunk), size + chunk.cells.nbytes

@@ -1,8 +1,8 @@
 """Encoded rows, in memory and in files, so that input is parsed once and read in any order.
 
-A row is a label, numbers and hashed ids, at four bytes each. Processes append segments of rows to a
-file in whatever order they finish them. A `Spool` presents the segments of several files as one
-sequence of rows.
+A row is words of four bytes: its labels, numbers, times and hashed ids. Processes append segments
+of rows to a file in whatever order they finish them. A `Spool` presents the segments of several
+files as one sequence of rows.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from recsys_tools.data.chunks import Oddities
-from recsys_tools.data.ids import mix
+from recsys_tools.data.ids import id_type, mix
 from recsys_tools.errors import UserError, describe
 
 BLOCK_ROWS = 1024  # Rows are read, sampled and drawn for shuffling in blocks of this many.
@@ -28,27 +28,47 @@ _DIGEST_BASE = 0x9E3779B97F4A7C15
 
 
 class Widths(NamedTuple):
-    """The numbers of dense, categorical and multi-hot columns."""
+    """The numbers of columns of each kind, and the words of an id."""
 
     dense: int
     ids: int
     bags: int
+    times: int = 0
+    weights: int = 0
+    groups: int = 0
+    id_words: int = 1
+
+    @property
+    def words(self) -> dict[str, int]:
+        """The parts of a row of `Rows.table`, in order, each with its width."""
+        return {
+            "labels": 1,
+            "weights": self.weights,
+            "groups": 2 * self.groups,
+            "dense": self.dense,
+            "times": self.times,
+            "ids": self.id_words * self.ids,
+            "lengths": self.bags,
+        }
 
     @property
     def total(self) -> int:
-        """The width of `Rows.table`, which includes the label."""
-        return 1 + self.dense + self.ids + self.bags
+        """The width of `Rows.table`."""
+        return sum(self.words.values())
+
+    @property
+    def id_type(self) -> type[np.unsignedinteger]:
+        return id_type(32 * self.id_words)
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Encoded rows in memory.
+    """Encoded rows in memory. The properties are views of the table.
 
     Attributes:
         widths: How many columns there are of each kind.
-        table: uint32 `[rows, widths.total]`: the label, the numbers' float32 bits, the ids, and the
-            bags' lengths.
-        items: uint32: the ids in all bags, row by row.
+        table: uint32 `[rows, widths.total]`.
+        items: The ids in all bags, row by row.
     """
 
     widths: Widths
@@ -62,21 +82,28 @@ class Rows:
         dense: np.ndarray,
         ids: np.ndarray,
         bags: list[tuple[np.ndarray, np.ndarray]],
+        **others: Sequence[np.ndarray] | np.ndarray,
     ) -> "Rows":
         """Build rows from columns.
 
         Args:
             labels: `[rows]`.
             dense: float32 `[columns, rows]`.
-            ids: `[columns, rows]`.
+            ids: `[columns, rows]`. If they are uint64, every id takes two words.
             bags: For each multi-hot column, its lengths `[rows]` and all its ids.
+            others: The columns of `times`, `weights` and `groups`, if there are any.
         """
+        counts = {name: len(columns) for name, columns in others.items()}
+        id_words = 2 if ids.dtype == np.uint64 else 1
+        widths = Widths(len(dense), len(ids), len(bags), id_words=id_words, **counts)
+        items = np.empty(sum(len(hashes) for _, hashes in bags), widths.id_type)
+        rows = cls(widths, np.empty((len(labels), widths.total), np.uint32), items)
+        rows.labels[:] = labels
         # NaN has many bit patterns, and which one a missing value gets depends on the format.
-        bits = np.where(np.isnan(dense), np.float32("nan"), dense).view(np.uint32)
-        columns = [labels[None], bits, ids, *(lengths[None] for lengths, _ in bags)]
-        table = np.concatenate(columns, dtype=np.uint32, casting="unsafe").T.copy()
-        items = np.empty(sum(len(hashes) for _, hashes in bags), np.uint32)
-        rows = cls(Widths(len(dense), len(ids), len(bags)), table, items)
+        parts = {"dense": np.where(np.isnan(dense), np.float32("nan"), dense), "ids": ids}
+        for name, columns in {**parts, **others, "lengths": [own for own, _ in bags]}.items():
+            if len(columns):
+                getattr(rows, name)[:] = np.asarray(columns).T
         for bag, (lengths, hashes) in enumerate(bags):
             items[concatenated_ranges(rows.starts[:, bag], lengths)] = hashes
         return rows
@@ -86,23 +113,56 @@ class Rows:
 
     @property
     def labels(self) -> np.ndarray:
-        """`[rows]`: 0 or 1."""
+        """`[rows]`: a bit for each label, the first one's lowest."""
         return self.table[:, 0]
+
+    @property
+    def weights(self) -> np.ndarray:
+        """float32 `[rows, widths.weights]`."""
+        return self._part("weights").view(np.float32)
+
+    @property
+    def groups(self) -> np.ndarray:
+        """uint64 `[rows, widths.groups]`: the hashes of the groups for per-user metrics."""
+        return self._part("groups").view(np.uint64)
 
     @property
     def dense(self) -> np.ndarray:
         """float32 `[rows, widths.dense]`, with NaN for a missing number."""
-        return self.table[:, 1 : 1 + self.widths.dense].view(np.float32)
+        return self._part("dense").view(np.float32)
+
+    @property
+    def times(self) -> np.ndarray:
+        """`[rows, widths.times]`: the hours of the week."""
+        return self._part("times")
 
     @property
     def ids(self) -> np.ndarray:
         """`[rows, widths.ids]`: the hashes of the categorical columns."""
-        return self.table[:, 1 + self.widths.dense : self.widths.total - self.widths.bags]
+        return self._part("ids").view(self.widths.id_type)
 
     @property
     def lengths(self) -> np.ndarray:
         """`[rows, widths.bags]`: the number of ids in each bag."""
-        return self.table[:, self.widths.total - self.widths.bags :]
+        return self._part("lengths")
+
+    def _part(self, name: str) -> np.ndarray:
+        words = self.widths.words
+        start = sum(list(words.values())[: list(words).index(name)])
+        return self.table[:, start : start + words[name]]
+
+    def label_columns(self, count: int) -> np.ndarray:
+        """Return `[rows, count]`: the first `count` labels, as 0 or 1."""
+        return self.labels[:, None] >> np.arange(count, dtype=np.uint32) & 1
+
+    def row_weights(self) -> np.ndarray:
+        """Return float32 `[rows]`, which are ones if no column has the weights."""
+        return self.weights[:, 0] if self.widths.weights else np.ones(len(self), np.float32)
+
+    def classes(self) -> int:
+        """Return which classes the rows with any weight have. See `has_class`."""
+        labels = self.labels[self.weights[:, 0] > 0] if self.widths.weights else self.labels
+        return int(np.bitwise_or.reduce(~labels)) | int(np.bitwise_or.reduce(labels)) << 32
 
     @functools.cached_property
     def starts(self) -> np.ndarray:
@@ -134,6 +194,11 @@ class Rows:
         return int((mix(sums) * np.full(len(self), _DIGEST_BASE, np.uint64).cumprod()).sum())
 
 
+def has_class(classes: int, label: int, value: int) -> bool:
+    """Return whether label number `label` is ever `value`, given the or of some `Rows.classes`."""
+    return bool(classes >> 32 * value + label & 1)
+
+
 def concatenated_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Return `range(start, start + length)` for each start and length, as one array."""
     lengths = lengths.astype(np.int64).ravel()
@@ -145,7 +210,7 @@ class Segment(NamedTuple):
     """Where some consecutive rows are in a file, and their totals.
 
     The bytes are `Rows.table` and, if there are bags, the offset of each row's items and then the
-    items. All are uint32.
+    items.
     """
 
     start: int  # In bytes, as is the size.
@@ -153,7 +218,7 @@ class Segment(NamedTuple):
     crc: int  # Of the bytes.
     rows: int
     items: int
-    positives: int
+    classes: int  # As `Rows.classes`.
     digest: int  # As `Rows.digest`.
 
 
@@ -232,7 +297,7 @@ def append(path: str, rows: Rows) -> Segment:
     if rows.widths.bags:
         parts += [rows.starts[:, 0].astype(np.uint32), rows.items]
     data = b"".join(parts)  # type: ignore[arg-type]
-    counts = len(rows), len(rows.items), int(rows.labels.sum())
+    counts = len(rows), len(rows.items), rows.classes()
     return Segment(append_bytes(path, data), len(data), zlib.crc32(data), *counts, rows.digest())
 
 
@@ -257,14 +322,14 @@ class Spool:
 
     Attributes:
         rows: The number of rows.
-        positives: How many have the label 1.
-        values: How many labels, numbers, ids and lengths they have in all.
+        classes: What `Rows.classes` would give for all rows.
+        values: How many words they have in all.
         checksum: What `Rows.digest` would give for all rows, however they are cut into segments.
     """
 
     def __init__(self, widths: Widths, files: Iterable[tuple[str, Sequence[Segment]]]) -> None:
         self.widths = widths
-        self.rows = self.positives = self.checksum = self.values = 0
+        self.rows = self.classes = self.checksum = self.values = 0
         files_by_path: dict[str, int] = {}
         index = []
         for path, segments in files:
@@ -273,8 +338,8 @@ class Spool:
                 index.append((self.rows, segment.rows, file, segment.start, segment.size))
                 self.checksum += segment.digest * pow(_DIGEST_BASE, self.rows, 2**64)
                 self.rows += segment.rows
-                self.positives += segment.positives
-                self.values += segment.rows * widths.total + segment.items
+                self.classes |= segment.classes
+                self.values += segment.rows * widths.total + segment.items * widths.id_words
         self.checksum %= 2**64
         self._paths = list(files_by_path)
         self._firsts, self._rows, self._files, self._starts, self._sizes = np.array(index).T
@@ -311,10 +376,15 @@ class Spool:
         rows = numbers - self._firsts[segments]
         table = sliding_window_view(words, width)[starts // 4 + rows * width]
         if not self.widths.bags:
-            return table, np.empty(0, np.uint32)
-        after_table = starts // 4 + self._rows[segments] * width
-        items = after_table + self._rows[segments] + words[after_table + rows]
-        return table, words[concatenated_ranges(items, table[:, -self.widths.bags :].sum(axis=1))]
+            return table, np.empty(0, self.widths.id_type)
+        after_table, id_words = starts // 4 + self._rows[segments] * width, self.widths.id_words
+        items = (
+            after_table
+            + self._rows[segments]
+            + id_words * words[after_table + rows].astype(np.int64)
+        )
+        sizes = id_words * table[:, -self.widths.bags :].sum(axis=1)
+        return table, words[concatenated_ranges(items, sizes)].view(self.widths.id_type)
 
     def crc32(self) -> int:
         """Return a CRC-32 of all rows, which the oldest runs store in place of `checksum`."""

@@ -41,19 +41,23 @@ def predict(
     encoding: train.Encoding = None,
     quotes: train.Quotes = None,
     allow_rounded_ids: train.AllowRoundedIds = None,
+    day_first: train.DayFirst = None,
 ) -> None:
-    """Write each row's probability of a positive label: one a line, in the rows' order."""
+    """Write each row's probability of each label: a line for each row, in the rows' order."""
     from recsys_tools.scoring.trained import TrainedRun
 
     with one_line_errors():
         text = train.text_options(header, delimiter, decimal, encoding, quotes)
         run = TrainedRun(folder)
-        rows = run.read(files, text, allow_rounded_ids, labelled=False, output=output)
+        columns = {"allow_rounded_ids": allow_rounded_ids or None, "day_first": day_first}
+        rows = run.read(files, text, columns, labelled=False, output=output)
         # All rows are checked before any score is written, so the output is complete or absent.
         with _open_output(output) as file, rows as read:
-            for logits, _, _ in run.outputs(run.load(device.value), read.spool):
-                scores = logits.double().sigmoid().tolist()
-                file.write("".join(f"{score:.7g}\n" for score in scores).encode())
+            labels = len(read.schema.labels)
+            line = ",".join(["%.7g"] * labels) + "\n"
+            for batch in run.outputs(run.load(device.value), read.spool):
+                scores = batch[:, :labels].double().sigmoid().flatten().tolist()
+                file.write((line * len(batch) % tuple(scores)).encode())
         if output:
             say(f"Wrote {read.spool.rows:,} scores to {output}")
 
@@ -68,6 +72,8 @@ def evaluate(
         typer.Option(metavar="IMAGE", help="Draw the ROC and calibration curves: PNG, SVG or PDF."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    weight: train.Weight = None,
+    group: train.Group = None,
     device: Device = train.Device.auto,
     header: train.Header = None,
     delimiter: train.Delimiter = None,
@@ -75,6 +81,7 @@ def evaluate(
     encoding: train.Encoding = None,
     quotes: train.Quotes = None,
     allow_rounded_ids: train.AllowRoundedIds = None,
+    day_first: train.DayFirst = None,
 ) -> None:
     """Print a run's AUC, log loss and calibration on labelled rows."""
     from recsys_tools.scoring.trained import TrainedRun
@@ -88,21 +95,26 @@ def evaluate(
             )
         text = train.text_options(header, delimiter, decimal, encoding, quotes)
         run = TrainedRun(folder)
-        rows = run.read(files, text, allow_rounded_ids, labelled=True, output=plot)
+        columns = {"allow_rounded_ids": allow_rounded_ids or None, "day_first": day_first}
+        rows = run.read(
+            files, text, columns | {"weight": weight, "group": group}, labelled=True, output=plot
+        )
         image = stack.enter_context(_open_output(plot)) if plot else None
         read = stack.enter_context(rows)
-        require_both_classes(read, run.record.schema.label, "testing")
+        require_both_classes(read, "testing")
         model = run.load(device.value)
 
-        from recsys_tools.scoring.curves import ScoreHistogram
+        from recsys_tools.scoring.curves import ScoreCurves
         from recsys_tools.train.metrics import compute_scores
 
-        outputs, histogram = run.outputs(model, read.spool), ScoreHistogram()
+        outputs, labels = run.outputs(model, read.spool), list(map(str, read.schema.labels))
+        curves = ScoreCurves(labels)
         scores = compute_scores(
-            map(histogram.add, outputs) if plot else outputs, model.means.device
+            map(curves.add, outputs) if plot else outputs, read.schema, model.means.device
         )
+        scores["test_rows"] = read.spool.rows
         if plot and image:
-            histogram.draw(image, suffix[1:], scores)
+            curves.draw(image, suffix[1:], scores)
     if plot:
         say(f"Drew the curves to {plot}")
     lines = [*train.score_lines(scores), f"{'Rows':<19} {scores['test_rows']:,}"]

@@ -6,14 +6,18 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import free_symbols
-from torch.nn.functional import embedding
+from torch.nn.functional import embedding, pad
 
+from recsys_tools._common.contracts import NO_ID, saved_ids
 from recsys_tools.data.features import BINS, BINS_PER_DEVIATION, MAX_DEVIATIONS
 from recsys_tools.data.schema import Schema
+from recsys_tools.data.times import HOURS, NO_TIME
 from recsys_tools.scoring.refusals import Refusal, Refusals, name_refusals
 from recsys_tools.scoring.torch_ids import Hasher
-from recsys_tools.train.model import ClickModel, table_sizes
+from recsys_tools.scoring.torch_times import hours_of_numbers, hours_of_text
+from recsys_tools.train.model import ClickModel
 from recsys_tools.train.record import RunRecord
+from recsys_tools.train.tables import Kind, tables_of
 
 _INPUTS_VERSION = 1  # Of `inputs.json`.
 
@@ -22,8 +26,12 @@ class Program(nn.Module):
     """A trained model together with the hashing and binning that the readers do for it."""
 
     def __init__(self, model: ClickModel, record: RunRecord) -> None:
+        """`model` loses its tables to the program."""
         super().__init__()
-        self.model, self._schema, self._tables = model, record.schema, list(table_sizes(record))
+        self._schema, self._tables = record.schema, tables_of(record)
+        bags = model.dlrm.sparse_arch.embedding_bag_collection.embedding_bags
+        self.lookups = nn.ModuleList(_Lookup(bags[table.name]) for table in self._tables)
+        self.model = model.without_tables()
         self.hasher = (
             Hasher(record.schema, record.settings.decimal) if record.schema.sparse else None
         )
@@ -31,43 +39,101 @@ class Program(nn.Module):
     def forward(
         self, numbers: Tensor | None = None, ids: Tensor | None = None, lists: Tensor | None = None
     ) -> Tensor:
-        """Return `[batch]` probabilities. `describe_inputs` documents the arguments."""
-        schema = self._schema
+        """Return the probabilities. `describe_inputs` documents them and the arguments."""
         if numbers is None:
             given = lists if ids is None else ids
             assert given is not None
             numbers = given.new_zeros(given.shape[0], 0, dtype=torch.float64)
         refusals = Refusals(numbers.new_zeros((), dtype=torch.int64))
         refusals.add(numbers.abs() > torch.finfo(torch.float32).max, Refusal.INFINITE)
-        hashes = [self._bins(numbers, schema.dense.index(name)) for name in schema.binned]
-        bags: tuple[Tensor, ...] = ()
-        if self.hasher is not None:
-            id_hashes, item_hashes = self.hasher(numbers, ids, lists, refusals)
-            hashes += [] if id_hashes is None else id_hashes.unbind(1)
-            bags = () if item_hashes is None else item_hashes.unbind(1)
-        elif not hashes:  # A model without ids has one table, and always looks up its row 0.
-            hashes.append(numbers.new_zeros(numbers.shape[0], dtype=torch.int64))
+        dense = numbers[:, : len(self._schema.dense)]
+        keys = self._keys(numbers, dense, ids, lists, refusals)
         refusals.raise_any()
-        vectors = [self._look_up(table, column) for table, column in enumerate(hashes)]
-        for table, items in enumerate(bags, len(hashes)):  # Mean pooling, without the padding.
-            is_item = items[..., None] >= 0
-            total = (self._look_up(table, items) * is_item).sum(1)
-            vectors.append(total / is_item.sum(1).clamp(min=1))
-        return self.model.logits(numbers.float(), torch.stack(vectors, 1)).sigmoid()
+        vectors = []
+        for table, look_up in zip(self._tables, self.lookups, strict=True):
+            for _, kind, column in table.features:
+                found = look_up(own := keys[kind, column])
+                if kind == "bag":  # Mean pooling, without the padding.
+                    is_item = own[..., None] >= 0
+                    found = (found * is_item).sum(1) / is_item.sum(1).clamp(min=1)
+                vectors.append(found)
+        scores = self.model.logits(dense.float(), torch.stack(vectors, 1)).sigmoid()
+        return scores if len(self._schema.labels) > 1 else scores[:, 0]
 
-    def _look_up(self, table: int, hashes: Tensor) -> Tensor:
-        bags = self.model.dlrm.sparse_arch.embedding_bag_collection.embedding_bags
-        weight = bags[self._tables[table]].weight
-        return embedding(hashes % len(weight), weight)
+    def _keys(
+        self,
+        numbers: Tensor,
+        dense: Tensor,
+        ids: Tensor | None,
+        lists: Tensor | None,
+        refusals: Refusals,
+    ) -> dict[tuple[Kind, str], Tensor]:
+        """Return what each feature looks up, by its kind and column."""
+        schema, keys = self._schema, {}
 
-    def _bins(self, numbers: Tensor, column: int) -> Tensor:
-        """Return the bins of one dense column, as `Features.bins` does."""
-        values = numbers[:, column].float().double()
-        logs = values.sign() * values.abs().log1p()
-        scaled = (logs - self.model.means[column]) / self.model.deviations[column]
-        scaled = scaled.clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
-        bins = ((scaled + MAX_DEVIATIONS) * BINS_PER_DEVIATION).round()
-        return bins.nan_to_num(BINS - 1).long()
+        def add(kind: Kind, names: list[str], columns: Tensor) -> None:
+            keys.update(
+                {(kind, name): own for name, own in zip(names, columns.unbind(1), strict=True)}
+            )
+
+        def add_times(names: list[str], hours: Tensor) -> None:
+            add("hour", names, (hours % HOURS).where(hours != NO_TIME, HOURS))
+            add("weekday", names, hours // HOURS)
+
+        add("constant", [""], numbers.new_zeros(numbers.shape[0], 1, dtype=torch.int64))
+        if schema.binned:  # As `Features.bins` does.
+            bins = (self.model.standardised(dense.float()) + MAX_DEVIATIONS) * BINS_PER_DEVIATION
+            add("bins", schema.dense, bins.round().nan_to_num(BINS - 1).long())
+        if unix := _unix_times(schema):
+            add_times(unix, hours_of_numbers(numbers[:, len(schema.dense) :]))
+        if ids is not None and schema.text_times:
+            count = len(schema.categorical)
+            add_times(schema.text_times, hours_of_text(ids[:, count:], refusals))
+            ids = ids[:, :count] if count else None
+        if self.hasher is not None:
+            id_hashes, item_hashes = self.hasher(dense, ids, lists, refusals)
+            if id_hashes is not None:
+                add("id", schema.categorical, id_hashes)
+            if item_hashes is not None:
+                add("bag", schema.multi_hot, item_hashes)
+        return keys
+
+
+class _Lookup(nn.Module):
+    """A table's vector for each id. A dynamic table keeps only the rows that have an id."""
+
+    weight: Tensor
+    ids: Tensor | None
+
+    def __init__(self, table: nn.EmbeddingBag) -> None:
+        super().__init__()
+        weight, ids = table.weight.detach(), None
+        if dynamic := saved_ids(table):
+            ids, rows = dynamic.ids_by_row(0, 0).sort()
+            # The ids ascend, and the last row is the zeros of an unknown id.
+            weight = pad(weight[rows[ids != NO_ID]], (0, 0, 0, 1))
+            ids = torch.cat([ids[ids != NO_ID], ids.new_tensor([torch.iinfo(torch.int64).max])])
+        self.register_buffer("weight", weight)
+        self.register_buffer("ids", ids)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        if self.ids is None:
+            return embedding(ids % len(self.weight), self.weight)
+        rows = torch.searchsorted(self.ids, ids.contiguous())
+        return embedding(rows.where(self.ids[rows] == ids, len(self.ids) - 1), self.weight)
+
+
+def _unix_times(schema: Schema) -> list[str]:
+    return [name for name in schema.times if name not in schema.text_times]
+
+
+def _columns(schema: Schema) -> tuple[list[str], list[str], list[str]]:
+    """Return the columns of the inputs `numbers`, `ids` and `lists`."""
+    return (
+        schema.dense + _unix_times(schema),
+        schema.categorical + schema.text_times,
+        schema.multi_hot,
+    )
 
 
 def save_program(
@@ -81,12 +147,13 @@ def save_program(
         file: Where to write the `.pt2` archive.
         extras: The archive's extra files, by name.
     """
-    widths, batch, free = record.schema.widths, torch.export.Dim("batch"), torch.export.Dim.DYNAMIC
+    numbers, ids, lists = map(len, _columns(record.schema))
+    batch, free = torch.export.Dim("batch"), torch.export.Dim.DYNAMIC
     inputs = {  # An example of each, and its dynamic dimensions.
-        "numbers": (torch.zeros(3, widths.dense, dtype=torch.float64), {0: batch}),
-        "ids": (torch.zeros(3, widths.ids, 19, dtype=torch.uint8), {0: batch, 2: free}),
+        "numbers": (torch.zeros(3, numbers, dtype=torch.float64), {0: batch}),
+        "ids": (torch.zeros(3, ids, 19, dtype=torch.uint8), {0: batch, 2: free}),
         "lists": (
-            torch.zeros(3, widths.bags, 5, 21, dtype=torch.uint8),
+            torch.zeros(3, lists, 5, 21, dtype=torch.uint8),
             {0: batch, 2: free, 3: free},
         ),
     }
@@ -138,17 +205,18 @@ def describe_inputs(schema: Schema) -> dict[str, object]:
 
     An argument with no columns is left out.
     """
+    (numbers, ids, _), labels = _columns(schema), list(map(str, schema.labels))
     inputs: dict[str, dict[str, object]] = {
         "numbers": {
             "dtype": "float64",
-            "shape": ["batch", len(schema.dense)],
-            "columns": schema.dense,
+            "shape": ["batch", len(numbers)],
+            "columns": numbers,
             "values": "As they are in a file, not scaled. NaN is a missing one.",
         },
         "ids": {
             "dtype": "uint8",
-            "shape": ["batch", len(schema.categorical), "bytes"],
-            "columns": schema.categorical,
+            "shape": ["batch", len(ids), "bytes"],
+            "columns": ids,
             "values": "Each id's UTF-8 text, padded with zeros. Empty text is a missing one. For a "
             "column that is among the numbers too, the text counts only where the number is NaN.",
         },
@@ -167,5 +235,10 @@ def describe_inputs(schema: Schema) -> dict[str, object]:
         "and for a number that is given only as text.",
         "keep_case": schema.keep_case,
         "columns_that_keep_case": list(filter(schema.keeps_case, schema.sparse)),
-        "output": {"dtype": "float32", "shape": ["batch"], "probability_of": str(schema.label)},
+        "times": {name: "Unix" if name in numbers else "ISO 8601" for name in schema.times},
+        "output": {
+            "dtype": "float32",
+            "shape": ["batch", len(labels)] if len(labels) > 1 else ["batch"],
+            "probability_of": labels if len(labels) > 1 else labels[0],
+        },
     }

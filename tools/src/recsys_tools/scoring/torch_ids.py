@@ -31,8 +31,10 @@ from recsys_tools.data.cells import (
 from recsys_tools.data.ids import (
     BLANKS,
     BRACKETS,
+    DYNAMIC_BITS,
     GOLDEN,
     LONGEST_NUMBER,
+    MISSING_ID,
     MIX_FACTORS,
     MIX_SHIFTS,
     QUOTES,
@@ -52,7 +54,6 @@ from recsys_tools.scoring.torch_text import (
 
 # torch has few operators for uint64, and int64 arithmetic wraps to the same bits.
 _GOLDEN, _FIRST_FACTOR, _SECOND_FACTOR = (bits - 2**64 for bits in (GOLDEN, *MIX_FACTORS))
-_EMPTY_HASH = int(hash_text(pa.array([""]))[0])
 
 
 class Trait(IntFlag):
@@ -144,8 +145,9 @@ class Hasher(nn.Module):
         hashes = dict(zip(inputs, self._hash(list(inputs.values()), refusals), strict=True))
         if ids is not None:
             is_numeric = inputs["ids"][1] & Trait.AMONG_NUMBERS.value != 0
-            no_text = _hash_numbers(values).where(is_numeric, _EMPTY_HASH)
+            no_text = _hash_numbers(values).where(is_numeric, MISSING_ID)
             hashes["ids"] = hashes["ids"].where(hashes["ids"] >= 0, no_text)
+        hashes = {name: own >> DYNAMIC_BITS - schema.id_bits for name, own in hashes.items()}
         return hashes.get("ids"), hashes.get("lists")
 
     def _id_traits(self, values: Tensor) -> Tensor:
@@ -234,7 +236,9 @@ def _is_one_of(hashes: Tensor, words: Iterable[str]) -> Tensor:
     """Return whether each hash is that of one of `words`, in any mix of cases."""
     cases = ([{letter, letter.upper()} for letter in word] for word in words)
     spellings = sorted("".join(chars) for word in cases for chars in itertools.product(*word))
-    return torch.isin(hashes, hashes.new_tensor(hash_text(pa.array(spellings)).tolist()))
+    return torch.isin(
+        hashes, hashes.new_tensor(hash_text(pa.array(spellings), DYNAMIC_BITS).tolist())
+    )
 
 
 def _hash_text(text: JaggedText) -> Tensor:
@@ -245,14 +249,14 @@ def _hash_text(text: JaggedText) -> Tensor:
     )
     firsts = (in_word == 0).nonzero().squeeze(1)
     mixed = _mix(words[firsts] + (text.positions[firsts] // 8 + 1) * _GOLDEN)
-    hashes = _shift(_mix(text.take(firsts).sum_by_cell(mixed) + text.lengths), 32)
+    hashes = _shift(_mix(text.take(firsts).sum_by_cell(mixed) + text.lengths), 64 - DYNAMIC_BITS)
     return hashes.where(text.lengths > 0, -1)
 
 
 def _hash_numbers(values: Tensor) -> Tensor:
     same = values.where(values == values.floor(), values.float().double())
     same = same.masked_fill(same == 0, 0).masked_fill(same.isnan(), torch.inf)
-    return _shift(_mix(same.view(torch.int64) + _GOLDEN), 32)
+    return _shift(_mix(same.view(torch.int64) + _GOLDEN), 64 - DYNAMIC_BITS)
 
 
 def _mix(values: Tensor) -> Tensor:

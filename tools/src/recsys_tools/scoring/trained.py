@@ -58,7 +58,7 @@ class TrainedRun:
         self,
         files: list[str],
         text: dict[str, Any],
-        allows_rounded: bool | None,
+        columns: dict[str, Any],
         labelled: bool,
         output: str | None,
     ) -> AbstractContextManager[EncodedInput]:
@@ -67,7 +67,7 @@ class TrainedRun:
         Args:
             files: The files and folders to read.
             text: Text options. Those that are not None replace the run's.
-            allows_rounded: Whether to accept rounded ids even if the run did not.
+            columns: Fields of the schema, likewise. A weight or group may be empty, for none.
             labelled: Whether the files must have the label.
             output: The file that the command will write, if any. It goes through `check_output`.
         """
@@ -75,9 +75,11 @@ class TrainedRun:
         sources = find_sources(files, replace(self.record.settings.text_options, **given), say)
         if output is not None:
             self.check_output(output, sources)
-        schema = self.record.schema
-        schema = replace(schema, allow_rounded_ids=True) if allows_rounded else schema
-        return read_sources(sources, schema, say, ReadOptions(), labelled)
+        given = {name: value for name, value in columns.items() if value is not None}
+        given |= {name: None for name, value in given.items() if value == ""}
+        return read_sources(
+            sources, replace(self.record.schema, **given), say, ReadOptions(), labelled
+        )
 
     def load(self, device_type: str, any_step: bool = False) -> "ClickModel":
         """Return the model of the newest intact checkpoint, on "auto", "cpu" or "cuda".
@@ -87,12 +89,15 @@ class TrainedRun:
         device_type = start_torch(device_type)
         import torch
 
+        from recsys_kernels import accelerate
         from recsys_sharding import load_checkpoint
         from recsys_tools.train.checkpoints import reporting_load_errors
-        from recsys_tools.train.model import ClickModel
+        from recsys_tools.train.model import ClickModel, dynamic_ids
 
         try:
             model = ClickModel(self.record, torch.device(device_type)).to(device_type).eval()
+            if tables := dynamic_ids(self.record):
+                accelerate(model, dynamic_ids=tables)
         except torch.OutOfMemoryError:
             raise UserError("the tables do not fit the GPU; pass --device cpu") from None
         with reporting_load_errors():
@@ -107,11 +112,12 @@ class TrainedRun:
         return model
 
     def outputs(self, model: "ClickModel", spool: Spool) -> Iterator["Tensor"]:
-        """Yield `[3, rows]` for each batch, in the rows' order: logits, labels and weights."""
+        """Yield the model's output for each batch, in the rows' order. See `split_output`."""
         import torch
 
         from recsys_tools.train.batches import Batcher
         from recsys_tools.train.model import Batch
+        from recsys_tools.train.targets import split_output
 
         device = model.means.device
         for batch in Batcher(self.record, device)(
@@ -119,4 +125,4 @@ class TrainedRun:
         ):
             with torch.no_grad():
                 _, output = model(Batch(*(part.to(device) for part in batch)))
-            yield output[:, output[2] > 0]  # Filler rows have the weight 0.
+            yield output[split_output(output, len(self.record.schema.labels))[1].weights > 0]

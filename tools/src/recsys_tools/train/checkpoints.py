@@ -1,4 +1,4 @@
-"""Save and restore a run's checkpoints, and load its parent's last one, with recsys-sharding."""
+"""Save and restore a run's checkpoints with recsys-sharding."""
 
 import contextlib
 import errno
@@ -9,11 +9,10 @@ import torch
 import torch.distributed as dist
 from torchrec.distributed import DistributedModelParallel
 
-from recsys_sharding import CheckpointManager, load_checkpoint
+from recsys_sharding import CheckpointManager
 from recsys_tools.errors import UserError, say
 from recsys_tools.train import placement
-from recsys_tools.train.job import Job, parent_folder
-from recsys_tools.train.record import RunRecord
+from recsys_tools.train.job import Job
 
 _CHECKPOINTS_KEPT = 2
 
@@ -58,34 +57,6 @@ class Checkpoints:
         if self._manager:
             with _reporting_save_errors():
                 self._manager.wait()
-
-
-def load_parent(
-    record: RunRecord, model: DistributedModelParallel, optimizer: torch.optim.Optimizer
-) -> None:
-    """Load the last checkpoint of `record`'s parent into `model` and `optimizer`. Collective.
-
-    A table that has grown is filled with copies of its old rows. An id's row is its hash modulo the
-    number of rows, so every id keeps its vector and its optimizer state.
-    """
-    path, parent = record.settings.from_run, record.parent
-    assert parent is not None
-    last = str(parent_folder(record).checkpoints / f"step-{parent.steps:09d}")
-    try:
-        with reporting_load_errors(show_warnings=False):
-            report = load_checkpoint(model, last, optimizer=optimizer, strict=False)
-    except UserError as error:
-        raise UserError(f"{error}; --out {path} --resume rebuilds it") from None
-    if report.new or report.mismatched or report.dropped or report.state_left:
-        raise UserError(f"the checkpoint {last} does not belong to the run in {path}")
-    if report.grown:
-        weights, states = model.state_dict(), model.fused_optimizer.state_dict()["state"]
-        for name, (old_rows, _) in report.grown.items():
-            for tensor in (weights[name], *states.get(name, {}).values()):
-                for shard in tensor.local_shards():  # Table-wise, so a shard is the full table.
-                    copies = shard.tensor.detach().unflatten(0, (-1, old_rows))
-                    copies[1:] = copies[0]
-        model.load_state_dict(weights)
 
 
 @contextlib.contextmanager

@@ -58,6 +58,16 @@ Quotes = Annotated[
 AllowRoundedIds = Annotated[
     bool | None, _option("Columns", "Accept ids such as 1.23457E+15.", "--allow-rounded-ids")
 ]
+DayFirst = Annotated[
+    bool | None, _option("Columns", "How to read 03/04/2027.", "--day-first/--month-first")
+]
+Weight = Annotated[
+    str | None,
+    _option("Columns", "The rows' weights in the loss and the scores.", metavar="COLUMN"),
+]
+Group = Annotated[
+    str | None, _option("Columns", "Also score each user's rows by themselves.", metavar="COLUMN")
+]
 
 
 def command(
@@ -71,13 +81,18 @@ def command(
         ),
     ] = None,
     label: Annotated[
-        str | None, _option("Columns", "A column of 0 and 1, or a test such as 'rating>=4'.")
+        list[str] | None,
+        _option("Columns", "A column of 0 and 1, or a test such as 'rating>=4'. May be repeated."),
     ] = None,
+    weight: Weight = None,
+    group: Group = None,
     dense: Annotated[
         list[str] | None, _columns("Numbers. Give names, positions or patterns: price,4,'I*'.")
     ] = None,
     categorical: Annotated[list[str] | None, _columns("Columns with one id a row.")] = None,
     multi_hot: Annotated[list[str] | None, _columns("Columns with lists, such as a|b|c.")] = None,
+    time: Annotated[list[str] | None, _columns("Times, which give the hour and weekday.")] = None,
+    share: Annotated[list[str] | None, _columns("Columns with one table: item,history.")] = None,
     ignore: Annotated[list[str] | None, _columns("Row ids and others to leave out.")] = None,
     keep_case: Annotated[
         bool | None,
@@ -89,6 +104,7 @@ def command(
         ),
     ] = None,
     allow_rounded_ids: AllowRoundedIds = None,
+    day_first: DayFirst = None,
     header: Header = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
@@ -145,8 +161,14 @@ def command(
     ] = None,
     table_rows: Annotated[
         int | None,
-        _option("Training", "The maximum rows of one table.", default="262144", min=64, max=2**30),
+        _option(
+            "Training", "The maximum rows of one table.", default="by the memory", min=64, max=2**30
+        ),
     ] = None,
+    hash_ids: Annotated[
+        bool,
+        _option("Training", "Let ids share rows, as --kernel fbgemm needs.", "--hash-ids"),
+    ] = False,
     seed: Annotated[
         int | None,
         _option(
@@ -202,13 +224,18 @@ def command(
         "files": files or None,
         "test_files": test or None,
         "from_run": from_run,
-        "label": label,
+        "labels": label or None,
+        "weight": weight,
+        "group": group,
         "dense": dense or None,
         "categorical": categorical or None,
         "multi_hot": multi_hot or None,
+        "time": time or None,
+        "share": share or None,
         "ignore": ignore or None,
         "keep_case": keep_case,
         "allow_rounded_ids": allow_rounded_ids or None,
+        "day_first": day_first,
         "split": split and split.value,
         "test_fraction": test_fraction,
         "epochs": epochs,
@@ -217,6 +244,7 @@ def command(
         "learning_rate": learning_rate,
         "embedding_learning_rate": embedding_learning_rate,
         "embedding_dim": embedding_dim,
+        "hash_ids": hash_ids or kernel is Kernel.fbgemm or None,
         "table_rows": table_rows,
         "seed": seed,
     }
@@ -246,12 +274,18 @@ def command(
         result = launch(Request(given, out, resume, cache), execution)
     if result is not None:
         print(json.dumps(result) if as_json else _summary(result))
-        tables = result["tables"].items()
-        if full := [name for name, table in tables if table["ids"] > table["rows"] / 2]:
-            say(
-                f"warning: {len(full):,} table(s), such as {quoted(full[0])}, have fewer than two "
-                "rows for each id, so many ids share one; raise --table-rows"
-            )
+        _warn_of_full_tables(result["tables"], result["hashed_ids"])
+
+
+def _warn_of_full_tables(tables: dict[str, dict[str, float]], are_hashed: bool) -> None:
+    problem, most = "are full, so the least recently used ids have lost their rows", 0.999
+    if are_hashed:
+        problem, most = "have fewer than two rows for each id, so many ids share one", 0.5
+    if full := [name for name, table in tables.items() if table["ids"] > most * table["rows"]]:
+        say(
+            f"warning: {len(full):,} table(s), such as {quoted(full[0])}, {problem}; "
+            "raise --table-rows"
+        )
 
 
 class TrainCommand(TyperCommand):
@@ -343,15 +377,27 @@ def _check_values(given: dict[str, Any]) -> None:
         raise UserError("--embedding-dim must be a multiple of 4, as FBGEMM's tables are")
 
 
-def score_lines(scores: dict[str, float]) -> list[str]:
-    """Return the lines of a summary that show the test `scores`."""
+def score_lines(scores: dict[str, Any]) -> list[str]:
+    """Return the lines of a summary that show the test `scores`, with a column for each label."""
     names = {
         "auc": "AUC",
         "log_loss": "Log loss",
         "normalized_entropy": "Normalised entropy",
         "calibration": "Calibration",
+        "group_auc": "AUC by group",
+        "group_ndcg": "NDCG@10 by group",
     }
-    return [f"{name:<19} {scores[key]:.4f}" for key, name in names.items()]
+    by_label = scores.get("labels", {"": scores})
+    rows = {"Label": [printable(label)[:80] for label in by_label]} if len(by_label) > 1 else {}
+    for key in (key for key in names if key in scores):
+        values = (own[key] for own in by_label.values())
+        rows[names[key]] = ["none" if value is None else f"{value:.4f}" for value in values]
+    width = max(len(cell) for cells in rows.values() for cell in cells)
+    lines = (
+        f"{name:<19} {'  '.join(cell.ljust(width) for cell in cells)}"
+        for name, cells in rows.items()
+    )
+    return [line.rstrip() for line in lines]
 
 
 def _summary(result: dict[str, Any]) -> str:
@@ -365,8 +411,7 @@ def _summary(result: dict[str, Any]) -> str:
     if result["tables"]:
         lines.append("Tables")
     for column, table in result["tables"].items():
-        use = (
-            f"{table['full']:6.1%} of {table['rows']:,} rows in use, by about {table['ids']:,} ids"
-        )
+        ids = f"{'about ' * result['hashed_ids']}{table['ids']:,} ids"
+        use = f"{table['full']:6.1%} of {table['rows']:,} rows in use, by {ids}"
         lines.append(f"  {printable(column)[:80]:<16} {use}")
     return "\n".join(lines)

@@ -7,21 +7,15 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+from recsys_tools.data.choosing import Choices, continue_schema, guess_schema
 from recsys_tools.data.chunks import Note
 from recsys_tools.data.labels import Label
 from recsys_tools.data.leaks import find_leaks
 from recsys_tools.data.order import Split
-from recsys_tools.data.roles import (
-    CATEGORICAL,
-    DENSE,
-    IGNORE,
-    MULTI_HOT,
-    guess_schema,
-    named_columns,
-)
+from recsys_tools.data.roles import CATEGORICAL, DENSE, IGNORE, MULTI_HOT, TIME
 from recsys_tools.data.schema import Schema
 from recsys_tools.data.sources import Source, take_sample
-from recsys_tools.data.spool import temporary_file
+from recsys_tools.data.spool import has_class, temporary_file
 from recsys_tools.errors import UserError, listed, quoted
 from recsys_tools.train.reading import EncodedInput, ReadOptions, find_sources, read_sources
 from recsys_tools.train.record import RunRecord
@@ -71,15 +65,16 @@ def read_dataset(
     kept_columns: Collection[str]  # Even if they leak the label.
     if resumed:
         schema, kept_columns = resumed.schema, resumed.schema.inputs
-    elif parent:
-        schema, kept_columns = parent.schema, named_columns(parent.schema, _role_flags(settings))
     else:
-        schema, kept_columns = _guess_schema(sources, settings)
+        schema, kept_columns = _choose_schema(sources, settings, parent.schema if parent else None)
     schema = replace(schema, allow_rounded_ids=settings.allow_rounded_ids)
+    if settings.day_first is not None:
+        schema = replace(schema, day_first=settings.day_first)
     _note_schema(schema, note)
     with contextlib.ExitStack() as stack:
         encoded = stack.enter_context(read_sources(sources, schema, note, options))
-        schema = _without_leaks(encoded, kept_columns, settings.from_run, note)
+        inherited = parent.schema.inputs if parent else []
+        schema = _without_leaks(encoded, kept_columns, inherited, note)
         if schema != encoded.schema:
             encoded = encoded.narrowed(schema, stack.enter_context(temporary_file()))
         encoded_test = None
@@ -95,15 +90,28 @@ def read_dataset(
         yield Dataset(schema, train, test, encoded.seconds)
 
 
-def require_both_classes(encoded: EncodedInput, label: Label, purpose: str) -> None:
-    """Raise if all rows have the same label. `purpose` is "training" or "testing"."""
-    spool = encoded.spool
-    if spool.positives in (0, spool.rows):
+def require_both_classes(encoded: EncodedInput, purpose: str) -> None:
+    """Raise if a label is the same in all rows. `purpose` is "training" or "testing"."""
+    spool, schema = encoded.spool, encoded.schema
+    if not spool.classes:
+        raise UserError(f"{encoded.line_range}: every row has the weight 0")
+    if label := _single_class(spool.classes, schema):
+        value = int(has_class(spool.classes, schema.labels.index(label), 1))
+        rows = f"{spool.rows:,} row(s)" if schema.weight is None else "rows that have any weight"
         raise UserError(
-            f"{encoded.line_range}: the label {label} has a single class: it is "
-            f"{int(spool.positives > 0)} in all {spool.rows:,} row(s), and {purpose} needs both 0 "
-            "and 1"
+            f"{encoded.line_range}: the label {label} has a single class: it is {value} in all "
+            f"{rows}, and {purpose} needs both 0 and 1"
         )
+
+
+def _single_class(classes: int, schema: Schema) -> Label | None:
+    """Return the first label that lacks a class."""
+    lacking = (
+        label
+        for number, label in enumerate(schema.labels)
+        if not (has_class(classes, number, 0) and has_class(classes, number, 1))
+    )
+    return next(lacking, None)
 
 
 def _inode(source: Source) -> tuple[int, int]:
@@ -155,9 +163,12 @@ def _without_test_copies(
 
 
 def _without_leaks(
-    encoded: EncodedInput, kept_columns: Collection[str], parent_path: str | None, note: Note
+    encoded: EncodedInput, kept_columns: Collection[str], inherited: Collection[str], note: Note
 ) -> Schema:
-    """Return the schema without the columns that leak the label, except `kept_columns`."""
+    """Return the schema without the columns that leak the label, except `kept_columns`.
+
+    A column that is `inherited` from a parent is left out only on request.
+    """
     reasons = {}
     for name, evidence in find_leaks(encoded.spool, encoded.schema).items():
         if name in kept_columns:
@@ -166,15 +177,15 @@ def _without_leaks(
                 "scores mean nothing: leave it out of a new run with --ignore"
             )
             continue
-        role = MULTI_HOT if name in encoded.schema.multi_hot else CATEGORICAL
+        known = encoded.schema
+        roles = {DENSE: known.dense, MULTI_HOT: known.multi_hot, TIME: known.times}
+        role = next((role for role, names in roles.items() if name in names), CATEGORICAL)
         finding = (
             f"{quoted(name)}, which gives the label away: it {evidence}. If it is known before the "
-            f"label, name it in --{DENSE if name in encoded.schema.dense else role}"
+            f"label, name it in --{role}"
         )
-        if parent_path:  # The parent's model cannot lose a column.
-            raise UserError(
-                f"the run in {parent_path} uses {finding}; if not, start without --from"
-            )
+        if name in inherited:
+            raise UserError(f"the run of --from uses {finding}; if not, name it in --ignore")
         reasons[name] = "gives the label away"
         note(f"Left out {finding}")
     schema = encoded.schema.without(reasons)
@@ -187,31 +198,44 @@ def _without_leaks(
     return schema
 
 
-def _role_flags(settings: Settings) -> dict[str, list[str]]:
-    return {DENSE: settings.dense, CATEGORICAL: settings.categorical, MULTI_HOT: settings.multi_hot}
-
-
-def _guess_schema(sources: list[Source], settings: Settings) -> tuple[Schema, Collection[str]]:
+def _choose_schema(
+    sources: list[Source], settings: Settings, parent: Schema | None
+) -> tuple[Schema, Collection[str]]:
     """Return a new run's schema, and the columns whose role the user gave."""
-    flags = _role_flags(settings) | {IGNORE: settings.ignore}
+    roles = {
+        DENSE: settings.dense,
+        CATEGORICAL: settings.categorical,
+        MULTI_HOT: settings.multi_hot,
+    }
+    roles |= {TIME: settings.time, IGNORE: settings.ignore}
+    choices = Choices(settings.labels, roles, settings.share, settings.weight, settings.group)
     partitions = [source.partition for source in sources]
-    schema, chosen = guess_schema(take_sample(sources), partitions, settings.label, flags)
+    if parent:
+        schema, chosen = continue_schema(
+            parent, take_sample(sources, [parent.columns]), partitions, choices
+        )
+    else:
+        schema, chosen = guess_schema(take_sample(sources), partitions, choices)
     if settings.keep_case is not None:
         schema = replace(schema, keep_case=settings.keep_case, cased=[])
-    return schema, chosen
+    return replace(schema, hash_ids=settings.hash_ids), chosen
 
 
 def _note_schema(schema: Schema, note: Note) -> None:
     ignored = [f"{name} ({reason})" for name, reason in schema.ignored.items()]
     roles = {
-        "label": [str(schema.label)],
+        "label": list(map(str, schema.labels)),
+        "weight": [schema.weight] if schema.weight else [],
+        "group": [schema.group] if schema.group else [],
         "dense": schema.dense,
         "categorical": schema.categorical,
         "multi-hot": schema.multi_hot,
+        "time": schema.times,
+        "shared": [",".join(names) for names in schema.shared],
         "keep case": schema.cased,
         "ignored": ignored,
     }
-    note("Columns (change with --label, --dense, --categorical, --multi-hot, --ignore):")
+    note("Columns (change with --label, --dense, --categorical, --multi-hot, --time, --ignore):")
     for role, names in roles.items():
         if names:
             note(f"  {role:<12} {listed(names, 200, 80)}")
@@ -231,17 +255,17 @@ def _split(
     encoded: EncodedInput, encoded_test: EncodedInput | None, settings: Settings
 ) -> tuple[Split, Split]:
     """Return the training rows and the test rows. Raise unless each has both classes."""
-    spool, label = encoded.spool, encoded.schema.label
-    require_both_classes(encoded, label, "training")
+    spool = encoded.spool
+    require_both_classes(encoded, "training")
     if encoded_test:
-        require_both_classes(encoded_test, label, "testing")
+        require_both_classes(encoded_test, "testing")
         return Split(spool, False, 0, seed=settings.seed), Split(encoded_test.spool, True, 1)
     train, test = (
         Split(spool, is_test, settings.test_fraction, settings.split == "random", settings.seed)
         for is_test in (False, True)
     )
     for name, split in (("training", train), ("test", test)):
-        if not _has_both_classes(split):
+        if label := _single_class_in(split, encoded.schema):
             advice = "--split random, " if settings.split == "tail" and split.rows > 1 else ""
             raise UserError(
                 f"{encoded.line_range}: the {split.rows:,} {name} row(s) have at most a single "
@@ -250,10 +274,9 @@ def _split(
     return train, test
 
 
-def _has_both_classes(split: Split) -> bool:
-    seen: set[int] = set()
+def _single_class_in(split: Split, schema: Schema) -> Label | None:
+    classes = 0
     for rows in split.sample():
-        seen |= {int(rows.labels.min()), int(rows.labels.max())}
-        if len(seen) == 2:
-            return True
-    return False
+        if not _single_class(classes := classes | rows.classes(), schema):
+            break
+    return _single_class(classes, schema)

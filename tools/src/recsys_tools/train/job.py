@@ -10,23 +10,36 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 
+from recsys_tools.data.choosing import by_name
 from recsys_tools.data.chunks import Note, TextOptions
-from recsys_tools.data.features import fit_features, rescale_drifted, table_rows_for
+from recsys_tools.data.features import continue_features, fit_features
 from recsys_tools.data.order import Split
-from recsys_tools.data.roles import CATEGORICAL, DENSE, MULTI_HOT, named_columns
-from recsys_tools.errors import UserError, listed, say
+from recsys_tools.errors import UserError, listed, quoted, say
 from recsys_tools.locations import absolute, locate
 from recsys_tools.train.dataset import Dataset, read_dataset
 from recsys_tools.train.reading import SINGLE_HOST, Hosts, ReadOptions
 from recsys_tools.train.record import Parent, RunRecord
 from recsys_tools.train.run_folder import RunFolder
 from recsys_tools.train.settings import GivenSettings, Request, Settings, flag_of
+from recsys_tools.train.sizing import size_tables
+from recsys_tools.train.tables import features_of
 
 # The default batch size aims at this many steps, which one pass over a small file needs to learn.
 _TARGET_STEPS = 500
-_ROLE_OF_SETTING = {"dense": DENSE, "categorical": CATEGORICAL, "multi_hot": MULTI_HOT}
+MAX_LABELS = 32  # A row has a bit for each.
+_ROLES = (
+    "dense",
+    "categorical",
+    "multi_hot",
+    "time",
+    "ignore",
+)  # A run adds its own to its parent's.
 # These decide what the weights mean, so a run must keep its parent's.
-_FIXED_BY_PARENT = "label", *_ROLE_OF_SETTING, "ignore", "keep_case", "embedding_dim"
+_FIXED_BY_PARENT = "labels", "share", "keep_case", "embedding_dim", "hash_ids"
+_NEEDS_HASHING = (
+    "has dynamic tables, which FBGEMM lacks and which cannot become hashed ones; leave out "
+    "--kernel fbgemm and --hash-ids, or start a new run with --hash-ids"
+)
 
 
 @dataclass(frozen=True)
@@ -94,10 +107,16 @@ def _prepare(request: Request, options: ReadOptions, stack: contextlib.ExitStack
             settings = _inherited_settings(parent_record, request.given)
         if folder and is_first_host:
             folder.require_unused()
+    if len(settings.labels) > (most := min(settings.embedding_dim, MAX_LABELS)):
+        raise UserError(f"a run may have {most} labels: {MAX_LABELS}, and at most --embedding-dim")
 
     data = stack.enter_context(read_dataset(settings, resumed, parent_record, note, options))
     if resumed is None:
-        record = _new_record(settings, data)
+        record = replace(_new_record(settings, data), parent=parent)
+        if parent_record:
+            record = _with_parents_model(record, parent_record, data, note)
+        table_rows = size_tables(record, data.train, parent_record, options.hosts, note)
+        record = replace(record, features=replace(record.features, table_rows=table_rows))
     elif resumed.test_checksum in (None, data.test.spool.checksum):
         record = replace(resumed, settings=settings)
     else:
@@ -105,8 +124,6 @@ def _prepare(request: Request, options: ReadOptions, stack: contextlib.ExitStack
             "the rows of --test are not those that the run started with; give it the same ones, "
             f"and test on others with `recsys evaluate {out} FILE`"
         )
-    if parent_record:
-        record = _with_parents_model(replace(record, parent=parent), parent_record, data, note)
     if folder and is_first_host and resumed:
         folder.remove_scratch_folders()
     elif folder and is_first_host:
@@ -134,10 +151,12 @@ def _new_record(settings: Settings, data: Dataset) -> RunRecord:
     return RunRecord(
         settings,
         data.schema,
-        fit_features(data.train, settings.table_rows),
+        fit_features(data.train, len(data.schema.labels)),
         data.train.spool.rows,
         data.train.spool.checksum,
         test_checksum=data.test.spool.checksum if settings.test_files else None,
+        # All of a row's ids move towards its label, so the more there are, the less each should.
+        damping=math.sqrt(len(features_of(data.schema))),
     )
 
 
@@ -147,8 +166,14 @@ def _resumed_settings(resumed: RunRecord, given: GivenSettings, folder: RunFolde
     # Files may have moved or been converted; their rows are compared once they are read.
     may_change = ["files", *(field.name for field in fields(TextOptions))]
     may_change += [name for name in ("test_files", "from_run") if getattr(stored, name)]
-    for name, value in given.items():
-        if name not in may_change and value != (before := getattr(stored, name)):
+    if given.get("hash_ids") and not stored.hash_ids:
+        raise UserError(f"the run in {folder.path} {_NEEDS_HASHING}")
+    given = dict(given)
+    for name, value in list(given.items()):
+        before = getattr(stored, name)
+        if stored.from_run and name in _ROLES and before[-len(value) :] == value:
+            del given[name]  # The stored flag starts with the parent's.
+        elif name not in may_change and value != before:
             before = "its default" if before in (None, []) else before
             raise UserError(
                 f"the run in {folder.path} has {flag_of(name)} set to {before}, "
@@ -200,53 +225,48 @@ def _inherited_settings(parent: RunRecord, given: GivenSettings) -> Settings:
     """Return the parent's settings updated with `given`. Raise if its weights would not fit."""
     if "files" not in given:
         raise UserError("--from needs FILE, the new rows to train on")
+    if given.get("hash_ids") and not parent.settings.hash_ids:
+        raise UserError(f"the run in {given['from_run']} {_NEEDS_HASHING}")
     for name in _FIXED_BY_PARENT:
-        if name not in given or given[name] == getattr(parent.settings, name):
-            continue
-        # A flag may name a column in the role that it has, to keep one that leaks the label.
-        if name in _ROLE_OF_SETTING:
-            columns = named_columns(parent.schema, {_ROLE_OF_SETTING[name]: given[name]})
-            if columns.issubset(getattr(parent.schema, name)):
-                continue
-        raise UserError(
-            f"{flag_of(name)} differs from the run in {given['from_run']}, whose columns and "
-            "model this one keeps; leave the option out"
-        )
-    return replace(replace(parent.settings, test_files=[]), **given)
+        if name in given and given[name] != getattr(parent.settings, name):
+            raise UserError(
+                f"{flag_of(name)} differs from the run in {given['from_run']}, whose model this "
+                "one keeps; leave the option out"
+            )
+    schema = parent.schema
+    roles = {n: by_name(getattr(parent.settings, n), schema) + given.get(n, []) for n in _ROLES}
+    inherited = replace(parent.settings, test_files=[], weight=schema.weight, group=schema.group)
+    return replace(inherited, **given | roles)
 
 
 def _with_parents_model(
     record: RunRecord, parent: RunRecord, data: Dataset, note: Note
 ) -> RunRecord:
-    """Return `record`, which was fitted to the new rows, changed to suit the parent's weights.
-
-    Numbers keep the parent's scale unless they have drifted. A table doubles until it has the
-    capacity for the ids seen so far or for the ids of the new rows, whichever are more.
-    """
-    assert record.parent is not None
-    table_rows, grown, usage = [], [], record.parent.tables
-    for column, old_rows, fitted_rows in zip(
-        parent.schema.sparse, parent.features.table_rows, record.features.table_rows, strict=True
-    ):
-        rows = old_rows
-        # Without the parent's usage, the copies of trained rows would be counted as new ids.
-        if column in usage:
-            needed = max(fitted_rows, table_rows_for(usage[column]["ids"]))
-            while rows < needed and 2 * rows <= record.settings.table_rows:
-                rows *= 2
-        table_rows.append(rows)
-        if rows > old_rows:
-            grown.append(f"{column} ({old_rows:,} to {rows:,} rows)")
+    """Return `record`, which was fitted to the new rows, changed to suit the parent's weights."""
+    schema, old = record.schema, parent.schema
+    for first, *others in old.shared:  # A table has the name of its first column.
+        if first not in schema.inputs and {*others} & {*schema.inputs}:
+            raise UserError(
+                f"--ignore can name {quoted(first)} only with the columns that share its table"
+            )
+    names = {feature[1:]: feature.name for feature in features_of(schema)}
+    for name, kind, column in features_of(old):
+        if names.get((kind, column), name) != name:
+            raise UserError(
+                f"the table of {quoted(column)} would get another name, since a column with a "
+                "similar one has come or gone; rename that column"
+            )
     note(f"Starting from the weights of {record.settings.from_run}")
-    if grown:
-        note(f"Tables that grow: {listed(grown, 200, 120)}")
-    features, drifted = rescale_drifted(parent.features, record.features, data.train)
+    if new := [name for name in schema.inputs if name not in old.inputs]:
+        note(f"Columns that are taken up: {listed(new, 200, 80)}")
+    columns = [old.dense.index(name) if name in old.dense else None for name in schema.dense]
+    features, drifted = continue_features(parent.features, record.features, columns, data.train)
     if drifted:
-        names = [parent.schema.dense[column] for column in drifted]
-        note(f"Numbers that have drifted, and are scaled to the new rows: {listed(names, 200, 80)}")
+        numbers = listed([schema.dense[column] for column in drifted], 200, 80)
+        note(f"Numbers that have drifted, and are scaled to the new rows: {numbers}")
     return replace(
         record,
-        features=replace(features, table_rows=table_rows),
+        features=features,
         has_shortcuts=parent.has_shortcuts,
         adagrad_eps=parent.adagrad_eps,
     )

@@ -18,7 +18,7 @@ from recsys_tools.errors import describe, say
 from recsys_tools.locations import Url
 from recsys_tools.progress import Progress
 from recsys_tools.train.job import Job
-from recsys_tools.train.metrics import require_finite
+from recsys_tools.train.metrics import Scores, require_finite
 from recsys_tools.train.run_folder import CURVES, STATISTICS, RunFolder, repeating
 
 _SECONDS_BETWEEN_UPLOADS = 10
@@ -217,7 +217,12 @@ class Tracker:
         if self._curves:
             self._curves.add(step, {"train/loss": mean, "train/samples_per_second": speed})
 
-    def add_test_scores(self, scores: Mapping[str, float]) -> None:
+    def add_test_scores(self, scores: Scores) -> None:
         """Write the test `scores` to TensorBoard, at the last step."""
-        if self._curves:
-            self._curves.add(self._steps, {f"test/{name}": value for name, value in scores.items()})
+        groups = {"test": scores} | {
+            f"test/{n}": own for n, own in scores.get("labels", {}).items()
+        }
+        for group, own in groups.items():
+            values = {f"{group}/{n}": value for n, value in own.items() if isinstance(value, float)}
+            if self._curves:
+                self._curves.add(self._steps, values)

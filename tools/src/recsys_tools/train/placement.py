@@ -12,12 +12,14 @@ import torch.distributed as dist
 from recsys_monitoring import format_size
 from recsys_tools import memory_cap
 from recsys_tools.errors import UserError, listed
+from recsys_tools.train.tables import Table
 
 # The rest of a GPU's memory is left for the dense model and the batches.
 _GPU_FRACTION_FOR_TABLES = 0.8
 _TARGET_LOAD_FACTOR, _MIN_LOAD_FACTOR = 0.2, 0.001
 # GPU bytes beside the weights: Adagrad's state, and the indexes of our cache and of FBGEMM's.
 _STATE_BYTES_PER_ROW, _CACHE_BYTES_PER_ROW, _CACHE_BYTES_PER_SLOT = 4, 12, 24
+_MAP_BYTES_PER_ROW = 24  # A dynamic table's map of ids stays on the GPU too.
 _ADVICE = "lower --table-rows or --embedding-dim, or spread the tables over more"
 
 
@@ -67,7 +69,7 @@ def measure_free_memory(device: torch.device) -> list[FreeMemory]:
 
 
 def place_tables(
-    sizes: dict[str, int],
+    tables: Sequence[Table],
     embedding_dim: int,
     group_size: int,
     memory: Sequence[FreeMemory],
@@ -76,7 +78,7 @@ def place_tables(
     """Decide where each table goes. Every rank reaches the same decision.
 
     Args:
-        sizes: The number of rows of each table.
+        tables: The model's tables.
         embedding_dim: The width of all tables.
         group_size: The number of ranks in a sharding group.
         memory: The free memory of every rank.
@@ -86,12 +88,14 @@ def place_tables(
         UserError: The tables do not fit.
     """
     # Table-wise sharding trains the same model on any number of ranks.
+    sizes = {table.name: table.rows for table in tables}
+    state_bytes = _STATE_BYTES_PER_ROW + _MAP_BYTES_PER_ROW * any(t.is_dynamic for t in tables)
     by_size = sorted(sizes, key=sizes.__getitem__, reverse=True)
     owners = {name: index % group_size for index, name in enumerate(by_size)}
     row_bytes = 4 * embedding_dim
     gpu_bytes = [free.on_gpu for free in memory if free.on_gpu is not None]
     if not gpu_bytes:
-        needs = {name: rows * (row_bytes + _STATE_BYTES_PER_ROW) for name, rows in sizes.items()}
+        needs = {name: rows * (row_bytes + state_bytes) for name, rows in sizes.items()}
         _require_host_memory(needs, owners, group_size, memory)
     if not (gpu_bytes and may_spill):
         return Placement(owners, [], None, None)
@@ -99,7 +103,9 @@ def place_tables(
     budget, on_host, load_factor = int(min(gpu_bytes) * _GPU_FRACTION_FOR_TABLES), [], 1.0
     for owner in range(group_size):
         owned = by_size[owner::group_size]
-        spilled, owners_factor = _spill([sizes[name] for name in owned], row_bytes, budget)
+        spilled, owners_factor = _spill(
+            [sizes[name] for name in owned], row_bytes, state_bytes, budget
+        )
         on_host += owned[:spilled]
         load_factor = min(load_factor, owners_factor)
     if not on_host:
@@ -119,14 +125,14 @@ def place_tables(
     return Placement(owners, on_host, load_factor, notice)
 
 
-def _spill(rows: list[int], row_bytes: int, budget: int) -> tuple[int, float]:
+def _spill(rows: list[int], row_bytes: int, state_bytes: int, budget: int) -> tuple[int, float]:
     """Return how many of a rank's tables go to host memory, and the load factor of their cache.
 
     `rows` has the tables' sizes, largest first, and they leave the GPU in that order.
     """
-    if sum(rows) * (row_bytes + _STATE_BYTES_PER_ROW) <= budget:
+    if sum(rows) * (row_bytes + state_bytes) <= budget:
         return 0, 1.0
-    overhead = sum(rows) * (_STATE_BYTES_PER_ROW + _CACHE_BYTES_PER_ROW)
+    overhead = sum(rows) * (state_bytes + _CACHE_BYTES_PER_ROW)
     for spilled in range(1, len(rows) + 1):
         for_cache = budget - overhead - sum(rows[spilled:]) * row_bytes
         load_factor = for_cache / (sum(rows[:spilled]) * (row_bytes + _CACHE_BYTES_PER_SLOT))

@@ -183,19 +183,28 @@ def read_sources(
         schema: The columns to encode.
         note: Receives each finding for the user.
         options: How to read.
-        labelled: If False, as for `recsys predict`, the label is not read and may be absent.
+        labelled: If False, as for `recsys predict`, the labels, weights and groups may be absent.
 
     Raises:
         UserError: A file cannot be read or has a bad cell, or no file has rows.
     """
     headerless_names = [schema.columns]  # The columns that a file without a header may have.
     if not labelled:
-        headerless_names.append([name for name in schema.columns if name != schema.label.column])
+        labels, unused = (
+            {label.column for label in schema.labels},
+            {*schema.targets} - {*schema.inputs},
+        )
+        headerless_names += [
+            [n for n in schema.columns if n not in left] for left in (labels, unused)
+        ]
+        schema = replace(schema, weight=None, group=None)
         if len(schema.inputs) == 1:
             headerless_names.append(schema.inputs)
         for source in sources:  # Even an empty row gets a score, so that the lines correspond.
             source.options = source.options and replace(source.options, keeps_empty_rows=True)
-    encoding_key = repr((replace(schema, ignored={}, binned=[]), sources[0].options, labelled))
+    encoding_key = repr(
+        (replace(schema, ignored={}, binned=[], shared=[]), sources[0].options, labelled)
+    )
     with temporary_file() as temporary:
         cache = Cache(options.cache, encoding_key) if options.cache else None
         encoder = Encoder(schema, headerless_names, temporary, cache, labelled)

@@ -14,7 +14,7 @@ from recsys_tools.errors import UserError, describe
 from recsys_tools.locations import Location
 from recsys_tools.train.settings import Settings
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class TableUsage(TypedDict):
@@ -22,7 +22,7 @@ class TableUsage(TypedDict):
 
     rows: int
     full: float  # The fraction of rows that are trained.
-    ids: int  # An estimate of the distinct ids that this run and its ancestors have seen.
+    ids: int  # Those that have a row. In a hashed table, an estimate of all that it has seen.
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class RunRecord:
         checksum: The checksum of those rows.
         parent: The run that this one started from, if any.
         test_checksum: The checksum of the rows of `--test`. If None, a resume cannot check them.
+        damping: Multiplies the tables' epsilon, unless `adagrad_eps` is set.
         checksum_kind: How `checksum` is computed: `Spool.checksum` or `Spool.crc32()`.
         selects_files_by_name: Whether a resume picks a folder's files by their names alone, and
             trains on every one of them, even duplicates and test files.
@@ -71,11 +72,16 @@ class RunRecord:
     checksum: int
     parent: Parent | None = None
     test_checksum: int | None = None
+    damping: float = 1.0
     checksum_kind: Literal["digest", "crc32"] = "digest"
     selects_files_by_name: bool = False
     strict_quotes: bool = False
     has_shortcuts: bool = True
     adagrad_eps: float | None = None
+
+    def embedding_eps(self, train_rows: int) -> float:
+        """Return the tables' epsilon. A tiny one makes a full step of an id's first gradient."""
+        return self.adagrad_eps or 0.05 * self.damping / min(self.settings.step_rows, train_rows)
 
 
 def read_record(path: Location) -> RunRecord:
@@ -116,6 +122,15 @@ def _migrate(saved: dict[str, Any]) -> dict[str, Any]:
     """Return the fields of a `RunRecord` that behaves as the stored run did in its own release."""
     fields = dict(saved)
     version = fields.pop("format_version")
+    if version < 4:
+        settings, schema, features = (
+            dict(fields[key]) for key in ("settings", "schema", "features")
+        )
+        label = settings.pop("label", None)
+        settings |= {"labels": [] if label is None else [label], "hash_ids": True}
+        schema["labels"] = [schema.pop("label")]
+        features["positive_rates"] = [features.pop("positive_rate")]
+        fields |= {"settings": settings, "schema": schema, "features": features}
     if version < 3:
         fields["selects_files_by_name"] = True
     if version < 2:

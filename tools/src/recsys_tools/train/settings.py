@@ -20,13 +20,18 @@ class Settings:
     files: list[str] = field(default_factory=list)
     test_files: list[str] = field(default_factory=list)
     from_run: str | None = None
-    label: str | None = None
+    labels: list[str] = field(default_factory=list)
+    weight: str | None = None
+    group: str | None = None
     dense: list[str] = field(default_factory=list)
     categorical: list[str] = field(default_factory=list)
     multi_hot: list[str] = field(default_factory=list)
+    time: list[str] = field(default_factory=list)
+    share: list[str] = field(default_factory=list)
     ignore: list[str] = field(default_factory=list)
     keep_case: bool | None = None  # None guesses it for each column.
     allow_rounded_ids: bool = False
+    day_first: bool | None = None
     header: bool | None = None
     delimiter: str | None = None
     decimal: str | None = None
@@ -40,7 +45,8 @@ class Settings:
     learning_rate: float = 0.003
     embedding_learning_rate: float = 0.1
     embedding_dim: int = 16
-    table_rows: int = 1 << 18
+    hash_ids: bool = False
+    table_rows: int | None = None
     seed: int = 0
 
     @property
@@ -56,7 +62,8 @@ class Settings:
 
 def flag_of(setting: str) -> str:
     """Return the command-line flag of a field of `Settings`."""
-    return "--" + {"test_files": "test", "from_run": "from"}.get(setting, setting.replace("_", "-"))
+    others = {"test_files": "test", "from_run": "from", "labels": "label"}
+    return "--" + others.get(setting, setting.replace("_", "-"))
 
 
 @dataclass(frozen=True)

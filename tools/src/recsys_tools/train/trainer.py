@@ -18,13 +18,15 @@ from recsys_sharding import ModelParallel2D, fused_params
 from recsys_tools.errors import UserError, say
 from recsys_tools.train import placement
 from recsys_tools.train.batches import Batcher
-from recsys_tools.train.checkpoints import Checkpoints, load_parent
+from recsys_tools.train.checkpoints import Checkpoints
 from recsys_tools.train.job import Job
 from recsys_tools.train.logs import Logs, Tracker, steps_between_reports
 from recsys_tools.train.metrics import compute_scores, table_usage
-from recsys_tools.train.model import COLLECTION_PATH, ClickModel, table_sizes
+from recsys_tools.train.model import COLLECTION_PATH, ClickModel, dynamic_ids
+from recsys_tools.train.parents import load_parent
 from recsys_tools.train.run_folder import Results
 from recsys_tools.train.settings import Execution
+from recsys_tools.train.tables import tables_of
 
 
 def train(job: Job, execution: Execution, logs: Logs | None) -> Results:
@@ -44,7 +46,8 @@ def train(job: Job, execution: Execution, logs: Logs | None) -> Results:
         stats = StatsReporterConfig(steps_between_reports(steps) * accumulate, sinks)
     model = shard_model(job, execution, device, stats)
     if execution.kernel == "triton":
-        for table, reason in accelerate(model).skipped.items():
+        report = accelerate(model, dynamic_ids=dynamic_ids(job.record))
+        for table, reason in report.skipped.items():
             raise UserError(f"our kernels cannot run table {table}: {reason}; use --kernel fbgemm")
 
     dense_optimizer = make_dense_optimizer(model, settings.learning_rate)
@@ -87,7 +90,7 @@ def train(job: Job, execution: Execution, logs: Logs | None) -> Results:
                     checkpoints.save(step, is_last=step == steps)
         tables = table_usage(job.record, model)
         test_rows = job.test.rank_rows(settings.batch_size, rank, ranks)
-        scores = compute_scores(pipeline.evaluate(batcher(test_rows)), device)
+        scores = compute_scores(pipeline.evaluate(batcher(test_rows)), job.record.schema, device)
     finally:
         checkpoints.wait()
     tracker.add_test_scores(scores)
@@ -96,6 +99,7 @@ def train(job: Job, execution: Execution, logs: Logs | None) -> Results:
         logs.gather_statistics()
     our_kernel = "triton" if on_gpu else "torch"
     return scores | {
+        "test_rows": job.test.rows,
         "train_rows": job.train.rows,
         "samples_per_second": tracker.samples_per_second,
         "device": device.type,
@@ -103,6 +107,7 @@ def train(job: Job, execution: Execution, logs: Logs | None) -> Results:
         "ranks": ranks,
         "steps": steps,
         "tables": tables,
+        "hashed_ids": job.record.schema.hash_ids,
     }
 
 
@@ -121,9 +126,9 @@ def shard_model(
     record, settings, ranks = job.record, job.record.settings, dist.get_world_size()
     group_size = execution.sharding_group_size or ranks
     model = ClickModel(record, table_device=torch.device("meta"))
-    sizes, memory = table_sizes(record), placement.measure_free_memory(device)
+    memory, may_spill = placement.measure_free_memory(device), not execution.fully_sharded
     layout = placement.place_tables(
-        sizes, settings.embedding_dim, group_size, memory, not execution.fully_sharded
+        tables_of(record), settings.embedding_dim, group_size, memory, may_spill
     )
     if layout.notice and dist.get_rank() == 0:
         say(layout.notice)
@@ -131,8 +136,7 @@ def shard_model(
         fused_params=fused_params(
             optimizer="exact_rowwise_adagrad",
             learning_rate=settings.embedding_learning_rate,
-            # With a tiny eps, a rare id's first small gradient would move it a full step.
-            eps=record.adagrad_eps or 0.05 / min(settings.step_rows, job.train.rows),
+            eps=record.embedding_eps(job.train.rows),
             stats_reporter_config=stats,
             cache_load_factor=layout.cache_load_factor,
             uvm_host_mapped=True,  # Pinned memory instead of FBGEMM's default, managed memory.

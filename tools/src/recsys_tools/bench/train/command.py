@@ -75,7 +75,8 @@ def _measure(
 
     if any(Path(file).is_fifo() for file in files):
         raise UserError("the benchmark reads its input twice, so it cannot be a pipe")
-    given = {"files": files, "label": label, "batch_size": batch_size}
+    given = {"files": files, "labels": [label] if label else [], "batch_size": batch_size}
+    given["hash_ids"] = True  # For FBGEMM. The command, which is timed below, has dynamic tables.
     with prepare_job(Request(given)) as job, single_rank_group(kind):
         stock = stock_samples_per_second(job, kind, steps)
     call = [sys.executable, "-m", "recsys_tools", "train", "--json", "--device", kind]

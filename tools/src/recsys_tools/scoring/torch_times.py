@@ -1,0 +1,74 @@
+"""The hour of the week for the exported program, in torch's operators. It restates `data/times.py`.
+
+Of the ways to write a time, it reads only ISO 8601's.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from recsys_tools.data.times import HOUR_OF_EPOCH, HOURS, NO_TIME, UNIT_LIMITS
+from recsys_tools.scoring.refusals import Refusal, Refusals
+
+_FORM = "0000-00-00 00:00"  # Seconds may follow, and then Z or an offset such as +02:00.
+_DATE_BYTES, _OFFSET_BYTES = 10, 6
+_DAYS_TO_EPOCH = 719_469  # From the last day of February in the year 0.
+
+
+def hours_of_numbers(unix: Tensor) -> Tensor:
+    """Return the hour of the week of float64 Unix times."""
+    thousands = torch.bucketize(unix.contiguous(), unix.new_tensor(UNIT_LIMITS), right=True)
+    hours = (unix / 1000.0 ** thousands.double() / 3600).floor().nan_to_num().long()
+    return ((hours + HOUR_OF_EPOCH) % NO_TIME).where(unix > 0, NO_TIME)
+
+
+def hours_of_text(text: Tensor, refusals: Refusals) -> Tensor:
+    """Return the hour of the week of uint8 `[batch, columns, bytes]`, filled up with zeros."""
+    text = pad(text, (0, len(_FORM))).long()
+    positions = torch.arange(text.shape[-1], device=text.device)
+    lengths = (text != 0).sum(-1, keepdim=True)
+    head = text.index_select(-1, torch.arange(len(_FORM), device=text.device))
+    head = head.masked_fill(head == ord("T"), ord(" "))
+    last = torch.arange(-_OFFSET_BYTES, 0, device=text.device)
+    tail = text.gather(-1, (lengths + last).clamp(min=0))
+
+    has_clock = lengths[..., 0] > _DATE_BYTES
+    signs = (tail[..., 0] == ord("+")).long() - (tail[..., 0] == ord("-")).long()
+    signs = signs * (lengths[..., 0] >= len(_FORM) + _OFFSET_BYTES) * _fits(tail[..., 1:], "00:00")
+    in_seconds = (positions >= len(_FORM)) & (
+        positions < lengths - _OFFSET_BYTES * signs.abs()[..., None]
+    )
+    is_plain = _is_digit(text) | torch.isin(text, text.new_tensor(list(b":.Z")))
+    has_form = _fits(head[..., :_DATE_BYTES], _FORM[:_DATE_BYTES]) & (
+        ~has_clock | _fits(head, _FORM)
+    )
+
+    year, month, day = (_number(head, *span) for span in ((0, 4), (5, 7), (8, 10)))
+    hour, minute = (_number(head, *span) * has_clock for span in ((11, 13), (14, 16)))
+    is_missing = (lengths[..., 0] == 0) | has_form & (year + month + day == 0)
+    is_valid = has_form & (is_plain | ~in_seconds).all(-1) & (hour <= HOURS) & (minute < 60)
+    is_valid &= (month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)
+    refusals.add(~is_valid & ~is_missing, Refusal.TIME)
+
+    # Years that start in March have their leap day last.
+    year, month = year - (month < 3).long(), (month + 9) % 12
+    days = 365 * year + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 + day
+    minutes = 60 * (HOURS * (days - _DAYS_TO_EPOCH) + hour) + minute
+    minutes -= signs * (60 * _number(tail, 1, 3) + _number(tail, 4, 6))
+    return ((minutes // 60 + HOUR_OF_EPOCH) % NO_TIME).masked_fill(is_missing, NO_TIME)
+
+
+def _is_digit(text: Tensor) -> Tensor:
+    return (text >= ord("0")) & (text <= ord("9"))
+
+
+def _fits(text: Tensor, form: str) -> Tensor:
+    """Return whether each cell is `form`, in which a zero stands for any digit."""
+    return (
+        text.masked_fill(_is_digit(text), ord("0")) == text.new_tensor(list(form.encode()))
+    ).all(-1)
+
+
+def _number(text: Tensor, start: int, stop: int) -> Tensor:
+    places = text.new_tensor([10**power for power in reversed(range(stop - start))])
+    return ((text[..., start:stop] - ord("0")) * places).sum(-1)

@@ -1,0 +1,120 @@
+"""However a time is written, it gives the hour of the week that Python's calendar gives."""
+
+import random
+from datetime import datetime, timedelta, timezone
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+from recsys_tools.data.times import NO_TIME, hours_of_week
+from recsys_tools.errors import UserError
+from recsys_tools.scoring.refusals import Refusal, Refusals
+from recsys_tools.scoring.torch_times import hours_of_numbers, hours_of_text
+
+from .click_files import as_text, read, write
+from .serving import padded
+
+RNG = random.Random(0)
+TIMES = [datetime.fromtimestamp(RNG.randrange(10**9, 2 * 10**9), timezone.utc) for _ in range(200)]
+TIMES += [datetime(2028, 2, 29, hour, 0, 0, tzinfo=timezone.utc) for hour in (0, 12, 23)]
+HOURS = [24 * time.weekday() + time.hour for time in TIMES]
+INDIA, HAWAII = timezone(timedelta(hours=5, minutes=30)), timezone(timedelta(hours=-10))
+ISO = {
+    "plain": lambda time: f"{time:%Y-%m-%d %H:%M:%S}",
+    "minutes": lambda time: f"{time:%Y-%m-%d %H:%M}",
+    "zulu": lambda time: f"{time:%Y-%m-%dT%H:%M:%S}.250Z",
+    "east": lambda time: time.astimezone(INDIA).isoformat(),
+    "west": lambda time: time.astimezone(HAWAII).isoformat(timespec="minutes"),
+}
+UNIX = {
+    "seconds": lambda time: f"{time.timestamp():.0f}",
+    "fractions": lambda time: f"{time.timestamp() + 0.25}",
+    "milliseconds": lambda time: f"{time.timestamp():.0f}123",
+    "nanoseconds": lambda time: f"{time.timestamp():.0f}123456789",
+}
+OTHERS = {
+    "slashes": lambda time: f" {time:%Y/%m/%d %H:%M:%S} UTC",
+    "a short offset": lambda time: f"{time.astimezone(HAWAII):%Y-%m-%d %H:%M:%S}-10",
+    "British": lambda time: f"{time:%d/%m/%Y %H:%M}",
+    "German": lambda time: f"{time:%d.%m.%Y %H:%M:%S}",
+    "American": lambda time: f"{time.month}/{time.day}/{time:%y %-I:%M:%S %p}",
+    "a month's name": lambda time: f"{time:%d-%b-%Y %H:%M}".upper(),
+    "prose": lambda time: f"{time:%B %-d, %Y, %I:%M%p}",
+}
+
+
+def read_times(tmp_path, cells, name="timestamp", **settings):
+    rows = [[str(n % 2), cell, "abc"[n % 3]] for n, cell in enumerate(cells)]
+    path = write(tmp_path / "a.tsv", as_text([["label", name, "city"], *rows], "\t"))
+    schema, rows = read(path, **settings)
+    return schema, [row["times"][0] for row in rows if "times" in row]
+
+
+@pytest.mark.parametrize("form", ISO | UNIX | OTHERS)
+def test_every_spelling_gives_the_calendars_hour(form, tmp_path):
+    cells = [*map((ISO | UNIX | OTHERS)[form], TIMES), "", "NA", "0"]
+    schema, hours = read_times(tmp_path, cells)
+    assert hours == [*HOURS, *[NO_TIME] * 3]
+    assert (schema.inputs, bool(schema.text_times)) == (["city", "timestamp"], form not in UNIX)
+
+
+def test_parquets_types_and_dates_alone():
+    for kind in (pa.timestamp("ns"), pa.timestamp("ms", "Asia/Tokyo")):
+        assert hours_of_week(pa.array([*TIMES, None], kind), ".", None).tolist() == [
+            *HOURS,
+            NO_TIME,
+        ]
+    days, midnights = [time.date() for time in TIMES], [hour // 24 * 24 for hour in HOURS]
+    for column in (pa.array(days), pa.array(map(str, days)).dictionary_encode()):
+        assert hours_of_week(column, ".", None).tolist() == midnights
+
+
+def test_the_order_of_day_and_month_is_shown_given_or_asked_for(tmp_path):
+    cells = ["03/04/2027 10:00"] * 30  # A Saturday in April, or a Thursday in March.
+    with pytest.raises(UserError, match=r"line 2: .* could have its day or its month first; pass"):
+        read_times(tmp_path, cells)
+    assert read_times(tmp_path, cells, day_first=False)[1][0] == 3 * 24 + 10
+    schema, hours = read_times(tmp_path, [*cells, "13/04/2027"])
+    assert (schema.day_first, hours[0]) == (True, 5 * 24 + 10)
+    with pytest.raises(UserError, match=r"line 32: .* does not have its day first"):
+        read_times(tmp_path, [*cells, "04/13/2027"], day_first=True)
+
+
+def test_numbers_are_times_only_by_their_name_or_a_flag(tmp_path):
+    cells = [*map(UNIX["seconds"], TIMES)]
+    assert read_times(tmp_path, cells, "phone")[0].times == []
+    assert read_times(tmp_path, [cell[:4] for cell in cells], "watch_time")[0].times == []
+    for name, flags in (("created_at", []), ("timestamp:float", []), ("phone", ["phone"])):
+        assert read_times(tmp_path, cells, name, time=flags)[1] == HOURS
+
+
+def test_a_cell_that_is_no_time_is_named(tmp_path):
+    for cell in ("2027-02-30", "2027-01-05 25:00", "soon"):
+        cells = [*map(ISO["plain"], TIMES), cell]
+        assert "unknown form" in read_times(tmp_path, cells)[0].ignored["timestamp"]
+        with pytest.raises(UserError, match=f"line 205: column 'timestamp': '{cell}' is not a"):
+            read_times(tmp_path, cells, time=["timestamp"])
+
+
+def test_a_time_that_only_a_click_has_gives_the_label_away(tmp_path):
+    cells = [ISO["plain"](time) * (n % 2) for n, time in enumerate(TIMES)]
+    assert read_times(tmp_path, cells)[0].ignored == {"timestamp": "gives the label away"}
+
+
+def exported(cells):
+    refusals = Refusals(torch.tensor(0))
+    hours = hours_of_text(padded([[[cell]] for cell in cells])[:, 0], refusals)
+    return hours[:, 0].tolist(), [None, *Refusal][refusals.code]
+
+
+def test_the_exported_program_reads_iso_and_unix_times_and_refuses_others():
+    cells = [spell(time) for spell in ISO.values() for time in TIMES]
+    cells += ["", "0000-00-00 00:00:00", "2027-01-05"]
+    assert exported(cells) == ([*HOURS * len(ISO), NO_TIME, NO_TIME, 24], None)
+    for spell in (*OTHERS.values(), *UNIX.values(), lambda time: f"{time:%Y-%m-%d %I:%M %p}"):
+        assert exported([spell(TIMES[0])])[1] is Refusal.TIME
+    numbers = [float(spell(time)) for spell in UNIX.values() for time in TIMES]
+    hours = hours_of_numbers(torch.from_numpy(np.array([*numbers, 0, np.nan])))
+    assert hours.tolist() == [*HOURS * len(UNIX), NO_TIME, NO_TIME]
