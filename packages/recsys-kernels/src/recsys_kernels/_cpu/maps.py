@@ -21,7 +21,15 @@ _REBUILT_AT_ONCE = 2**22
 
 
 def _field(maps: MapTensors, name: str, tables: Tensor) -> Tensor:
-    return maps.specs[:, Spec._fields.index(name)][tables]
+    return maps.specs[:, Spec._fields.index(name)].contiguous().take(tables)
+
+
+def _where(mask: Tensor, *columns: Tensor) -> list[Tensor]:
+    """Return each column's values under the mask. It is several times as fast as indexing."""
+    if mask.all():
+        return list(columns)
+    chosen = mask.nonzero().view(-1)
+    return [column.index_select(0, chosen) for column in columns]
 
 
 class _Paths:
@@ -47,16 +55,19 @@ class _Paths:
 def _find(maps: MapTensors, tables: Tensor, ids: Tensor) -> Tensor:
     """Return each id's row among the records, or -1. It may have expired."""
     paths, rows = _Paths(maps, tables, ids), torch.full_like(ids, -1)
-    first_rows = _field(maps, "first_row", tables)
+    first_rows, records = _field(maps, "first_row", tables), maps.records.view(-1)
+    tags, limits = paths.tags.int(), (1 << paths.bits).int()
     while len(own := paths.walking):
         contents = maps.buckets.index_select(0, paths.buckets)
-        untagged = contents[:, :SLOTS] ^ paths.tags[own, None].int()
-        walk, slot = (untagged >> paths.bits[own, None].int() == 0).nonzero(as_tuple=True)
-        entries, walk = untagged[walk, slot], own[walk]
-        candidates = first_rows[walk] + entries - 1
-        is_found = (entries > 0) & (maps.records[candidates, 0] == ids[walk])
-        rows[walk[is_found]] = candidates[is_found]
-        paths.go_on((rows[own] < 0) & (contents[:, SLOTS] > 0))
+        overflowed = contents[:, SLOTS] > 0
+        entries = contents.bitwise_xor_(tags.take(own)[:, None])
+        entries[:, SLOTS] = 0
+        slots = ((entries < limits.take(own)[:, None]) & (entries > 0)).view(-1).nonzero().view(-1)
+        walk = own.take(slots.div(SLOTS + 1, rounding_mode="trunc"))
+        candidates = first_rows.take(walk) + entries.take(slots) - 1
+        walk, candidates = _where(records.take(2 * candidates) == ids.take(walk), walk, candidates)
+        rows.index_copy_(0, walk, candidates)
+        paths.go_on(overflowed & (rows.take(own) < 0))
     return rows
 
 
@@ -134,16 +145,18 @@ def assign(
     alive_from = torch.where(learns, alive_from.minimum(pinned_from), alive_from)
     maps.status[:, layout.CLOCK] = now
     positions, tables, found = _probe(maps, batch, rows, alive_from)
-    _count(maps, layout.UNKNOWN, tables[(found < 0) & ~learns[tables]])
+    is_hit, is_learned = found >= 0, learns.take(tables)
+    _count(maps, layout.UNKNOWN, tables[~(is_hit | is_learned)])
 
-    hits, hit_tables = (part[(found >= 0) & learns[tables]] for part in (found, tables))
+    hits, hit_tables = _where(is_hit & is_learned, found, tables)
     stamps, uses = maps.records.view(torch.int32)[:, 2:].T
-    stamps[hits] = now[hit_tables].int()
-    counted = hits[_field(maps, "is_lfu", hit_tables) != 0]
-    uses.index_add_(0, counted, torch.ones_like(counted, dtype=torch.int32))
-    uses[counted] = uses[counted].clamp(max=MOST_SIGHTINGS)
+    stamps.scatter_(0, hits, now.int().take(hit_tables))
+    if maps.specs[:, Spec._fields.index("is_lfu")].any():
+        counted = hits[_field(maps, "is_lfu", hit_tables) != 0]
+        uses.index_add_(0, counted, torch.ones_like(counted, dtype=torch.int32))
+        uses[counted] = uses[counted].clamp(max=MOST_SIGHTINGS)
 
-    positions, missed_tables = (part[(found < 0) & learns[tables]] for part in (positions, tables))
+    positions, missed_tables = _where(~is_hit & is_learned, positions, tables)
     firsts, inverse, times = _distinct(missed_tables, batch.ids[positions].long())
     tables, ids = missed_tables[firsts], batch.ids[positions[firsts]].long()
     admitted = _admit(maps, tables, ids, times, learns)
@@ -151,14 +164,10 @@ def assign(
     tables, ids, times = tables[admitted], ids[admitted], times[admitted]
     expired = _find(maps, tables, ids)
     _remove(maps, tables[expired >= 0], expired[expired >= 0])
-    own, start = torch.empty_like(ids), 0
-    for table, count in zip(*(x.tolist() for x in tables.unique(return_counts=True)), strict=True):
-        part, start = slice(start, start + count), start + count
-        own[part] = _take_rows(maps, table, count, int(pinned_from[table]), int(alive_from[table]))
-        given = own[part] >= 0
-        _start_rows(maps, storage, geometry, table, own[part][given], ids[part][given])
+    own = _take_rows(maps, tables, pinned_from, alive_from)
     new_rows[admitted] = own
-    tables, ids, times, own = (part[own >= 0] for part in (tables, ids, times, own))
+    tables, ids, times, own = _where(own >= 0, tables, ids, times, own)
+    _start_rows(maps, storage, geometry, tables, own, ids)
     own = own + _field(maps, "first_row", tables)
     usage = times.clamp(max=MOST_SIGHTINGS) * _field(maps, "is_lfu", tables) << 32 | now[tables]
     maps.records[own] = torch.stack([ids, usage], 1)
@@ -188,12 +197,13 @@ def _probe(
     lengths = starts.diff(prepend=starts.new_zeros(1), append=starts.new_tensor([len(ids)]))
     tables = batch.features.tables.long().repeat_interleave(lengths, output_size=len(ids))
     rows.copy_(ids.clamp(NO_ID - 1, torch.iinfo(rows.dtype).max))
-    positions = ((_field(maps, "rows", tables) >= 0) & (ids != NO_ID)).nonzero().view(-1)
-    tables = tables[positions]
-    found = _find(maps, tables, ids[positions])
-    found[maps.records[found, 1].int() < alive_from[tables]] = -1
-    own = torch.where(found < 0, -1, found - _field(maps, "first_row", tables))
-    rows[positions] = own.to(rows.dtype)
+    is_mapped = (_field(maps, "rows", tables) >= 0) & (ids != NO_ID)
+    positions, tables, ids = _where(is_mapped, torch.arange(len(ids), device=CPU), tables, ids)
+    found = _find(maps, tables, ids)
+    if alive_from.any():
+        found[maps.records[found, 1].int() < alive_from[tables]] = -1
+    own = (found - _field(maps, "first_row", tables)).clamp_(min=-1)
+    rows.index_copy_(0, positions, own.to(rows.dtype))
     return positions, tables, found
 
 
@@ -234,18 +244,29 @@ def _admit(maps: MapTensors, tables: Tensor, ids: Tensor, times: Tensor, learns:
     return admitted
 
 
-def _take_rows(
-    maps: MapTensors, table: int, count: int, pinned_from: int, alive_from: int
-) -> Tensor:
-    """Return a row of the table for each of `count` ids, or -1: unused ones, and then evicted."""
-    spec = Spec._make(maps.specs[table].tolist())
-    now, _, filled = maps.status[table].tolist()
-    rows = torch.arange(filled, filled + count, device=CPU)
-    free = min(count, spec.rows - filled)
-    maps.status[table, layout.FILLED], rows[free:] = filled + free, -1
+def _take_rows(maps: MapTensors, tables: Tensor, pinned_from: Tensor, alive_from: Tensor) -> Tensor:
+    """Return a row for each new id of these sorted tables, or -1: unused ones, and then evicted."""
+    filled, sizes = maps.status[:, layout.FILLED].clone(), Spec._make(maps.specs.T).rows
+    counts = tables.bincount(minlength=len(filled))
+    ends = counts.cumsum(0)
+    rows = torch.arange(len(tables), device=CPU) + (filled - ends + counts).take(tables)
+    lacking = (filled + counts - sizes).minimum(counts).clamp(min=0)
+    maps.status[:, layout.FILLED] += counts - lacking
+    for table in lacking.nonzero().view(-1).tolist():
+        limits = (int(each[table]) for each in (filled, pinned_from, alive_from))
+        _evict(maps, table, rows[: ends[table]][-lacking[table] :], *limits)
+    return rows
+
+
+def _evict(
+    maps: MapTensors, table: int, rows: Tensor, filled: int, pinned_from: int, alive_from: int
+) -> None:
+    """Fill `rows` with the table's least used rows among the first `filled`, and then with -1."""
+    spec, now = Spec._make(maps.specs[table].tolist()), int(maps.status[table, layout.CLOCK])
+    rows.fill_(-1)
     groups = -(-spec.rows // layout.GROUP)
-    if not (needed := min(count - free, groups * layout.GROUP)):
-        return rows
+    if not (needed := min(len(rows), groups * layout.GROUP)):
+        return
     asked = min(groups, -(-needed // layout.VICTIMS))
     group = (
         below(mix(torch.tensor(now, device=CPU)), groups) + torch.arange(asked, device=CPU)[:, None]
@@ -261,27 +282,39 @@ def _take_rows(
     numbers = torch.arange(places.numel(), device=CPU).view(-1, asked).T
     places = places.masked_fill((scores == _HIGHEST) | (numbers >= needed), layout.GROUP)
     victims = pad(candidates, (0, 1), value=-1).gather(1, places.sort().values).T.flatten()[:needed]
-    rows[free : free + needed] = victims
+    rows[:needed] = victims
     victims = spec.first_row + victims[victims >= 0]
     victims = victims[maps.records[victims, 0] != NO_ID]
     maps.counts[table, layout.EVICTED] += (maps.records[victims, 1].int() >= alive_from).sum()
     _remove(maps, torch.full_like(victims, table), victims)
-    return rows
 
 
 def _start_rows(
-    maps: MapTensors, storage: Storage, geometry: Geometry, table: int, rows: Tensor, ids: Tensor
+    maps: MapTensors,
+    storage: Storage,
+    geometry: Geometry,
+    tables: Tensor,
+    rows: Tensor,
+    ids: Tensor,
 ) -> None:
-    """Draw the weights of a table's new rows, and zero their optimizer state."""
-    spec, dim = Spec._make(maps.specs[table].tolist()), geometry.dims[table]
-    low, span = torch.tensor([spec.low, spec.span], device=CPU).view(torch.float64)
-    columns = spec.first_column + torch.arange(dim, device=CPU)
-    bits = layout.random_bits(mix(ids ^ spec.salt)[:, None], columns)
-    shares = bits.double() / 2**layout.RANDOM_BITS
-    elements = geometry.first_elements[table] + rows[:, None] * dim + torch.arange(dim, device=CPU)
-    # Through `.data`, or a replica sync would take it for a change to the whole table.
-    storage.weights.data[elements] = (low + span * shares).float().to(storage.weights.dtype)
-    for state in (storage.momentum1, storage.momentum2):
-        if state is not None:
-            is_by_row = len(state) == geometry.first_rows[-1]
-            state.data[geometry.first_rows[table] + rows if is_by_row else elements] = 0
+    """Draw the weights of new rows, and zero their optimizer state."""
+    dims, first_elements, first_rows = (
+        torch.tensor(each, device=CPU).take(tables)
+        for each in (geometry.dims, geometry.first_elements, geometry.first_rows)
+    )
+    starts, numbers = first_elements + rows * dims, first_rows + rows
+    for dim in dims.unique().tolist():
+        own, seeds, own_starts, own_numbers = _where(dims == dim, tables, ids, starts, numbers)
+        low, span, salt, first_column = (
+            _field(maps, name, own)[:, None] for name in ("low", "span", "salt", "first_column")
+        )
+        columns = torch.arange(dim, device=CPU)
+        bits = layout.random_bits(mix(seeds[:, None] ^ salt), first_column + columns)
+        shares, elements = bits.double() / 2**layout.RANDOM_BITS, own_starts[:, None] + columns
+        values = low.view(torch.float64) + span.view(torch.float64) * shares
+        # Through `.data`, or a replica sync would take it for a change to the whole table.
+        storage.weights.data[elements] = values.float().to(storage.weights.dtype)
+        for state in (storage.momentum1, storage.momentum2):
+            if state is not None:
+                is_by_row = len(state) == geometry.first_rows[-1]
+                state.data[own_numbers if is_by_row else elements] = 0
