@@ -21,6 +21,7 @@ TIMES = [datetime.fromtimestamp(RNG.randrange(10**9, 2 * 10**9), timezone.utc) f
 TIMES += [datetime(2028, 2, 29, hour, 0, 0, tzinfo=timezone.utc) for hour in (0, 12, 23)]
 HOURS = [24 * time.weekday() + time.hour for time in TIMES]
 INDIA, HAWAII = timezone(timedelta(hours=5, minutes=30)), timezone(timedelta(hours=-10))
+SPREADSHEETS_DAY_0 = datetime(1899, 12, 30, tzinfo=timezone.utc)
 ISO = {
     "plain": lambda time: f"{time:%Y-%m-%d %H:%M:%S}",
     "minutes": lambda time: f"{time:%Y-%m-%d %H:%M}",
@@ -33,6 +34,7 @@ UNIX = {
     "fractions": lambda time: f"{time.timestamp() + 0.25}",
     "milliseconds": lambda time: f"{time.timestamp():.0f}123",
     "nanoseconds": lambda time: f"{time.timestamp():.0f}123456789",
+    "a spreadsheet's": lambda time: f"{(time - SPREADSHEETS_DAY_0) / timedelta(days=1):.6f}",
 }
 OTHERS = {
     "slashes": lambda time: f" {time:%Y/%m/%d %H:%M:%S} UTC",
@@ -116,5 +118,14 @@ def test_the_exported_program_reads_iso_and_unix_times_and_refuses_others():
     for spell in (*OTHERS.values(), *UNIX.values(), lambda time: f"{time:%Y-%m-%d %I:%M %p}"):
         assert exported([spell(TIMES[0])])[1] is Refusal.TIME
     numbers = [float(spell(time)) for spell in UNIX.values() for time in TIMES]
-    hours = hours_of_numbers(torch.from_numpy(np.array([*numbers, 0, np.nan])))
-    assert hours.tolist() == [*HOURS * len(UNIX), NO_TIME, NO_TIME]
+    refusals = Refusals(torch.tensor(0))
+    hours = hours_of_numbers(torch.from_numpy(np.array([*numbers, 0, np.nan])), refusals)
+    assert (hours.tolist(), refusals.code) == ([*HOURS * len(UNIX), NO_TIME, NO_TIME], 0)
+
+
+@pytest.mark.parametrize("number", [3600, 27013123, 20270131, 202701312359, 20270131235959])
+def test_a_number_that_is_no_unix_time_is_refused(number, tmp_path):
+    with pytest.raises(UserError, match=f"line 205: column 'timestamp': {number} is no Unix time"):
+        read_times(tmp_path, [*map(UNIX["seconds"], TIMES), str(number)], time=["timestamp"])
+    hours_of_numbers(torch.tensor([number]).double(), refusals := Refusals(torch.tensor(0)))
+    assert [None, *Refusal][refusals.code] is Refusal.UNIX_TIME

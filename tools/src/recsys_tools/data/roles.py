@@ -43,7 +43,7 @@ _DECLARED = {
 _ID_NAME = re.compile(r"(?<!pa)(?<!^b)(?<!val)(?<!gr)(?<!hum)(?<!liqu)id[0-9]*$")
 _ROW_ID_NAME = re.compile(r"(row|line|record|sample)(id|no|num|number)?|unnamed0|indexlevel0")
 _TIME_NAME = re.compile(
-    r"time|date|stamp|epoch|^when$|^(event)?(ts|dt|t)(ms)?$|(ed|en|nt)(at|on|ts)$"
+    r"time|date|stamp|epoch|^when$|^day$|^(event)?(ts|dt|t)(ms)?$|(ed|en|nt)(at|on|ts)$"
 )
 # Between the items of a list. The sure ones are seldom part of an id or of prose.
 _SURE_SEPARATORS, _OTHER_SEPARATORS = "|^\x02\x03\x1d", ";, #~/+&"

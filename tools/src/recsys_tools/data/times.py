@@ -1,4 +1,4 @@
-"""Times, as Unix numbers, text or Parquet's types, reduced to their hour of the week.
+"""Times, as numbers, text or Parquet's types, reduced to their hour of the week.
 
 Hour 0 starts on Monday at midnight. A time with an offset is converted to UTC, as Unix times are,
 and any other is taken as it is written.
@@ -23,6 +23,10 @@ HOUR_OF_EPOCH = 3 * HOURS  # 1970 began on a Thursday.
 # A Unix time from each of these on counts in units a thousand times as small. The first is the year
 # 5138 in seconds, and 1973 in milliseconds.
 UNIT_LIMITS = 1e11, 1e14, 1e17
+# A number in this range is a spreadsheet's count of days, from 1990 to 2100.
+SERIAL_DAYS, SERIAL_DAY_OF_EPOCH, DAY_SECONDS = (32_874, 73_051), 25_569, 86_400
+# From 1977 to 2200. Outside it lie dates without separators, such as 20270131 and 202701312359.
+POSSIBLE_SECONDS = 220_924_800, 7_258_118_400
 _USUAL_SECONDS = 631_152_000, 4_102_444_800  # From 1990 to 2100.
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -87,15 +91,26 @@ def hours_of_week(column: pa.Array, decimal: str, day_first: bool | None) -> np.
             if rows is written:
                 seconds[rows] = _written_seconds(cells, day_first)
             else:
-                numbers = checked_numbers(cells, decimal, f" or a time{_ADVICE}")
-                seconds[rows] = np.where(numbers > 0, _seconds(numbers), np.nan)
+                seconds[rows] = _numbered_seconds(cells, decimal)
         except CellError as error:
             raise CellError(int(rows[error.row]), str(error)) from None
     return _hours(seconds)
 
 
-def _seconds(unix: np.ndarray) -> np.ndarray:
-    return unix / 1000.0 ** np.searchsorted(UNIT_LIMITS, unix, side="right")
+def _numbered_seconds(cells: pa.Array, decimal: str) -> np.ndarray:
+    numbers = checked_numbers(cells, decimal, f" or a time{_ADVICE}")
+    seconds = np.where(numbers > 0, _seconds(numbers), np.nan)
+    for row in np.flatnonzero((seconds < POSSIBLE_SECONDS[0]) | (seconds >= POSSIBLE_SECONDS[1])):
+        raise CellError(int(row), f"{numbers[row]:.15g} is no Unix time from 1977 to 2200{_ADVICE}")
+    return seconds
+
+
+def _seconds(numbers: np.ndarray) -> np.ndarray:
+    return np.where(
+        (numbers >= SERIAL_DAYS[0]) & (numbers < SERIAL_DAYS[1]),
+        ((numbers - SERIAL_DAY_OF_EPOCH) * DAY_SECONDS).round(),
+        numbers / 1000.0 ** np.searchsorted(UNIT_LIMITS, numbers, side="right"),
+    )
 
 
 def _hours(seconds: np.ndarray) -> np.ndarray:

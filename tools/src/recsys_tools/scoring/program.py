@@ -85,7 +85,7 @@ class Program(nn.Module):
             bins = (self.model.standardised(dense.float()) + MAX_DEVIATIONS) * BINS_PER_DEVIATION
             add("bins", schema.dense, bins.round().nan_to_num(BINS - 1).long())
         if unix := _unix_times(schema):
-            add_times(unix, hours_of_numbers(numbers[:, len(schema.dense) :]))
+            add_times(unix, hours_of_numbers(numbers[:, len(schema.dense) :], refusals))
         if ids is not None and schema.text_times:
             count = len(schema.categorical)
             add_times(schema.text_times, hours_of_text(ids[:, count:], refusals))

@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from recsys_tools.data.times import HOUR_OF_EPOCH, HOURS, NO_TIME, UNIT_LIMITS
+from recsys_tools.data.times import (
+    DAY_SECONDS,
+    HOUR_OF_EPOCH,
+    HOURS,
+    NO_TIME,
+    POSSIBLE_SECONDS,
+    SERIAL_DAY_OF_EPOCH,
+    SERIAL_DAYS,
+    UNIT_LIMITS,
+)
 from recsys_tools.scoring.refusals import Refusal, Refusals
 
 _FORM = "0000-00-00 00:00"  # Seconds may follow, and then Z or an offset such as +02:00.
@@ -15,11 +24,18 @@ _DATE_BYTES, _OFFSET_BYTES = 10, 6
 _DAYS_TO_EPOCH = 719_469  # From the last day of February in the year 0.
 
 
-def hours_of_numbers(unix: Tensor) -> Tensor:
-    """Return the hour of the week of float64 Unix times."""
-    thousands = torch.bucketize(unix.contiguous(), unix.new_tensor(UNIT_LIMITS), right=True)
-    hours = (unix / 1000.0 ** thousands.double() / 3600).floor().nan_to_num().long()
-    return ((hours + HOUR_OF_EPOCH) % NO_TIME).where(unix > 0, NO_TIME)
+def hours_of_numbers(numbers: Tensor, refusals: Refusals) -> Tensor:
+    """Return the hour of the week of float64 Unix times, or of a spreadsheet's days."""
+    thousands = torch.bucketize(numbers.contiguous(), numbers.new_tensor(UNIT_LIMITS), right=True)
+    seconds = torch.where(
+        (numbers >= SERIAL_DAYS[0]) & (numbers < SERIAL_DAYS[1]),
+        ((numbers - SERIAL_DAY_OF_EPOCH) * DAY_SECONDS).round(),
+        numbers / 1000.0 ** thousands.double(),
+    )
+    is_possible = (seconds >= POSSIBLE_SECONDS[0]) & (seconds < POSSIBLE_SECONDS[1])
+    refusals.add((numbers > 0) & ~is_possible, Refusal.UNIX_TIME)
+    hours = (seconds / 3600).floor().nan_to_num().long()
+    return ((hours + HOUR_OF_EPOCH) % NO_TIME).where(numbers > 0, NO_TIME)
 
 
 def hours_of_text(text: Tensor, refusals: Refusals) -> Tensor:
