@@ -31,6 +31,9 @@ def command(
     ] = None,
     batch_size: Annotated[int, typer.Option(min=1, max=2**22, help="Rows a step.")] = 4096,
     steps: Annotated[int, typer.Option(min=1, help="Steps that stock is timed over.")] = 200,
+    hash_ids: Annotated[
+        bool, typer.Option("--hash-ids", help="Hash our ids too, as stock must.")
+    ] = False,
     device: options.TrainingDevice = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -41,7 +44,7 @@ def command(
         kind = start_torch(device.value if device else "auto")
         if not files:
             files = [_generated(stack, rows or _ROWS[kind])]
-        result = _measure(files, label, batch_size, steps, kind)
+        result = _measure(files, label, batch_size, steps, hash_ids, kind)
     if as_json:
         output.print_json(result)
         return
@@ -67,7 +70,7 @@ def _generated(stack: contextlib.ExitStack, rows: int) -> str:
 
 
 def _measure(
-    files: list[str], label: str | None, batch_size: int, steps: int, kind: str
+    files: list[str], label: str | None, batch_size: int, steps: int, hash_ids: bool, kind: str
 ) -> dict[str, Any]:
     from recsys_tools.bench.train.stock import stock_samples_per_second
     from recsys_tools.train.job import prepare_job
@@ -76,10 +79,10 @@ def _measure(
     if any(Path(file).is_fifo() for file in files):
         raise UserError("the benchmark reads its input twice, so it cannot be a pipe")
     given = {"files": files, "labels": [label] if label else [], "batch_size": batch_size}
-    given["hash_ids"] = True  # For FBGEMM. The command, which is timed below, has dynamic tables.
-    with prepare_job(Request(given)) as job, single_rank_group(kind):
+    with prepare_job(Request(given | {"hash_ids": True})) as job, single_rank_group(kind):
         stock = stock_samples_per_second(job, kind, steps)
     call = [sys.executable, "-m", "recsys_tools", "train", "--json", "--device", kind]
+    call += ["--hash-ids"] if hash_ids else []
     call += ["--batch-size", str(batch_size), *(["--label", label] if label else []), "--", *files]
     start = time.perf_counter()
     done = subprocess.run(call, capture_output=True, text=True, check=False)
