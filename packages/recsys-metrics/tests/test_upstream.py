@@ -59,6 +59,7 @@ def test_each_attribute_that_is_read_exists():
         (rauc, "_compute_rauc_helper"),
         (segmented_ne, "_state_reduction_sum"),
         (module.rec_tasks[0], "name"),
+        (module.rec_metrics, "required_inputs"),
     ]
     elsewhere = ["_sync_by_exchange", "flush", "items"]  # ours, and a mapping's
     for exists, owner, name in [
