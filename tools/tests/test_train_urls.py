@@ -43,6 +43,7 @@ def s3():
         store = fsspec.filesystem("s3", use_listings_cache=False)
         store.mkdir("runs")
         yield store
+        store.rm("runs", recursive=True)  # Moto's buckets outlive its server, in this process.
         store.clear_instance_cache()
     server.stop()
 
