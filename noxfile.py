@@ -19,8 +19,20 @@ NEED_TORCHREC = {
         "upstream",
     ],
 }
-# The slow tests that `floor` leaves to `tests` and `floor_full`, by the start of their ids. List
-# a test only if quicker ones make the same calls to the stack.
+# The tests that only `tests_full` and `floor_full` run, by the start of their ids, so that a bare
+# `nox` takes under 20 minutes on two cores. Each is a further case of something that it does test.
+FULL_ONLY = {
+    "packages/recsys-kernels/tests": [
+        "test_compilation.py::test_every_kernel_fits_other_cards[L4",
+        *(f"test_host_tables.py::test_any_order_of_calls[{seed}-interp" for seed in (1, 2, 3)),
+    ],
+    "tools/tests": [
+        "test_bench_pipeline.py::test_a_breakdown[cpu-cross",
+        "test_bench_pipeline.py::test_mlperfs_model",
+    ],
+}
+# The slow tests that `floor` leaves to `tests` and `floor_full`. List a test only if quicker ones
+# make the same calls to the stack.
 CURRENT_ONLY = {
     "packages/recsys-kernels/tests": [
         "test_compilation.py::test_every_kernel_fits",
@@ -47,6 +59,7 @@ CURRENT_ONLY = {
         "test_agreement.py::test_a_",
         "test_agreement.py::test_scenario[check_overlapping",
         "test_compile.py::test_inductor",
+        "test_compiler_passes.py::test_the_embeddings_gradient_is_copied",
         "test_compile.py::test_scenario[cpu2-check_a_",
         "test_compile.py::test_scenario[cpu2-check_autocast",
         "test_compile.py::test_scenario[cpu2-check_compiled_code",
@@ -89,12 +102,14 @@ CURRENT_ONLY = {
         "test_imports.py",
         "test_lightning_page.py",
         "test_one_gloo_group.py",
+        "test_loss_scaling.py::test_scenario[cpu2-check_the_pipeline",
         "test_pipeline_compile.py",
         "test_pipeline_graphed_lookups.py::test_scenario[cpu2",
         "test_pipeline_ordinary_lookups.py::test_scenario[cpu1",
         "test_pipeline_ordinary_lookups.py::test_scenario[cpu2-check_data_parallel",
         "test_pipeline_ordinary_lookups.py::test_scenario[cpu2-check_ids_that",
         "test_pipeline_ordinary_lookups.py::test_scenario[cpu2-check_replicas",
+        "test_pipeline_with_siblings.py::test_scenario[cpu-check_touched",
         "test_process_effects.py",
         "test_readme_examples.py",
         "test_scoring.py::test_the_program_gives_predicts_scores_for_any_batch",
@@ -104,6 +119,7 @@ CURRENT_ONLY = {
         "test_train_command.py::test_compiled_layers",
         "test_train_command.py::test_more_ranks_than_tables",
         "test_train_command.py::test_two_groups_learn",
+        "test_train_daily.py::test_it_resumes_on_two_replicas",
         "test_train_ranking.py::test_the_export",
         "test_train_urls.py::test_every_command",
         "test_train_urls.py::test_restarted_hosts",
@@ -123,6 +139,11 @@ def run_on_stack(session: nox.Session, stack: str, *command: str) -> None:
     session.run("uv", "run", "--quiet", *groups, *command, env=environment, external=True)
 
 
+def without(*lists: dict[str, list[str]]) -> list[str]:
+    """Return pytest's options that leave out these tests."""
+    return [f"--deselect={path}/{id_}" for ids in lists for path in ids for id_ in ids[path]]
+
+
 @nox.session(python=False)
 def lint(session: nox.Session) -> None:
     """Ruff, on all code."""
@@ -138,15 +159,21 @@ def types(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def tests(session: nox.Session) -> None:
-    """The tests that need no GPU, on the newest supported torch and TorchRec."""
-    run_on_stack(session, "current", *PYTEST_WITHOUT_GPU, *session.posargs)
+    """The tests that need no GPU but `FULL_ONLY`, on the newest supported torch and TorchRec."""
+    run_on_stack(session, "current", *PYTEST_WITHOUT_GPU, *without(FULL_ONLY), *session.posargs)
 
 
 @nox.session(python=False)
 def floor(session: nox.Session) -> None:
     """The same tests but `CURRENT_ONLY`, on the oldest supported version of every dependency."""
-    left_out = [f"--deselect={folder}/{id_}" for folder, ids in CURRENT_ONLY.items() for id_ in ids]
+    left_out = without(FULL_ONLY, CURRENT_ONLY)
     run_on_stack(session, "floor", *PYTEST_WITHOUT_GPU, *left_out, *session.posargs)
+
+
+@nox.session(python=False)
+def tests_full(session: nox.Session) -> None:
+    """All the tests that need no GPU, on the newest stack."""
+    run_on_stack(session, "current", *PYTEST_WITHOUT_GPU, *session.posargs)
 
 
 @nox.session(python=False)

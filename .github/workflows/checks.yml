@@ -26,7 +26,7 @@ jobs:
         # One stack per job: each takes about 6 GB of the runner's disk.
         include:
           - { sessions: lint types, python: "3.12" }
-          - { sessions: tests, python: "3.13" }
+          - { sessions: tests_full, python: "3.13" }
           - { sessions: floor_full, python: "3.10" }
           - { sessions: newest, python: "3.13" }
           - { sessions: installs, python: "3.12" }

@@ -42,7 +42,7 @@ jobs:
     strategy:
       matrix:
         include:
-          - { session: tests, selection: "${{ needs.build.outputs.folder }}" }
+          - { session: tests_full, selection: "${{ needs.build.outputs.folder }}" }
           - { session: floor_full, selection: "${{ needs.build.outputs.folder }}" }
           - { session: installs, selection: "-k${{ needs.build.outputs.name }}" }
     steps:
