@@ -26,7 +26,7 @@ from recsys_sharding import (
     load_checkpoint,
     save_checkpoint,
 )
-from recsys_sharding._checkpoint.files import chains, writing
+from recsys_sharding._checkpoint.files import chains, shards
 from testkit import lookup_models as nets
 from testkit import training as kit
 from testkit.lookup_models import FUSED, PARAMS
@@ -340,7 +340,7 @@ def unsharded(setup, tables=nets.bags):
     return nets.Net(EmbeddingBagCollection(configs, device=setup.device)).to(setup.device)
 
 
-@mock.patch.object(writing, "TRACKED_BYTES", 0)
+@mock.patch.object(shards, "TRACKED_BYTES", 0)
 @mock.patch.object(chains, "MAX_SHARE", 1000)
 def follows_evictions_and_replays(setup, folder):
     for name, dynamic in (("full", DynamicIds()), ("expiring", DynamicIds(expire_after=3))):

@@ -23,7 +23,7 @@ from recsys_monitoring import StatsReporterConfig
 from recsys_pipeline import TrainPipeline
 from recsys_pipeline._common.tables import find_table_groups
 from recsys_sharding import CheckpointManager, ReplicaSync, fused_params, load_checkpoint
-from recsys_sharding._checkpoint.files import chains, writing
+from recsys_sharding._checkpoint.files import chains, shards
 from testkit import training as kit
 from testkit.host_tables import Stock, placing_tables
 from testkit.interpreter import tune_interpreter
@@ -147,7 +147,7 @@ def check_writes_through_views_that_torchrec_made_reach_the_cache(setup):
     exact.assert_same_state(ours, plain)
 
 
-@mock.patch.object(writing, "TRACKED_BYTES", 0)
+@mock.patch.object(shards, "TRACKED_BYTES", 0)
 @mock.patch.object(chains, "MAX_SHARE", 1000)
 def check_a_checkpoint_saves_the_cached_rows_and_a_load_replaces_them(setup):
     ours, plain = build(setup, cache_sets=8), build(setup, locations={})

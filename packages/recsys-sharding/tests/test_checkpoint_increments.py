@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torchrec.distributed import sharding_plan
 
 from recsys_sharding import CheckpointManager, load_checkpoint, save_checkpoint
-from recsys_sharding._checkpoint.files import chains, folders, writing
+from recsys_sharding._checkpoint.files import chains, folders, shards, writing
 from recsys_sharding._checkpoint.files.paths import CheckpointPath
 
 from . import kit
@@ -25,8 +25,11 @@ ROWS = 60_000
 @contextlib.contextmanager
 def tiny_patches():
     """Have even the kit's small tables saved as several blocks, each with several patches."""
-    sizes = {"BLOCK_BYTES": 2000, "PATCH_BYTES": 300, "TRACKED_BYTES": 1000}
-    with mock.patch.multiple(writing, **sizes), mock.patch.object(chains, "MAX_SHARE", 1000):
+    with (
+        mock.patch.multiple(writing, BLOCK_BYTES=2000, PATCH_BYTES=300),
+        mock.patch.object(shards, "TRACKED_BYTES", 1000),
+        mock.patch.object(chains, "MAX_SHARE", 1000),
+    ):
         yield
 
 

@@ -80,12 +80,14 @@ class _Sample:
         cells = pa.record_batch({name: self._keys[name] * 2})
         return [Chunk(self.first.source, cells, np.arange(len(cells)), decimals={name: "."})]
 
-    def roles(self, names: Collection[str], chosen: Mapping[str, str]) -> dict[str, str]:
+    def roles(
+        self, names: Collection[str], chosen: Mapping[str, str], weight: str | None
+    ) -> dict[str, str]:
         """Return the role of each of these columns, or the reason to leave it out."""
         # A file that has all of Criteo's columns gets their usual roles.
         criteo = {find_name(self.first.names, name): DENSE for name in CRITEO_DENSE}
         criteo |= {find_name(self.first.names, name): CATEGORICAL for name in CRITEO_CATEGORICAL}
-        known = criteo if None not in criteo else {}
+        known = (criteo if None not in criteo else {}) | {weight: "--weight"}
         # Sorted by name, so that the order of a file's columns does not change the model.
         return {
             name: chosen.get(name) or known.get(name) or guess_role(name, self.of(name))
@@ -115,9 +117,8 @@ def guess_schema(
     schema = _with_weight_and_group(empty, first, choices)
     label_columns = [label.column for label in labels]
     chosen = _chosen_roles(first, choices.roles, label_columns)
-    roles = sample.roles([name for name in first.names if name not in label_columns], chosen)
-    if schema.weight in roles and schema.weight not in chosen:
-        roles[schema.weight] = "--weight"
+    names = [name for name in first.names if name not in label_columns]
+    roles = sample.roles(names, chosen, schema.weight)
     shared = _shared_columns(first, choices.shared, label_columns, roles, chosen)
     schema = _with_columns(replace(schema, shared=shared), roles, chosen, sample)
     if not schema.inputs:
@@ -151,12 +152,7 @@ def continue_schema(
     chosen = _chosen_roles(header, roles, label_columns)
     chosen |= _chosen_roles(header, {IGNORE: choices.roles.get(IGNORE, ())}, label_columns)
     for name, role in chosen.items():
-        had = [parent.dense, parent.categorical, parent.multi_hot, parent.times]
-        uses = [
-            r
-            for r, own in zip((DENSE, CATEGORICAL, MULTI_HOT, TIME), had, strict=True)
-            if name in own
-        ]
+        uses = roles_in(parent, name)
         if uses and role != IGNORE and role not in (*uses, BOTH if len(uses) > 1 else None):
             raise UserError(
                 f"--{role.split()[0]} names {quoted(name)}, which the run of --from uses as "
@@ -170,14 +166,24 @@ def continue_schema(
         )
     schema = _with_weight_and_group(schema, header, choices)
     again = [n for n, why in schema.ignored.items() if why in (EMPTY, _CONSTANT) or n in chosen]
-    roles_of_new = sample.roles([name for name in again if today.get(name)] + new, chosen)
-    if schema.weight in roles_of_new and schema.weight not in chosen:
-        roles_of_new[schema.weight] = "--weight"
+    taken_up = [name for name in again if today.get(name)] + new
+    roles_of_new = sample.roles(taken_up, chosen, schema.weight)
     schema = replace(schema, columns=names[: first.cells.num_columns])
     schema = _with_columns(schema, roles_of_new, chosen, sample)
     if not schema.inputs:
         raise UserError("--ignore leaves no column to learn from")
     return schema, list(chosen)
+
+
+def roles_in(schema: Schema, name: str) -> list[str]:
+    """Return the roles that a column has among the model's inputs, as their flags are named."""
+    columns = {
+        DENSE: schema.dense,
+        CATEGORICAL: schema.categorical,
+        MULTI_HOT: schema.multi_hot,
+        TIME: schema.times,
+    }
+    return [role for role, names in columns.items() if name in names]
 
 
 def by_name(values: Sequence[str], schema: Schema) -> list[str]:

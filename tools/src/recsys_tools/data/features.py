@@ -63,11 +63,8 @@ def fit_features(train: Split, labels: int) -> Features:
     for rows in train.sample(SAMPLE_BLOCKS):
         weights = rows.row_weights().astype(np.float64)
         positives += (weights[:, None] * rows.label_columns(labels)).sum(0)
-        weight, count, logs = (
-            weight + weights.sum(),
-            count + len(rows),
-            _logarithm(rows.dense, missing),
-        )
+        weight, count = weight + weights.sum(), count + len(rows)
+        logs = _logarithm(rows.dense, missing)
         if origin is None:
             # Sums around a typical value keep their precision for columns such as timestamps.
             origin = np.nan_to_num(np.fmax.reduce(logs))
@@ -115,10 +112,8 @@ def continue_features(
         `today` with those scales, and the indices of the dense columns that drifted.
     """
     dense, before = train.sample_rows().dense, earlier.missing_values()
-    missing, known = (
-        today.missing_values(),
-        {n: old for n, old in enumerate(columns) if old is not None},
-    )
+    missing = today.missing_values()
+    known = {column: old for column, old in enumerate(columns) if old is not None}
     means, deviations, drifted = list(today.means), list(today.deviations), []
     for column, old in known.items():
         missing[column] = missing[column] if np.isnan(before[old]) else before[old]

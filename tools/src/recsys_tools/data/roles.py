@@ -27,11 +27,8 @@ from recsys_tools.data.times import LOOKS_LIKE_TIME, are_unix_times, hours_of_we
 DENSE, CATEGORICAL, MULTI_HOT, TIME, IGNORE = "dense", "categorical", "multi-hot", "time", "ignore"
 BOTH = "dense and categorical"
 BINNED = "dense, with a table for ranges of its values"
-_ROW_ID, _FRACTIONS, EMPTY = (
-    "row id",
-    "list of fractions",
-    "empty",
-)  # Reasons to leave a column out.
+# Reasons to leave a column out.
+_ROW_ID, _FRACTIONS, EMPTY = "row id", "list of fractions", "empty"
 # The role of each type that a RecBole header may declare.
 _DECLARED = {
     "token": CATEGORICAL,

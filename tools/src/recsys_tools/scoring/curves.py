@@ -17,9 +17,8 @@ class ScoreHistogram:
     """Counts scores in fine bins of the logit, so that memory does not grow with the rows."""
 
     def __init__(self) -> None:
-        self._sums = np.zeros(
-            (3, _BINS)
-        )  # Each bin's weighted sums of 1, the labels and the scores.
+        # Each bin's weighted sums of 1, the labels and the scores.
+        self._sums = np.zeros((3, _BINS))
         self._rows = 0
 
     def add(self, logits: Tensor, labels: Tensor, weights: Tensor) -> None:

@@ -29,13 +29,12 @@ class Batcher:
     def __init__(self, record: RunRecord, device: torch.device, ranks: int = 1) -> None:
         schema, sizes = record.schema, {f: t.rows for t in tables_of(record) for f in t.features}
         self._features, self._device, self._ranks = record.features, device, ranks
-        self._labels, self._binned = (
-            len(schema.labels),
-            list(map(schema.dense.index, schema.binned)),
-        )
-        self._keys = [feature.name for feature in features_of(schema)]
+        self._labels = len(schema.labels)
+        self._binned = [schema.dense.index(name) for name in schema.binned]
+        features = features_of(schema)
+        self._keys = [feature.name for feature in features]
         # An id's row is its hash modulo these, unless its table is dynamic.
-        rows = np.array([sizes[feature] for feature in features_of(schema)], np.uint32)
+        rows = np.array([sizes[feature] for feature in features], np.uint32)
         self._table_rows = rows if schema.hash_ids else None
         self._id_type = torch.int32 if schema.hash_ids else torch.int64
 

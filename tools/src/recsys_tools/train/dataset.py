@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from recsys_tools.data.choosing import Choices, continue_schema, guess_schema
+from recsys_tools.data.choosing import Choices, continue_schema, guess_schema, roles_in
 from recsys_tools.data.chunks import Note
 from recsys_tools.data.labels import Label
 from recsys_tools.data.leaks import find_leaks
@@ -177,12 +177,9 @@ def _without_leaks(
                 "scores mean nothing: leave it out of a new run with --ignore"
             )
             continue
-        known = encoded.schema
-        roles = {DENSE: known.dense, MULTI_HOT: known.multi_hot, TIME: known.times}
-        role = next((role for role, names in roles.items() if name in names), CATEGORICAL)
         finding = (
             f"{quoted(name)}, which gives the label away: it {evidence}. If it is known before the "
-            f"label, name it in --{role}"
+            f"label, name it in --{roles_in(encoded.schema, name)[0]}"
         )
         if name in inherited:
             raise UserError(f"the run of --from uses {finding}; if not, name it in --ignore")

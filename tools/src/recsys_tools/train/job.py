@@ -27,13 +27,8 @@ from recsys_tools.train.tables import features_of
 # The default batch size aims at this many steps, which one pass over a small file needs to learn.
 _TARGET_STEPS = 500
 MAX_LABELS = 32  # A row has a bit for each.
-_ROLES = (
-    "dense",
-    "categorical",
-    "multi_hot",
-    "time",
-    "ignore",
-)  # A run adds its own to its parent's.
+# A run adds its own values of these to its parent's.
+_ROLES = "dense", "categorical", "multi_hot", "time", "ignore"
 # These decide what the weights mean, so a run must keep its parent's.
 _FIXED_BY_PARENT = "labels", "share", "keep_case", "embedding_dim", "hash_ids"
 _NEEDS_HASHING = (

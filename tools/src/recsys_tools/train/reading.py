@@ -190,10 +190,8 @@ def read_sources(
     """
     headerless_names = [schema.columns]  # The columns that a file without a header may have.
     if not labelled:
-        labels, unused = (
-            {label.column for label in schema.labels},
-            {*schema.targets} - {*schema.inputs},
-        )
+        labels = {label.column for label in schema.labels}
+        unused = {*schema.targets} - {*schema.inputs}
         headerless_names += [
             [n for n in schema.columns if n not in left] for left in (labels, unused)
         ]

@@ -13,7 +13,7 @@ from torchrec.distributed.model_parallel import DistributedModelParallel
 from recsys_sharding._checkpoint.files.paths import CheckpointPath
 from recsys_sharding._checkpoint.files.series import CheckpointSeries
 from recsys_sharding._checkpoint.files.shards import RowRecord, all_local_shards
-from recsys_sharding._checkpoint.files.writing import CheckpointWriter, is_tracked, writing_together
+from recsys_sharding._checkpoint.files.writing import CheckpointWriter, writing_together
 from recsys_sharding._checkpoint.save_load import (
     collect_state,
     collect_tables,
@@ -122,7 +122,7 @@ class CheckpointManager:
         if self._record is not None:  # So that the next save can build on this checkpoint.
             self._record, tables = RowRecord(), collect_tables(self._model)
             with failing_together():
-                shards = filter(is_tracked, all_local_shards(tables))
+                shards = [shard for shard in all_local_shards(tables) if shard.is_tracked]
                 self._record.accept(self._record.compare(shards))
         return checkpoint.step
 

@@ -171,10 +171,8 @@ def _rows_of(
 
     `old_ids` and `ids` give each row's raw id, if the table is dynamic.
     """
-    (first_row, first_column), evicted = (
-        shard.offsets,
-        torch.empty(0, dtype=torch.int64, device="cpu"),
-    )
+    first_row, first_column = shard.offsets
+    evicted = torch.empty(0, dtype=torch.int64, device="cpu")
     rows = torch.arange(len(shard.data), device="cpu") if changed is None else changed
     if ids is not None:
         if changed is not None and old_ids is not None:

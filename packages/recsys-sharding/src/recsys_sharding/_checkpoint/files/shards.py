@@ -18,6 +18,8 @@ from recsys_sharding._checkpoint.files.format import StateDict
 from recsys_sharding._object_collectives import failing_together, gather_on_first_rank, scatter
 from recsys_sharding._row_hashes import MAX_ROW_BYTES, digest, hash_rows
 
+# A patch's archive takes 2 KB, so a smaller shard is always written in full.
+TRACKED_BYTES = 4 << 10
 _COMPARED_AT_ONCE = 2**16
 
 
@@ -38,9 +40,11 @@ class Shard(NamedTuple):
         return self.data.nbytes // max(len(self.data), 1)
 
     @property
-    def can_be_tracked(self) -> bool:
-        is_plain = self.data.layout == torch.strided and not self.data.is_quantized
-        return is_plain and self.data.dim() > 0 and 0 < self.row_bytes <= MAX_ROW_BYTES
+    def is_tracked(self) -> bool:
+        """Whether an incremental save looks for its changed rows."""
+        data = self.data
+        has_rows = data.layout == torch.strided and not data.is_quantized and data.dim() > 0
+        return has_rows and data.nbytes >= TRACKED_BYTES and 0 < self.row_bytes <= MAX_ROW_BYTES
 
 
 class Assignment(NamedTuple):

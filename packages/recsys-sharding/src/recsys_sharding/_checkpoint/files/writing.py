@@ -50,8 +50,6 @@ BLOCK_BYTES = 8 << 20
 FILE_BYTES = 32 << 30
 # A load keeps a patch of each incremental save in memory.
 PATCH_BYTES = 2 << 20
-# A patch's archive takes 2 KB, so a smaller shard is always written in full.
-TRACKED_BYTES = 4 << 10
 _NUMBER_BYTES = 4
 
 
@@ -114,7 +112,7 @@ class CheckpointWriter:
         self._patched: dict[str, Tensor] = {}  # The changed rows of the shards that get patches.
         if record is not None:
             with failing_together():
-                self._changes = record.compare(filter(is_tracked, shards))
+                self._changes = record.compare(shard for shard in shards if shard.is_tracked)
             self._choose_patches(shards, sum(map(len, values.values())), find_base)
         self._tracked = {
             shard.name: NewShard(shard.key, change.digest, shard.name in self._patched)
@@ -260,11 +258,6 @@ def _enter_blocks(index: Metadata, blocks: list[tuple[str, Stored]]) -> None:
         index.storage_data[block] = Extent(file, start, length)
         if key in tensors:
             tensors[key].chunks.append(ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)))
-
-
-def is_tracked(shard: Shard) -> bool:
-    """Return whether an incremental save looks for the shard's changed rows."""
-    return shard.can_be_tracked and shard.data.nbytes >= TRACKED_BYTES
 
 
 @contextlib.contextmanager
