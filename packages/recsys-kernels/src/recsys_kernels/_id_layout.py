@@ -175,16 +175,16 @@ def mix(values: Tensor) -> Tensor:
 
 
 def random_bits(seeds: Tensor, columns: Tensor) -> Tensor:
-    """Return `RANDOM_BITS` for each int64 seed and column, by arithmetic on 32 bits."""
+    """Return `RANDOM_BITS` for each int64 seed and int32 column, by arithmetic on 32 bits."""
     step, first, second = COLUMN_FACTORS
-    bits = seeds + columns * step & 0xFFFFFFFF
-    bits = ((bits ^ bits >> 16) * first ^ seeds >> 32) & 0xFFFFFFFF
-    return ((bits ^ bits >> 15) * second & 0xFFFFFFFF) >> 32 - RANDOM_BITS
+    bits = seeds.int() + columns * step
+    bits = (bits ^ shift_right(bits, 16)) * first ^ (seeds >> 32).int()
+    return shift_right((bits ^ shift_right(bits, 15)) * second, 32 - RANDOM_BITS)
 
 
 def shift_right(values: Tensor, bits: int) -> Tensor:
-    """Shift int64 `values` as if they had no sign."""
-    return (values >> bits) & ((1 << 64 - bits) - 1)
+    """Shift integers as if they had no sign."""
+    return (values >> bits) & ((1 << 8 * values.element_size() - bits) - 1)
 
 
 def below(hashes: Tensor, size: Tensor | int) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from recsys_kernels import _id_layout as layout
-from recsys_kernels._cpu import maps as cpu_maps
+from recsys_kernels._cpu.index import rebuild
 from recsys_kernels._dynamic.passes import OpenPasses
 from recsys_kernels._dynamic.replicas import Replicas
 from recsys_kernels._geometry import Geometry
@@ -108,7 +108,7 @@ class IdMaps(nn.Module):
         maps = stored._replace(records=stored.records.data)  # Our own writes then do not count.
         if vars(stored.records).get("indexed_version") != stored.records._version:
             if self.device.type != "meta":
-                cpu_maps.rebuild(maps)
+                rebuild(maps)
             _note_indexed(stored.records)
         return maps
 
