@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 import torch
 
+from recsys_tools.data.chunks import CellError
 from recsys_tools.data.times import NO_TIME, hours_of_week
 from recsys_tools.errors import UserError
 from recsys_tools.scoring.refusals import Refusal, Refusals
@@ -44,7 +45,33 @@ OTHERS = {
     "American": lambda time: f"{time.month}/{time.day}/{time:%y %-I:%M:%S %p}",
     "a month's name": lambda time: f"{time:%d-%b-%Y %H:%M}".upper(),
     "prose": lambda time: f"{time:%B %-d, %Y, %I:%M%p}",
+    "a weekday": lambda time: f"{time:%A, %B %-dth, %Y at %-I:%M} {'ap'[time.hour // 12]}.m.",
+    "mail": lambda time: f"{time.astimezone(INDIA):%a, %d %b %Y %H:%M:%S %z}",
+    "Apache": lambda time: f"{time.astimezone(HAWAII):%d/%b/%Y:%H:%M:%S %z}",
+    "ctime": lambda time: time.ctime(),
+    "Twitter": lambda time: f"{time.astimezone(HAWAII):%a %b %d %H:%M:%S %z %Y}",
+    "JavaScript": lambda time: f"{time.astimezone(INDIA):%a %b %d %Y %T GMT%z} (India Time)",
+    "Go": lambda time: f"{time.astimezone(HAWAII):%F %T.123 %z} HST",
+    "Java": lambda time: f"{time.astimezone(INDIA).isoformat()}[Asia/Kolkata]",
+    "Oracle": lambda time: f"{time:%d-%b-%y %I.%M.%S.000000 %p}".upper(),
+    "a zone's name": lambda time: f"{time:%F %T} CET",
+    "one digit of offset": lambda time: f"{time + timedelta(hours=2):%F %T} UTC+2",
+    "no separators": lambda time: f"{time:%Y%m%dT%H%M%SZ}",
+    "none in the date": lambda time: f"{time:%Y%m%d %T}",
+    "points": lambda time: f"{time:%Y.%m.%d %H:%M}",
+    "dashes": lambda time: f"{time:%d-%m-%y %H:%M}",
+    "a partition's": lambda time: f"{time:%F-%H}",
+    "an hour": lambda time: f"{time:%F %H}",
+    "a file's": lambda time: f"{time:%F_%T}",
+    "Chinese": lambda time: f"{time:%Y年%m月%d日 %H:%M}",
 }
+DIGITS = {
+    "YYYYMMDDHH": lambda time: f"{time:%Y%m%d%H}",
+    "YYYYMMDDHHMM": lambda time: f"{time:%Y%m%d%H%M}",
+    "YYYYMMDDHHMMSS": lambda time: f"{time:%Y%m%d%H%M%S}",
+    "YYMMDDHH": lambda time: f"{time:%y%m%d%H}",
+}
+SPELLINGS = ISO | UNIX | OTHERS | DIGITS
 
 
 def read_times(tmp_path, cells, name="timestamp", **settings):
@@ -54,12 +81,31 @@ def read_times(tmp_path, cells, name="timestamp", **settings):
     return schema, [row["times"][0] for row in rows if "times" in row]
 
 
-@pytest.mark.parametrize("form", ISO | UNIX | OTHERS)
+@pytest.mark.parametrize("form", SPELLINGS)
 def test_every_spelling_gives_the_calendars_hour(form, tmp_path):
-    cells = [*map((ISO | UNIX | OTHERS)[form], TIMES), "", "NA", "0"]
+    cells = [*map(SPELLINGS[form], TIMES), "", "NA", "0"]
     schema, hours = read_times(tmp_path, cells)
     assert hours == [*HOURS, *[NO_TIME] * 3]
-    assert (schema.inputs, bool(schema.text_times)) == (["city", "timestamp"], form not in UNIX)
+    stored = form if form in DIGITS else "Unix" if form in UNIX else "ISO 8601"
+    assert (schema.inputs, schema.time_forms) == (["city", "timestamp"], {"timestamp": stored})
+
+
+def test_a_date_or_a_clock_alone(tmp_path):
+    days = [datetime(2027, 1, 4) + timedelta(days=day) for day in range(40)]
+    cells = [f"{day:%Y%m%d}" for day in days]
+    assert read_times(tmp_path, cells, "dt")[1] == [24 * (day % 7) for day in range(40)]
+    assert "signup_date" in read_times(tmp_path, [*cells * 2, "20190105"], "signup_date")[0].dense
+    cells = [f"{time:%T}" for time in TIMES]
+    assert read_times(tmp_path, cells, "Time")[1] == exported(cells)[0] == [h % 24 for h in HOURS]
+    assert read_times(tmp_path, cells * 2, "watch_time")[0].categorical == ["city", "watch_time"]
+
+
+@pytest.mark.parametrize(
+    "cell", ["2027.1.{}", "2027-01-17-00{:02}", "1/2/{:02}", "20270117-{:02}x"]
+)
+def test_an_id_that_starts_like_a_date_stays_an_id(cell, tmp_path):
+    cells = [cell.format(1 + number % 27) for number in range(200)]
+    assert read_times(tmp_path, cells, "version")[0].categorical == ["city", "version"]
 
 
 def test_parquets_types_and_dates_alone():
@@ -88,8 +134,13 @@ def test_numbers_are_times_only_by_their_name_or_a_flag(tmp_path):
     cells = [*map(UNIX["seconds"], TIMES)]
     assert read_times(tmp_path, cells, "phone")[0].times == []
     assert read_times(tmp_path, [cell[:4] for cell in cells], "watch_time")[0].times == []
-    for name, flags in (("created_at", []), ("timestamp:float", []), ("phone", ["phone"])):
-        assert read_times(tmp_path, cells, name, time=flags)[1] == HOURS
+    assert read_times(tmp_path, cells, "phone", time=["phone"])[1] == HOURS
+    for name in ("created_at", "created", "request_ts", "event_ms", "timestamp:float", "column_2"):
+        assert read_times(tmp_path, cells, name)[1] == HOURS
+    assert read_times(tmp_path, cells[:20] * 10, "column_2")[0].times == []
+    assert read_times(tmp_path, cells, "items")[0].times == []
+    for name in ("column_2", "latency_ms"):
+        assert read_times(tmp_path, map(UNIX["a spreadsheet's"], TIMES), name)[0].times == []
 
 
 def test_a_cell_that_is_no_time_is_named(tmp_path):
@@ -117,15 +168,28 @@ def test_the_exported_program_reads_iso_and_unix_times_and_refuses_others():
     assert exported(cells) == ([*HOURS * len(ISO), NO_TIME, NO_TIME, 24], None)
     for spell in (*OTHERS.values(), *UNIX.values(), lambda time: f"{time:%Y-%m-%d %I:%M %p}"):
         assert exported([spell(TIMES[0])])[1] is Refusal.TIME
-    numbers = [float(spell(time)) for spell in UNIX.values() for time in TIMES]
+    assert exported(["2027-02-29"])[1] is exported(["2027-12-32"])[1] is Refusal.TIME
+    for form, spell in (UNIX | DIGITS).items():
+        numbers = [*(float(spell(time)) for time in TIMES), 0, np.nan]
+        assert exported_numbers(numbers, form) == ([*HOURS, NO_TIME, NO_TIME], None)
+
+
+def exported_numbers(numbers, form):
     refusals = Refusals(torch.tensor(0))
-    hours = hours_of_numbers(torch.from_numpy(np.array([*numbers, 0, np.nan])), refusals)
-    assert (hours.tolist(), refusals.code) == ([*HOURS * len(UNIX), NO_TIME, NO_TIME], 0)
+    hours = hours_of_numbers(torch.tensor(numbers, dtype=torch.float64), form, refusals)
+    return hours.tolist(), [None, *Refusal][refusals.code]
+
+
+@pytest.mark.parametrize("number", [2027022910, 2027013124, 2027130100, 1800201600, 20270131])
+def test_a_number_of_another_form_than_its_columns_is_refused(number):
+    with pytest.raises(CellError, match=f"{number} is no time of the form YYYYMMDDHH"):
+        hours_of_week(pa.array([2027123123, number]), ".", None, "YYYYMMDDHH")
+    assert exported_numbers([2027123123], "YYYYMMDDHH") == ([4 * 24 + 23], None)
+    assert exported_numbers([number], "YYYYMMDDHH")[1] is Refusal.DIGIT_TIME
 
 
 @pytest.mark.parametrize("number", [3600, 27013123, 20270131, 202701312359, 20270131235959])
 def test_a_number_that_is_no_unix_time_is_refused(number, tmp_path):
     with pytest.raises(UserError, match=f"line 205: column 'timestamp': {number} is no Unix time"):
         read_times(tmp_path, [*map(UNIX["seconds"], TIMES), str(number)], time=["timestamp"])
-    hours_of_numbers(torch.tensor([number]).double(), refusals := Refusals(torch.tensor(0)))
-    assert [None, *Refusal][refusals.code] is Refusal.UNIX_TIME
+    assert exported_numbers([number], "Unix")[1] is Refusal.UNIX_TIME

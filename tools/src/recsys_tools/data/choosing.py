@@ -30,8 +30,8 @@ from recsys_tools.data.roles import (
     TIME,
     case_matters,
     guess_role,
-    is_written_time,
     separator_of,
+    time_form,
 )
 from recsys_tools.data.schema import Schema
 from recsys_tools.data.times import shown_order
@@ -241,8 +241,7 @@ def _with_columns(
         binned=schema.binned + having(BINNED),
         cased=schema.cased + cased,
         times=schema.times + having(TIME),
-        text_times=schema.text_times
-        + [n for n in having(TIME) if is_written_time(n, sample.of(n))],
+        time_forms=schema.time_forms | {n: time_form(n, sample.of(n)) for n in having(TIME)},
         day_first=next(shown, schema.day_first),
     )
 

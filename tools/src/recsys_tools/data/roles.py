@@ -21,7 +21,17 @@ from recsys_tools.data.chunks import (
     name_key,
 )
 from recsys_tools.data.ids import split_lists
-from recsys_tools.data.times import LOOKS_LIKE_TIME, are_unix_times, hours_of_week, is_dated
+from recsys_tools.data.times import (
+    CLOCK_ALONE,
+    LOOKS_LIKE_TIME,
+    SERIAL_DAYS,
+    UNIX,
+    WRITTEN,
+    are_unix_times,
+    digit_form,
+    hours_of_week,
+    is_dated,
+)
 
 # The roles that have a flag of the same name.
 DENSE, CATEGORICAL, MULTI_HOT, TIME, IGNORE = "dense", "categorical", "multi-hot", "time", "ignore"
@@ -40,8 +50,13 @@ _DECLARED = {
 _ID_NAME = re.compile(r"(?<!pa)(?<!^b)(?<!val)(?<!gr)(?<!hum)(?<!liqu)id[0-9]*$")
 _ROW_ID_NAME = re.compile(r"(row|line|record|sample)(id|no|num|number)?|unnamed0|indexlevel0")
 _TIME_NAME = re.compile(
-    r"time|date|stamp|epoch|^when$|^day$|^(event)?(ts|dt|t)(ms)?$|(ed|en|nt)(at|on|ts)$"
+    r"time|date|stamp|epoch|unix|ymd|utc$|^(when|day|hour|ds)$|^(event)?(ts|dt|t)(ms)?$"
+    r"|(ed|en|nt)(at|on|ts)$|(creat|updat|modifi|logg|serv|receiv|publish)ed$|shown$|seen$"
 )
+_TIME_SUFFIX = re.compile(r"(?i:[\W_](ts|dt|tm|ms))$|[a-z](Ts|Dt|Ms)$")  # Not that of `items`.
+# Under any other name, 03:25 may be a duration.
+_CLOCK_NAME = re.compile(r"(event|local|request|click|impression|log)?(time|clock|hour)(ofday)?")
+_UNNAMED = re.compile(r"column\d+")
 # Between the items of a list. The sure ones are seldom part of an id or of prose.
 _SURE_SEPARATORS, _OTHER_SEPARATORS = "|^\x02\x03\x1d", ";, #~/+&"
 USUAL_SEPARATORS = "|^;,"
@@ -65,7 +80,7 @@ def guess_role(name: str, sample: list[Chunk]) -> str:
     except pa.ArrowNotImplementedError:
         return f"type {kind}"
     if (declared := declared_type(name)) and not (
-        declared == "float" and is_unix_time(name, sample)
+        declared == "float" and _are_numbered_times(name, sample)
     ):
         return _DECLARED[declared]
     if not len(text):
@@ -78,7 +93,8 @@ def guess_role(name: str, sample: list[Chunk]) -> str:
     is_unique = len(distinct) == len(text) >= 20
     if _ROW_ID_NAME.fullmatch(key) and len(distinct) == len(text):
         return _ROW_ID
-    if is_unix_time(name, sample):
+    is_clock = _CLOCK_NAME.fullmatch(key) and _fraction_matching(text, CLOCK_ALONE) > 0.9
+    if _are_times(text) if is_clock else _are_numbered_times(name, sample):
         return TIME
     examined = distinct.take(np.linspace(0, len(distinct) - 1, min(len(distinct), 500)).astype(int))
     numbers = parse_numbers(examined, columns[0][1])
@@ -88,7 +104,7 @@ def guess_role(name: str, sample: list[Chunk]) -> str:
     # Several kinds of punctuation with no number among them, such as + and -, are categories too.
     if 2 * words >= present and (words or len(numbers) > 1):
         return _ROW_ID if is_unique else CATEGORICAL
-    values = np.concatenate([parse_numbers(*column) for column in columns])
+    values = _numbers(name, sample)
     return _guess_number_role(key, values[~np.isnan(values)], is_unique)
 
 
@@ -101,20 +117,37 @@ def _are_times(text: pa.Array) -> bool:
     return False
 
 
-def is_unix_time(name: str, sample: list[Chunk]) -> bool:
-    """Return whether a column is named like a time, and has the numbers of one.
+def _are_numbered_times(name: str, sample: list[Chunk]) -> bool:
+    """Return whether a column has the numbers of times, and its name does not speak against it.
 
     Ids and phone numbers may have such numbers too.
     """
     key = name_key(name)
-    if not _TIME_NAME.search(key) or is_named_like_id(key):
+    is_named = bool(_TIME_NAME.search(key) or _TIME_SUFFIX.search(name))
+    if is_named_like_id(key) or not (is_named or _UNNAMED.fullmatch(key)):
         return False
-    return are_unix_times(np.concatenate([parse_numbers(*chunk.column(name)) for chunk in sample]))
+    values = _numbers(name, sample)
+    if (form := digit_form(values)) == "YYYYMMDD":
+        # Dates over several years, as of a sign-up, say more by their size than by their weekday.
+        return is_named and np.ptp(values[values > 0]) <= 1_00_00
+    if form:
+        return is_named
+    if not are_unix_times(values):
+        return False
+    if np.nanmax(values) < SERIAL_DAYS[1]:  # Salaries and postcodes have this size too.
+        return "time" in key or "date" in key
+    return is_named or 4 * len(np.unique(values)) > len(values)  # Ids repeat more.
 
 
-def is_written_time(name: str, sample: list[Chunk]) -> bool:
-    """Return whether a column of times has dates, and not numbers."""
-    return _fraction_matching(_text(name, sample), LOOKS_LIKE_TIME) > 0.5
+def _numbers(name: str, sample: list[Chunk]) -> np.ndarray:
+    return np.concatenate([parse_numbers(*chunk.column(name)) for chunk in sample])
+
+
+def time_form(name: str, sample: list[Chunk]) -> str:
+    """Return how a column has its times: `WRITTEN`, `UNIX` or one of `DIGIT_FORMS`."""
+    if _fraction_matching(_text(name, sample), f"{LOOKS_LIKE_TIME}|{CLOCK_ALONE}") > 0.5:
+        return WRITTEN
+    return digit_form(_numbers(name, sample)) or UNIX
 
 
 def is_named_like_id(key: str) -> bool:

@@ -48,7 +48,7 @@ class Schema:
         hash_ids: Whether ids have 32 bits and share their tables' rows, or else have a row each.
         shared: The groups of id columns that have one table.
         times: The columns of times, which give the hour and the weekday.
-        text_times: Those of them that the first file does not give as Unix numbers.
+        time_forms: For each of them, how the first file has it. See `roles.time_form`.
         day_first: Whether 03/04/2027 is in April. With None, a chunk's other dates must show it.
         weight: The column of the rows' weights, if any.
         group: The column of the groups for per-user metrics, if any.
@@ -68,7 +68,7 @@ class Schema:
     hash_ids: bool = True
     shared: list[list[str]] = field(default_factory=list)
     times: list[str] = field(default_factory=list)
-    text_times: list[str] = field(default_factory=list)
+    time_forms: dict[str, str] = field(default_factory=dict)
     day_first: bool | None = None
     weight: str | None = None
     group: str | None = None
@@ -138,7 +138,7 @@ class Schema:
             cased=kept(self.cased),
             shared=[kept(names) for names in self.shared if len(kept(names)) > 1],
             times=kept(self.times),
-            text_times=kept(self.text_times),
+            time_forms={name: self.time_forms[name] for name in kept(self.times)},
         )
 
     def narrow(self, rows: Rows, narrower: "Schema") -> Rows:
@@ -200,7 +200,7 @@ class Schema:
         times, weights, groups = [], [], []
         for name in self.times:
             with self._cells(chunk, name) as (column, decimal):
-                times.append(hours_of_week(column, decimal, self.day_first))
+                times.append(hours_of_week(column, decimal, self.day_first, self.time_forms[name]))
         if self.weight is not None:
             with self._cells(chunk, self.weight) as (column, decimal):
                 weights.append(_weights(column, decimal))

@@ -29,17 +29,40 @@ SERIAL_DAYS, SERIAL_DAY_OF_EPOCH, DAY_SECONDS = (32_874, 73_051), 25_569, 86_400
 POSSIBLE_SECONDS = 220_924_800, 7_258_118_400
 _USUAL_SECONDS = 631_152_000, 4_102_444_800  # From 1990 to 2100.
 
-_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+# A date that is written as one number. That times 100, divided by the first figure and plus the
+# second, is its YYYYMMDDHH.
+DIGIT_FORMS = {
+    "YYYYMMDD": (1, 0),
+    "YYYYMMDDHH": (10**2, 0),
+    "YYYYMMDDHHMM": (10**4, 0),
+    "YYYYMMDDHHMMSS": (10**6, 0),
+    "YYMMDDHH": (10**2, 20_00_00_00_00),
+}
+UNIX, WRITTEN = "Unix", "ISO 8601"  # The other forms, named as an exported program takes them.
+POSSIBLE_STAMPS = 1977_00_00_00, 2070_00_00_00  # As YYYYMMDDHH.
+ANY_MONDAY = "2024-01-01"  # The date of a clock that has none.
+
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
+_START = r"^\s*(?:(?i:mon|tue|wed|thu|fri|sat|sun)[a-zA-Z]*\.?,? +)?"
+_DAY = r"\d\d?(?:st|nd|rd|th)?"
 _DATE = (
-    rf"\d{{4}}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{{4}}|\d\d?[- ]{_MONTH}[- ]\d{{2,4}}"
-    rf"|{_MONTH} \d\d?,? \d{{4}}"
+    rf"\d{{4}}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{{4}}|{_DAY}[-/ ]{_MONTH}[-/ ]\d{{2,4}}"
+    rf"|{_MONTH} +{_DAY},? \d{{4}}|\d{{4}}年\d\d?月\d\d?日"
 )
-_SHORT_DATE = r"\d\d?[/.]\d\d?[/.]\d\d"  # Without a clock, this may as well be a path or a version.
-LOOKS_LIKE_TIME = rf"^\s*(({_DATE})($|[ T,])|{_SHORT_DATE},? \d\d?:)"
-_PARTS = rf"^\s*(?P<date>{_DATE}|{_SHORT_DATE})(?:$|[ T,]+(?P<clock>.*))"
-_SECONDS = r"(\d:\d\d):\d\d([.,]\d+)?"
+# Without a clock, one of these may as well be a path, a version or an id.
+_SHORT_DATE = r"\d{4}\.\d\d?\.\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d|(?:19|20)\d{6}"
+_YEAR_LAST = rf"{_START}({_MONTH} +\d\d?) (\d\d?:.*) (\d{{4}})\s*$"  # Jan 31 23:59:59 2027
+CLOCK_ALONE = r"^\s*(\d\d?:\d\d)"
+LOOKS_LIKE_TIME = (
+    rf"{_START}(({_DATE})($|[ T,]|[-_]\d\d$)|({_DATE}|{_SHORT_DATE})([-_ T,:]+\d\d?:|T\d{{4}}))"
+    rf"|{_YEAR_LAST}"
+)
+_PARTS = rf"{_START}(?P<date>{_DATE}|{_SHORT_DATE})(?:$|(?: at |[-_ T,:]+)(?P<clock>.*))"
+_SECONDS = r"^(\d\d?[:.]\d\d|\d{4})[:.]?\d\d([.,:]\d+)?"
+_ZONE = r"\s*(?:[a-z]{1,5}|\(.*\)|\[.*\])?\s*"  # A zone's name may stand for several offsets.
 _CLOCK = re.compile(
-    r"(?:([01]?\d|2[0-4]):([0-5]\d))?\s*([ap]m)?\s*(?:z|utc|gmt)?\s*(?:([-+])(\d\d):?(\d\d)?)?\s*"
+    r"(?:([01]?\d|2[0-4])(?:[:.]?([0-5]\d))?)?\s*(?:([ap])\.?m\b\.?)?"
+    rf"{_ZONE}(?:([-+])([01]?\d):?(\d\d)?)?{_ZONE}"
 )
 _ADVICE = "; fix it, or name the column in --ignore"
 
@@ -58,22 +81,33 @@ def are_unix_times(values: np.ndarray) -> bool:
     )
 
 
+def digit_form(values: np.ndarray) -> str | None:
+    """Return the first of `DIGIT_FORMS` that all the positive ones among these numbers have."""
+    for form in DIGIT_FORMS if (values > 0).any() else ():
+        with contextlib.suppress(CellError):
+            _digit_seconds(values[values > 0], form)
+            return form
+    return None
+
+
 def shown_order(column: pa.Array) -> bool | None:
     """Return whether dates such as 31/01/2027 have the day first, if the column has any."""
     if not is_text(column):
         return None
-    return _shown_order(
-        pc.extract_regex(as_text(column), _PARTS).drop_null().field("date").unique()
-    )
+    parts = pc.extract_regex(_date_first(column), _PARTS)
+    return _shown_order(parts.drop_null().field("date").unique())
 
 
-def hours_of_week(column: pa.Array, decimal: str, day_first: bool | None) -> np.ndarray:
+def hours_of_week(
+    column: pa.Array, decimal: str, day_first: bool | None, form: str = UNIX
+) -> np.ndarray:
     """Return each time's hour of the week as uint32, or `NO_TIME` for a missing one.
 
     Args:
         column: The cells. A number that is not positive is a missing time.
         decimal: Their decimal mark.
         day_first: How to read 03/04/2027. With None, the column's other dates must show it.
+        form: The column's form. Its numbers are Unix times, unless that is one of `DIGIT_FORMS`.
 
     Raises:
         CellError: For the first cell that is no time, or could be two.
@@ -83,7 +117,9 @@ def hours_of_week(column: pa.Array, decimal: str, day_first: bool | None) -> np.
         return _hours(seconds.to_numpy(zero_copy_only=False))
     is_written = np.zeros(len(column), bool)
     if is_text(column):
-        is_written = matches(column := as_text(column).fill_null(""), _PARTS)
+        is_written = ~matches(column := as_text(column).fill_null(""), r"^\s*\d*\s*$")
+        if is_written.any():
+            is_written &= matches(_date_first(column), _PARTS)
     seconds, written = np.empty(len(column)), np.flatnonzero(is_written)
     for rows in filter(len, (np.flatnonzero(~is_written), written)):
         cells = column if len(rows) == len(column) else column.take(rows)
@@ -91,14 +127,38 @@ def hours_of_week(column: pa.Array, decimal: str, day_first: bool | None) -> np.
             if rows is written:
                 seconds[rows] = _written_seconds(cells, day_first)
             else:
-                seconds[rows] = _numbered_seconds(cells, decimal)
+                numbers = checked_numbers(cells, decimal, f" or a time{_ADVICE}")
+                is_unix = form not in DIGIT_FORMS
+                seconds[rows] = _unix_seconds(numbers) if is_unix else _digit_seconds(numbers, form)
         except CellError as error:
             raise CellError(int(rows[error.row]), str(error)) from None
     return _hours(seconds)
 
 
-def _numbered_seconds(cells: pa.Array, decimal: str) -> np.ndarray:
-    numbers = checked_numbers(cells, decimal, f" or a time{_ADVICE}")
+def _date_first(column: pa.Array) -> pa.Array:
+    """Rewrite the times whose clock stands alone, or before the year."""
+    text = as_text(column)
+    for pattern, order in ((_YEAR_LAST, r"\1 \3 \2"), (CLOCK_ALONE, rf"{ANY_MONDAY} \1")):
+        if matches(text, pattern).any():
+            text = pc.replace_substring_regex(text, pattern, order)
+    return text
+
+
+def _digit_seconds(numbers: np.ndarray, form: str) -> np.ndarray:
+    divisor, century = DIGIT_FORMS[form]
+    stamps = np.where(numbers > 0, numbers * 100 // divisor + century, 0)
+    distinct, codes = np.unique(stamps, return_inverse=True)
+    seconds = np.full(len(distinct), np.nan)
+    for code in np.flatnonzero((distinct >= POSSIBLE_STAMPS[0]) & (distinct < POSSIBLE_STAMPS[1])):
+        day, hour = divmod(int(distinct[code]), 100)
+        if hour < HOURS and _readings(str(day)):
+            seconds[code] = _midnight(str(day), None) + 3600 * hour
+    for row in np.flatnonzero((numbers > 0) & np.isnan(seconds[codes])):
+        raise CellError(int(row), f"{numbers[row]:.15g} is no time of the form {form}{_ADVICE}")
+    return seconds[codes]
+
+
+def _unix_seconds(numbers: np.ndarray) -> np.ndarray:
     seconds = np.where(numbers > 0, _seconds(numbers), np.nan)
     for row in np.flatnonzero((seconds < POSSIBLE_SECONDS[0]) | (seconds >= POSSIBLE_SECONDS[1])):
         raise CellError(int(row), f"{numbers[row]:.15g} is no Unix time from 1977 to 2200{_ADVICE}")
@@ -120,7 +180,7 @@ def _hours(seconds: np.ndarray) -> np.ndarray:
 
 def _written_seconds(text: pa.Array, day_first: bool | None) -> np.ndarray:
     """Parse each distinct date and each distinct minute of the day once, and add them up."""
-    parts = pc.extract_regex(text, _PARTS)
+    parts = pc.extract_regex(_date_first(text), _PARTS)
     dates = parts.field("date").dictionary_encode()
     clocks = pc.replace_substring_regex(parts.field("clock"), _SECONDS, r"\1").dictionary_encode()
     day_first = _shown_order(dates.dictionary) if day_first is None else day_first
@@ -150,7 +210,9 @@ def _shown_order(dates: pa.Array) -> bool | None:
 @functools.lru_cache(maxsize=1 << 16)
 def _readings(text: str) -> dict[bool | None, date]:
     """Return the dates that `text` may be, by whether the day is first. None is for either way."""
-    words = [word[:3] if word.isalpha() else word for word in re.findall(r"\w+", text)]
+    words = re.findall(r"\d+|[a-zA-Z]{3}(?<![a-zA-Z]{4})", text)
+    if len(words) == 1:
+        words = [text[:4], text[4:6], text[6:]]
     year = "%Y" if len(words[2]) == 4 else "%y"
     formats: dict[bool | None, str] = {True: f"%d %m {year}", False: f"%m %d {year}"}
     if len(words[0]) == 4:
@@ -188,6 +250,6 @@ def _clock(text: str) -> float:
     if not (found := _CLOCK.fullmatch(text.lower())):
         raise ValueError(f"is not a time such as 2027-01-31 23:59{_ADVICE}")
     hour, minute, half, sign, offset_hours, offset_minutes = found.groups("0")
-    hours = int(hour) if half == "0" else int(hour) % 12 + 12 * (half == "pm")
+    hours = int(hour) if half == "0" else int(hour) % 12 + 12 * (half == "p")
     offset = (60 * int(offset_hours) + int(offset_minutes)) * (-1 if sign == "-" else 1)
     return 60.0 * (60 * hours + int(minute) - offset)

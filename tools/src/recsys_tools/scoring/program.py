@@ -11,7 +11,7 @@ from torch.nn.functional import embedding, pad
 from recsys_tools._common.contracts import NO_ID, saved_ids
 from recsys_tools.data.features import BINS, BINS_PER_DEVIATION, MAX_DEVIATIONS
 from recsys_tools.data.schema import Schema
-from recsys_tools.data.times import HOURS, NO_TIME
+from recsys_tools.data.times import HOURS, NO_TIME, WRITTEN
 from recsys_tools.scoring.refusals import Refusal, Refusals, name_refusals
 from recsys_tools.scoring.torch_ids import Hasher
 from recsys_tools.scoring.torch_times import hours_of_numbers, hours_of_text
@@ -84,11 +84,13 @@ class Program(nn.Module):
         if schema.binned:  # As `Features.bins` does.
             bins = (self.model.standardised(dense.float()) + MAX_DEVIATIONS) * BINS_PER_DEVIATION
             add("bins", schema.dense, bins.round().nan_to_num(BINS - 1).long())
-        if unix := _unix_times(schema):
-            add_times(unix, hours_of_numbers(numbers[:, len(schema.dense) :], refusals))
-        if ids is not None and schema.text_times:
+        numbered, written = _times(schema)
+        for column, name in enumerate(numbered, len(schema.dense)):
+            form = schema.time_forms[name]
+            add_times([name], hours_of_numbers(numbers[:, column, None], form, refusals))
+        if ids is not None and written:
             count = len(schema.categorical)
-            add_times(schema.text_times, hours_of_text(ids[:, count:], refusals))
+            add_times(written, hours_of_text(ids[:, count:], refusals))
             ids = ids[:, :count] if count else None
         if self.hasher is not None:
             id_hashes, item_hashes = self.hasher(dense, ids, lists, refusals)
@@ -123,17 +125,16 @@ class _Lookup(nn.Module):
         return embedding(rows.where(self.ids[rows] == ids, len(self.ids) - 1), self.weight)
 
 
-def _unix_times(schema: Schema) -> list[str]:
-    return [name for name in schema.times if name not in schema.text_times]
+def _times(schema: Schema) -> tuple[list[str], list[str]]:
+    """Return the columns of times that are given as numbers, and those given as text."""
+    written = [name for name in schema.times if schema.time_forms[name] == WRITTEN]
+    return [name for name in schema.times if name not in written], written
 
 
 def _columns(schema: Schema) -> tuple[list[str], list[str], list[str]]:
     """Return the columns of the inputs `numbers`, `ids` and `lists`."""
-    return (
-        schema.dense + _unix_times(schema),
-        schema.categorical + schema.text_times,
-        schema.multi_hot,
-    )
+    numbered, written = _times(schema)
+    return schema.dense + numbered, schema.categorical + written, schema.multi_hot
 
 
 def save_program(
@@ -235,7 +236,7 @@ def describe_inputs(schema: Schema) -> dict[str, object]:
         "and for a number that is given only as text.",
         "keep_case": schema.keep_case,
         "columns_that_keep_case": list(filter(schema.keeps_case, schema.sparse)),
-        "times": {name: "Unix" if name in numbers else "ISO 8601" for name in schema.times},
+        "times": schema.time_forms,
         "output": {
             "dtype": "float32",
             "shape": ["batch", len(labels)] if len(labels) > 1 else ["batch"],

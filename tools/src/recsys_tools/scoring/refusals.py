@@ -17,8 +17,9 @@ class Refusal(Enum):
     IOTA = "a Greek id has an iota subscript and separate accents; give it in NFC form"
     NUMBER_AS_TEXT = "a number is given only as text; give its value in `numbers`"
     INFINITE = "a number is infinite or too large"
-    TIME = "a time is not written as 2027-01-31, 2027-01-31 23:59 or 2027-01-31T23:59:59+02:00"
+    TIME = "a time is not written as 2027-01-31, 23:59, 2027-01-31 23:59 or with an offset +02:00"
     UNIX_TIME = "a number for a time is no Unix time from 1977 to 2200"
+    DIGIT_TIME = "a number for a time does not have the form that inputs.json gives in `times`"
 
 
 _BY_CODE = dict(enumerate(Refusal, 1))

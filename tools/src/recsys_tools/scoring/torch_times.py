@@ -1,6 +1,6 @@
 """The hour of the week for the exported program, in torch's operators. It restates `data/times.py`.
 
-Of the ways to write a time, it reads only ISO 8601's.
+Of the ways to write a time as text, it reads only ISO 8601's.
 """
 
 import torch
@@ -8,11 +8,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from recsys_tools.data.times import (
+    ANY_MONDAY,
     DAY_SECONDS,
+    DIGIT_FORMS,
     HOUR_OF_EPOCH,
     HOURS,
     NO_TIME,
     POSSIBLE_SECONDS,
+    POSSIBLE_STAMPS,
     SERIAL_DAY_OF_EPOCH,
     SERIAL_DAYS,
     UNIT_LIMITS,
@@ -24,8 +27,24 @@ _DATE_BYTES, _OFFSET_BYTES = 10, 6
 _DAYS_TO_EPOCH = 719_469  # From the last day of February in the year 0.
 
 
-def hours_of_numbers(numbers: Tensor, refusals: Refusals) -> Tensor:
-    """Return the hour of the week of float64 Unix times, or of a spreadsheet's days."""
+def hours_of_numbers(numbers: Tensor, form: str, refusals: Refusals) -> Tensor:
+    """Return the hour of the week of float64 numbers, whose column has this `form`."""
+    is_unix = form not in DIGIT_FORMS
+    hours = _unix_hours(numbers, refusals) if is_unix else _digit_hours(numbers, form, refusals)
+    return ((hours + HOUR_OF_EPOCH) % NO_TIME).where(numbers > 0, NO_TIME)
+
+
+def _digit_hours(numbers: Tensor, form: str, refusals: Refusals) -> Tensor:
+    divisor, century = DIGIT_FORMS[form]
+    stamps = (numbers.nan_to_num().clamp(0, 1e15) * 100).long() // divisor + century
+    month, day, hour = (stamps // 10**place % 100 for place in (4, 2, 0))
+    days, is_date = _days(stamps // 10**6, month, day)
+    is_possible = (stamps >= POSSIBLE_STAMPS[0]) & (stamps < POSSIBLE_STAMPS[1]) & (hour < HOURS)
+    refusals.add((numbers > 0) & ~(is_date & is_possible), Refusal.DIGIT_TIME)
+    return HOURS * days + hour
+
+
+def _unix_hours(numbers: Tensor, refusals: Refusals) -> Tensor:
     thousands = torch.bucketize(numbers.contiguous(), numbers.new_tensor(UNIT_LIMITS), right=True)
     seconds = torch.where(
         (numbers >= SERIAL_DAYS[0]) & (numbers < SERIAL_DAYS[1]),
@@ -34,13 +53,15 @@ def hours_of_numbers(numbers: Tensor, refusals: Refusals) -> Tensor:
     )
     is_possible = (seconds >= POSSIBLE_SECONDS[0]) & (seconds < POSSIBLE_SECONDS[1])
     refusals.add((numbers > 0) & ~is_possible, Refusal.UNIX_TIME)
-    hours = (seconds / 3600).floor().nan_to_num().long()
-    return ((hours + HOUR_OF_EPOCH) % NO_TIME).where(numbers > 0, NO_TIME)
+    return (seconds / 3600).floor().nan_to_num().long()
 
 
 def hours_of_text(text: Tensor, refusals: Refusals) -> Tensor:
     """Return the hour of the week of uint8 `[batch, columns, bytes]`, filled up with zeros."""
     text = pad(text, (0, len(_FORM))).long()
+    monday = text.new_tensor(list(f"{ANY_MONDAY} ".encode())).expand(*text.shape[:-1], -1)
+    is_clock = text[..., 2, None] == ord(":")
+    text = torch.cat([monday, text], -1).where(is_clock, pad(text, (0, _DATE_BYTES + 1)))
     positions = torch.arange(text.shape[-1], device=text.device)
     lengths = (text != 0).sum(-1, keepdim=True)
     head = text.index_select(-1, torch.arange(len(_FORM), device=text.device))
@@ -63,15 +84,24 @@ def hours_of_text(text: Tensor, refusals: Refusals) -> Tensor:
     hour, minute = (_number(head, *span) * has_clock for span in ((11, 13), (14, 16)))
     is_missing = (lengths[..., 0] == 0) | has_form & (year + month + day == 0)
     is_valid = has_form & (is_plain | ~in_seconds).all(-1) & (hour <= HOURS) & (minute < 60)
-    is_valid &= (month >= 1) & (month <= 12) & (day >= 1) & (day <= 31)
-    refusals.add(~is_valid & ~is_missing, Refusal.TIME)
-
-    # Years that start in March have their leap day last.
-    year, month = year - (month < 3).long(), (month + 9) % 12
-    days = 365 * year + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 + day
-    minutes = 60 * (HOURS * (days - _DAYS_TO_EPOCH) + hour) + minute
+    days, is_date = _days(year, month, day)
+    refusals.add(~(is_valid & is_date) & ~is_missing, Refusal.TIME)
+    minutes = 60 * (HOURS * days + hour) + minute
     minutes -= signs * (60 * _number(tail, 1, 3) + _number(tail, 4, 6))
     return ((minutes // 60 + HOUR_OF_EPOCH) % NO_TIME).masked_fill(is_missing, NO_TIME)
+
+
+def _days(year: Tensor, month: Tensor, day: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the days from 1970 to each date, and whether the calendar has it."""
+
+    def before(month: Tensor) -> Tensor:
+        # Years that start in March have their leap day last.
+        years, months = year - (month < 3).long(), (month + 9) % 12
+        leap_days = years // 4 - years // 100 + years // 400
+        return 365 * years + leap_days + (153 * months + 2) // 5 - _DAYS_TO_EPOCH
+
+    days = before(month) + day
+    return days, (month >= 1) & (month <= 12) & (day >= 1) & (days <= before(month + 1))
 
 
 def _is_digit(text: Tensor) -> Tensor:
