@@ -139,8 +139,8 @@ def test_numbers_are_times_only_by_their_name_or_a_flag(tmp_path):
         assert read_times(tmp_path, cells, name)[1] == HOURS
     assert read_times(tmp_path, cells[:20] * 10, "column_2")[0].times == []
     assert read_times(tmp_path, cells, "items")[0].times == []
-    for name in ("column_2", "latency_ms"):
-        assert read_times(tmp_path, map(UNIX["a spreadsheet's"], TIMES), name)[0].times == []
+    for name, times in (("column_2", []), ("latency_ms", []), ("ts", ["ts"])):
+        assert read_times(tmp_path, map(UNIX["a spreadsheet's"], TIMES), name)[0].times == times
 
 
 def test_a_cell_that_is_no_time_is_named(tmp_path):

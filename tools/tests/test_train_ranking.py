@@ -218,6 +218,7 @@ def test_what_cannot_work_is_refused(days, run, tmp_path):
     bad, no_buys = (
         write(tmp_path / f"{n}.csv", as_text([HEADER, *r])) for n, r in enumerate((bad, no_buys))
     )
+    unweighted = write(tmp_path / "2.csv", as_text([[*r[:2], *r[3:]] for r in (HEADER, *TEST)]))
     for options, message in [
         ([bad, *FLAGS], "line 9: column 'w': the weight is negative"),
         (
@@ -225,6 +226,8 @@ def test_what_cannot_work_is_refused(days, run, tmp_path):
             "label buy has a single class: it is 0 in all rows that have any weight",
         ),
         ([days[1], "--label", "buy", "--label", "BUY"], "--label names 'buy' twice"),
+        ([days[1], "--label", "click,buy"], "names several columns; repeat --label"),
+        ([unweighted, "--from", run[0]], "To do without it, pass --weight ''"),
         ([days[1], "--label", "buy", "--group", "shop"], "--group names no column"),
         ([days[1], "--label", "buy", "--share", "item"], "--share takes two or more columns"),
         ([days[1], *FLAGS, "--dense", "item"], "--dense and --share both name 'item'"),

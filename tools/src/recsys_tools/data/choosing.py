@@ -160,9 +160,10 @@ def continue_schema(
             )
     schema = parent.without({name: "--ignore" for name, role in chosen.items() if role == IGNORE})
     if gone := [name for name in schema.inputs if today[name] is None]:
+        verb, them = ("is", "it") if len(gone) == 1 else ("are", "them")
         raise UserError(
-            f"{first.source}: the run of --from uses {listed(gone)}, which is gone; its columns "
-            f"are {listed(first.names)}. To go on without it, name it in --ignore"
+            f"{first.source}: the run of --from uses {listed(gone)}, which {verb} gone; its "
+            f"columns are {listed(first.names)}. To go on without {them}, name {them} in --ignore"
         )
     schema = _with_weight_and_group(schema, header, choices)
     again = [n for n, why in schema.ignored.items() if why in (EMPTY, _CONSTANT) or n in chosen]

@@ -96,6 +96,8 @@ def _choose_label(text: str, sample: Chunk) -> Label:
         return Label(text)
     name, test, value = _split_test(text.strip(), sample.names)
     is_unknown = find_name(sample.names, name) is None and not is_number(text)
+    if is_unknown and all(find_name(sample.names, part) for part in name.split(",")):
+        raise UserError(f"--label {quoted(text)} names several columns; repeat --label for each")
     if is_unknown and (column_name := _column_with(sample, text)):
         raise UserError(f"--label {quoted(text)} is a value; write {f'{column_name}=={text}'!r}")
     column = find_column(sample, name, "--label")

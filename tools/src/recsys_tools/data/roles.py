@@ -135,7 +135,7 @@ def _are_numbered_times(name: str, sample: list[Chunk]) -> bool:
     if not are_unix_times(values):
         return False
     if np.nanmax(values) < SERIAL_DAYS[1]:  # Salaries and postcodes have this size too.
-        return "time" in key or "date" in key
+        return bool(_TIME_NAME.search(key))
     return is_named or 4 * len(np.unique(values)) > len(values)  # Ids repeat more.
 
 

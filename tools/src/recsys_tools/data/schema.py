@@ -202,10 +202,10 @@ class Schema:
             with self._cells(chunk, name) as (column, decimal):
                 times.append(hours_of_week(column, decimal, self.day_first, self.time_forms[name]))
         if self.weight is not None:
-            with self._cells(chunk, self.weight) as (column, decimal):
+            with self._cells(chunk, self.weight, flag="--weight") as (column, decimal):
                 weights.append(_weights(column, decimal))
         if self.group is not None:
-            with self._cells(chunk, self.group) as (column, decimal):
+            with self._cells(chunk, self.group, flag="--group") as (column, decimal):
                 groups.append(self._hashes(self.group, column, decimal, DYNAMIC_BITS))
         return Rows.of(labels, dense, ids, bags, times=times, weights=weights, groups=groups)
 
@@ -225,10 +225,17 @@ class Schema:
 
     @contextlib.contextmanager
     def _cells(
-        self, chunk: Chunk, name: str, lists: bool = False
+        self, chunk: Chunk, name: str, lists: bool = False, flag: str = ""
     ) -> Iterator[tuple[pa.Array, str]]:
-        """Yield a column and its decimal mark. Errors in the block get its file, line and name."""
-        column, decimal = chunk.column(name, self.columns)
+        """Yield a column and its decimal mark. Errors in the block get its file, line and name.
+
+        An empty value of `flag`, if there is one, does without the column.
+        """
+        try:
+            column, decimal = chunk.column(name, self.columns)
+        except UserError as error:
+            advice = f". To do without it, pass {flag} ''" if flag else ""
+            raise UserError(f"{error}{advice}") from None
         try:
             yield column, decimal
         except CellError as error:
@@ -244,7 +251,7 @@ class Schema:
 
 
 def _weights(column: pa.Array, decimal: str) -> np.ndarray:
-    values = checked_numbers(column, decimal, ", which --weight needs")
+    values = checked_numbers(column, decimal, "; --weight takes a column of numbers")
     if (is_bad := ~(values >= 0)).any():
         row = int(is_bad.argmax())
         raise CellError(row, f"the weight is {'negative' if values[row] < 0 else 'missing'}")
