@@ -171,14 +171,14 @@ def megabytes(field):
 
 
 def peaks(kind, path):
-    """The peak memory that a save and a load add, for one table of 256 MB."""
-    model, plain = kit.build_bags(kind, [8_000_000]), kit.Bags([8_000_000]).to_empty(device="cpu")
+    """The peak memory that a save and a load add, for one table of 512 MB."""
+    model, plain = kit.build_bags(kind, [16_000_000]), kit.Bags([16_000_000]).to_empty(device="cpu")
     next(plain.parameters()).data.zero_()
     for call in (lambda: save_checkpoint(model, path), lambda: load_checkpoint(plain, path)):
         Path("/proc/self/clear_refs").write_text("5")
         before = megabytes("VmRSS")
         call()
-        assert megabytes("VmHWM") - before < 128
+        assert megabytes("VmHWM") - before < 256  # The threads' allocators keep 100 to 170.
     assert torch.equal(next(plain.parameters()), kit.local_tensors(model)[0])
 
 

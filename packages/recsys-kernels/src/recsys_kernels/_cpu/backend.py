@@ -257,11 +257,9 @@ class CpuBackend:
     def _scales(self, shape: Shape, offsets: Tensor, weights: Tensor | None) -> Tensor | None:
         """Return each id's per-sample weight times its share of a mean, or None for ones."""
         weights = None if weights is None else weights.detach()
-        if self._options.pooling != "mean" or not shape.bags:
+        if self._options.pooling != "mean":
             return weights
-        if int((lengths := offsets.diff()).max()) <= 1:
-            return weights
-        shares = _by_id(lengths.float().reciprocal_(), shape, offsets)
+        shares = _by_id(offsets.diff().float().reciprocal_(), shape, offsets)
         return shares if weights is None else shares.mul_(weights)
 
 

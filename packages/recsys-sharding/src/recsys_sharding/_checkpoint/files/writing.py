@@ -43,7 +43,7 @@ from recsys_sharding._object_collectives import (
     gather_on_first_rank,
 )
 
-# A blocking save or a load needs memory for a block or two, not for a second copy of a table. At
+# A blocking save or a load needs memory for a few blocks, not for a second copy of a table. At
 # this size the allocator reuses that memory, where larger blocks would get fresh pages each time.
 BLOCK_BYTES = 8 << 20
 # S3 allows 10,000 parts in an upload, and fsspec's parts may be as small as 5 MiB.
