@@ -23,19 +23,34 @@ NEED_TORCHREC = {
 # `nox` takes under 20 minutes on two cores. Each is a further case of something that it does test.
 FULL_ONLY = {
     "packages/recsys-kernels/tests": [
-        "test_compilation.py::test_every_kernel_fits_other_cards[L4",
+        "test_compilation.py::test_every_kernel_fits_other_cards",
         *(f"test_host_tables.py::test_any_order_of_calls[{seed}-interp" for seed in (1, 2, 3)),
+        "test_host_tables.py::test_every_optimizer_with_a_cache_that_evicts[la",
+    ],
+    "packages/recsys-pipeline/tests": [
+        "test_agreement.py::test_a_rank_exits_cleanly_with_a_vote_in_flight[False",
+        *(
+            f"test_compile.py::test_scenario[cpu2-check_{name}-eager"
+            for name in (
+                "a_split_forward_trains_no_head_that_the_loss_does_not_use",
+                "embeddings_are_rounded_only_if_all_their_readers_are_under_autocast",
+                "modules_that_the_user_compiled_stay_compiled",
+                "one_graph_spans_lookups_in_a_loop_whatever_the_counts",
+            )
+        ),
     ],
     "tools/tests": [
         "test_bench_pipeline.py::test_a_breakdown[cpu-cross",
         "test_bench_pipeline.py::test_mlperfs_model",
+        "test_gradient_averaging.py::test_scenario[cpu3",
+        "test_host_tables.py::test_scenario[cpu2-check_the_pipeline_trains_and_evaluates",
+        "test_pipeline_ordinary_lookups.py::test_scenario[cpu1",
     ],
 }
 # The slow tests that `floor` leaves to `tests` and `floor_full`. List a test only if quicker ones
 # make the same calls to the stack.
 CURRENT_ONLY = {
     "packages/recsys-kernels/tests": [
-        "test_compilation.py::test_every_kernel_fits",
         "test_dynamic.py::test_a_large_table",
         "test_dynamic.py::test_random_steps_equal_a_dict_of_float64_rows[interpreter-e",
         "test_dynamic.py::test_random_steps_equal_a_dict_of_float64_rows[interpreter-l",
@@ -82,6 +97,7 @@ CURRENT_ONLY = {
         "test_checkpoint_increments.py::test_a_damaged",
         "test_checkpoint_increments.py::test_a_save_",
         "test_checkpoint_increments.py::test_keep",
+        "test_checkpoint_metrics.py::test_on_the_same_fewer_and_more_ranks",
         "test_checkpoint_optimizers.py::test_a_resumed_run_equals_an_unbroken_one",
         "test_fully_sharded.py::test_train_eval_train_on_six_ranks",
         "test_warm_starts.py::test_neither_a_save_nor_a_load_copies",
@@ -97,6 +113,7 @@ CURRENT_ONLY = {
         "test_dynamic_page.py",
         "test_dynamic_tables.py::test_incremental",
         "test_dynamic_tables.py::test_scenario[cpu2-check_cuda_graphs",
+        "test_dynamic_tables.py::test_scenario[cpu2-check_replicas_keep",
         "test_gradient_averaging.py",
         "test_host_tables.py::test_scenario[cpu2",
         "test_imports.py",
@@ -105,10 +122,10 @@ CURRENT_ONLY = {
         "test_loss_scaling.py::test_scenario[cpu2-check_the_pipeline",
         "test_pipeline_compile.py",
         "test_pipeline_graphed_lookups.py::test_scenario[cpu2",
-        "test_pipeline_ordinary_lookups.py::test_scenario[cpu1",
         "test_pipeline_ordinary_lookups.py::test_scenario[cpu2-check_data_parallel",
         "test_pipeline_ordinary_lookups.py::test_scenario[cpu2-check_ids_that",
         "test_pipeline_ordinary_lookups.py::test_scenario[cpu2-check_replicas",
+        "test_pipeline_ordinary_lookups.py::test_scenario[cpu2-check_sequences_with",
         "test_pipeline_with_siblings.py::test_scenario[cpu-check_touched",
         "test_process_effects.py",
         "test_readme_examples.py",
