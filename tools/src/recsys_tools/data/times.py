@@ -94,8 +94,7 @@ def shown_order(column: pa.Array) -> bool | None:
     """Return whether dates such as 31/01/2027 have the day first, if the column has any."""
     if not is_text(column):
         return None
-    parts = pc.extract_regex(_date_first(column), _PARTS)
-    return _shown_order(parts.drop_null().field("date").unique())
+    return _shown_order(_dates_and_clocks(column).drop_null().field("date").unique())
 
 
 def hours_of_week(
@@ -119,13 +118,14 @@ def hours_of_week(
     if is_text(column):
         is_written = ~matches(column := as_text(column).fill_null(""), r"^\s*\d*\s*$")
         if is_written.any():
-            is_written &= matches(_date_first(column), _PARTS)
+            parts = _dates_and_clocks(column)
+            is_written &= parts.is_valid().to_numpy(zero_copy_only=False)
     seconds, written = np.empty(len(column)), np.flatnonzero(is_written)
     for rows in filter(len, (np.flatnonzero(~is_written), written)):
         cells = column if len(rows) == len(column) else column.take(rows)
         try:
             if rows is written:
-                seconds[rows] = _written_seconds(cells, day_first)
+                seconds[rows] = _written_seconds(cells, parts.take(rows), day_first)
             else:
                 numbers = checked_numbers(cells, decimal, f" or a time{_ADVICE}")
                 is_unix = form not in DIGIT_FORMS
@@ -135,13 +135,14 @@ def hours_of_week(
     return _hours(seconds)
 
 
-def _date_first(column: pa.Array) -> pa.Array:
-    """Rewrite the times whose clock stands alone, or before the year."""
+def _dates_and_clocks(column: pa.Array) -> pa.StructArray:
+    """Return each cell's "date" and "clock" as text, or null if it is no written time."""
     text = as_text(column)
+    # A clock may stand before the year, or alone.
     for pattern, order in ((_YEAR_LAST, r"\1 \3 \2"), (CLOCK_ALONE, rf"{ANY_MONDAY} \1")):
         if matches(text, pattern).any():
             text = pc.replace_substring_regex(text, pattern, order)
-    return text
+    return pc.extract_regex(text, _PARTS)
 
 
 def _digit_seconds(numbers: np.ndarray, form: str) -> np.ndarray:
@@ -178,9 +179,8 @@ def _hours(seconds: np.ndarray) -> np.ndarray:
     return np.nan_to_num(hours, nan=NO_TIME).astype(np.uint32)
 
 
-def _written_seconds(text: pa.Array, day_first: bool | None) -> np.ndarray:
+def _written_seconds(text: pa.Array, parts: pa.StructArray, day_first: bool | None) -> np.ndarray:
     """Parse each distinct date and each distinct minute of the day once, and add them up."""
-    parts = pc.extract_regex(_date_first(text), _PARTS)
     dates = parts.field("date").dictionary_encode()
     clocks = pc.replace_substring_regex(parts.field("clock"), _SECONDS, r"\1").dictionary_encode()
     day_first = _shown_order(dates.dictionary) if day_first is None else day_first
