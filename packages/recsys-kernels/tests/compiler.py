@@ -22,6 +22,8 @@ from triton.runtime.cache import triton_key
 
 from recsys_kernels import DynamicIds, TableBatchedEmbeddingBags, defer_updates
 from recsys_kernels._triton import launch, plan, tiles
+from recsys_kernels._triton.backward.merge_sort import merge_sort
+from recsys_kernels._triton.variable_batch import lay_out
 
 from .kit import triton_on_cpu
 
@@ -124,6 +126,7 @@ def pretend(card):
     # ROCm's torch gives gfx942 a capability too.
     capability = (9, 4) if torch.version.hip else divmod(gpu.target.arch, 10)
     torch.cuda.get_device_capability = lambda device: capability
+    tiles.FEWEST_COUNTED_ELEMENTS = 0
     supports_pdl = plan.supports_pdl
     plan.supports_pdl = lambda device: supports_pdl(torch.device("cuda"))
     return gpu
@@ -131,9 +134,10 @@ def pretend(card):
 
 def load(card, cases):
     """Compile and load every kernel for a card, and return their names."""
-    gpu = pretend(card)
+    gpu, pdl = pretend(card), plan.supports_pdl(None)
     tiles.WINDOWS_TO_MERGE = 1  # Or only a batch of millions would launch every kernel.
     tiles.scouts = lambda *_: 1
+    tiles.MOST_MERGED_IDS = 0
     launch._QUIET_SECONDS = 0
     for case in cases:
         step(*case)
@@ -141,6 +145,8 @@ def load(card, cases):
     step(specs, options, batches[:1], deferred=True)
     dynamic = {"dynamic_ids": {0: DynamicIds(admit_after=2)}}
     step([(300, 8, "managed", "cpu")], dynamic, [(1, 1, False)], deferred=True)
+    merge_sort(torch.zeros(tiles.FIRST_LIST + 1, dtype=torch.int32), None, pdl)
+    lay_out(torch.zeros(4, 2, dtype=torch.int64), 1, 1, pdl)
     return sorted({name for name, _ in gpu.kernels.values()})
 
 

@@ -32,7 +32,8 @@ def test_batch_sizes_share_a_few_variants_that_fit_in_registers_and_launch_direc
 
     variants = Counter(kernel["name"] for kernel in kernels)
     # The offsets' check has a form for few bags and one for many. The others have one per module.
-    assert [variants.pop(name) for name in ("_finish_check", "walk_windows", "fix_up")] == [2] * 3
+    twice = "_finish_check", "_sort_lists", "walk_windows", "fix_up"
+    assert [variants.pop(name) for name in twice] == [2] * 4
     assert list(variants.values()) == [1] * 12
     # The assembler sets a few values aside where that lets more programs share an SM.
     main_loops = [k for k in kernels if k["name"] in ("_pool", "walk_windows")]

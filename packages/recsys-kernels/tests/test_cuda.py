@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from recsys_kernels import TableBatchedEmbeddingBags
+from recsys_kernels._triton import tiles
 
 from .kit import Pair, as_array, assert_near, make_module
 
@@ -16,7 +17,15 @@ FORMS = {
     "histogram": {"samples": 50, "lengths": (20, 20)},
     "weighted": {"samples": 50, "lengths": (3, 3), "weighted": True},
     "variable": {"samples": [[3, 20], [11, 0]], "lengths": (3, 3)},
+    "sequence": {"samples": 50, "lengths": (3, 3)},
 }
+
+
+def pair_for(form, monkeypatch, **options):
+    if form != "sequence":
+        return Pair("cuda", SPECS, **options)
+    monkeypatch.setattr(tiles, "sorts_beside_copy", lambda *_: True)
+    return Pair("cuda", [(9, 12), (300, 12)], pooling_mode="none", **options)
 
 
 def capture(step):
@@ -31,8 +40,8 @@ def capture(step):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_replayed_graph_follows_new_ids_the_step_and_the_learning_rate(form):
-    pair = Pair("cuda", SPECS, optimizer="adam")
+def test_a_replayed_graph_follows_new_ids_the_step_and_the_learning_rate(form, monkeypatch):
+    pair = pair_for(form, monkeypatch, optimizer="adam")
     batch = pair.batch(**FORMS[form])
     static = batch.tensors("cuda")
     initial = {key: value.clone() for key, value in pair.module.state_dict().items()}
@@ -84,8 +93,8 @@ def test_changing_the_rate_inside_a_capture_is_refused():
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_step_never_waits_for_the_device_and_keeps_to_its_stream(form):
-    pair = Pair("cuda", SPECS, weights_precision="fp16", **ADAGRAD)
+def test_a_step_never_waits_for_the_device_and_keeps_to_its_stream(form, monkeypatch):
+    pair = pair_for(form, monkeypatch, weights_precision="fp16", **ADAGRAD)
     pair.step(pair.batch(**FORMS[form]))
     batch = pair.batch(**FORMS[form])
     indices, offsets, weights = batch.tensors("cuda")

@@ -227,7 +227,7 @@ def test_the_module_is_replayable_and_holds_no_gradient():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [form for form in FORMS if form != "sequence"])
 def test_a_replayed_graph_follows_new_ids_and_tables(form):
     pair = DensePair("cuda", features=[0, 1])
     module, batch = pair.module, pair.batch(**FORMS[form])

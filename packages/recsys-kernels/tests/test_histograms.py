@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from recsys_kernels._triton import histogram, tiles
+from recsys_kernels._triton import histogram, steps, tiles
 from recsys_kernels._triton.backward.sort import KeySorter
 
 from .kit import CUDA, Pair, as_array, batch_of, make_module, on_triton
@@ -18,7 +18,10 @@ ADAGRAD = {"optimizer": "exact_row_wise_adagrad", "learning_rate": 0.1}
 @contextmanager
 def expect_sorts(expected):
     real = KeySorter._sort_into
-    with mock.patch.object(KeySorter, "_sort_into", autospec=True, side_effect=real) as sort:
+    with (
+        mock.patch.object(tiles, "MOST_MERGED_IDS", 0),
+        mock.patch.object(KeySorter, "_sort_into", autospec=True, side_effect=real) as sort,
+    ):
         yield
     assert sort.call_count == expected
 
@@ -49,9 +52,15 @@ def test_a_program_counts_several_bags_with_empty_and_long_ones_among_them(backe
 
 
 @on_triton
-def test_small_and_large_tables_in_one_module(backend):
+@pytest.mark.parametrize("length", [17, 18])
+def test_beside_large_tables_a_small_one_is_counted_if_it_has_enough_ids(
+    backend, length, monkeypatch
+):
+    monkeypatch.setattr(tiles, "FEWEST_COUNTED_ELEMENTS", 2 * 18 * 12)
     pair = Pair(backend, [(300, 8), (9, 12), (400, 12)], **ADAGRAD)
-    pair.step(pair.batch(2, (16, 20)))
+    with mock.patch.object(steps, "count_and_pool", wraps=steps.count_and_pool) as count:
+        pair.step(pair.batch(2, (length, length)))
+    assert count.called == (length == 18)
 
 
 @on_triton

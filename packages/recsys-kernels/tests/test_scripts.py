@@ -13,7 +13,7 @@ from triton.backends.compiler import BaseBackend
 
 from recsys_kernels import DynamicIds
 from recsys_kernels._triton import backend as triton_backend
-from recsys_kernels._triton import launch
+from recsys_kernels._triton import launch, tiles
 from recsys_kernels._triton.backward.sort import KeySorter
 from recsys_kernels._triton.launch import Scripted, call
 from recsys_kernels._triton.symbols import UNFIT, Trace
@@ -47,6 +47,9 @@ def test_steps_of_any_size_launch_what_the_plain_functions_do(kind, monkeypatch)
 
     monkeypatch.setattr(type(triton_backend.mapping.place), "__getitem__", listen)
     monkeypatch.setattr(KeySorter, "_sort_into", lambda *_: None)
+    monkeypatch.setattr(tiles, "MOST_MERGED_IDS", 2**16)
+    monkeypatch.setattr(tiles, "FEWEST_COUNTED_ELEMENTS", 2**18)
+    monkeypatch.setattr(tiles, "sorts_beside_copy", lambda ids, _: ids > 2**19)
     specs, options = MODULES[kind]
     scripted = make_module("interpreter", specs, **options)
     monkeypatch.setattr(triton_backend, "Scripted", Plain)

@@ -16,16 +16,10 @@ from recsys_kernels._geometry import Geometry
 # Kernels index ids with int32, and a tile may reach a little past the last id.
 MAX_IDS = 2_000_000_000
 _ID_TYPES = (torch.int32, torch.int64)
+_read_by_graphs: dict[int, Tensor] = {}
 
 # For each feature, the batch size on each rank.
 VariableSizes = tuple[tuple[int, ...], ...]
-
-
-class VariableLayout(NamedTuple):
-    """Where the bags of a variable batch start, in the input and in the output."""
-
-    first_bags: Tensor  # Each feature's first bag, followed by the number of bags.
-    bag_outputs: Tensor  # For each bag, the index in the flat output at which it starts.
 
 
 class Shape(NamedTuple):
@@ -127,18 +121,23 @@ def shape_of(
     return Shape(ids, bags, max(totals), (elements,), sizes)
 
 
-def variable_layout(geometry: Geometry, shape: Shape, device: torch.device) -> VariableLayout:
-    """Return the layout of a variable batch, on `device`.
+def blocks_of(geometry: Geometry, shape: Shape, device: torch.device) -> Tensor:
+    """Return a variable batch's `_blocks`, on `device`.
 
     Its bags are ordered by feature, rank and sample, and its output by rank, feature and sample.
     """
     assert shape.sizes is not None
-    blocks = _upload(_blocks(geometry.feature_dims, shape.sizes, device.type == "cuda"), device)
-    counts, first_bags, first_outputs, dims = blocks
-    block = torch.repeat_interleave(counts, output_size=shape.bags)
-    samples = torch.arange(shape.bags, device=device) - first_bags[block]
-    feature_first_bags = first_bags[:: len(shape.sizes[0])].int()
-    return VariableLayout(feature_first_bags, first_outputs[block] + samples * dims[block])
+    blocks = _blocks(geometry.feature_dims, shape.sizes, device.type == "cuda")
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        _read_by_graphs[id(blocks)] = blocks  # Keep it alive: every replay copies from it again.
+    return blocks.to(device, non_blocking=True)
+
+
+def first_bags_of(geometry: Geometry, shape: Shape, device: torch.device) -> Tensor | None:
+    """Return each feature's first bag and then the number of bags, if the batch is variable."""
+    if shape.sizes is None:
+        return None
+    return blocks_of(geometry, shape, device)[1, :: len(shape.sizes[0])].int()
 
 
 def output_positions(geometry: Geometry, shape: Shape, block_offsets: Tensor) -> Tensor:
@@ -148,7 +147,7 @@ def output_positions(geometry: Geometry, shape: Shape, block_offsets: Tensor) ->
     """
     assert shape.sizes is not None
     device = block_offsets.device
-    blocks = _upload(_blocks(geometry.feature_dims, shape.sizes, device.type == "cuda"), device)
+    blocks = blocks_of(geometry, shape, device)
     counts, _, first_outputs, dims = blocks[:, :-1].view(4, len(shape.sizes), -1).mT.flatten(1)
     (elements,) = shape.output
     shifts = block_offsets.flatten() - first_outputs
@@ -170,12 +169,3 @@ def _blocks(feature_dims: tuple[int, ...], sizes: VariableSizes, pinned: bool) -
     counts, first_outputs, dims = (pad(x.flatten(), (0, 1)) for x in (counts, first_outputs, dims))
     blocks = torch.stack([counts, counts.cumsum(0) - counts, first_outputs, dims])
     return blocks.pin_memory() if pinned else blocks
-
-
-_read_by_graphs: dict[int, Tensor] = {}
-
-
-def _upload(tensor: Tensor, device: torch.device) -> Tensor:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        _read_by_graphs[id(tensor)] = tensor  # Keep it alive: every replay copies from it again.
-    return tensor.to(device, non_blocking=True)

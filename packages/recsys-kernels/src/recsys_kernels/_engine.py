@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from recsys_kernels._backend import SCALARS, Backend, Gradient, Reducer, Saved, Storage
-from recsys_kernels._batch import Shape, shape_of, variable_layout
+from recsys_kernels._batch import Shape, first_bags_of, shape_of
 from recsys_kernels._common.contracts import HeldGradient
 from recsys_kernels._cpu.backend import CpuBackend
 from recsys_kernels._dynamic.maps import IdMaps
@@ -150,13 +150,13 @@ class Engine:
 
     def _raw_batch(self, shape: Shape, indices: Tensor, offsets: Tensor) -> RawBatch:
         assert self.id_maps is not None
-        tensors = indices.contiguous(), offsets.contiguous(), self._first_bags(shape)
-        return self.id_maps.batch(*tensors, shape.samples)
+        return self.id_maps.batch(*self._located(shape, indices, offsets), shape.samples)
 
-    def _first_bags(self, shape: Shape) -> Tensor | None:
-        if shape.sizes is None:
-            return None
-        return variable_layout(self.geometry, shape, self.device).first_bags
+    def _located(
+        self, shape: Shape, indices: Tensor, offsets: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        first_bags = first_bags_of(self.geometry, shape, self.device)
+        return indices.contiguous(), offsets.contiguous(), first_bags
 
     def forward(
         self,
@@ -201,8 +201,7 @@ class Engine:
             if self.id_maps is not None:
                 batch = self._raw_batch(shape, indices, offsets)
                 indices = self.id_maps.peek(batch, self._backend.find_rows)
-            ids = Ids(shape, indices.contiguous(), offsets.contiguous(), self._first_bags(shape))
-            self.host.prefetch(storage, ids)
+            self.host.prefetch(storage, Ids(shape, *self._located(shape, indices, offsets)))
 
     def copy_host_rows(
         self, storage: Storage, array: int, rows: Tensor, values: Tensor, writes: bool

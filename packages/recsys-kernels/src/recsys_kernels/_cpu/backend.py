@@ -18,7 +18,7 @@ from recsys_kernels._backend import (
     Saved,
     Storage,
 )
-from recsys_kernels._batch import Shape, variable_layout
+from recsys_kernels._batch import Shape, blocks_of
 from recsys_kernels._cpu import maps as cpu_maps
 from recsys_kernels._cpu.keys import CPU, Keys
 from recsys_kernels._cpu.reducer import CpuReducer
@@ -244,7 +244,10 @@ class CpuBackend:
     def _bag_outputs(self, shape: Shape) -> Tensor:
         """Return the index in the flat output at which each bag starts."""
         if shape.sizes is not None:
-            return variable_layout(self._geometry, shape, CPU).bag_outputs
+            counts, first_bags, first_outputs, dims = blocks_of(self._geometry, shape, CPU)
+            block = torch.repeat_interleave(counts, output_size=shape.bags)
+            samples = torch.arange(shape.bags, device=CPU) - first_bags[block]
+            return first_outputs[block] + samples * dims[block]
         samples = torch.arange(shape.samples, device=CPU)
         return torch.add(self._columns[:, None], samples, alpha=shape.output[-1]).view(-1)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from recsys_kernels._backend import Gradient, Saved, Storage
-from recsys_kernels._batch import Shape, VariableLayout, variable_layout
+from recsys_kernels._batch import Shape, blocks_of, first_bags_of
 from recsys_kernels._geometry import Geometry
 from recsys_kernels._id_layout import MapTensors, Pins, RawBatch
 from recsys_kernels._options import Options
@@ -36,7 +36,7 @@ class TritonBackend:
         self._device = device
         self._pooled = options.pooling != "none"
         self._plan = make_plan(geometry, options, device)
-        self._sorter = KeySorter(self._plan.no_key, self._plan.key_dtype, device)
+        self._sorter = KeySorter(self._plan.no_key, self._plan.key_dtype, device, self._plan.pdl)
         self.host = HostTables(geometry, self._plan, device) if geometry.host_locations else None
         self.reducer = TritonReducer(geometry, self._plan, options.rule, self._sorter, self.host)
         self._forward = steps.forward if self.host else Scripted(steps.forward)
@@ -61,9 +61,6 @@ class TritonBackend:
             self._frozen_so_far[tables] = FrozenTables(self._plan, self._geometry, tables)
         self._frozen = self._frozen_so_far.get(tables)
 
-    def _layout(self, shape: Shape) -> VariableLayout | None:
-        return None if shape.sizes is None else variable_layout(self._geometry, shape, self._device)
-
     def allocate(self, shape: Shape, weighted: bool, training: bool) -> tuple[Tensor, Saved]:
         like = torch.empty(0, device=self._device)
         return steps.allocate(self._plan, like, shape, weighted, training)
@@ -82,9 +79,11 @@ class TritonBackend:
         if training and not self._has_trained:
             self._has_trained = True
             self._prepare_update(storage, shape, per_sample_weights)
-        batch = shape, self._layout(shape), indices, offsets, per_sample_weights
+        blocks = None if shape.sizes is None else blocks_of(self._geometry, shape, self._device)
+        batch = shape, blocks, indices, offsets, per_sample_weights
         checks = faults, self._alarm
-        return self._forward(self._plan, self.host, storage, *batch, rates, checks, training)
+        plan, sorter = self._plan, self._sorter
+        return self._forward(plan, self.host, sorter, storage, *batch, rates, checks, training)
 
     def _prepare_update(self, storage: Storage, shape: Shape, weights: Tensor | None) -> None:
         """Let the backward's kernels compile while the forward's do."""
@@ -115,8 +114,8 @@ class TritonBackend:
         return self.host.backward(storage, saved.scalars, kernels, writes=False)
 
     def _feature_of_each_id(self, shape: Shape, saved: Saved) -> Tensor:
-        if layout := self._layout(shape):
-            ends = saved.offsets[layout.first_bags[1:]]
+        if (first_bags := first_bags_of(self._geometry, shape, self._device)) is not None:
+            ends = saved.offsets[first_bags[1:]]
         else:
             ends = saved.offsets[shape.samples : shape.bags + 1 : shape.samples].contiguous()
         return torch.bucketize(positions_of(saved.keys), ends, right=True, out_int32=True)
@@ -149,8 +148,8 @@ class TritonBackend:
         if route.gather:
             keys, sources = frozen.keys(saved.keys) if frozen else saved.keys, saved.sources
             if not self._pooled:
-                sources = positions_of(keys)
-                sources = (sources if grad.numel() < 2**31 else sources.long()).mul_(plan.widest)
+                sources = sources if steps.sorts_early(plan, shape) else positions_of(keys)
+                sources = (sources if grad.numel() < 2**31 else sources.long()) * plan.widest
             shares = saved.shares if plan.traits.mean else None
             parts.append(Gradient(keys, sources, grad, per_sample_weights, shares))
         return parts
@@ -179,8 +178,7 @@ class TritonBackend:
             self.host.use_rows(storage, assign, writes=True)
 
     def count_ids(self, shape: Shape, indices: Tensor, offsets: Tensor) -> Callable[[], list[int]]:
-        layout = self._layout(shape)
-        first_bags = None if layout is None else layout.first_bags
+        first_bags = first_bags_of(self._geometry, shape, self._device)
         return self._counter.count(shape, first_bags, indices, offsets)
 
     def prepare_to_count(self, shape: Shape, indices: Tensor, offsets: Tensor) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
 
 from recsys_kernels._backend import Saved
-from recsys_kernels._batch import Shape, VariableLayout
+from recsys_kernels._batch import Shape
 from recsys_kernels._triton import tiles
 from recsys_kernels._triton.addresses import (
     WEIGHTS,
@@ -53,6 +53,7 @@ from recsys_kernels._triton.records import (
     feature_bags,
     feature_dim,
 )
+from recsys_kernels._triton.variable_batch import VariableLayout
 
 _SHORT_DEPTH = tl.constexpr(tiles.SHORT_BAG_DEPTH)
 # The tile of `copy_rows`.

@@ -296,7 +296,8 @@ def update_from_counts(
         _apply_sums,
         (histogram.most_rows, histogram.tables),
         (histogram.records, tables, histogram.first_features, sums, seen, splits),
-        (rule, plan.traits, width, max(1, min(tiles.MAX_SPLITS, _SUM_ELEMENTS // width))),
+        (rule, plan.traits, width, max(1, min(tiles.MAX_SPLITS, _SUM_ELEMENTS // width)), plan.pdl),
+        pdl=plan.pdl,
     )
 
 
@@ -329,7 +330,8 @@ def _sum_by_split(
         _sum_gradients,
         (column_tiles * row_tiles * splits, histogram.features),
         (histogram.records, counts, grad, sums, seen, *sizes),
-        (plan.traits,),
+        (plan.traits, plan.pdl),
+        pdl=plan.pdl,
     )
     return sums, seen, splits
 
@@ -347,8 +349,10 @@ def _sum_gradients(
     row_tiles: Scalar,
     column_tiles: Scalar,
     TRAITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Each program sums a tile of a table's gradient over one split, and marks the rows read."""
+    follow_previous_kernel(PDL)
     record = records + tl.program_id(1) * RECORD
     rows, bins, counts, lengths = count_matrix(record, all_counts, samples)
     dim = feature_dim(record, TRAITS)
@@ -405,8 +409,10 @@ def _apply_sums(
     TRAITS: tl.constexpr,
     WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Add one row's sums over the splits and the features that share its table, and update it."""
+    follow_previous_kernel(PDL)
     row, table = tl.program_id(0), tl.program_id(1)
     first, stop = tl.load(first_features + table), tl.load(first_features + table + 1)
     record = records + first * RECORD

@@ -82,6 +82,7 @@ class HistogramPlan:
     tables: int
     most_rows: int
     widest: int
+    columns: int  # Of all features.
     bins: int  # Of all features.
     elements: int  # Of all features' tables.
 
@@ -295,6 +296,7 @@ class _Planner:
             tables=len(first_features) - 1,
             most_rows=max(rows),
             widest=max(dims),
+            columns=sum(dims),
             bins=bins,
             elements=elements,
         )

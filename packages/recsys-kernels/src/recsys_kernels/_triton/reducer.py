@@ -17,7 +17,7 @@ from recsys_kernels._geometry import Geometry
 from recsys_kernels._optimizers import Rule, keep_gradient, keep_square
 from recsys_kernels._triton import tiles
 from recsys_kernels._triton.addresses import TableTensors
-from recsys_kernels._triton.backward.gradients import OutputGradient, positions_of
+from recsys_kernels._triton.backward.gradients import OutputGradient
 from recsys_kernels._triton.backward.reduce import reduce_and_update
 from recsys_kernels._triton.backward.sort import KeySorter
 from recsys_kernels._triton.backward.update import rounding_seed
@@ -56,7 +56,7 @@ class TritonReducer:
         if gradient.weights is None and gradient.sources.dtype == torch.int32:
             keys, sources = self._sorter.sort(gradient.keys, gradient.sources)
             return gradient._replace(keys=keys, sources=sources)
-        keys, order = self._sorter.sort(gradient.keys, positions_of(gradient.keys))
+        keys, order = self._sorter.sort(gradient.keys)
         return gradient._replace(keys=keys, order=order)
 
     def rows(self, keys: Tensor) -> Tensor:

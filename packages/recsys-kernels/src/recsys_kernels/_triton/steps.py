@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from recsys_kernels._backend import SCALARS, Saved, Storage
-from recsys_kernels._batch import Shape, VariableLayout
+from recsys_kernels._batch import Shape
 from recsys_kernels._optimizers import Rule
 from recsys_kernels._triton import tiles
-from recsys_kernels._triton.backward.gradients import OutputGradient, positions_of
+from recsys_kernels._triton.addresses import TableTensors
+from recsys_kernels._triton.backward.gradients import OutputGradient
 from recsys_kernels._triton.backward.reduce import reduce_and_update
 from recsys_kernels._triton.backward.sort import KeySorter
 from recsys_kernels._triton.bounds import allocate_offsets, begin_forward, check_sequence_ids
@@ -22,14 +23,28 @@ from recsys_kernels._triton.forward import copy_rows, pool
 from recsys_kernels._triton.histogram import count_and_pool, update_from_counts
 from recsys_kernels._triton.host.slots import Ids
 from recsys_kernels._triton.host.tables import HostTables, tables_of
+from recsys_kernels._triton.launch import call
 from recsys_kernels._triton.plan import FrozenTables, Plan, Route
+from recsys_kernels._triton.variable_batch import lay_out
 
 
 def route_of(plan: Plan, shape: Shape, weighted: bool) -> Route:
     """Choose which features to count. Counts cannot carry per-sample weights, and need the same
     batch size for every feature."""
     counts = plan.may_count and not weighted and shape.sizes is None
-    return plan.routes[tiles.histogram_tier(shape.ids, shape.bags) if counts else 0]
+    route = plan.routes[tiles.histogram_tier(shape.ids, shape.bags) if counts else 0]
+    if route.gather and route.histogram:
+        elements = shape.ids // plan.all_features.features * route.histogram.columns
+        if elements < tiles.FEWEST_COUNTED_ELEMENTS:
+            return plan.routes[0]
+    return route
+
+
+def sorts_early(plan: Plan, shape: Shape) -> bool:
+    """Return whether a training forward saves its keys sorted, and their positions as sources."""
+    if plan.traits.pooled or plan.traits.on_host:
+        return False
+    return tiles.sorts_beside_copy(shape.ids, plan.widest * plan.output_dtype.itemsize)
 
 
 def allocate(
@@ -48,6 +63,8 @@ def allocate(
             shares = scalars.new_empty(elements // (1 << plan.share_shift))
         if weighted:
             offsets = allocate_offsets(shape, like)
+    if training and sorts_early(plan, shape):
+        sources = like.new_empty(shape.ids, dtype=torch.int32)
     if route.histogram:
         counts = like.new_empty(shape.samples * route.histogram.bins, dtype=torch.int32)
     output = like.new_empty(shape.output, dtype=plan.output_dtype)
@@ -57,9 +74,10 @@ def allocate(
 def forward(
     plan: Plan,
     host: HostTables | None,
+    sorter: KeySorter,
     storage: Storage,
     shape: Shape,
-    layout: VariableLayout | None,
+    blocks: Tensor | None,
     indices: Tensor,
     offsets: Tensor,
     per_sample_weights: Tensor | None,
@@ -67,19 +85,27 @@ def forward(
     checks: tuple[Tensor, Tensor],
     training: bool,
 ) -> tuple[Tensor, Saved]:
-    """Do `Backend.forward`. `checks` are the count of faults and the alarm."""
-    weighted = per_sample_weights is not None
+    """Do `Backend.forward`. Only a variable batch has `blocks`. `checks` are the count of faults
+    and the alarm."""
+    weighted, features = per_sample_weights is not None, plan.all_features.features
+    layout = None if blocks is None else lay_out(blocks, features, shape.bags, plan.pdl)
     output, saved = allocate(plan, rates, shape, weighted, training)
     route, tables = route_of(plan, shape, weighted), tables_of(plan, storage, host, saved.scalars)
-    offsets = begin_forward(plan, shape, offsets, rates, storage.step, *checks, saved)
+    sorts = training and sorts_early(plan, shape)
+    keys = saved.keys.new_empty(shape.ids) if sorts else saved.keys
+    unsorted = saved._replace(keys=keys)
+    offsets = begin_forward(plan, shape, offsets, rates, storage.step, *checks, unsorted)
     if not output.numel():
         return output, saved
     if host:
         ids = Ids(shape, indices, offsets, layout.first_bags if layout else None)
         host.begin_forward(storage, saved.scalars, ids)
     if not plan.traits.pooled:
-        check_sequence_ids(plan, shape, indices, offsets, *checks, saved.keys)
-        copy_rows(plan, tables, saved.keys, output)
+        check_sequence_ids(plan, shape, indices, offsets, *checks, keys)
+        if sorts:
+            call(_copy_and_sort, plan, sorter, tables, keys, output, saved)
+        else:
+            copy_rows(plan, tables, keys, output)
         return output, saved
     if route.gather:
         inputs = layout, tables, indices, offsets, per_sample_weights
@@ -89,6 +115,13 @@ def forward(
         counted = storage.weights, indices, offsets
         count_and_pool(plan, route.histogram, shape, *counted, *checks, output, saved)
     return output, saved
+
+
+def _copy_and_sort(
+    plan: Plan, sorter: KeySorter, tables: TableTensors, keys: Tensor, output: Tensor, saved: Saved
+) -> None:
+    copy = partial(copy_rows, plan, tables, keys, output)
+    sorter.sort_beside(copy, keys, saved.keys, saved.sources)
 
 
 def update(
@@ -112,10 +145,14 @@ def update(
         update_from_counts(plan, histogram, shape, rule, tables, saved.counts, grad)
     if route.gather:
         sources = saved.sources if plan.traits.pooled else None
-        if sources is not None and per_sample_weights is None and sources.dtype == torch.int32:
+        if sorts_early(plan, shape):
+            keys, payload = saved.keys, saved.sources
+            if frozen:  # Their `no_key`s are out of order.
+                keys, payload = sorter.sort(keys, payload)
+        elif sources is not None and per_sample_weights is None and sources.dtype == torch.int32:
             (keys, payload), sources = sorter.sort(saved.keys, sources), None
         else:
-            keys, payload = sorter.sort(saved.keys, positions_of(saved.keys))
+            keys, payload = sorter.sort(saved.keys)
         gradients = output_gradient(plan, saved, grad, sources, per_sample_weights)
         passes = route.gather.reduce_passes
         kernels = partial(reduce_and_update, plan, passes, rule, tables, keys, payload, gradients)

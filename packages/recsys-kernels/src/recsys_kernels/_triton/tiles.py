@@ -36,6 +36,11 @@ FIX_UP_WARPS = 4
 # A run that spans more chunks than this is summed by all warps of a program.
 LOCKSTEP_CHUNKS = 4
 
+# The sort. `backward/merge_sort.py` defines list. Both of the first two are powers of two.
+FIRST_LIST, MERGED_LISTS = 512, 4
+# With more ids, or with keys that take it only two passes, the library's radix sort is faster.
+MOST_MERGED_IDS, FEWEST_MERGED_BITS = 1 << 17, 17
+
 
 class Tier(NamedTuple):
     """In a batch whose mean bag is this long, tables of up to this many rows are counted."""
@@ -46,6 +51,8 @@ class Tier(NamedTuple):
 
 # Counting pays where a bag has at least a quarter as many ids as bins.
 HISTOGRAM_TIERS = (Tier(16, 64), Tier(32, 128), Tier(64, 256))
+# Beside gathered features it adds four launches, which the elements that it looks up must repay.
+FEWEST_COUNTED_ELEMENTS = 1 << 25
 BAGS_PER_SPLIT = 256
 MAX_SPLITS = 32
 MAX_COUNTED_BAGS = 4
@@ -157,6 +164,12 @@ def walk_registers(narrowest: int, states: tuple[str, str]) -> int | None:
     return (
         80 if narrowest >= WARP_ELEMENTS and "row" in states and "element" not in states else None
     )
+
+
+def sorts_beside_copy(ids: int, row_bytes: int) -> bool:
+    """Return whether a forward without pooling sorts its keys while it copies the rows. The copy
+    must outlast the sort, and the sort must repay the host for a second stream."""
+    return row_bytes >= 256 and ids * row_bytes >= 1 << 28 and ids > MOST_MERGED_IDS
 
 
 def log2(number: int) -> int:

@@ -1,7 +1,8 @@
 """Sorts a batch's keys, each with a payload that leads to its gradient.
 
-NVIDIA's `cuda-cccl` sorts only the bits that keys use and moves an int32 payload, where
-`torch.sort` takes all bits and moves an int64. Both are stable, so the results are the same.
+A small batch takes `merge_sort`, and any other a radix sort. NVIDIA's `cuda-cccl` sorts only the
+bits that keys use and moves an int32 payload, where `torch.sort` takes all bits and moves an int64.
+All three are stable, so the results are the same.
 """
 
 import functools
@@ -19,27 +20,54 @@ from torch import Tensor
 from triton.runtime import driver
 from triton.runtime.cache import get_cache_manager
 
+from recsys_kernels._triton import tiles
+from recsys_kernels._triton.backward.gradients import positions_of
+from recsys_kernels._triton.backward.merge_sort import merge_sort
 from recsys_kernels._triton.launch import call
 
 _logger = logging.getLogger("recsys_kernels")
 _CACHED_FILE = "radix_sort.bin"
+_SIZE_STEP = 1 << 14  # The library is asked for its scratch size once for so many counts of keys.
 
 
 class KeySorter:
-    """Sorts keys of up to `no_key`, with `cuda-cccl` if it is usable and else with torch."""
+    """Sorts keys of up to `no_key`. Its radix sort is `cuda-cccl`'s if that is usable."""
 
-    def __init__(self, no_key: int, key_dtype: torch.dtype, device: torch.device) -> None:
-        self._bits = max(1, no_key.bit_length())
+    def __init__(
+        self, no_key: int, key_dtype: torch.dtype, device: torch.device, pdl: bool = False
+    ) -> None:
+        self._bits, self._pdl = max(1, no_key.bit_length()), pdl
         self._library: _LibrarySort | None = None
         if device.type == "cuda" and torch.version.hip is None and library_is_installed():
             self._library = _library_sort(key_dtype, device)
+        self._may_merge = self._library is None or self._bits >= tiles.FEWEST_MERGED_BITS
         self._has_sorted = False
+        self._stream: torch.cuda.Stream | None = None
 
-    def sort(self, keys: Tensor, payload: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the sorted keys, and the int32 payload in their order."""
+    def sort(self, keys: Tensor, payload: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the sorted keys, and the int32 payload or else their positions, in their order."""
+        if self._may_merge and 0 < keys.numel() <= tiles.MOST_MERGED_IDS:
+            return merge_sort(keys, payload, self._pdl)
+        payload = positions_of(keys) if payload is None else payload
         results = keys.new_empty(keys.numel()), payload.new_empty(keys.numel())
         call(self._sort_into, keys, payload, *results)
         return results
+
+    def sort_beside(self, work: Callable[[], None], keys: Tensor, *results: Tensor) -> None:
+        """Write what `sort(keys)` returns to `results`, on a second stream while `work` runs."""
+        if not keys.is_cuda:
+            work()
+            self._sort_into(keys, positions_of(keys), *results)
+            return
+        # Without priority its programs would wait until all of `work`'s have started.
+        side = self._stream = self._stream or torch.cuda.Stream(keys.device, priority=-1)
+        side.wait_stream(current := torch.cuda.current_stream())
+        try:
+            work()
+            with torch.cuda.stream(side):
+                self._sort_into(keys, positions_of(keys), *results)
+        finally:
+            current.wait_stream(side)
 
     def _sort_into(self, keys: Tensor, payload: Tensor, *results: Tensor) -> None:
         # The library compiles in the background, and the first step does not wait for it.
@@ -94,6 +122,7 @@ class _LibrarySort:
         )
         compiler.shutdown(wait=False)
         self._sort: Callable[..., int] | None = None
+        self._scratch_bytes: dict[tuple[int, int], int] = {}  # By the keys' count and bits.
         self._in_use = threading.Lock()  # A call writes its arguments into the library's object.
 
     def is_ready(self, may_wait: bool) -> bool:
@@ -103,21 +132,35 @@ class _LibrarySort:
         return self._sort is not None
 
     def sort(self, keys: Tensor, values: Tensor, *results: Tensor, bits: int) -> None:
-        compiled, (sorted_keys, sorted_values) = self._sort, results
-        assert compiled is not None
-        run = functools.partial(
-            compiled,
-            d_in_keys=_Address(keys.data_ptr()),
-            d_out_keys=_Address(sorted_keys.data_ptr()),
-            d_in_values=_Address(values.data_ptr()),
-            d_out_values=_Address(sorted_values.data_ptr()),
-            num_items=keys.numel(),
-            end_bit=bits,
-            stream=_StreamHandle(driver.active.get_current_stream(keys.get_device())),
-        )
+        addresses = tuple(_Address(tensor.data_ptr()) for tensor in (keys, values, *results))
+        stream = _StreamHandle(driver.active.get_current_stream(keys.get_device()))
+        size = tiles.ceil_div(keys.numel(), _SIZE_STEP) * _SIZE_STEP, bits
         with self._in_use:
-            scratch = keys.new_empty(run(temp_storage=None), dtype=torch.uint8)
-            run(temp_storage=_Address(scratch.data_ptr(), scratch.nbytes))
+            if (nbytes := self._scratch_bytes.get(size)) is None:
+                nbytes = self._scratch_bytes[size] = self._run(None, addresses, stream, *size)
+            scratch = keys.new_empty(nbytes, dtype=torch.uint8)
+            self._run(_Address(scratch.data_ptr(), nbytes), addresses, stream, keys.numel(), bits)
+
+    def _run(
+        self,
+        scratch: _Address | None,
+        arrays: tuple[_Address, ...],
+        stream: _StreamHandle,
+        count: int,
+        bits: int,
+    ) -> int:
+        """Sort, or with no `scratch` only return the bytes that it needs."""
+        assert self._sort is not None
+        return self._sort(
+            temp_storage=scratch,
+            d_in_keys=arrays[0],
+            d_in_values=arrays[1],
+            d_out_keys=arrays[2],
+            d_out_values=arrays[3],
+            num_items=count,
+            end_bit=bits,
+            stream=stream,
+        )
 
 
 _library_sort = functools.cache(_LibrarySort)
