@@ -102,7 +102,7 @@ def test_training_gives_the_same_bits_with_every_sort(form, monkeypatch):
 
 
 @on_triton
-@pytest.mark.parametrize("way", ["plain", "frozen", "deferred"])
+@pytest.mark.parametrize("way", ["plain", "frozen", "deferred", "deferred after a forward"])
 def test_sorting_beside_the_copy_changes_no_bit(backend, way, monkeypatch):
     def train():
         module = make_module(backend, [(7, 12), (300, 12)], pooling_mode="none", optimizer="adam")
@@ -112,6 +112,8 @@ def test_sorting_beside_the_copy_changes_no_bit(backend, way, monkeypatch):
             batch = random_batch(rng, [7, 300], 5 if backend == "interpreter" else 5000)
             batch.indices[3], batch.offsets[0] = -1, batch.offsets[1]
             outputs.append(module(*batch.tensors(device_of(backend))))
+            if way == "deferred after a forward" and not updates:
+                updates = defer_updates(module)
             module._engine.freeze(frozenset([0] if way == "frozen" else []))
             outputs[-1].square().sum().backward()
         if updates:
@@ -123,7 +125,7 @@ def test_sorting_beside_the_copy_changes_no_bit(backend, way, monkeypatch):
     real = KeySorter.sort_beside
     with mock.patch.object(KeySorter, "sort_beside", autospec=True, side_effect=real) as beside:
         torch.testing.assert_close(train(), late, rtol=0, atol=0)
-    assert beside.call_count == 2
+    assert beside.call_count == {"deferred": 0, "deferred after a forward": 1}.get(way, 2)
 
 
 @pytest.mark.gpu

@@ -30,6 +30,7 @@ class Shape(NamedTuple):
     samples: int  # Bags per feature. In a variable batch, the most that any feature has.
     output: tuple[int, ...]  # The shape of the lookup's result.
     sizes: VariableSizes | None  # None unless the batch is variable.
+    is_deferred: bool = False  # Its gradient is expected to be held. This changes no result.
 
     def bags_per_feature(self, features: int) -> list[int]:
         return [self.samples] * features if self.sizes is None else list(map(sum, self.sizes))

@@ -125,6 +125,10 @@ class Engine:
     def shape_of(self, ids: int, offsets: int, sizes: Sequence[int] | None) -> Shape:
         return shape_of(self.geometry, self.pooled, ids, offsets, sizes)
 
+    def for_training(self, shape: Shape) -> Shape:
+        """Return `shape`, marked if updates are deferred. Its backward must get the same one."""
+        return shape._replace(is_deferred=True) if self._active_held() else shape
+
     def allocate(self, shape: Shape, weighted: bool, training: bool) -> tuple[Tensor, Saved]:
         return self._backend.allocate(shape, weighted, training)
 

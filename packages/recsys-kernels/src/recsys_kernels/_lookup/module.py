@@ -314,6 +314,7 @@ class LookupModule(nn.Module):
                     shape.output, dtype=self._engine.options.output_dtype, device=device
                 )
             if training:
+                shape = self._engine.for_training(shape)
                 output = _Lookup.apply(placeholder, per_sample_weights, (self, shape, tensors))
             else:
                 output, _, _ = self._look_up(shape, indices, offsets, per_sample_weights, False)

@@ -76,7 +76,7 @@ class TritonBackend:
         faults: Tensor,
         training: bool,
     ) -> tuple[Tensor, Saved]:
-        if training and not self._has_trained:
+        if training and not (self._has_trained or shape.is_deferred):
             self._has_trained = True
             self._prepare_update(storage, shape, per_sample_weights)
         blocks = None if shape.sizes is None else blocks_of(self._geometry, shape, self._device)

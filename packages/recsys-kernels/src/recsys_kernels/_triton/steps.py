@@ -42,7 +42,7 @@ def route_of(plan: Plan, shape: Shape, weighted: bool) -> Route:
 
 def sorts_early(plan: Plan, shape: Shape) -> bool:
     """Return whether a training forward saves its keys sorted, and their positions as sources."""
-    if plan.traits.pooled or plan.traits.on_host:
+    if plan.traits.pooled or plan.traits.on_host or shape.is_deferred:
         return False
     return tiles.sorts_beside_copy(shape.ids, plan.widest * plan.output_dtype.itemsize)
 
