@@ -58,7 +58,6 @@ def test_the_merge_sorts_order_is_numpys_stable_one(backend, no_key, order, monk
     if backend == "interpreter":
         counts = 1, 128, 641
         monkeypatch.setattr(tiles, "FIRST_LIST", 128)
-        monkeypatch.setattr(tiles, "MERGED_LISTS", 4)
     rng, device = np.random.default_rng(0), device_of(backend)
     for count in counts:
         keys = rng.choice([0, no_key, *rng.integers(no_key, size=count // 20)], count)

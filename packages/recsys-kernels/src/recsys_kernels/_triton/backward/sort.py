@@ -132,35 +132,23 @@ class _LibrarySort:
         return self._sort is not None
 
     def sort(self, keys: Tensor, values: Tensor, *results: Tensor, bits: int) -> None:
-        addresses = tuple(_Address(tensor.data_ptr()) for tensor in (keys, values, *results))
-        stream = _StreamHandle(driver.active.get_current_stream(keys.get_device()))
-        size = tiles.ceil_div(keys.numel(), _SIZE_STEP) * _SIZE_STEP, bits
-        with self._in_use:
-            if (nbytes := self._scratch_bytes.get(size)) is None:
-                nbytes = self._scratch_bytes[size] = self._run(None, addresses, stream, *size)
-            scratch = keys.new_empty(nbytes, dtype=torch.uint8)
-            self._run(_Address(scratch.data_ptr(), nbytes), addresses, stream, keys.numel(), bits)
-
-    def _run(
-        self,
-        scratch: _Address | None,
-        arrays: tuple[_Address, ...],
-        stream: _StreamHandle,
-        count: int,
-        bits: int,
-    ) -> int:
-        """Sort, or with no `scratch` only return the bytes that it needs."""
-        assert self._sort is not None
-        return self._sort(
-            temp_storage=scratch,
-            d_in_keys=arrays[0],
-            d_in_values=arrays[1],
-            d_out_keys=arrays[2],
-            d_out_values=arrays[3],
-            num_items=count,
+        compiled, (sorted_keys, sorted_values) = self._sort, results
+        assert compiled is not None
+        run = functools.partial(
+            compiled,
+            d_in_keys=_Address(keys.data_ptr()),
+            d_out_keys=_Address(sorted_keys.data_ptr()),
+            d_in_values=_Address(values.data_ptr()),
+            d_out_values=_Address(sorted_values.data_ptr()),
             end_bit=bits,
-            stream=stream,
+            stream=_StreamHandle(driver.active.get_current_stream(keys.get_device())),
         )
+        most = tiles.ceil_div(keys.numel(), _SIZE_STEP) * _SIZE_STEP
+        with self._in_use:
+            if (nbytes := self._scratch_bytes.get((most, bits))) is None:
+                nbytes = self._scratch_bytes[most, bits] = run(temp_storage=None, num_items=most)
+            scratch = keys.new_empty(nbytes, dtype=torch.uint8)
+            run(temp_storage=_Address(scratch.data_ptr(), nbytes), num_items=keys.numel())
 
 
 _library_sort = functools.cache(_LibrarySort)
