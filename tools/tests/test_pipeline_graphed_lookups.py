@@ -13,12 +13,13 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import recsys_kernels
 from recsys_kernels import _engine
+from recsys_kernels._triton import tiles
 from recsys_monitoring import StatsReporterConfig
 from recsys_pipeline import TrainPipeline
 from recsys_sharding import ModelParallel2D
 from testkit import training as kit
 from testkit.logs import logged
-from testkit.ranks import each_scenario, ranks_fixture, scenarios_in
+from testkit.ranks import each_scenario, ranks_fixture, run_once, scenarios_in
 
 WORLDS = [
     ("cpu", 1),
@@ -301,3 +302,15 @@ ranks = ranks_fixture(WORLDS)
 @each_scenario(scenarios_in(sys.modules[__name__]))
 def test_scenario(ranks, scenario):
     ranks.run(kit.run_scenario, scenario, {"cuda_graphs": True})
+
+
+def sequences_that_sort_beside_their_copy(setup):
+    with mock.patch.object(tiles, "sorts_beside_copy", return_value=True) as rule:
+        check_sequences_are_looked_up_in_the_graph(setup)
+    assert rule.called
+
+
+@pytest.mark.gpu
+def test_the_graph_holds_the_second_stream_of_a_wide_sequence():
+    scenario = sequences_that_sort_beside_their_copy
+    run_once("cuda", 1, kit.run_scenario, scenario, {"cuda_graphs": True})
