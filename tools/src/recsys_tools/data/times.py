@@ -147,7 +147,8 @@ def _dates_and_clocks(column: pa.Array) -> pa.StructArray:
 
 def _digit_seconds(numbers: np.ndarray, form: str) -> np.ndarray:
     divisor, century = DIGIT_FORMS[form]
-    stamps = np.where(numbers > 0, numbers * 100 // divisor + century, 0)
+    finite = np.fmin(np.abs(numbers), 1e15)  # That is past every form, and numpy warns of infinity.
+    stamps = np.where(numbers > 0, finite * 100 // divisor + century, 0)
     distinct, codes = np.unique(stamps, return_inverse=True)
     seconds = np.full(len(distinct), np.nan)
     for code in np.flatnonzero((distinct >= POSSIBLE_STAMPS[0]) & (distinct < POSSIBLE_STAMPS[1])):
