@@ -188,7 +188,10 @@ def ranks_that_pick_different_known_sets_are_told(device):
 def a_started_sync_does_not_wait_for_late_ranks(device):
     metrics, store = {"sum": one(device)}, dist.distributed_c10d._get_default_store()
     compute_all(metrics)
-    compute_all_async(metrics).result()
+    # To load a kernel at its first use, CUDA waits for those that are running, a collective too.
+    metrics["sum"].value += 0
+    for started in [compute_all_async(metrics) for _ in range(2)]:
+        started.result()
     if dist.get_rank():
         store.wait(["started"])
     first = compute_all_async(metrics)
