@@ -24,6 +24,7 @@ NEED_TORCHREC = {
 FULL_ONLY = {
     "packages/recsys-kernels/tests": [
         "test_compilation.py::test_every_kernel_fits_other_cards",
+        "test_dynamic.py::test_a_large_table_gives_the_rows_and_bits_of_the_cpu[interpreter-lru",
         *(f"test_host_tables.py::test_any_order_of_calls[{seed}-interp" for seed in (1, 2, 3)),
         "test_host_tables.py::test_every_optimizer_with_a_cache_that_evicts[la",
     ],
@@ -32,18 +33,30 @@ FULL_ONLY = {
         *(
             f"test_compile.py::test_scenario[cpu2-check_{name}-eager"
             for name in (
+                "a_cross_network_on_reordered_features",
                 "a_split_forward_trains_no_head_that_the_loss_does_not_use",
                 "embeddings_are_rounded_only_if_all_their_readers_are_under_autocast",
+                "ids_that_one_rank_changes_or_replaces",
                 "modules_that_the_user_compiled_stay_compiled",
+                "no_rank_times_out_while_another_compiles",
                 "one_graph_spans_lookups_in_a_loop_whatever_the_counts",
+                "what_dynamo_cannot_trace_runs_eagerly_and_is_reported",
             )
         ),
     ],
+    "packages/recsys-sharding/tests": [
+        "test_checkpoint_failures.py::test_a_save_that_stops_at_any_file_change_loses_no_checkpoint[s3",
+    ],
     "tools/tests": [
+        "test_accumulation.py::test_scenario[cpu2-graphsFalse-check_clipping",
+        "test_accumulation.py::test_scenario[cpu2-graphsFalse-check_groups_equal",
         "test_bench_pipeline.py::test_a_breakdown[cpu-cross",
         "test_bench_pipeline.py::test_mlperfs_model",
         "test_gradient_averaging.py::test_scenario[cpu3",
+        "test_host_tables.py::test_scenario[cpu2-check_both_replica_syncs",
         "test_host_tables.py::test_scenario[cpu2-check_the_pipeline_trains_and_evaluates",
+        "test_pipeline_graphed_lookups.py::test_scenario[cpu2-check_stats",
+        "test_pipeline_graphed_lookups.py::test_scenario[cpu2-check_training_and_evaluation",
         "test_pipeline_ordinary_lookups.py::test_scenario[cpu1",
     ],
 }
