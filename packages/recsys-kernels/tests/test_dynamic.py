@@ -373,7 +373,9 @@ def test_only_a_table_that_keeps_running_out_of_rows_warns(backend):
     with logged("recsys_kernels") as records:
         for step, module in itertools.product(range(70), (roomy, crowded)):
             train(module, range(6 * step, 6 * step + 6)).cpu()
-    assert sum("keeps turning ids away" in record.getMessage() for record in records) == 1
+    # A process's first step on a GPU also says that it compiles.
+    records = [record for record in records if record.name != "recsys_kernels.compile"]
+    assert ["keeps turning ids away" in record.getMessage() for record in records] == [True]
 
 
 def test_a_compiled_model_maps_its_ids():
