@@ -1,4 +1,4 @@
-"""However a time is written, it gives the hour of the week that Python's calendar gives."""
+"""However a time is written, it gives the hour of the week and the day of Python's calendar."""
 
 import random
 from datetime import datetime, timedelta, timezone
@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from recsys_tools.data.chunks import CellError
-from recsys_tools.data.times import NO_TIME, hours_of_week
+from recsys_tools.data.times import NO_TIME, parse_hours, serial_day
 from recsys_tools.errors import UserError
 from recsys_tools.scoring.refusals import Refusal, Refusals
-from recsys_tools.scoring.torch_times import hours_of_numbers, hours_of_text
+from recsys_tools.scoring.torch_times import hour_of_week, hours_of_numbers, hours_of_text
 
 from .click_files import as_text, read, write
 from .serving import padded
@@ -21,6 +21,7 @@ RNG = random.Random(0)
 TIMES = [datetime.fromtimestamp(RNG.randrange(10**9, 2 * 10**9), timezone.utc) for _ in range(200)]
 TIMES += [datetime(2028, 2, 29, hour, 0, 0, tzinfo=timezone.utc) for hour in (0, 12, 23)]
 HOURS = [24 * time.weekday() + time.hour for time in TIMES]
+SINCE_1970 = [time.timestamp() // 3600 for time in TIMES]
 INDIA, HAWAII = timezone(timedelta(hours=5, minutes=30)), timezone(timedelta(hours=-10))
 SPREADSHEETS_DAY_0 = datetime(1899, 12, 30, tzinfo=timezone.utc)
 ISO = {
@@ -74,20 +75,41 @@ DIGITS = {
 SPELLINGS = ISO | UNIX | OTHERS | DIGITS
 
 
-def read_times(tmp_path, cells, name="timestamp", **settings):
+def read_rows(tmp_path, cells, name="timestamp", **settings):
     rows = [[str(n % 2), cell, "abc"[n % 3]] for n, cell in enumerate(cells)]
     path = write(tmp_path / "a.tsv", as_text([["label", name, "city"], *rows], "\t"))
-    schema, rows = read(path, **settings)
+    return read(path, **settings)
+
+
+def read_times(*arguments, **settings):
+    schema, rows = read_rows(*arguments, **settings)
     return schema, [row["times"][0] for row in rows if "times" in row]
 
 
 @pytest.mark.parametrize("form", SPELLINGS)
-def test_every_spelling_gives_the_calendars_hour(form, tmp_path):
+def test_every_spelling_gives_the_calendars_hour_and_day(form, tmp_path):
     cells = [*map(SPELLINGS[form], TIMES), "", "NA", "0"]
-    schema, hours = read_times(tmp_path, cells)
-    assert hours == [*HOURS, *[NO_TIME] * 3]
+    schema, rows = read_rows(tmp_path, cells)
+    assert [row["times"][0] for row in rows] == [*HOURS, *[NO_TIME] * 3]
+    days = [(time - SPREADSHEETS_DAY_0).days for time in TIMES]
+    assert [row["dense"][0] for row in rows] == [*days, *[None] * 3]
     stored = form if form in DIGITS else "Unix" if form in UNIX else "ISO 8601"
-    assert (schema.inputs, schema.time_forms) == (["city", "timestamp"], {"timestamp": stored})
+    assert (schema.inputs, schema.time_forms) == (["timestamp", "city"], {"timestamp": stored})
+
+
+def test_times_within_a_year_give_no_day_whatever_their_placeholders(tmp_path):
+    cells = [f"{datetime(2027, 1, 1) + timedelta(days=day):%F}" for day in range(360)]
+    schema = read_rows(tmp_path, ["1970-01-01", *cells, "9999-12-31"])[0]
+    assert (schema.times, schema.dense) == (["timestamp"], [])
+
+
+def test_a_placeholder_is_a_missing_day_in_the_exported_program_too(tmp_path):
+    cells = ["0001-01-01", "1900-01-01", "9999-12-31", "1901-01-01", "1965-03-04 23:00"]
+    days = [None, None, None, 367, (datetime(1965, 3, 4) - datetime(1899, 12, 30)).days]
+    rows = read_rows(tmp_path, [*cells, *map(ISO["plain"], TIMES)])[1]
+    assert [row["dense"][0] for row in rows[:5]] == days
+    hours = hours_of_text(padded([[[cell]] for cell in cells])[:, 0], Refusals(torch.tensor(0)))
+    np.testing.assert_equal(serial_day(hours)[:, 0].numpy(), np.array(days, float))
 
 
 def test_a_date_or_a_clock_alone(tmp_path):
@@ -110,13 +132,11 @@ def test_an_id_that_starts_like_a_date_stays_an_id(cell, tmp_path):
 
 def test_parquets_types_and_dates_alone():
     for kind in (pa.timestamp("ns"), pa.timestamp("ms", "Asia/Tokyo")):
-        assert hours_of_week(pa.array([*TIMES, None], kind), ".", None).tolist() == [
-            *HOURS,
-            NO_TIME,
-        ]
-    days, midnights = [time.date() for time in TIMES], [hour // 24 * 24 for hour in HOURS]
+        hours = parse_hours(pa.array([*TIMES, None], kind), ".", None)
+        np.testing.assert_equal(hours, [*SINCE_1970, np.nan])
+    days, midnights = [time.date() for time in TIMES], [hour // 24 * 24 for hour in SINCE_1970]
     for column in (pa.array(days), pa.array(map(str, days)).dictionary_encode()):
-        assert hours_of_week(column, ".", None).tolist() == midnights
+        assert parse_hours(column, ".", None).tolist() == midnights
 
 
 def test_the_order_of_day_and_month_is_shown_given_or_asked_for(tmp_path):
@@ -159,7 +179,7 @@ def test_a_time_that_only_a_click_has_gives_the_label_away(tmp_path):
 def exported(cells):
     refusals = Refusals(torch.tensor(0))
     hours = hours_of_text(padded([[[cell]] for cell in cells])[:, 0], refusals)
-    return hours[:, 0].tolist(), [None, *Refusal][refusals.code]
+    return hour_of_week(hours)[:, 0].tolist(), [None, *Refusal][refusals.code]
 
 
 def test_the_exported_program_reads_iso_and_unix_times_and_refuses_others():
@@ -177,13 +197,13 @@ def test_the_exported_program_reads_iso_and_unix_times_and_refuses_others():
 def exported_numbers(numbers, form):
     refusals = Refusals(torch.tensor(0))
     hours = hours_of_numbers(torch.tensor(numbers, dtype=torch.float64), form, refusals)
-    return hours.tolist(), [None, *Refusal][refusals.code]
+    return hour_of_week(hours).tolist(), [None, *Refusal][refusals.code]
 
 
 @pytest.mark.parametrize("number", [2027022910, 2027013124, 2027130100, 1800201600, 20270131])
 def test_a_number_of_another_form_than_its_columns_is_refused(number):
     with pytest.raises(CellError, match=f"{number} is no time of the form YYYYMMDDHH"):
-        hours_of_week(pa.array([2027123123, number]), ".", None, "YYYYMMDDHH")
+        parse_hours(pa.array([2027123123, number]), ".", None, "YYYYMMDDHH")
     assert exported_numbers([2027123123], "YYYYMMDDHH") == ([4 * 24 + 23], None)
     assert exported_numbers([number], "YYYYMMDDHH")[1] is Refusal.DIGIT_TIME
 

@@ -1,7 +1,7 @@
 """Several labels, weights, groups, times, shared tables and raw ids, from `train` to `export`."""
 
 import random
-from datetime import datetime, timezone
+from datetime import date, datetime, timedelta, timezone
 
 import numpy as np
 import pytest
@@ -129,16 +129,20 @@ def test_two_replicas_give_one_ranks_scores(days, run, device):
 
 @pytest.mark.parametrize("device", KINDS)
 def test_the_export_gives_predicts_scores(days, run, tmp_path, device):
-    assert recsys("export", run[0], tmp_path / "model.pt2").exit_code == 0
+    header = [*HEADER, "price"]  # A number that comes after the parent's times.
+    rows = [[*row, f"{n / 7:.3f}"] for n, row in enumerate(TEST)]
+    later, folder = write(tmp_path / "later.csv", as_text([header, *rows])), tmp_path / "run"
+    train(later, "--from", run[0], "--out", folder)
+    assert recsys("export", folder, tmp_path / "model.pt2").exit_code == 0
     program, inputs = serving.load(tmp_path / "model.pt2")
     module = move_to_device_pass(program, device).module()
     tensors = {
-        name: each.to(device) for name, each in serving.tensors(inputs, HEADER, TEST).items()
+        name: each.to(device) for name, each in serving.tensors(inputs, header, rows).items()
     }
     np.testing.assert_allclose(
-        module(**tensors).cpu(), predictions(run[0], days[1], device), atol=1e-5
+        module(**tensors).cpu(), predictions(folder, later, device), atol=1e-5
     )
-    tensors = serving.tensors(inputs, HEADER, [[*TEST[0][:7], "31/01/2027", "1"]])
+    tensors = serving.tensors(inputs, header, [[*TEST[0][:7], "31/01/2027", "1", "2"]])
     with pytest.raises(RuntimeError, match="a time is not written as"):
         module(**{name: each.to(device) for name, each in tensors.items()})
 
@@ -159,6 +163,21 @@ def test_a_shared_table_finds_an_item_in_its_history(tmp_path):
         rows.append([str(click), str(item), "|".join(map(str, seen))])
     log = write(tmp_path / "a.csv", as_text([["click", "item", "history"], *rows]))
     assert train(log, "--share", "item,history", "--batch-size", 64)["auc"] > 0.88
+
+
+def test_a_date_of_birth_gives_the_age_and_keeps_its_scale_on_a_later_day(tmp_path):
+    def log(name, first, days):
+        born = [first + timedelta(days=n * 7919 % days) for n in range(1500)]
+        rows = [
+            [str(int((day.year < 1975) == (n % 10 < 9))), str(day)] for n, day in enumerate(born)
+        ]
+        return write(tmp_path / name, as_text([["click", "born"], *rows]))
+
+    wide = log("0.csv", date(1945, 1, 1), 22_000)
+    assert train(wide, "--batch-size", 32, "--out", tmp_path / "run")["auc"] > 0.85
+    narrow = log("1.csv", date(1990, 1, 1), 7)
+    with prepare_job(Request({"files": [narrow], "from_run": str(tmp_path / "run")})) as job:
+        assert np.expm1(job.record.features.means[0]) == pytest.approx(27_000, rel=0.03)
 
 
 def test_ids_whose_hashes_meet_have_a_row_each(tmp_path):
@@ -191,7 +210,7 @@ def test_a_later_day_brings_ids_and_columns_and_starts_as_its_parent(days, run, 
     assert "uses ts, which is gone" in refusal("train", gone, "--from", run[0])
     options = gone, "--from", run[0], "--ignore", "ts", "--out", tmp_path / "next", "--resume"
     said = recsys("train", *options, "--device", device)
-    assert "Columns that are taken up: Cost, promo, at" in said.stderr
+    assert "Columns that are taken up: Cost, at, promo" in said.stderr
     assert train(*options, device=device)["auc"] > 0.8  # From `promo` alone.
 
 

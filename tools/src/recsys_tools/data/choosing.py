@@ -31,6 +31,7 @@ from recsys_tools.data.roles import (
     case_matters,
     guess_role,
     separator_of,
+    spans_years,
     time_form,
 )
 from recsys_tools.data.schema import Schema
@@ -179,7 +180,7 @@ def continue_schema(
 def roles_in(schema: Schema, name: str) -> list[str]:
     """Return the roles that a column has among the model's inputs, as their flags are named."""
     columns = {
-        DENSE: schema.dense,
+        DENSE: schema.numbers,
         CATEGORICAL: schema.categorical,
         MULTI_HOT: schema.multi_hot,
         TIME: schema.times,
@@ -228,13 +229,16 @@ def _with_columns(
         cased += [name for name in names if name not in cased and {*names} & {*cased}]
     cells = (chunk.column(name)[0] for name in having(TIME) for chunk in sample.of(name))
     shown = (order for order in map(shown_order, cells) if order is not None)
+    day_first = next(shown, schema.day_first)
+    forms = {name: time_form(name, sample.of(name)) for name in having(TIME)}
+    dated = [n for n, form in forms.items() if spans_years(n, sample.of(n), day_first, form)]
     ignored = {name: why for name, why in schema.ignored.items() if name not in roles}
     ignored |= {
         n: "--ignore" if r == IGNORE else r for n, r in roles.items() if r not in _INPUT_ROLES
     }
     return replace(
         schema,
-        dense=schema.dense + having(DENSE, BINNED, BOTH),
+        dense=schema.dense + having(DENSE, BINNED, BOTH) + dated,
         categorical=schema.categorical + having(CATEGORICAL, BOTH),
         multi_hot=schema.multi_hot + having(MULTI_HOT),
         separators=schema.separators + list(separators.values()),
@@ -242,8 +246,8 @@ def _with_columns(
         binned=schema.binned + having(BINNED),
         cased=schema.cased + cased,
         times=schema.times + having(TIME),
-        time_forms=schema.time_forms | {n: time_form(n, sample.of(n)) for n in having(TIME)},
-        day_first=next(shown, schema.day_first),
+        time_forms=schema.time_forms | forms,
+        day_first=day_first,
     )
 
 

@@ -1,6 +1,6 @@
 """Statistics fitted to the training rows: the scales of numbers, and the labels' rates."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -96,7 +96,11 @@ def _find_stand_ins(dense: np.ndarray) -> np.ndarray:
 
 
 def continue_features(
-    earlier: Features, today: Features, columns: Sequence[int | None], train: Split
+    earlier: Features,
+    today: Features,
+    columns: Sequence[int | None],
+    train: Split,
+    dates: Collection[int] = (),
 ) -> tuple[Features, list[int]]:
     """Give each number the scale that it had in an earlier run, unless it has drifted since.
 
@@ -107,6 +111,7 @@ def continue_features(
         today: Those of `train`.
         columns: For each of today's dense columns, its index in the earlier run, if it had one.
         train: The new training rows.
+        dates: The dense columns that never drift, since a later day is not an earlier one rescaled.
 
     Returns:
         `today` with those scales, and the indices of the dense columns that drifted.
@@ -122,7 +127,8 @@ def continue_features(
         scales = [
             (fit.means[at], fit.deviations[at]) for fit, at in ((earlier, old), (today, column))
         ]
-        if len(logs) and _has_drifted(*((logs - mean) / deviation for mean, deviation in scales)):
+        scaled = ((logs - mean) / deviation for mean, deviation in scales)
+        if len(logs) and column not in dates and _has_drifted(*scaled):
             drifted.append(column)
         else:
             means[column], deviations[column] = scales[0]

@@ -23,14 +23,15 @@ from recsys_tools.data.chunks import (
 from recsys_tools.data.ids import split_lists
 from recsys_tools.data.times import (
     CLOCK_ALONE,
+    HOURS,
     LOOKS_LIKE_TIME,
     SERIAL_DAYS,
     UNIX,
     WRITTEN,
     are_unix_times,
     digit_form,
-    hours_of_week,
     is_dated,
+    parse_hours,
 )
 
 # The roles that have a flag of the same name.
@@ -112,7 +113,7 @@ def _are_times(text: pa.Array) -> bool:
     """Return whether the cells are times, with the day first or with the month first."""
     for day_first in (True, False):
         with contextlib.suppress(CellError):
-            hours_of_week(text, ".", day_first)
+            parse_hours(text, ".", day_first)
             return True
     return False
 
@@ -148,6 +149,17 @@ def time_form(name: str, sample: list[Chunk]) -> str:
     if _fraction_matching(_text(name, sample), f"{LOOKS_LIKE_TIME}|{CLOCK_ALONE}") > 0.5:
         return WRITTEN
     return digit_form(_numbers(name, sample)) or UNIX
+
+
+def spans_years(name: str, sample: list[Chunk], day_first: bool | None, form: str) -> bool:
+    """Return whether a column's times spread over more than a year, as sign-ups do."""
+    try:
+        hours = np.concatenate([parse_hours(*c.column(name), day_first, form) for c in sample])
+    except (CellError, pa.ArrowNotImplementedError):  # Encoding will report the cell.
+        return False
+    hours = hours[~np.isnan(hours)]
+    # Without the ends, where placeholders such as 9999-12-31 are.
+    return bool(len(hours) and np.ptp(np.percentile(hours, [5, 95])) > 366 * HOURS)
 
 
 def is_named_like_id(key: str) -> bool:

@@ -21,7 +21,7 @@ from recsys_tools.data.ids import (
 )
 from recsys_tools.data.labels import Label
 from recsys_tools.data.spool import Rows, Widths
-from recsys_tools.data.times import hours_of_week
+from recsys_tools.data.times import hour_of_week, parse_hours, serial_day
 from recsys_tools.errors import UserError, quoted
 
 _NOT_A_NUMBER_ADVICE = (
@@ -36,7 +36,8 @@ class Schema:
     Attributes:
         columns: All of the first file's columns in order, which files without a header take.
         labels: The labels, each of which the model has an output for.
-        dense: The columns of numbers. One may be `categorical` too.
+        dense: The columns of numbers. One may be `categorical` too. One that is among the `times`
+            gives its day as a number.
         categorical: The columns with one id in each row.
         multi_hot: The columns with a list of ids in each row.
         separators: For each multi-hot column, the characters between its items where it is text.
@@ -78,6 +79,11 @@ class Schema:
         """Return the schema that `dataclasses.asdict` turned into `fields`."""
         fields = fields | {"labels": [Label(**label) for label in fields["labels"]]}
         return cls(**fields)
+
+    @property
+    def numbers(self) -> list[str]:
+        """The dense columns that are not times."""
+        return [name for name in self.dense if name not in self.times]
 
     @property
     def sparse(self) -> list[str]:
@@ -175,7 +181,14 @@ class Schema:
                 labels |= label.evaluate(column, decimal).astype(np.uint32) << bit
         id_indices = {name: index for index, name in enumerate(self.categorical)}
         advice = _NOT_A_NUMBER_ADVICE if labelled else ""  # `predict` has no such flags.
+        hours = {}
+        for name in self.times:
+            with self._cells(chunk, name) as (column, decimal):
+                hours[name] = parse_hours(column, decimal, self.day_first, self.time_forms[name])
         for index, name in enumerate(self.dense):
+            if name in hours:
+                dense[index] = serial_day(hours[name])
+                continue
             id_index = id_indices.pop(name, None)
             with self._cells(chunk, name) as (column, decimal):
                 values = checked_numbers(column, decimal, advice, allows_words=id_index is not None)
@@ -197,10 +210,7 @@ class Schema:
         for name, separator in zip(self.multi_hot, self.separators, strict=True):
             with self._cells(chunk, name, lists=True) as (column, _):
                 bags.append(self._encode_lists(name, column, separator))
-        times, weights, groups = [], [], []
-        for name in self.times:
-            with self._cells(chunk, name) as (column, decimal):
-                times.append(hours_of_week(column, decimal, self.day_first, self.time_forms[name]))
+        times, weights, groups = list(map(hour_of_week, hours.values())), [], []
         if self.weight is not None:
             with self._cells(chunk, self.weight, flag="--weight") as (column, decimal):
                 weights.append(_weights(column, decimal))

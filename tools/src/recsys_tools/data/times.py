@@ -1,13 +1,14 @@
-"""Times, as numbers, text or Parquet's types, reduced to their hour of the week.
+"""Times, as numbers, text or Parquet's types, reduced to whole hours since 1970.
 
-Hour 0 starts on Monday at midnight. A time with an offset is converted to UTC, as Unix times are,
-and any other is taken as it is written.
+A time with an offset is converted to UTC, as Unix times are, and any other is taken as it is
+written.
 """
 
 import contextlib
 import functools
 import re
 from datetime import date, datetime
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,11 @@ import pyarrow.compute as pc
 from recsys_tools.data.cells import as_text, checked_numbers, is_text, matches
 from recsys_tools.data.chunks import CellError
 from recsys_tools.errors import quoted
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_Hours = TypeVar("_Hours", np.ndarray, "Tensor")
 
 HOURS, WEEKDAYS = 24, 7
 NO_TIME = HOURS * WEEKDAYS
@@ -28,6 +34,8 @@ SERIAL_DAYS, SERIAL_DAY_OF_EPOCH, DAY_SECONDS = (32_874, 73_051), 25_569, 86_400
 # From 1977 to 2200. Outside it lie dates without separators, such as 20270131 and 202701312359.
 POSSIBLE_SECONDS = 220_924_800, 7_258_118_400
 _USUAL_SECONDS = 631_152_000, 4_102_444_800  # From 1990 to 2100.
+# From 1901 to 2200. Databases write 1900-01-01 or 9999-12-31 for a day that is not known.
+_REAL_DAYS = 367, 109_575
 
 # A date that is written as one number. That times 100, divided by the first figure and plus the
 # second, is its YYYYMMDDHH.
@@ -97,10 +105,22 @@ def shown_order(column: pa.Array) -> bool | None:
     return _shown_order(_dates_and_clocks(column).drop_null().field("date").unique())
 
 
-def hours_of_week(
+def hour_of_week(hours: np.ndarray) -> np.ndarray:
+    """Return the hours since Monday's midnight as uint32, or `NO_TIME` for a missing time."""
+    return np.nan_to_num((hours + HOUR_OF_EPOCH) % NO_TIME, nan=NO_TIME).astype(np.uint32)
+
+
+def serial_day(hours: _Hours) -> _Hours:
+    """Return a spreadsheet's count of days, which is positive for dates of birth too, or NaN."""
+    days = hours // HOURS + SERIAL_DAY_OF_EPOCH
+    days[(days < _REAL_DAYS[0]) | (days >= _REAL_DAYS[1])] = np.nan
+    return days
+
+
+def parse_hours(
     column: pa.Array, decimal: str, day_first: bool | None, form: str = UNIX
 ) -> np.ndarray:
-    """Return each time's hour of the week as uint32, or `NO_TIME` for a missing one.
+    """Return each time's whole hours since 1970 as float64, or NaN for a missing one.
 
     Args:
         column: The cells. A number that is not positive is a missing time.
@@ -113,7 +133,7 @@ def hours_of_week(
     """
     if is_dated(column.type):
         seconds = column.cast(pa.timestamp("s"), safe=False).cast(pa.int64()).cast(pa.float64())
-        return _hours(seconds.to_numpy(zero_copy_only=False))
+        return np.floor(seconds.to_numpy(zero_copy_only=False) / 3600)
     is_written = np.zeros(len(column), bool)
     if is_text(column):
         is_written = ~matches(column := as_text(column).fill_null(""), r"^\s*\d*\s*$")
@@ -132,7 +152,7 @@ def hours_of_week(
                 seconds[rows] = _unix_seconds(numbers) if is_unix else _digit_seconds(numbers, form)
         except CellError as error:
             raise CellError(int(rows[error.row]), str(error)) from None
-    return _hours(seconds)
+    return np.floor(seconds / 3600)
 
 
 def _dates_and_clocks(column: pa.Array) -> pa.StructArray:
@@ -173,11 +193,6 @@ def _seconds(numbers: np.ndarray) -> np.ndarray:
         ((numbers - SERIAL_DAY_OF_EPOCH) * DAY_SECONDS).round(),
         numbers / 1000.0 ** np.searchsorted(UNIT_LIMITS, numbers, side="right"),
     )
-
-
-def _hours(seconds: np.ndarray) -> np.ndarray:
-    hours = (np.floor(seconds / 3600) + HOUR_OF_EPOCH) % NO_TIME
-    return np.nan_to_num(hours, nan=NO_TIME).astype(np.uint32)
 
 
 def _written_seconds(text: pa.Array, parts: pa.StructArray, day_first: bool | None) -> np.ndarray:

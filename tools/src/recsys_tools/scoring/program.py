@@ -11,10 +11,10 @@ from torch.nn.functional import embedding, pad
 from recsys_tools._common.contracts import NO_ID, saved_ids
 from recsys_tools.data.features import BINS, BINS_PER_DEVIATION, MAX_DEVIATIONS
 from recsys_tools.data.schema import Schema
-from recsys_tools.data.times import HOURS, NO_TIME, WRITTEN
+from recsys_tools.data.times import HOURS, NO_TIME, WRITTEN, serial_day
 from recsys_tools.scoring.refusals import Refusal, Refusals, name_refusals
 from recsys_tools.scoring.torch_ids import Hasher
-from recsys_tools.scoring.torch_times import hours_of_numbers, hours_of_text
+from recsys_tools.scoring.torch_times import hour_of_week, hours_of_numbers, hours_of_text
 from recsys_tools.train.model import ClickModel
 from recsys_tools.train.record import RunRecord
 from recsys_tools.train.tables import Kind, tables_of
@@ -46,8 +46,15 @@ class Program(nn.Module):
             numbers = given.new_zeros(given.shape[0], 0, dtype=torch.float64)
         refusals = Refusals(numbers.new_zeros((), dtype=torch.int64))
         refusals.add(numbers.abs() > torch.finfo(torch.float32).max, Refusal.INFINITE)
-        dense = numbers[:, : len(self._schema.dense)]
-        keys = self._keys(numbers, dense, ids, lists, refusals)
+        schema = self._schema
+        hours = self._hours(numbers, ids, refusals)
+        dense = numbers[:, : len(schema.numbers)]
+        if dated := [name for name in schema.dense if name in hours]:
+            dense = torch.cat([dense, *(serial_day(hours[name]) for name in dated)], 1)
+            dense = dense[:, list(map((schema.numbers + dated).index, schema.dense))]
+        if ids is not None:
+            ids = ids[:, : len(schema.categorical)] if schema.categorical else None
+        keys = self._keys(dense, hours, ids, lists, refusals)
         refusals.raise_any()
         vectors = []
         for table, look_up in zip(self._tables, self.lookups, strict=True):
@@ -58,12 +65,24 @@ class Program(nn.Module):
                     found = (found * is_item).sum(1) / is_item.sum(1).clamp(min=1)
                 vectors.append(found)
         scores = self.model.logits(dense.float(), torch.stack(vectors, 1)).sigmoid()
-        return scores if len(self._schema.labels) > 1 else scores[:, 0]
+        return scores if len(schema.labels) > 1 else scores[:, 0]
+
+    def _hours(self, numbers: Tensor, ids: Tensor | None, refusals: Refusals) -> dict[str, Tensor]:
+        """Return each column of times as `[batch, 1]` hours since 1970."""
+        schema, hours = self._schema, {}
+        numbered, written = _times(schema)
+        for column, name in enumerate(numbered, len(schema.numbers)):
+            form = schema.time_forms[name]
+            hours[name] = hours_of_numbers(numbers[:, column, None], form, refusals)
+        if ids is not None and written:
+            columns = hours_of_text(ids[:, len(schema.categorical) :], refusals).split(1, 1)
+            hours.update(zip(written, columns, strict=True))
+        return hours
 
     def _keys(
         self,
-        numbers: Tensor,
         dense: Tensor,
+        hours: dict[str, Tensor],
         ids: Tensor | None,
         lists: Tensor | None,
         refusals: Refusals,
@@ -76,22 +95,14 @@ class Program(nn.Module):
                 {(kind, name): own for name, own in zip(names, columns.unbind(1), strict=True)}
             )
 
-        def add_times(names: list[str], hours: Tensor) -> None:
-            add("hour", names, (hours % HOURS).where(hours != NO_TIME, HOURS))
-            add("weekday", names, hours // HOURS)
-
-        add("constant", [""], numbers.new_zeros(numbers.shape[0], 1, dtype=torch.int64))
+        add("constant", [""], dense.new_zeros(dense.shape[0], 1, dtype=torch.int64))
         if schema.binned:  # As `Features.bins` does.
             bins = (self.model.standardised(dense.float()) + MAX_DEVIATIONS) * BINS_PER_DEVIATION
             add("bins", schema.dense, bins.round().nan_to_num(BINS - 1).long())
-        numbered, written = _times(schema)
-        for column, name in enumerate(numbered, len(schema.dense)):
-            form = schema.time_forms[name]
-            add_times([name], hours_of_numbers(numbers[:, column, None], form, refusals))
-        if ids is not None and written:
-            count = len(schema.categorical)
-            add_times(written, hours_of_text(ids[:, count:], refusals))
-            ids = ids[:, :count] if count else None
+        for name, own in hours.items():
+            own = hour_of_week(own)
+            add("hour", [name], (own % HOURS).where(own != NO_TIME, HOURS))
+            add("weekday", [name], own // HOURS)
         if self.hasher is not None:
             id_hashes, item_hashes = self.hasher(dense, ids, lists, refusals)
             if id_hashes is not None:
@@ -134,7 +145,7 @@ def _times(schema: Schema) -> tuple[list[str], list[str]]:
 def _columns(schema: Schema) -> tuple[list[str], list[str], list[str]]:
     """Return the columns of the inputs `numbers`, `ids` and `lists`."""
     numbered, written = _times(schema)
-    return schema.dense + numbered, schema.categorical + written, schema.multi_hot
+    return schema.numbers + numbered, schema.categorical + written, schema.multi_hot
 
 
 def save_program(

@@ -1,4 +1,4 @@
-"""The hour of the week for the exported program, in torch's operators. It restates `data/times.py`.
+"""Times for the exported program, in torch's operators. It restates `data/times.py`.
 
 Of the ways to write a time as text, it reads only ISO 8601's.
 """
@@ -27,11 +27,16 @@ _DATE_BYTES, _OFFSET_BYTES = 10, 6
 _DAYS_TO_EPOCH = 719_469  # From the last day of February in the year 0.
 
 
+def hour_of_week(hours: Tensor) -> Tensor:
+    """Return the hours since Monday's midnight, or `NO_TIME` for a missing time."""
+    return ((hours + HOUR_OF_EPOCH) % NO_TIME).nan_to_num(NO_TIME).long()
+
+
 def hours_of_numbers(numbers: Tensor, form: str, refusals: Refusals) -> Tensor:
-    """Return the hour of the week of float64 numbers, whose column has this `form`."""
+    """Return the hours since 1970, or NaN, of float64 numbers whose column has this `form`."""
     is_unix = form not in DIGIT_FORMS
     hours = _unix_hours(numbers, refusals) if is_unix else _digit_hours(numbers, form, refusals)
-    return ((hours + HOUR_OF_EPOCH) % NO_TIME).where(numbers > 0, NO_TIME)
+    return hours.double().where(numbers > 0, torch.nan)
 
 
 def _digit_hours(numbers: Tensor, form: str, refusals: Refusals) -> Tensor:
@@ -53,11 +58,11 @@ def _unix_hours(numbers: Tensor, refusals: Refusals) -> Tensor:
     )
     is_possible = (seconds >= POSSIBLE_SECONDS[0]) & (seconds < POSSIBLE_SECONDS[1])
     refusals.add((numbers > 0) & ~is_possible, Refusal.UNIX_TIME)
-    return (seconds / 3600).floor().nan_to_num().long()
+    return (seconds / 3600).floor()
 
 
 def hours_of_text(text: Tensor, refusals: Refusals) -> Tensor:
-    """Return the hour of the week of uint8 `[batch, columns, bytes]`, filled up with zeros."""
+    """Return the hours since 1970, or NaN, of uint8 `[batch, columns, bytes]` padded with zeros."""
     text = pad(text, (0, len(_FORM))).long()
     monday = text.new_tensor(list(f"{ANY_MONDAY} ".encode())).expand(*text.shape[:-1], -1)
     is_clock = text[..., 2, None] == ord(":")
@@ -88,7 +93,7 @@ def hours_of_text(text: Tensor, refusals: Refusals) -> Tensor:
     refusals.add(~(is_valid & is_date) & ~is_missing, Refusal.TIME)
     minutes = 60 * (HOURS * days + hour) + minute
     minutes -= signs * (60 * _number(tail, 1, 3) + _number(tail, 4, 6))
-    return ((minutes // 60 + HOUR_OF_EPOCH) % NO_TIME).masked_fill(is_missing, NO_TIME)
+    return (minutes // 60).double().masked_fill(is_missing, torch.nan)
 
 
 def _days(year: Tensor, month: Tensor, day: Tensor) -> tuple[Tensor, Tensor]:

@@ -255,7 +255,10 @@ def _with_parents_model(
     if new := [name for name in schema.inputs if name not in old.inputs]:
         note(f"Columns that are taken up: {listed(new, 200, 80)}")
     columns = [old.dense.index(name) if name in old.dense else None for name in schema.dense]
-    features, drifted = continue_features(parent.features, record.features, columns, data.train)
+    dates = [column for column, name in enumerate(schema.dense) if name in schema.times]
+    features, drifted = continue_features(
+        parent.features, record.features, columns, data.train, dates
+    )
     if drifted:
         numbers = listed([schema.dense[column] for column in drifted], 200, 80)
         note(f"Numbers that have drifted, and are scaled to the new rows: {numbers}")
