@@ -255,6 +255,8 @@ def check_graphs_are_freed_before_their_own_group_ends(setup):
         spy = {"autospec": True, "side_effect": recording.Recorder.free}
         with mock.patch.object(recording.Recorder, "free", **spy) as free:
             pipeline = on(group := dist.new_group())
+        if end is not dist.destroy_process_group and setup.device.type == "cuda":
+            torch.cuda.synchronize()  # An abort fails the collectives that a peer has in flight.
         dist.barrier()
         end(group)
         assert free.call_count == has_collectives
