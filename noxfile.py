@@ -135,7 +135,6 @@ CURRENT_ONLY = {
         "test_lightning_page.py",
         "test_one_gloo_group.py",
         "test_loss_scaling.py::test_scenario[cpu2-check_the_pipeline",
-        "test_pipeline_compile.py",
         "test_pipeline_graphed_lookups.py::test_scenario[cpu2",
         "test_pipeline_ordinary_lookups.py::test_scenario[cpu2-check_data_parallel",
         "test_pipeline_ordinary_lookups.py::test_scenario[cpu2-check_ids_that",

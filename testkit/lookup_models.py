@@ -40,7 +40,8 @@ class Net(nn.Module):
         found = self.tables(batch.ids)
         found = found[0] if isinstance(found, tuple) else found
         if isinstance(found.values(), torch.Tensor):
-            rows = torch.cat([rows for _, rows in sorted(found.to_dict().items())], 1)
+            by_key = found.to_dict()  # torch 2.11 cannot trace a sort of its items.
+            rows = torch.cat([by_key[key] for key in sorted(by_key)], 1)
         else:
             rows = torch.cat([self.pool(found[key]) for key in sorted(found.keys())], 1)
         logits = self.top(torch.cat([rows.tanh(), batch.dense], 1)).squeeze(1)

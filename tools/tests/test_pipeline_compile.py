@@ -40,7 +40,7 @@ def compare(setup, group_size=None, **options):
     found, expected = (list(pipeline.train(kit.make_batches(8))) for pipeline in pipelines)
     torch.testing.assert_close(found, expected, rtol=2e-5, atol=2e-5)
     report = pipelines[0].report()
-    assert (report.compiled_graphs, report.not_compiled) == (1, {})
+    assert (report.compiled_graphs, report.not_compiled) == (1, {}), report
     assert report.lookups_in_graph == setup.options["cuda_graphs"], report
 
 
