@@ -75,6 +75,7 @@ def launcher(fifo):
     """It forks its ranks, since a fork server of its own would take seconds to start."""
     ranks.process_context = lambda _: multiprocessing.get_context("fork")
     tempfile.tempdir = str(fifo.parent)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     with contextlib.suppress(KeyboardInterrupt):
         run_ranks(keep_open, 2, fifo)
 
