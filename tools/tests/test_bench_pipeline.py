@@ -3,6 +3,7 @@ import json
 import os
 import time
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -178,6 +179,19 @@ def test_jobs_that_fit_warm_up_together_and_are_then_timed_in_order(tmp_path):
     assert list(outcomes.values()) == [[0, 1]] * 5
     assert [line.split()[0] for line in log[:7]] == ["start"] * 4 + ["warm"] * 3
     assert log[7:13] == ["time a", "time b", "time c", "warm large", "time large", "start fifth"]
+
+
+def stages_that_trace(key):
+    with mock.patch("multiprocessing.resource_tracker.register") as register:
+        torch.fx.Interpreter(torch.fx.symbolic_trace(torch.nn.ReLU())).run(torch.ones(1))
+    yield from [processes.Memory(0, 0), None, register.call_count]
+
+
+def test_a_job_that_traces_has_no_semaphore_to_leak_when_it_is_killed():
+    found = processes.run_jobs(
+        stages_that_trace, [0], ranks=1, device="cpu", at_once=1, timeout=120
+    )
+    assert dict(found) == {0: [0]}
 
 
 def test_a_job_that_goes_wrong_does_not_stop_the_others(tmp_path, monkeypatch):
