@@ -83,7 +83,10 @@ class LocalGroup:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # As in the fork server.
         import torch
         import torch.distributed as dist
+        from tqdm import tqdm
 
+        # Compiling uses tqdm, whose own lock is a semaphore that a killed rank would leak.
+        tqdm.set_lock(threading.RLock())
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // self.world_size))
         store = dist.FileStore(str(self.folder / "store"), self.world_size)
         _init_process_group(self.device, store, self.timeout)

@@ -11,15 +11,12 @@ generator that each of its ranks runs, and that this module resumes for each of 
 import contextlib
 import os
 import tempfile
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
-
-from tqdm import tqdm
 
 from recsys_tools.errors import UserError
 from recsys_tools.ranks import LocalGroup, killing_new_children, process_context
@@ -119,8 +116,6 @@ def _run_rank(
     pipe: Connection,
 ) -> None:
     """Run a stage for each message from the parent, which kills this process when it is done."""
-    # Compiling uses tqdm, whose own lock is a semaphore that would be reported as leaked.
-    tqdm.set_lock(threading.RLock())
     try:
         group.join(rank)
         answers = stages(key)
