@@ -24,7 +24,7 @@ from recsys_tools.errors import UserError, naming_os_errors, quoted
 GENERATED_LOG = "the generated click log"
 _GENERATED_ROWS = 100_000
 _SAMPLE_ROWS, _SAMPLE_BYTES = 50_000, 128 << 20
-# Of a Parquet file. With a power of two, the columns of a chunk would fall on the same cache lines,
+# Of a Parquet file. With a power of two, the columns of a chunk would fall in the same cache sets,
 # and turning them into rows would take four times as long.
 _CHUNK_ROWS = 16_400
 
